@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.25)
+project(conclave VERSION 0.1.0 LANGUAGES CXX)
+
+option(CONCLAVE_CUDA "Build the CUDA kernels and the NCCL back end" OFF)
+option(CONCLAVE_TESTS "Build the tests" ON)
+option(CONCLAVE_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${CONCLAVE_WERROR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# The inner loops ask for -O3 themselves; elsewhere it only costs compile time.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi>")
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(ZLIB REQUIRED)
+
+# LibTorch is found by its files, in a conda prefix, a LibTorch archive or pip's torch folder.
+# Its own CMake package would also rewrite the compiler flags and look for a GPU.
+function(find_torch_library variable name)
+  find_library(${variable} ${name} PATH_SUFFIXES ../../lib REQUIRED)
+  target_link_libraries(libtorch INTERFACE ${${variable}})
+endfunction()
+
+add_library(libtorch INTERFACE)
+find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h PATH_SUFFIXES ../../include REQUIRED)
+target_include_directories(libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR})
+find_torch_library(TORCH_CPU_LIBRARY torch_cpu)
+find_torch_library(TORCH_C10_LIBRARY c10)
+
+# One precompiled header, shared by every target that uses tensors.
+file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
+add_library(precompiled OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
+target_link_libraries(precompiled PUBLIC libtorch OpenMP::OpenMP_CXX)
+target_precompile_headers(precompiled PRIVATE <ATen/core/Tensor.h> <filesystem> <map>)
+
+function(use_tensors target)
+  target_link_libraries(${target} PUBLIC libtorch OpenMP::OpenMP_CXX)
+  target_precompile_headers(${target} REUSE_FROM precompiled)
+endfunction()
+
+add_subdirectory(core)
+add_subdirectory(parallel)
+add_subdirectory(launch)
+if(CONCLAVE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,211 @@
+#include "core/formats/checkpoint.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+
+namespace conclave {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr const char* format_name = "conclave-checkpoint";
+constexpr const char* draft_extension = ".partial";
+constexpr int64_t largest_manifest = int64_t{256} << 20;
+
+uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
+  return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+Json files_to_json(const std::vector<CheckpointFile>& files) {
+  Json list = Json::array();
+  for (const CheckpointFile& file : files) {
+    Json slices = Json::array();
+    for (const Slice& slice : file.slices) {
+      slices.push_back({{"tensor", slice.tensor}, {"start", slice.start}, {"size", slice.size}});
+    }
+    list.push_back({{"name", file.name},
+                    {"holds", file.is_optimizer_state ? "optimizer" : "weights"},
+                    {"bytes", file.bytes},
+                    {"crc32", file.crc32},
+                    {"slices", slices}});
+  }
+  return list;
+}
+
+std::vector<CheckpointFile> files_from_json(const Json& list) {
+  std::vector<CheckpointFile> files;
+  for (const Json& entry : list) {
+    files.push_back({entry.at("name"), entry.at("holds") == "optimizer", {}, entry.at("bytes"),
+                     entry.at("crc32")});
+    for (const Json& slice : entry.at("slices")) {
+      files.back().slices.push_back({slice.at("tensor"), slice.at("start"), slice.at("size")});
+    }
+  }
+  return files;
+}
+
+Manifest read_manifest(const Path& path) try {
+  const Json fields = Json::parse(read_file(path, largest_manifest));
+  if (fields.at("format") != format_name) reject(path.string(), ": not a Conclave checkpoint");
+  if (const int64_t version = fields.at("version"); version > checkpoint_version) {
+    throw NewerFormat(concat(path.string(), ": this checkpoint has format version ", version,
+                             ", and this program reads up to ", checkpoint_version,
+                             "; use a newer Conclave"));
+  }
+  Json covered = fields;
+  covered.erase("crc32");
+  if (fields.at("crc32") != extend_crc(0, covered.dump())) {
+    reject(path.string(), ": the manifest is damaged: its checksum does not match");
+  }
+  return {.progress = {fields.at("step"), fields.at("data").at("sequences")},
+          .config_json = fields.at("config").dump(),
+          .tokenizer = fields.at("tokenizer").at("type"),
+          .shapes = fields.at("parameters"),
+          .files = files_from_json(fields.at("files"))};
+} catch (const Json::exception& error) {
+  reject(path.string(), ": the manifest is damaged: ", error.what());
+}
+
+}  // namespace
+
+std::string Slice::key() const { return concat(tensor, "[", start, ":", start + size, "]"); }
+
+void write_checkpoint_file(const Path& folder, CheckpointFile& file,
+                           const std::vector<const float*>& data) {
+  OutputFile output(folder / file.name);
+  const auto append = [&](std::string_view bytes) {
+    output.write(bytes);
+    file.bytes += std::ssize(bytes);
+    file.crc32 = extend_crc(file.crc32, bytes);
+  };
+  std::vector<StoredTensor> tensors;
+  tensors.reserve(file.slices.size());
+  for (const Slice& slice : file.slices) tensors.push_back({slice.key(), {slice.size}});
+  append(safetensors_header(tensors));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    append(std::string_view(reinterpret_cast<const char*>(data[i]), tensors[i].bytes()));
+  }
+  output.sync();
+}
+
+void write_manifest(const Path& folder, const Manifest& manifest) {
+  Json fields = {{"format", format_name},
+                 {"version", checkpoint_version},
+                 {"step", manifest.progress.step},
+                 {"data", {{"sequences", manifest.progress.sequences}}},
+                 {"config", Json::parse(manifest.config_json)},
+                 {"tokenizer", {{"type", manifest.tokenizer}}},
+                 {"parameters", manifest.shapes},
+                 {"files", files_to_json(manifest.files)}};
+  const uint32_t crc = extend_crc(0, fields.dump());
+  fields["crc32"] = crc;
+  write_file(folder / "manifest.json", fields.dump(1) + "\n");
+}
+
+std::string encode_files(const std::vector<CheckpointFile>& files) {
+  return files_to_json(files).dump();
+}
+
+std::vector<CheckpointFile> decode_files(const std::string& text) {
+  return files_from_json(Json::parse(text));
+}
+
+Checkpoint::Checkpoint(Path folder)
+    : folder_(std::move(folder)), manifest_(read_manifest(folder_ / "manifest.json")) {
+  for (size_t i = 0; i < manifest_.files.size(); ++i) {
+    const std::string& name = manifest_.files[i].name;
+    if (Path(name).filename() != name) {
+      reject(folder_.string(), ": the manifest names a file outside the checkpoint: ", name);
+    }
+    for (const Slice& slice : manifest_.files[i].slices) pieces_[slice.tensor].push_back({slice, i});
+  }
+  for (auto& [tensor, pieces] : pieces_) {
+    std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.slice.start; });
+  }
+  for (const auto& [name, shape] : manifest_.shapes) {
+    for (const char* prefix : {"", first_moment_prefix, second_moment_prefix}) {
+      check_coverage(prefix + name, StoredTensor{name, shape}.size());
+    }
+  }
+}
+
+void Checkpoint::check_coverage(const std::string& tensor, int64_t size) const {
+  int64_t covered = 0;
+  if (const auto found = pieces_.find(tensor); found != pieces_.end()) {
+    for (const auto& [slice, file] : found->second) {
+      const bool follows = slice.start == covered && slice.size > 0 && slice.size <= size - covered;
+      covered = follows ? covered + slice.size : -1;
+      if (!follows) break;
+    }
+  }
+  if (covered != size) {
+    reject(folder_.string(), ": the manifest's slices do not cover ", tensor, " exactly once");
+  }
+}
+
+void Checkpoint::verify(const CheckpointFile& file) const {
+  const Path path = folder_ / file.name;
+  const InputFile input(path);
+  if (input.size() != file.bytes) {
+    reject(path.string(), ": this file has ", input.size(), " bytes; the manifest says ",
+           file.bytes);
+  }
+  std::string buffer(1 << 20, '\0');
+  uint32_t crc = 0;
+  for (int64_t position = 0; position < file.bytes; position += std::ssize(buffer)) {
+    buffer.resize(std::min(std::ssize(buffer), file.bytes - position));
+    input.read(position, buffer);
+    crc = extend_crc(crc, buffer);
+  }
+  if (crc != file.crc32) reject(path.string(), ": this file is corrupt: its checksum is wrong");
+}
+
+void Checkpoint::read(const std::string& name, int64_t start, std::span<float> out) const {
+  for (const auto& [slice, index] : pieces_.at(name)) {
+    const int64_t first = std::max(start, slice.start);
+    const int64_t end = std::min(start + std::ssize(out), slice.start + slice.size);
+    if (first >= end) continue;
+    const SafetensorsFile& file =
+        opened_.try_emplace(index, folder_ / manifest_.files[index].name).first->second;
+    const auto entry = file.entries().find(slice.key());
+    if (entry == file.entries().end() || entry->second.tensor.size() != slice.size) {
+      reject(file.path().string(), ": ", slice.key(), " is missing or has the wrong size");
+    }
+    file.read(slice.key(), first - slice.start, out.subspan(first - start, end - first));
+  }
+}
+
+Path checkpoint_folder(const Path& run, int64_t step) {
+  return run / "checkpoints" / concat("step-", std::setfill('0'), std::setw(8), step);
+}
+
+Path draft_of(const Path& checkpoint) { return checkpoint.string() + draft_extension; }
+
+void remove_draft_checkpoints(const Path& run) {
+  if (!std::filesystem::is_directory(run / "checkpoints")) return;
+  for (const auto& entry : std::filesystem::directory_iterator(run / "checkpoints")) {
+    const Path& path = entry.path();
+    if (path.extension() == draft_extension && path.stem().string().starts_with("step-")) {
+      std::filesystem::remove_all(path);
+    }
+  }
+}
+
+std::vector<Path> list_checkpoints(const Path& run) {
+  std::vector<Path> folders;
+  if (!std::filesystem::is_directory(run / "checkpoints")) return folders;
+  for (const auto& entry : std::filesystem::directory_iterator(run / "checkpoints")) {
+    const std::string name = entry.path().filename();
+    if (name.size() == 13 && name.starts_with("step-") &&
+        name.find_first_not_of("0123456789", 5) == std::string::npos) {
+      folders.push_back(entry.path());
+    }
+  }
+  std::ranges::sort(folders, std::greater<>());
+  return folders;
+}
+
+}  // namespace conclave

@@ -1,0 +1,102 @@
+#pragma once
+
+// The checkpoint format; docs/checkpoints.md describes it. Tensors are named by parameter and
+// global slice, so a reader needs no knowledge of the layout that wrote them.
+
+#include "core/formats/safetensors.h"
+#include "core/model/catalogue.h"
+#include "core/util/error.h"
+
+namespace conclave {
+
+constexpr int64_t checkpoint_version = 1;
+// A parameter's optimizer state is stored under these prefixes.
+constexpr const char* first_moment_prefix = "first_moment.";
+constexpr const char* second_moment_prefix = "second_moment.";
+
+// Elements [start, start + size) of a flattened fp32 tensor.
+struct Slice {
+  std::string tensor;
+  int64_t start;
+  int64_t size;
+
+  [[nodiscard]] std::string key() const;  // "head[0:4096]", its name in a safetensors file
+};
+
+struct CheckpointFile {
+  std::string name;
+  bool is_optimizer_state;
+  std::vector<Slice> slices;
+  int64_t bytes = 0;
+  uint32_t crc32 = 0;
+};
+
+struct Progress {
+  int64_t step = 0;       // completed
+  int64_t sequences = 0;  // taken from the training data
+};
+
+struct Manifest {
+  Progress progress;
+  std::string config_json;
+  std::string tokenizer;
+  std::map<std::string, std::vector<int64_t>> shapes;  // by parameter
+  std::vector<CheckpointFile> files;
+};
+
+// Writes and syncs one file, data[i] holding slice i, and fills in its size and checksum.
+void write_checkpoint_file(const Path& folder, CheckpointFile& file,
+                           const std::vector<const float*>& data);
+
+void write_manifest(const Path& folder, const Manifest& manifest);
+
+// For sending a rank's files to the rank that writes the manifest.
+std::string encode_files(const std::vector<CheckpointFile>& files);
+std::vector<CheckpointFile> decode_files(const std::string& text);
+
+// A checkpoint that a later release wrote. It is not damaged, so it must not be passed over.
+class NewerFormat : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Opening checks the manifest, and that its slices cover every parameter exactly once.
+// Every fault is an InputError that names the file.
+class Checkpoint final : public TensorSource {
+ public:
+  explicit Checkpoint(Path folder);
+
+  [[nodiscard]] const Path& folder() const { return folder_; }
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+
+  // Reads the whole file, and compares its size and checksum with the manifest's.
+  void verify(const CheckpointFile& file) const;
+
+  void read(const std::string& name, int64_t start, std::span<float> out) const override;
+
+ private:
+  struct Piece {
+    Slice slice;
+    size_t file;
+  };
+
+  void check_coverage(const std::string& tensor, int64_t size) const;
+
+  Path folder_;
+  Manifest manifest_;
+  std::map<std::string, std::vector<Piece>> pieces_;  // by tensor, in order of start
+  mutable std::map<size_t, SafetensorsFile> opened_;
+};
+
+Path checkpoint_folder(const Path& run, int64_t step);
+
+// What a checkpoint's folder is called while it is being written or removed.
+Path draft_of(const Path& checkpoint);
+
+// Removes what interrupted saves have left behind. Only for the holder of the run's lock.
+void remove_draft_checkpoints(const Path& run);
+
+// The finished checkpoints of a run, newest first. Their contents are not looked at.
+std::vector<Path> list_checkpoints(const Path& run);
+
+}  // namespace conclave

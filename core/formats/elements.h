@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace conclave {
+
+// How a file stores numbers. All our formats are little-endian.
+enum class ElementType : std::uint8_t { fp32, fp16, bf16 };
+
+constexpr int64_t bytes_of(ElementType type) { return type == ElementType::fp32 ? 4 : 2; }
+
+void decode_elements(const char* bytes, ElementType type, std::span<float> out);
+
+}  // namespace conclave

@@ -1,0 +1,98 @@
+#include "core/formats/safetensors.h"
+
+#include <array>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "core/util/error.h"
+#include "core/util/portable.h"
+
+namespace conclave {
+namespace {
+
+using nlohmann::json;
+
+constexpr int64_t length_bytes = 8;
+constexpr uint64_t largest_header = 100'000'000;  // the format's own limit
+constexpr std::array<std::string_view, 3> type_names{"F32", "F16", "BF16"};
+
+SafetensorsFile::Entry parse_entry(const Path& path, const std::string& name, const json& fields,
+                                   int64_t data_start, int64_t file_size) {
+  const auto where = concat(path.string(), ": tensor ", name);
+  const auto type_name = fields.at("dtype").get<std::string>();
+  const auto* type = std::ranges::find(type_names, type_name);
+  if (type == type_names.end()) reject(where, " is ", type_name, "; expected F32, F16 or BF16");
+  const StoredTensor tensor{name, fields.at("shape").get<std::vector<int64_t>>(),
+                            static_cast<ElementType>(type - type_names.begin())};
+  const auto [begin, end] = fields.at("data_offsets").get<std::array<int64_t, 2>>();
+  if (begin < 0 || end < begin || end > file_size - data_start) {
+    reject(where, " lies outside the file's ", file_size, " bytes; the file may be truncated");
+  }
+  int64_t bytes = bytes_of(tensor.type);
+  for (const int64_t extent : tensor.shape) {
+    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) {
+      reject(where, " has an impossible shape");
+    }
+  }
+  if (bytes != end - begin) {
+    reject(where, " takes ", end - begin, " bytes, but its shape needs ", bytes);
+  }
+  return {tensor, data_start + begin};
+}
+
+}  // namespace
+
+int64_t StoredTensor::size() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+std::string safetensors_header(const std::vector<StoredTensor>& tensors) {
+  json header = {{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const StoredTensor& tensor : tensors) {
+    header[tensor.name] = {{"dtype", type_names.at(static_cast<size_t>(tensor.type))},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, offset + tensor.bytes()}}};
+    offset += tensor.bytes();
+  }
+  std::string text = header.dump();
+  const int64_t length = round_up(std::ssize(text), length_bytes);
+  text.resize(length, ' ');
+  return std::string(reinterpret_cast<const char*>(&length), length_bytes) + text;
+}
+
+SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
+  const InputFile file(path_);
+  uint64_t length = 0;
+  file.read(0, std::span(reinterpret_cast<char*>(&length), length_bytes));
+  if (length > largest_header || std::cmp_greater(length + length_bytes, file.size())) {
+    reject(path_.string(), ": this is not a safetensors file, or it is truncated: its header claims ",
+           length, " bytes, and the file has ", file.size());
+  }
+  std::string text(length, ' ');
+  file.read(length_bytes, text);
+  try {
+    for (const auto& [name, fields] : json::parse(text).get<json::object_t>()) {
+      if (name == "__metadata__") continue;
+      entries_[name] = parse_entry(path_, name, fields, length_bytes + std::ssize(text), file.size());
+    }
+  } catch (const json::exception& error) {
+    reject(path_.string(), ": the safetensors header is damaged: ", error.what());
+  }
+}
+
+void SafetensorsFile::read(const std::string& name, int64_t start, std::span<float> out) const {
+  const auto& [tensor, position] = entries_.at(name);
+  const InputFile file(path_);
+  const int64_t first = position + start * bytes_of(tensor.type);
+  if (tensor.type == ElementType::fp32) {
+    file.read(first, std::span(reinterpret_cast<char*>(out.data()), out.size_bytes()));
+    return;
+  }
+  std::string bytes(out.size() * bytes_of(tensor.type), '\0');
+  file.read(first, bytes);
+  decode_elements(bytes.data(), tensor.type, out);
+}
+
+}  // namespace conclave

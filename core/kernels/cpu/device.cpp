@@ -1,0 +1,32 @@
+#include "core/kernels/device.h"
+
+#include "core/kernels/cpu/instruction_sets.h"
+#include "core/kernels/cpu/kernels.h"
+#include "core/util/text.h"
+
+namespace conclave {
+namespace {
+
+class Cpu final : public Device {
+  at::Device location() const override { return at::kCPU; }
+
+  std::string description() const override {
+    return concat("cpu, ", plural(cpu::available_threads(), "thread"));
+  }
+
+  std::string identity() const override { return "cpu"; }
+
+  Kernels tuned_kernels() const override {
+    return cpu::make_kernels(*cpu::supported_routines().front());
+  }
+
+  bool prefers_bf16() const override { return cpu::has_bf16_instructions(); }
+
+  void upload(const Tensor& host, const Tensor& target) const override { target.copy_(host); }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cpu() { return std::make_unique<Cpu>(); }
+
+}  // namespace conclave

@@ -1,0 +1,147 @@
+// A task takes one expert through both projections. The products gather their rows as they pack
+// them, so the sorted copy of the input never exists. Only the first projection is saved.
+
+#include <numeric>
+
+#include "core/kernels/cpu/kernels.h"
+
+namespace conclave::cpu {
+namespace {
+
+constexpr int64_t most_chunk_rows = 1024;  // bounds a task's working memory
+constexpr int64_t activation_rows = 32;
+
+// A batch's assignments in order of expert, then of row. A place in that order is a slot.
+struct Sorted {
+  Sorted(const ExpertBatch& batch, int64_t experts)
+      : counts(experts),
+        starts(experts),
+        rows(batch.assignments),
+        gates(batch.assignments),
+        slots(batch.experts.new_empty(batch.experts.sizes())) {
+    const std::span chosen(pointer<int32_t>(batch.experts), batch.experts.numel());
+    for (const int32_t expert : chosen) {
+      if (expert >= 0) ++counts[expert];
+    }
+    std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), int64_t{0});
+    std::vector<int64_t> next = starts;
+    const auto k = static_cast<int32_t>(batch.experts.size(1));
+    const auto* gate = pointer<float>(batch.gates);
+    auto* slot = pointer<int32_t>(slots);
+    for (int32_t i = 0; i < std::ssize(chosen); ++i) {
+      slot[i] = chosen[i] < 0 ? -1 : static_cast<int32_t>(next[chosen[i]]++);
+      if (slot[i] < 0) continue;
+      rows[slot[i]] = i / k;
+      gates[slot[i]] = gate[i];
+    }
+  }
+
+  // Calls task(expert, slots) for every expert that has rows, in chunks of about equal size.
+  void for_each_chunk(const std::function<void(int64_t, Range)>& task) const {
+    parallel_uneven(counts, [&](int64_t expert) {
+      const int64_t size = ceil_div(counts[expert], ceil_div(counts[expert], most_chunk_rows));
+      const int64_t end = starts[expert] + counts[expert];
+      for (int64_t begin = starts[expert]; begin < end; begin += size) {
+        task(expert, {begin, std::min(end, begin + size)});
+      }
+    });
+  }
+
+  std::vector<int64_t> counts;  // by expert
+  std::vector<int64_t> starts;
+  std::vector<int32_t> rows;  // by slot
+  std::vector<float> gates;
+  Tensor slots;  // [R, k]
+};
+
+Matrix of_expert(const Tensor& weights, int64_t expert) {
+  return matrix(weights).from(expert * weights.size(1));
+}
+
+// [rows, F] for the activation and its gradient.
+Matrix work_matrix(int64_t rows, int64_t width) {
+  thread_local Scratch memory;
+  return dense(memory.reserve(rows * width), width);
+}
+
+class Experts final : public ExpertsKernel {
+ public:
+  Experts(const Routines& simd, std::shared_ptr<const RowsKernel> rows)
+      : simd_(simd), rows_(std::move(rows)) {}
+
+  ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
+    const Multiplier with{simd_, type_of(batch.rows)};
+    const int64_t dim = batch.rows.size(1);
+    const int64_t projected = weights.up.value.size(1);
+    const int64_t width = weights.down.value.size(2);
+    const Sorted sorted(batch, weights.up.value.size(0));
+    const Tensor hiddens = batch.rows.new_empty({batch.assignments, projected});
+    const Tensor outputs = batch.rows.new_empty({batch.assignments, dim});
+
+    sorted.for_each_chunk([&](int64_t expert, Range slots) {
+      const int64_t rows = slots.size();
+      const Matrix hidden = matrix(hiddens).from(slots.begin);
+      const Matrix work = work_matrix(rows, width);
+      with.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
+                    of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim});
+      parallel_blocks(rows, activation_rows, [&](Range block) {
+        simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
+                        &sorted.gates[slots.begin + block.begin]},
+                       static_cast<float*>(work.from(block.begin).data));
+      });
+      with.multiply(work, of_expert(weights.down.value, expert).t(),
+                    matrix(outputs).from(slots.begin), {rows, dim, width});
+    });
+    return {rows_->collect(outputs, sorted.slots), {hiddens}};
+  }
+
+  ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
+                           const std::vector<Tensor>& saved,
+                           const ExpertWeights& weights) const override {
+    const Multiplier with{simd_, type_of(batch.rows)};
+    const int64_t dim = batch.rows.size(1);
+    const int64_t projected = weights.up.value.size(1);
+    const int64_t width = weights.down.value.size(2);
+    const Sorted sorted(batch, weights.up.value.size(0));
+    const Tensor d_inputs = batch.rows.new_empty({batch.assignments, dim});
+    const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
+
+    sorted.for_each_chunk([&](int64_t expert, Range slots) {
+      const int64_t rows = slots.size();
+      const Matrix input = matrix(batch.rows).rows(&sorted.rows[slots.begin]);
+      const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
+      const Matrix hidden = matrix(saved[0]).from(slots.begin);
+      const Matrix work = work_matrix(rows, width);
+      with.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim});
+      parallel_blocks(rows, activation_rows, [&](Range block) {
+        const int64_t slot = slots.begin + block.begin;
+        simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),
+                                 &sorted.gates[slot]},
+                                static_cast<float*>(work.from(block.begin).data),
+                                pointer<float>(d_gates) + slot);
+      });
+      // `work` now holds the weighted activation, and `hidden` its own gradient.
+      with.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
+                    Write::add);
+      with.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
+                    Write::add);
+      with.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),
+                    {rows, dim, projected});
+    });
+    return {rows_->collect(d_inputs, sorted.slots),
+            rows_->collect(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
+  }
+
+ private:
+  const Routines& simd_;
+  std::shared_ptr<const RowsKernel> rows_;
+};
+
+}  // namespace
+
+std::shared_ptr<const ExpertsKernel> make_experts(const Routines& simd,
+                                                  std::shared_ptr<const RowsKernel> rows) {
+  return std::make_shared<Experts>(simd, std::move(rows));
+}
+
+}  // namespace conclave::cpu

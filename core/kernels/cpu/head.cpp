@@ -1,0 +1,144 @@
+// The logits of a chunk of tokens are made one tile of the vocabulary at a time, and exponentiated
+// against the tile's own row maxima while they are in the cache. Once every row's sum is known, a
+// second pass rescales each tile into a gradient and feeds it to both backward products. So the
+// logits are written to memory once and read once.
+
+#include "core/kernels/cpu/kernels.h"
+
+namespace conclave::cpu {
+namespace {
+
+constexpr int64_t chunk_tokens = 512;
+constexpr int64_t tile_width = 256;
+// Tiles are dealt to this many partial sums of d_x, however many threads there are.
+constexpr int64_t most_partial_sums = 16;
+
+struct Tiles {
+  Tiles(const Tensor& x, int64_t vocabulary)
+      : vocabulary(vocabulary),
+        count(ceil_div(vocabulary, tile_width)),
+        tokens(std::min(chunk_tokens, x.size(0))),
+        powers(allocate(x, {count, tokens, tile_width}, at::kFloat)),
+        maxima(count * tokens),
+        sums(count * tokens),
+        log_sums(tokens) {}
+
+  [[nodiscard]] Range words(int64_t tile) const {
+    return {tile * tile_width, std::min(vocabulary, (tile + 1) * tile_width)};
+  }
+
+  [[nodiscard]] float* tile(int64_t index) const {
+    return pointer<float>(powers) + index * tokens * tile_width;
+  }
+
+  int64_t vocabulary;
+  int64_t count;
+  int64_t tokens;
+  Tensor powers;
+  std::vector<float> maxima;  // [count, tokens]
+  std::vector<float> sums;
+  std::vector<float> log_sums;  // [tokens]
+};
+
+struct Chunk {
+  Matrix x;
+  int64_t tokens;
+  const int32_t* targets;
+};
+
+class Head final : public HeadKernel {
+ public:
+  explicit Head(const Routines& simd) : simd_(simd) {}
+
+  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
+                 float scale) const override {
+    HeadResult result{.losses = allocate(x, {x.size(0)}, at::kFloat)};
+    if (weight.grad.defined()) result.d_x = x.new_zeros(x.sizes(), at::kFloat);
+    Tiles tiles(x, weight.value.size(0));
+    for (int64_t begin = 0; begin < x.size(0); begin += chunk_tokens) {
+      const Chunk chunk{matrix(x).from(begin), std::min(chunk_tokens, x.size(0) - begin),
+                        pointer<int32_t>(targets) + begin};
+      forward(chunk, weight.value, tiles, pointer<float>(result.losses) + begin);
+      if (weight.grad.defined()) {
+        backward(chunk, weight, tiles, scale, result.d_x.narrow(0, begin, chunk.tokens));
+      }
+    }
+    if (weight.grad.defined()) result.d_x = result.d_x.to(x.dtype());
+    return result;
+  }
+
+ private:
+  void forward(const Chunk& chunk, const Tensor& weight, Tiles& tiles, float* losses) const {
+    const Multiplier with{simd_, type_of(weight)};
+    std::vector<float> target_logits(chunk.tokens);
+    std::vector<int64_t> work(tiles.count);
+    for (int64_t i = 0; i < tiles.count; ++i) work[i] = tiles.words(i).size();
+    parallel_uneven(work, [&](int64_t index) {
+      const Range words = tiles.words(index);
+      float* row = tiles.tile(index);
+      with.multiply(chunk.x, matrix(weight).from(words.begin).t(), dense(row, tile_width),
+                    {chunk.tokens, words.size(), weight.size(1)});
+      for (int64_t token = 0; token < chunk.tokens; ++token, row += tile_width) {
+        const int64_t target = chunk.targets[token] - words.begin;
+        if (target >= 0 && target < words.size()) target_logits[token] = row[target];
+        const int64_t at = index * tiles.tokens + token;
+        tiles.sums[at] = simd_.exponentiate(row, words.size(), &tiles.maxima[at]);
+      }
+    });
+    parallel_blocks(chunk.tokens, 64, [&](Range block) {
+      const int64_t end = tiles.count * tiles.tokens;
+      for (int64_t token = block.begin; token < block.end; ++token) {
+        float maximum = -INFINITY;
+        for (int64_t at = token; at < end; at += tiles.tokens) {
+          maximum = std::max(maximum, tiles.maxima[at]);
+        }
+        double sum = 0;
+        for (int64_t at = token; at < end; at += tiles.tokens) {
+          sum += tiles.sums[at] * std::exp(tiles.maxima[at] - maximum);
+        }
+        tiles.log_sums[token] = maximum + static_cast<float>(std::log(sum));
+        losses[token] = tiles.log_sums[token] - target_logits[token];
+      }
+    });
+  }
+
+  void backward(const Chunk& chunk, const Weight& weight, const Tiles& tiles, float scale,
+                const Tensor& d_x) const {
+    const Multiplier with{simd_, type_of(weight.value)};
+    const int64_t dim = d_x.size(1);
+    const int64_t parts = std::min(most_partial_sums, tiles.count);
+    const Tensor partial_sums = d_x.new_empty({parts, chunk.tokens * dim});
+    std::vector<int64_t> work(parts);
+    for (int64_t i = 0; i < tiles.count; ++i) work[i % parts] += tiles.words(i).size();
+    parallel_uneven(work, [&](int64_t part) {
+      const Matrix sum = dense(pointer<float>(partial_sums) + part * chunk.tokens * dim, dim);
+      for (int64_t index = part; index < tiles.count; index += parts) {
+        const Range words = tiles.words(index);
+        float* row = tiles.tile(index);
+        const Matrix d_logits = dense(row, tile_width);
+        for (int64_t token = 0; token < chunk.tokens; ++token, row += tile_width) {
+          const float maximum = tiles.maxima[index * tiles.tokens + token];
+          simd_.scale(row, words.size(), scale * std::exp(maximum - tiles.log_sums[token]));
+          const int64_t target = chunk.targets[token] - words.begin;
+          if (target >= 0 && target < words.size()) row[target] -= scale;
+        }
+        with.multiply(d_logits.t(), chunk.x, matrix(weight.grad).from(words.begin),
+                      {words.size(), dim, chunk.tokens}, Write::add);
+        with.multiply(d_logits, matrix(weight.value).from(words.begin), sum,
+                      {chunk.tokens, dim, words.size()},
+                      index == part ? Write::replace : Write::add);
+      }
+    });
+    add_rows(simd_, partial_sums, d_x);
+  }
+
+  const Routines& simd_;
+};
+
+}  // namespace
+
+std::shared_ptr<const HeadKernel> make_head(const Routines& simd) {
+  return std::make_shared<Head>(simd);
+}
+
+}  // namespace conclave::cpu

@@ -1,0 +1,180 @@
+// The CPU kernels that are one loop over rows.
+
+#include "core/kernels/cpu/kernels.h"
+
+#include <numeric>
+
+#include "core/kernels/warp/kernels.h"
+
+namespace conclave::cpu {
+namespace {
+
+constexpr int64_t block_rows = 64;
+constexpr int64_t block_elements = int64_t{1} << 16;
+
+class Linear final : public LinearKernel {
+ public:
+  explicit Linear(const Routines& simd) : simd_(simd) {}
+
+  Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias) const override {
+    Tensor y = allocate(x, {x.size(0), weight.size(0)}, weight.scalar_type());
+    if (bias.defined()) y.copy_(bias);
+    Multiplier{simd_, type_of(weight)}.multiply(matrix(x), matrix(weight).t(), matrix(y),
+                                                {x.size(0), weight.size(0), x.size(1)},
+                                                bias.defined() ? Write::add : Write::replace);
+    return y;
+  }
+
+  void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
+                Tensor& d_x) const override {
+    const Multiplier with{simd_, type_of(weight.value)};
+    const int64_t tokens = x.size(0);
+    const int64_t inputs = x.size(1);
+    const int64_t outputs = d_y.size(1);
+    const Write write = d_x.defined() ? Write::add : Write::replace;
+    if (!d_x.defined()) d_x = x.new_empty(x.sizes());
+    with.multiply(matrix(d_y), matrix(weight.value), matrix(d_x), {tokens, inputs, outputs}, write);
+    with.multiply(matrix(d_y).t(), matrix(x), matrix(weight.grad), {outputs, inputs, tokens},
+                  Write::add);
+    if (bias.defined()) add_rows(simd_, d_y, bias.grad);
+  }
+
+ private:
+  const Routines& simd_;
+};
+
+class Norm final : public NormKernel {
+ public:
+  explicit Norm(const Routines& simd) : simd_(simd) {}
+
+  Normed forward(const Stream& stream, const Tensor& gamma, float eps) const override {
+    const Tensor& branch = stream.branch;
+    Normed normed{allocate(branch, branch.sizes(), at::kFloat), branch.new_empty(branch.sizes()),
+                  stream.dropout};
+    const NormArgs args{branch.size(1), pointer<float>(gamma), eps, stream.dropout};
+    parallel_blocks(branch.size(0), block_rows, [&](Range rows) {
+      simd_.add_and_norm(args, rows, pointer<float>(stream.residual), matrix(branch),
+                         pointer<float>(normed.residual), matrix(normed.output));
+    });
+    return normed;
+  }
+
+  Tensor backward(const Tensor& d_output, const Normed& normed, const Weight& gamma, float eps,
+                  const Tensor& d_residual) const override {
+    const NormArgs args{d_output.size(1), pointer<float>(gamma.value), eps, normed.dropout};
+    Tensor d_branch = d_output.new_empty(d_output.sizes());
+    const Tensor d_gammas =
+        d_residual.new_zeros({ceil_div(d_output.size(0), block_rows), args.width});
+    parallel_blocks(d_output.size(0), block_rows, [&](Range rows) {
+      simd_.add_and_norm_backward(args, rows, matrix(d_output), pointer<float>(normed.residual),
+                                  pointer<float>(d_residual), matrix(d_branch),
+                                  pointer<float>(d_gammas) + rows.begin / block_rows * args.width);
+    });
+    add_rows(simd_, d_gammas, gamma.grad);
+    return d_branch;
+  }
+
+ private:
+  const Routines& simd_;
+};
+
+class Rows final : public RowsKernel {
+ public:
+  explicit Rows(const Routines& simd) : simd_(simd) {}
+
+  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+    Tensor result = rows.new_empty({slots.size(0), rows.size(1)});
+    const Matrix source = matrix(rows);
+    const Matrix target = matrix(result);
+    const auto* slot = pointer<int32_t>(slots);
+    const int64_t count = slots.size(1);
+    parallel_blocks(slots.size(0), block_rows, [&](Range block) {
+      for (int64_t i = block.begin; i < block.end; ++i) {
+        simd_.collect(source, slot + i * count, count, source.stride, target.row(i));
+      }
+    });
+    return result;
+  }
+
+  // Threads take columns, not rows, since rows may share a target.
+  void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
+    const Matrix source = matrix(rows);
+    const Matrix sums = matrix(target).rows(pointer<int32_t>(indices));
+    const int64_t count = rows.size(0);
+    parallel_blocks(source.stride, 128, [&](Range columns) {
+      for (int64_t i = 0; i < count; ++i) {
+        simd_.add(source.from(i, columns.begin).data, source.type, columns.size(),
+                  reinterpret_cast<float*>(sums.row(i)) + columns.begin);
+      }
+    });
+  }
+
+ private:
+  const Routines& simd_;
+};
+
+class AdamW final : public AdamWKernel {
+ public:
+  explicit AdamW(const Routines& simd) : simd_(simd) {}
+
+  Tensor squared_norm(const Tensor& grad) const override {
+    std::vector<double> sums(ceil_div(grad.numel(), block_elements));
+    const auto* values = pointer<float>(grad);
+    parallel_blocks(grad.numel(), block_elements, [&](Range block) {
+      sums[block.begin / block_elements] = simd_.sum_of_squares(values + block.begin, block.size());
+    });
+    return grad.new_full({}, std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+  }
+
+  void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
+              const Tensor& norm) const override {
+    if (!is_usable(*pointer<float>(norm))) {
+      shard.grad.zero_();
+      return;
+    }
+    const AdamWArgs args{
+        .spec = spec,
+        .step = *static_cast<const AdamWStep*>(step.data_ptr()),
+        .grad_scale = clip_factor(*pointer<float>(norm), spec.clip_norm),
+        .grad = pointer<float>(shard.grad),
+        .master = pointer<float>(shard.master),
+        .first_moment = pointer<float>(shard.first_moment),
+        .second_moment = pointer<float>(shard.second_moment),
+        .bf16_copy = type_of(shard.value) == Type::bf16 ? shard.value.data_ptr() : nullptr};
+    parallel_blocks(shard.grad.numel(), block_elements,
+                    [&](Range block) { simd_.adamw(args, block); });
+  }
+
+ private:
+  const Routines& simd_;
+};
+
+// Runs each warp of a kernel as a single lane on a CPU thread.
+class ThreadRunner final : public warp::Runner {
+  void run(const warp::Kernel& kernel, int64_t warps) const override {
+    std::visit(
+        [&](const auto& body) {
+          parallel_tasks(warps, [&](int64_t index) { body(index, warp::SingleLane{}); });
+        },
+        kernel);
+  }
+
+  int64_t rows_per_warp() const override { return block_rows; }
+};
+
+}  // namespace
+
+Kernels make_kernels(const Routines& simd) {
+  const auto rows = std::make_shared<Rows>(simd);
+  return {.name = simd.name,
+          .linear = std::make_shared<Linear>(simd),
+          .norm = std::make_shared<Norm>(simd),
+          .attention = make_attention(simd),
+          .router = warp::make_router(std::make_shared<ThreadRunner>()),
+          .experts = make_experts(simd, rows),
+          .rows = rows,
+          .head = make_head(simd),
+          .adamw = std::make_shared<AdamW>(simd)};
+}
+
+}  // namespace conclave::cpu

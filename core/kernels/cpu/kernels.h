@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/kernels/cpu/product.h"
+#include "core/kernels/kernels.h"
+
+namespace conclave::cpu {
+
+// The tuned CPU kernels on one instruction set. Their results do not depend on the thread count.
+Kernels make_kernels(const Routines& simd);
+
+std::shared_ptr<const AttentionKernel> make_attention(const Routines& simd);
+std::shared_ptr<const ExpertsKernel> make_experts(const Routines& simd,
+                                                  std::shared_ptr<const RowsKernel> rows);
+std::shared_ptr<const HeadKernel> make_head(const Routines& simd);
+
+inline Type type_of(const Tensor& tensor) {
+  return tensor.scalar_type() == at::kBFloat16 ? Type::bf16 : Type::fp32;
+}
+
+// The last dimension as columns, and all others as rows.
+inline Matrix matrix(const Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous(), "CPU kernels take contiguous tensors");
+  return {tensor.data_ptr(), type_of(tensor), tensor.size(-1)};
+}
+
+// target += each row of `rows` in turn: how per-block partial sums are added in a fixed order.
+inline void add_rows(const Routines& simd, const Tensor& rows, const Tensor& target) {
+  const Matrix source = matrix(rows);
+  auto* sums = target.data_ptr<float>();
+  parallel_blocks(target.numel(), 4096, [&](Range columns) {
+    for (int64_t row = 0; row < rows.size(0); ++row) {
+      simd.add(source.from(row, columns.begin).data, source.type, columns.size(),
+               sums + columns.begin);
+    }
+  });
+}
+
+}  // namespace conclave::cpu

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/util/portable.h"
+
+namespace conclave::cpu {
+
+enum class Type : std::uint8_t { fp32, bf16 };
+
+CONCLAVE_PORTABLE constexpr int64_t size_of(Type type) { return type == Type::fp32 ? 4 : 2; }
+
+// A view of row-major storage. Its extent travels with the call that uses it.
+struct Matrix {
+  void* data = nullptr;
+  Type type = Type::fp32;
+  int64_t stride = 0;               // elements between stored rows
+  const int32_t* gather = nullptr;  // if set, row i is stored row gather[i]
+  bool transposed = false;
+
+  // Start of stored row `index`, whatever `transposed` says.
+  [[nodiscard]] CONCLAVE_PORTABLE char* row(int64_t index) const {
+    return static_cast<char*>(data) + (gather ? gather[index] : index) * stride * size_of(type);
+  }
+
+  // The view whose first element is (first_row, first_column) of this one.
+  [[nodiscard]] CONCLAVE_PORTABLE Matrix from(int64_t first_row, int64_t first_column = 0) const {
+    const int64_t down = transposed ? first_column : first_row;
+    const int64_t across = transposed ? first_row : first_column;
+    Matrix view = *this;
+    view.data = static_cast<char*>(data) + ((gather ? 0 : down * stride) + across) * size_of(type);
+    view.gather = gather ? gather + down : nullptr;
+    return view;
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Matrix t() const {
+    return {data, type, stride, gather, !transposed};
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Matrix rows(const int32_t* indices) const {
+    return {data, type, stride, indices, transposed};
+  }
+};
+
+// [rows, depth] times [depth, columns].
+struct Extent {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+
+// The right operand of a product, as panels of 32-bit words: [panel][depth word][column].
+// A word is one fp32 value, or two bf16 values that are neighbours in depth.
+struct Packed {
+  float* words;
+  int64_t panel_stride;
+  Type precision;
+};
+
+CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) { return 4 / size_of(precision); }
+
+// The deepest product that one call of the inner routine takes, in words.
+constexpr int64_t max_depth_words = 256;
+
+}  // namespace conclave::cpu

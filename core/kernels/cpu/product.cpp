@@ -1,0 +1,81 @@
+#include "core/kernels/cpu/product.h"
+
+namespace conclave::cpu {
+namespace {
+
+// A packed block of this many columns and max_depth_words is 256 KiB, and stays in the L2 cache.
+constexpr int64_t block_columns = 256;
+// Packing a block pays off over its rows, so rows are split no finer than this.
+constexpr int64_t fewest_rows = 48;
+
+// Runs one step in depth after another. Partial sums stay in fp32 until the last.
+template <class RightBlock>
+void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right_block,
+                    const Matrix& out, const Extent& extent, Write write) {
+  const int64_t per_word = values_per_word(with.precision);
+  const int64_t steps = ceil_div(extent.depth, max_depth_words * per_word);
+  const int64_t step = round_up(ceil_div(extent.depth, steps), 16 * per_word);
+  thread_local Scratch partial_sums;
+  const Matrix partial =
+      out.type == Type::fp32 || steps == 1
+          ? out
+          : dense(partial_sums.reserve(extent.rows * extent.columns), extent.columns);
+  Matrix addend = write == Write::add ? out : Matrix{};
+  for (int64_t done = 0; done < extent.depth; done += step, addend = partial) {
+    const int64_t depth = std::min(step, extent.depth - done);
+    with.simd.multiply(left.from(0, done), right_block(done, depth), addend,
+                       done + depth == extent.depth ? out : partial,
+                       {extent.rows, extent.columns, depth});
+  }
+}
+
+}  // namespace
+
+void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
+                          const Extent& extent, Write write) const {
+  const int64_t threads = available_threads();
+  const int64_t across = ceil_div(extent.columns, block_columns);
+  const int64_t columns = round_up(ceil_div(extent.columns, across), simd.panel_width);
+  // Enough row blocks that the threads finish together.
+  const int64_t down = across % threads == 0 || across >= 8 * threads
+                           ? 1
+                           : std::min(threads, ceil_div(extent.rows, fewest_rows));
+  const int64_t rows = round_up(ceil_div(extent.rows, down), simd.tile_rows);
+  parallel_tasks(down * across, [&](int64_t task) {
+    const int64_t row = task / across * rows;
+    const int64_t column = task % across * columns;
+    const Extent part{std::min(rows, extent.rows - row), std::min(columns, extent.columns - column),
+                      extent.depth};
+    if (part.rows <= 0 || part.columns <= 0) return;
+    const auto packed_block = [&](int64_t done, int64_t depth) {
+      thread_local Scratch block;
+      return pack(right.from(done, column), depth, part.columns, block);
+    };
+    sum_over_depth(*this, left.from(row), packed_block, out.from(row, column), part, write);
+  });
+}
+
+Packed Multiplier::pack(const Matrix& right, int64_t depth, int64_t columns,
+                        Scratch& storage) const {
+  const int64_t panel_stride = ceil_div(depth, values_per_word(precision)) * simd.panel_width;
+  const Packed packed{storage.reserve(ceil_div(columns, simd.panel_width) * panel_stride),
+                      panel_stride, precision};
+  simd.pack(right, depth, columns, packed);
+  return packed;
+}
+
+void Multiplier::multiply(const Matrix& left, const Packed& right, const Matrix& out,
+                          const Extent& extent, Write write) const {
+  for (int64_t column = 0; column < extent.columns; column += block_columns) {
+    const auto block = [&](int64_t done, int64_t /*depth*/) {
+      return Packed{right.words + column / simd.panel_width * right.panel_stride +
+                        done / values_per_word(precision) * simd.panel_width,
+                    right.panel_stride, precision};
+    };
+    sum_over_depth(*this, left, block, out.from(0, column),
+                   {extent.rows, std::min(block_columns, extent.columns - column), extent.depth},
+                   write);
+  }
+}
+
+}  // namespace conclave::cpu

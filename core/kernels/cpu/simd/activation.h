@@ -1,0 +1,76 @@
+#pragma once
+
+#include "core/kernels/cpu/routines.h"
+#include "core/kernels/cpu/simd/vector.h"
+
+namespace conclave::cpu {
+namespace {
+
+struct Curve {
+  Vec value;
+  Vec slope;
+};
+
+// For swiglu this is SiLU, which the caller multiplies by the other half.
+CONCLAVE_PORTABLE Curve curve(Activation activation, Vec x) {
+  if (activation == Activation::relu) {
+    return {x < 0.0F ? Vec{} : x, x > 0.0F ? splat(1) : Vec{}};
+  }
+  if (activation == Activation::swiglu) {
+    const Vec sigmoid = reciprocal(1.0F + exp(-x));
+    const Vec value = x * sigmoid;
+    return {value, sigmoid + value * (1.0F - sigmoid)};
+  }
+  // The normal distribution's tail to 1e-7: Abramowitz and Stegun, formula 26.2.17.
+  const Vec density = exp(x * x * -0.5F) * 0.39894228F;
+  const Vec t = reciprocal(1.0F + 0.2316419F * max(x, -x));
+  const Vec series =
+      0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
+  const Vec tail = density * t * series;
+  const Vec below = x < 0.0F ? tail : 1.0F - tail;
+  return {x * below, below + x * density};
+}
+
+[[gnu::flatten]] inline void activate(const ActivationArgs& args, float* out) {
+  const Activation activation = args.activation;
+  const Type type = args.hidden.type;
+  const int64_t width = args.width;
+  for (int64_t row = 0; row < args.rows; ++row, out += width) {
+    const char* hidden = args.hidden.row(row);
+    const float gate = args.gates[row];
+    for_each_vector(width, [&](int64_t at, int64_t count) {
+      Vec values = curve(activation, load(hidden, type, at, count)).value;
+      if (activation == Activation::swiglu) values *= load(hidden, type, width + at, count);
+      store(out, at, values * gate, count);
+    });
+  }
+}
+
+[[gnu::flatten]] inline void activate_backward(const ActivationArgs& args, float* work,
+                                               float* d_gates) {
+  const Activation activation = args.activation;
+  const Type type = args.hidden.type;
+  const int64_t width = args.width;
+  for (int64_t row = 0; row < args.rows; ++row, work += width) {
+    char* hidden = args.hidden.row(row);
+    const float gate = args.gates[row];
+    Vec d_gate{};
+    for_each_vector(width, [&](int64_t at, int64_t count) {
+      const Vec upstream = load(work, at, count);
+      auto [value, slope] = curve(activation, load(hidden, type, at, count));
+      if (activation == Activation::swiglu) {
+        const Vec other = load(hidden, type, width + at, count);
+        store(hidden, type, width + at, upstream * gate * value, count);
+        value *= other;
+        slope *= other;
+      }
+      store(hidden, type, at, upstream * gate * slope, count);
+      store(work, at, value * gate, count);
+      d_gate += upstream * value;
+    });
+    d_gates[row] = sum_of(d_gate);
+  }
+}
+
+}  // namespace
+}  // namespace conclave::cpu

@@ -1,0 +1,90 @@
+// Compiled once per instruction set, with CONCLAVE_ISA naming it.
+
+#include "core/kernels/cpu/routines.h"
+
+#include "core/kernels/cpu/simd/activation.h"
+#include "core/kernels/cpu/simd/norms.h"
+#include "core/kernels/cpu/simd/product.h"
+#include "core/kernels/cpu/simd/softmax.h"
+
+namespace conclave::cpu {
+namespace {
+
+[[gnu::flatten]] void collect(const Matrix& source, const int32_t* slots, int64_t count,
+                              int64_t width, void* target) {
+  const Matrix rows = source;
+  for_each_vector(width, [&](int64_t at, int64_t filled) {
+    Vec sum{};
+    for (int64_t j = 0; j < count; ++j) {
+      if (slots[j] >= 0) sum += load(rows.row(slots[j]), rows.type, at, filled);
+    }
+    store(target, rows.type, at, sum, filled);
+  });
+}
+
+[[gnu::flatten]] void add(const void* source, Type type, int64_t size, float* target) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    store(target, at, load(target, at, count) + load(source, type, at, count), count);
+  });
+}
+
+[[gnu::flatten]] double sum_of_squares(const float* values, int64_t size) {
+  constexpr int64_t run = 1024;  // short enough for fp32 sums
+  double total = 0;
+  for (int64_t start = 0; start < size; start += run) {
+    Vec sum{};
+    for_each_vector(smaller(run, size - start), [&](int64_t at, int64_t count) {
+      const Vec value = load(values, start + at, count);
+      sum += value * value;
+    });
+    total += sum_of(sum);
+  }
+  return total;
+}
+
+[[gnu::flatten]] void adamw(const AdamWArgs& shared, Range range) {
+  const AdamWArgs args = shared;  // a copy, which the stores below cannot alias
+  const float kept = 1 - args.step.lr * args.spec.weight_decay;
+  const float step_size = args.step.lr * args.step.first_correction;
+  for_each_vector(range.size(), [&](int64_t offset, int64_t count) {
+    const int64_t at = range.begin + offset;
+    const Vec grad = load(args.grad, at, count) * args.grad_scale;
+    const Vec mean =
+        load(args.first_moment, at, count) * args.spec.beta1 + grad * args.spec.one_minus_beta1;
+    const Vec square = load(args.second_moment, at, count) * args.spec.beta2 +
+                       grad * grad * args.spec.one_minus_beta2;
+    const Vec weight =
+        load(args.master, at, count) * kept -
+        step_size * mean / (sqrt(square) * args.step.second_correction + args.spec.eps);
+    store(args.grad, at, Vec{}, count);
+    store(args.first_moment, at, mean, count);
+    store(args.second_moment, at, square, count);
+    store(args.master, at, weight, count);
+    if (args.bf16_copy) store(args.bf16_copy, Type::bf16, at, weight, count);
+  });
+}
+
+}  // namespace
+
+extern const Routines CONCLAVE_ISA;
+constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
+                                         .tile_rows = tile_rows,
+                                         .panel_width = panel_width,
+                                         .pack = pack,
+                                         .multiply = multiply,
+                                         .add_and_norm = add_and_norm,
+                                         .add_and_norm_backward = add_and_norm_backward,
+                                         .prepare_head = prepare_head,
+                                         .prepare_head_backward = prepare_head_backward,
+                                         .softmax = softmax,
+                                         .softmax_backward = softmax_backward,
+                                         .activate = activate,
+                                         .activate_backward = activate_backward,
+                                         .exponentiate = exponentiate,
+                                         .scale = scale,
+                                         .collect = collect,
+                                         .add = add,
+                                         .sum_of_squares = sum_of_squares,
+                                         .adamw = adamw};
+
+}  // namespace conclave::cpu

@@ -1,0 +1,227 @@
+#pragma once
+
+// The widest float vector of the instruction set that this source is being compiled for.
+// Everything in this folder has internal linkage: routines.cpp is built once per instruction set.
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/kernels/cpu/matrix.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace conclave::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int lanes = 16;
+#elif defined(__AVX2__)
+constexpr int lanes = 8;
+#else
+constexpr int lanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * lanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * lanes)));
+using Ints = int32_t __attribute__((vector_size(4 * lanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
+
+CONCLAVE_PORTABLE Bits bits_of(Vec value) { return __builtin_bit_cast(Bits, value); }
+CONCLAVE_PORTABLE Vec floats_of(Bits bits) { return __builtin_bit_cast(Vec, bits); }
+CONCLAVE_PORTABLE Vec splat(float value) { return value - Vec{}; }
+CONCLAVE_PORTABLE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+CONCLAVE_PORTABLE Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < lanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// `value` in the first `count` lanes and `filler` in the rest.
+CONCLAVE_PORTABLE Vec first(int64_t count, Vec value, float filler = 0) {
+  return count >= lanes ? value : lane_numbers() < static_cast<int>(count) ? value : splat(filler);
+}
+
+template <class Combine>
+CONCLAVE_PORTABLE float fold(Vec value, Combine combine) {
+#pragma GCC unroll 4
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+#ifdef __clang__
+    Vec partner{};
+    for (int lane = 0; lane < lanes; ++lane) partner[lane] = value[lane ^ distance];
+#else
+    const Vec partner = __builtin_shuffle(value, lane_numbers() ^ distance);
+#endif
+    value = combine(value, partner);
+  }
+  return value[0];
+}
+
+CONCLAVE_PORTABLE float sum_of(Vec value) {
+  return fold(value, [](Vec a, Vec b) { return a + b; });
+}
+
+CONCLAVE_PORTABLE float max_of(Vec value) {
+  return fold(value, [](Vec a, Vec b) { return max(a, b); });
+}
+
+CONCLAVE_PORTABLE Vec sqrt(Vec value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, value);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(value);
+#else
+  for (int lane = 0; lane < lanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
+  return value;
+#endif
+}
+
+CONCLAVE_PORTABLE Vec reciprocal(Vec value) {
+#ifdef __AVX512F__
+  const Vec estimate = _mm512_maskz_rcp14_ps(0xffff, value);
+  return estimate + estimate * (1.0F - value * estimate);
+#else
+  return 1.0F / value;
+#endif
+}
+
+constexpr int64_t cache_line = 64;
+
+// Asks for memory to be brought into the second-level cache.
+CONCLAVE_PORTABLE void prefetch(const char* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += cache_line) __builtin_prefetch(start + at, 0, 2);
+}
+
+// Reads `bytes` bytes (any number, even negative) into a vector and leaves the rest zero.
+template <class Vector>
+CONCLAVE_PORTABLE Vector read(const void* source, int64_t bytes) {
+  Vector value{};
+  if (bytes >= static_cast<int64_t>(sizeof value)) [[likely]] {
+    std::memcpy(&value, source, sizeof value);
+  } else if (bytes > 0) {
+#ifdef __AVX512F__
+    const uint64_t mask = (uint64_t{1} << bytes) - 1;
+    if constexpr (sizeof value == 64) {
+      return __builtin_bit_cast(Vector, _mm512_maskz_loadu_epi8(mask, source));
+    } else {
+      return __builtin_bit_cast(Vector, _mm256_maskz_loadu_epi8(mask, source));
+    }
+#else
+    Vector partial{};  // a variable of its own keeps `value` in a register
+    std::memcpy(&partial, source, bytes);
+    return partial;
+#endif
+  }
+  return value;
+}
+
+template <class Vector>
+CONCLAVE_PORTABLE void write(void* target, Vector value, int64_t bytes) {
+  if (bytes >= static_cast<int64_t>(sizeof value)) [[likely]] {
+    std::memcpy(target, &value, sizeof value);
+  } else if (bytes > 0) {
+#ifdef __AVX512F__
+    const uint64_t mask = (uint64_t{1} << bytes) - 1;
+    if constexpr (sizeof value == 64) {
+      _mm512_mask_storeu_epi8(target, mask, __builtin_bit_cast(__m512i, value));
+    } else {
+      _mm256_mask_storeu_epi8(target, mask, __builtin_bit_cast(__m256i, value));
+    }
+#else
+    const Vector partial = value;
+    std::memcpy(target, &partial, bytes);
+#endif
+  }
+}
+
+// The nearest bf16, ties to even, in the upper half of each word. The lower half is unspecified.
+CONCLAVE_PORTABLE Bits round_to_bf16(Vec value) {
+  const Bits bits = bits_of(value);
+  const Bits rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  return (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc00000 : rounded;
+}
+
+CONCLAVE_PORTABLE Halves narrow(Vec value) {
+  return __builtin_convertvector(round_to_bf16(value) >> 16, Halves);
+}
+
+// Elements [offset, offset + count) of a row; lanes past `count` are zero and are not touched.
+CONCLAVE_PORTABLE Vec load(const void* row, Type type, int64_t offset, int64_t count = lanes) {
+  if (type == Type::fp32) return read<Vec>(static_cast<const float*>(row) + offset, 4 * count);
+  const auto halves = read<Halves>(static_cast<const uint16_t*>(row) + offset, 2 * count);
+  return floats_of(__builtin_convertvector(halves, Bits) << 16);
+}
+
+CONCLAVE_PORTABLE Vec load(const float* row, int64_t offset, int64_t count = lanes) {
+  return load(row, Type::fp32, offset, count);
+}
+
+CONCLAVE_PORTABLE void store(void* row, Type type, int64_t offset, Vec value, int64_t count = lanes) {
+  if (type == Type::fp32) {
+    write(static_cast<float*>(row) + offset, value, 4 * count);
+  } else {
+    write(static_cast<uint16_t*>(row) + offset, narrow(value), 2 * count);
+  }
+}
+
+CONCLAVE_PORTABLE void store(float* row, int64_t offset, Vec value, int64_t count = lanes) {
+  store(row, Type::fp32, offset, value, count);
+}
+
+// Calls body(offset, count) over [0, size). `count` is a constant except in the last call.
+template <class Body>
+CONCLAVE_PORTABLE void for_each_vector(int64_t size, Body body) {
+  int64_t offset = 0;
+  for (; offset + lanes <= size; offset += lanes) body(offset, lanes);
+  if (offset < size) body(offset, size - offset);
+}
+
+// Relative error under 3e-7 from -87 to 87; zero below, constant above. NaN stays NaN.
+CONCLAVE_PORTABLE Vec exp(Vec x) {
+  constexpr float shifter = 12582912.0F;  // 1.5 * 2^23: adding it rounds to an integer
+  const Vec bounded = x > 87.0F ? splat(87.0F) : x;
+  const Vec shifted = bounded * 1.44269504F + shifter;
+  const Vec power = shifted - shifter;
+  const Vec r = (bounded - power * 0.693359375F) + power * 2.12194440e-4F;
+  Vec series = splat(1.0F / 720);
+  series = series * r + 1.0F / 120;
+  series = series * r + 1.0F / 24;
+  series = series * r + 1.0F / 6;
+  series = series * r + 0.5F;
+  series = series * r + 1.0F;
+  series = series * r + 1.0F;
+  const Vec result = series * floats_of((bits_of(shifted) + 127) << 23);
+  return x < -87.0F ? Vec{} : result;
+}
+
+// Transposes a lanes x lanes block: log2(lanes) rounds of interleaving rows i and i + lanes / 2.
+CONCLAVE_PORTABLE void transpose(Vec* block) {
+#pragma GCC unroll 4
+  for (int round = 1; round < lanes; round *= 2) {
+    Vec next[lanes];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < lanes / 2; ++i) {
+      const Vec a = block[i];
+      const Vec b = block[i + lanes / 2];
+#if defined(__AVX512F__)
+      next[2 * i] =
+          __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      next[2 * i + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29,
+                                                14, 30, 15, 31);
+#elif defined(__AVX2__)
+      next[2 * i] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+      next[2 * i + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+#else
+      next[2 * i] = __builtin_shufflevector(a, b, 0, 4, 1, 5);
+      next[2 * i + 1] = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+#endif
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) block[i] = next[i];
+  }
+}
+
+}  // namespace
+}  // namespace conclave::cpu

@@ -1,0 +1,42 @@
+#include "core/kernels/cpu/threads.h"
+
+#include <omp.h>
+
+#include <numeric>
+#include <vector>
+
+namespace conclave::cpu {
+
+int64_t available_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+
+void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
+  if (count == 1 || available_threads() == 1) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic) default(none) shared(count, task)
+  for (int64_t i = 0; i < count; ++i) task(i);
+}
+
+void parallel_blocks(int64_t size, int64_t block, const std::function<void(Range)>& task) {
+  parallel_tasks(ceil_div(size, block),
+                 [&](int64_t i) { task({i * block, std::min(size, (i + 1) * block)}); });
+}
+
+void parallel_uneven(std::span<const int64_t> work, const std::function<void(int64_t)>& task) {
+  std::vector<int64_t> order(work.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::erase_if(order, [&](int64_t i) { return work[i] == 0; });
+  std::ranges::sort(order, [&](int64_t a, int64_t b) { return work[a] > work[b]; });
+
+  // A task is large while it is more than a thread's fair share of what remains.
+  int64_t remaining = std::accumulate(work.begin(), work.end(), int64_t{0});
+  int64_t next = 0;
+  while (next < std::ssize(order) && work[order[next]] * available_threads() > remaining) {
+    remaining -= work[order[next]];
+    task(order[next++]);
+  }
+  parallel_tasks(std::ssize(order) - next, [&](int64_t i) { task(order[next + i]); });
+}
+
+}  // namespace conclave::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+
+#include "core/kernels/kernels.h"
+
+namespace conclave {
+
+// The processor that one rank computes on. Code outside kernels/ and backends/ sees only this.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual at::Device location() const = 0;
+  [[nodiscard]] virtual std::string description() const = 0;
+  // Tells two devices of one host apart, whichever of them each process can see.
+  [[nodiscard]] virtual std::string identity() const = 0;
+  [[nodiscard]] virtual Kernels tuned_kernels() const = 0;
+  [[nodiscard]] virtual bool prefers_bf16() const = 0;
+
+  // Copies a host tensor into `target`, without waiting for work already queued.
+  virtual void upload(const Tensor& host, const Tensor& target) const = 0;
+
+  [[nodiscard]] Kernels kernels(KernelChoice choice) const {
+    return choice == KernelChoice::tuned ? tuned_kernels() : reference_kernels();
+  }
+
+  [[nodiscard]] at::ScalarType compute_type(Precision precision) const {
+    const bool bf16 =
+        precision == Precision::automatic ? prefers_bf16() : precision == Precision::bf16;
+    return bf16 ? at::kBFloat16 : at::kFloat;
+  }
+};
+
+std::unique_ptr<Device> open_cpu();
+
+// GPUs that this process can use: none in a build without CUDA.
+int gpu_count();
+
+// Makes the GPU current. Without one it is an InputError that says what to change.
+std::unique_ptr<Device> open_gpu(int index);
+
+}  // namespace conclave

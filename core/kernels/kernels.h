@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+#include "core/kernels/adamw.h"
+#include "core/kernels/attention.h"
+#include "core/kernels/experts.h"
+#include "core/kernels/head.h"
+#include "core/kernels/linear.h"
+#include "core/kernels/norm.h"
+#include "core/kernels/router.h"
+#include "core/kernels/rows.h"
+
+namespace conclave {
+
+// One implementation of every fused operation.
+struct Kernels {
+  std::string name;
+  std::shared_ptr<const LinearKernel> linear;
+  std::shared_ptr<const NormKernel> norm;
+  std::shared_ptr<const AttentionKernel> attention;
+  std::shared_ptr<const RouterKernel> router;
+  std::shared_ptr<const ExpertsKernel> experts;
+  std::shared_ptr<const RowsKernel> rows;
+  std::shared_ptr<const HeadKernel> head;
+  std::shared_ptr<const AdamWKernel> adamw;
+};
+
+// Plain ATen on any device, differentiated by autograd: the oracle for the tuned forms.
+Kernels reference_kernels();
+
+}  // namespace conclave

@@ -1,0 +1,34 @@
+#pragma once
+
+// Each operation as a differentiable expression in plain ATen.
+
+#include "core/kernels/kernels.h"
+
+namespace conclave::reference {
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias);
+
+// Over the last dimension, in fp32.
+Tensor rms_norm(const Tensor& x, const Tensor& gamma, float eps);
+
+Tensor drop(const Tensor& x, const Dropout& dropout);
+
+// Each [sequences, heads, T, h], after QK norm and RoPE.
+struct Heads {
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+};
+
+Heads split_heads(const Tensor& qkv, const AttentionSpec& spec);
+
+// [N, H·h]. The queries belong to the last positions of the keys.
+Tensor attend(const Heads& heads);
+
+Routing route(const Tensor& logits, const RouterSpec& spec);
+
+Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights);
+
+Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets);
+
+}  // namespace conclave::reference

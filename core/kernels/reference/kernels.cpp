@@ -1,0 +1,179 @@
+// A reference backward pass evaluates its formula again and lets autograd differentiate it.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
+
+#include "core/kernels/reference/formulas.h"
+
+namespace conclave {
+namespace reference {
+namespace {
+
+// Makes autograd leaves, and after `backward` adds the weights' gradients to their buffers.
+class Differentiation {
+ public:
+  static Tensor leaf(const Tensor& input) { return input.detach().requires_grad_(); }
+
+  Weight leaf(const Weight& weight) {
+    if (!weight.defined()) return {};
+    return weights_.emplace_back(Weight{leaf(weight.value), weight.grad});
+  }
+
+  void backward(const Tensor& output, const Tensor& d_output) const {
+    output.backward(d_output);
+    for (const Weight& weight : weights_) weight.grad.add_(weight.value.grad());
+  }
+
+ private:
+  at::AutoGradMode enabled_{true};
+  std::vector<Weight> weights_;
+};
+
+class Linear final : public LinearKernel {
+  Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias) const override {
+    return linear(x, weight, bias);
+  }
+
+  void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
+                Tensor& d_x) const override {
+    Differentiation graph;
+    const Tensor input = Differentiation::leaf(x);
+    graph.backward(linear(input, graph.leaf(weight).value, graph.leaf(bias).value), d_y);
+    d_x = d_x.defined() ? d_x.add_(input.grad()) : input.grad();
+  }
+};
+
+class Norm final : public NormKernel {
+  Normed forward(const Stream& stream, const Tensor& gamma, float eps) const override {
+    Tensor sum = drop(stream.branch.to(at::kFloat), stream.dropout);
+    if (stream.residual.defined()) sum = sum + stream.residual;
+    return {sum, rms_norm(sum, gamma, eps).to(stream.branch.dtype()), stream.dropout};
+  }
+
+  Tensor backward(const Tensor& d_output, const Normed& normed, const Weight& gamma, float eps,
+                  const Tensor& d_residual) const override {
+    Differentiation graph;
+    const Tensor sum = Differentiation::leaf(normed.residual);
+    graph.backward(rms_norm(sum, graph.leaf(gamma).value, eps), d_output.to(at::kFloat));
+    d_residual.add_(sum.grad());
+    return drop(d_residual, normed.dropout).to(d_output.dtype(), false, true);
+  }
+};
+
+class Attention final : public AttentionKernel {
+  Attended forward(const Tensor& qkv, const AttentionSpec& spec) const override {
+    return {.output = attend(split_heads(qkv, spec))};
+  }
+
+  Tensor backward(const Tensor& d_output, const Tensor& qkv, const Attended& /*attended*/,
+                  const AttentionSpec& spec) const override {
+    Differentiation graph;
+    const Tensor input = Differentiation::leaf(qkv);
+    AttentionSpec traced = spec;
+    traced.query_norm = graph.leaf(spec.query_norm);
+    traced.key_norm = graph.leaf(spec.key_norm);
+    graph.backward(attend(split_heads(input, traced)), d_output);
+    return input.grad();
+  }
+};
+
+class Router final : public RouterKernel {
+  Routing forward(const Tensor& logits, const RouterSpec& spec) const override {
+    return route(logits, spec);
+  }
+
+  Tensor backward(const Tensor& d_gates, const Tensor& logits, const Routing& /*routing*/,
+                  const RouterSpec& spec) const override {
+    const Differentiation graph;
+    const Tensor input = Differentiation::leaf(logits);
+    const Routing routing = route(input, spec);
+    graph.backward((routing.gates * d_gates).sum() + routing.losses[0] * spec.balance_weight +
+                       routing.losses[1] * spec.z_weight,
+                   {});
+    return input.grad();
+  }
+};
+
+class Experts final : public ExpertsKernel {
+  ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
+    return {.rows = apply_experts(batch, weights)};
+  }
+
+  ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
+                           const std::vector<Tensor>& /*saved*/,
+                           const ExpertWeights& weights) const override {
+    Differentiation graph;
+    ExpertBatch traced = batch;
+    traced.rows = Differentiation::leaf(batch.rows);
+    traced.gates = Differentiation::leaf(batch.gates);
+    graph.backward(
+        apply_experts(traced,
+                      {graph.leaf(weights.up), graph.leaf(weights.down), weights.activation}),
+        d_output);
+    return {traced.rows.grad(), traced.gates.grad()};
+  }
+};
+
+class Rows final : public RowsKernel {
+  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+    return rows.index_select(0, slots.clamp_min(0).flatten())
+        .view({slots.size(0), slots.size(1), rows.size(1)})
+        .masked_fill((slots < 0).unsqueeze(2), 0)
+        .sum(1, false, at::kFloat)
+        .to(rows.dtype());
+  }
+
+  void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
+    target.index_add_(0, indices, rows.to(at::kFloat));
+  }
+};
+
+class Head final : public HeadKernel {
+  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
+                 float scale) const override {
+    if (!weight.grad.defined()) return {.losses = cross_entropy(x, weight.value, targets)};
+    Differentiation graph;
+    const Tensor input = Differentiation::leaf(x);
+    const Tensor losses = cross_entropy(input, graph.leaf(weight).value, targets);
+    graph.backward(losses.sum() * scale, {});
+    return {losses.detach(), input.grad()};
+  }
+};
+
+class AdamW final : public AdamWKernel {
+  Tensor squared_norm(const Tensor& grad) const override {
+    return grad.square().sum(at::kDouble);
+  }
+
+  void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
+              const Tensor& norm) const override {
+    if (is_usable(norm.item<float>())) {
+      const Tensor lr = step[0];
+      const Tensor grad = shard.grad * clip_factor(norm.item<float>(), spec.clip_norm);
+      shard.first_moment.mul_(spec.beta1).add_(grad, spec.one_minus_beta1);
+      shard.second_moment.mul_(spec.beta2).add_(grad.square(), spec.one_minus_beta2);
+      shard.master.mul_(1 - lr * spec.weight_decay)
+          .sub_(lr * step[1] * shard.first_moment /
+                (shard.second_moment.sqrt() * step[2] + spec.eps));
+      shard.value.copy_(shard.master);
+    }
+    shard.grad.zero_();
+  }
+};
+
+}  // namespace
+}  // namespace reference
+
+Kernels reference_kernels() {
+  return {.name = "reference",
+          .linear = std::make_shared<reference::Linear>(),
+          .norm = std::make_shared<reference::Norm>(),
+          .attention = std::make_shared<reference::Attention>(),
+          .router = std::make_shared<reference::Router>(),
+          .experts = std::make_shared<reference::Experts>(),
+          .rows = std::make_shared<reference::Rows>(),
+          .head = std::make_shared<reference::Head>(),
+          .adamw = std::make_shared<reference::AdamW>()};
+}
+
+}  // namespace conclave

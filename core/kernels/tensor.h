@@ -1,0 +1,32 @@
+#pragma once
+
+// Shapes in comments: N tokens, D model width, V vocabulary, E experts, k experts per token,
+// F expert width, H query heads, G key-value heads, h head size, T sequence length.
+// Tensors are contiguous. "Compute type" is fp32 or bf16, as train.precision says.
+
+#include <ATen/core/Tensor.h>
+
+namespace conclave {
+
+using at::Tensor;
+
+// Backward passes add to `grad`, which is fp32 whatever the type of `value`.
+struct Weight {
+  Tensor value;
+  Tensor grad;
+
+  [[nodiscard]] bool defined() const { return value.defined(); }
+};
+
+// The tensor's data, or null if it is undefined.
+template <class Element>
+Element* pointer(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr<Element>() : nullptr;
+}
+
+// An uninitialised tensor on the device of `neighbour`.
+inline Tensor allocate(const Tensor& neighbour, at::IntArrayRef shape, at::ScalarType type) {
+  return neighbour.new_empty(shape, neighbour.options().dtype(type));
+}
+
+}  // namespace conclave

@@ -1,0 +1,32 @@
+#pragma once
+
+// A warp kernel is a plain struct of arguments, called as kernel(warp_index, lanes). `lanes` is the
+// group of threads that run that call together: a CUDA warp of 32, or one CPU thread. It offers
+//   Lanes::count, lanes.index()     how many there are, and which one this is
+//   lanes.sum(x), lanes.max(x)      reductions, whose result every lane gets
+//   lanes.sync()                    after which each lane sees what the others wrote
+// All lanes must reach the same calls in the same order. Warps share nothing, and use no atomics.
+
+#include <cstdint>
+
+#include "core/util/portable.h"
+
+namespace conclave::warp {
+
+struct SingleLane {
+  static constexpr int count = 1;
+  static int index() { return 0; }
+  static void sync() {}
+
+  template <class Value>
+  static Value sum(Value value) {
+    return value;
+  }
+
+  template <class Value>
+  static Value max(Value value) {
+    return value;
+  }
+};
+
+}  // namespace conclave::warp

@@ -1,0 +1,64 @@
+#pragma once
+
+// The model's parameters by name and global shape, whatever the layout. Nothing is allocated.
+
+#include <span>
+
+#include "core/config.h"
+
+namespace conclave {
+
+// Parameters of one kind share a type, a weight decay and a set of replicas.
+enum class ParameterKind : std::uint8_t {
+  matrix,  // compute type
+  router,  // fp32
+  vector,  // fp32, no decay
+  expert,  // compute type; the first dimension is the expert, and is sharded
+};
+
+struct ParameterInfo {
+  std::string name;
+  std::vector<int64_t> shape;
+  ParameterKind kind;
+  // At the start, the first `random_count` elements are random and the others are `constant`.
+  int64_t random_count;
+  float constant;
+
+  [[nodiscard]] int64_t size() const;
+};
+
+using Catalogue = std::vector<ParameterInfo>;
+
+Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe);
+
+std::string layer_prefix(int64_t layer);  // "layers.3."
+
+struct ParameterCounts {
+  int64_t total = 0;
+  int64_t active = 0;  // per token: everything but the experts that it does not visit
+};
+
+ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe);
+
+// Somewhere that parameter values can be read from, in any pieces.
+class TensorSource {
+ public:
+  virtual ~TensorSource() = default;
+
+  // Elements [start, start + out.size()) of the flattened tensor.
+  virtual void read(const std::string& name, int64_t start, std::span<float> out) const = 0;
+};
+
+// Initial values, as a function of the seed, the name and the global index.
+class RandomWeights final : public TensorSource {
+ public:
+  RandomWeights(Catalogue catalogue, uint64_t seed)
+      : catalogue_(std::move(catalogue)), seed_(seed) {}
+  void read(const std::string& name, int64_t start, std::span<float> out) const override;
+
+ private:
+  Catalogue catalogue_;
+  uint64_t seed_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "core/model/block.h"
+
+namespace conclave {
+
+// Sums over micro-batches. They are views of one fp64 tensor, so one all-reduce covers them.
+struct Totals {
+  Totals(int64_t layers, int64_t experts, at::Device device);
+
+  Tensor all;
+  Tensor cross_entropy;  // scalar, summed over tokens
+  Tensor router_losses;  // [2]: balance and z, summed over layers
+  Tensor expert_tokens;  // [layers, E]
+};
+
+// The forward and backward passes are written out, not recorded by autograd, so every exchange
+// between processes is made by the calling thread, in an order that can be read here.
+// `tokens` is always [sequences, T + 1] int32: inputs, and one step later their targets.
+// A call with no sequences serves the experts that this process holds.
+class Transformer {
+ public:
+  // Keeps references to the kernels and the dispatcher, and views of the parameters.
+  Transformer(const Config& config, const Parameters& parameters, const Kernels& kernels,
+              const Dispatcher& dispatcher);
+
+  // Adds the gradient of `loss_scale` × the summed cross-entropy, and of the router losses.
+  void train(const Tensor& tokens, const Pass& pass, float loss_scale, const Totals& totals) const;
+
+  void evaluate(const Tensor& tokens, const Totals& totals) const;
+
+  struct Cache {
+    int64_t length = 0;
+    std::vector<KeyValueCache> layers;
+  };
+
+  // Appends `tokens` [count] to the cached sequence, and returns the next token's logits [V].
+  [[nodiscard]] Tensor extend(const Tensor& tokens, Cache& cache) const;
+
+ private:
+  // `inputs` is [sequences, T], starting at `position`.
+  [[nodiscard]] Tensor embed(const Tensor& inputs, int64_t position) const;
+  void embed_backward(const Tensor& d_embedded, const Tensor& inputs) const;
+
+  const Kernels& kernels_;
+  double dropout_;
+  float eps_;
+  bool recompute_;
+  Weight token_embedding_;
+  Weight position_embedding_;
+  Weight final_norm_;
+  Weight head_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+// For arithmetic that the host and the GPU share. It is always inlined because sources built for
+// wider CPU instruction sets use it too, and the linker must not offer their copy to others.
+#ifdef __CUDACC__
+#define CONCLAVE_PORTABLE __host__ __device__ __forceinline__
+#else
+#define CONCLAVE_PORTABLE [[gnu::always_inline]] inline
+#endif
+
+namespace conclave {
+
+CONCLAVE_PORTABLE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+CONCLAVE_PORTABLE constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+CONCLAVE_PORTABLE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class To, class From>
+CONCLAVE_PORTABLE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace conclave

@@ -1,0 +1,61 @@
+#pragma once
+
+// Counter-based randomness: a value is a function of a key and a position, so it is the same on
+// whichever rank or device computes it, and there is no generator state to save.
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/util/portable.h"
+
+namespace conclave {
+
+// Output `counter` of the SplitMix64 sequence that starts at `key`. Also derives keys from keys.
+CONCLAVE_PORTABLE constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
+  uint64_t bits = key + (counter + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+enum class RandomUse : std::uint8_t { weights, step, data_order, sampling };
+
+CONCLAVE_PORTABLE constexpr uint64_t random_key(uint64_t seed, RandomUse use) {
+  return random_bits(random_bits(0, seed), static_cast<uint64_t>(use));
+}
+
+// In [0, 1), from the top 24 bits.
+CONCLAVE_PORTABLE float to_uniform(uint64_t bits) {
+  return static_cast<float>(static_cast<int32_t>(bits >> 40)) * 0x1p-24F;
+}
+
+CONCLAVE_PORTABLE float random_normal(uint64_t key, uint64_t counter) {
+  const uint64_t bits = random_bits(key, counter);
+  return sqrtf(-2.0F * logf(1.0F - to_uniform(bits))) * cosf(6.28318531F * to_uniform(bits << 24));
+}
+
+// What dropout multiplies an element by: 0, or 1 / (1 - probability).
+CONCLAVE_PORTABLE float dropout_factor(uint64_t key, uint64_t counter, float probability) {
+  return to_uniform(random_bits(key, counter)) < probability ? 0.0F : 1.0F / (1.0F - probability);
+}
+
+// One place in the model that draws random numbers, in one micro-batch.
+struct RandomSite {
+  const int64_t* step_key = nullptr;  // in the device's memory, so that a CUDA graph can be replayed
+  uint64_t site = 0;
+  int64_t first_token = 0;  // position of the micro-batch in the step's list of tokens
+
+  [[nodiscard]] CONCLAVE_PORTABLE uint64_t key() const { return random_bits(*step_key, site); }
+
+  [[nodiscard]] CONCLAVE_PORTABLE uint64_t counter(int64_t token, int64_t width,
+                                                   int64_t column) const {
+    return (first_token + token) * width + column;
+  }
+};
+
+struct Dropout {
+  float probability = 0;
+  RandomSite random;
+};
+
+}  // namespace conclave

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <string>
+
+namespace conclave {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+std::string fixed(double value, int decimals);  // 3.14
+std::string with_commas(int64_t value);         // 158,604,800
+std::string as_duration(double seconds);        // 1h02m, 3m05s, 12s
+std::string plural(int64_t count, const std::string& noun);
+std::string lower_case(std::string text);
+
+// Insertions, deletions and replacements that turn one word into the other.
+int edit_distance(const std::string& from, const std::string& to);
+
+}  // namespace conclave

@@ -1,0 +1,31 @@
+# Compiled without LibTorch's include path, where pip's build keeps a copy of fmt that spdlog
+# cannot use.
+add_library(logging OBJECT log.cpp)
+target_link_libraries(logging PRIVATE spdlog::spdlog)
+
+add_library(launch STATIC
+  commands/eval.cpp
+  commands/generate.cpp
+  commands/train.cpp
+  config/print.cpp
+  config/resolve.cpp
+  config/settings.cpp
+  datasets.cpp
+  job.cpp
+  reporter.cpp
+  run_folder.cpp
+  run_setup.cpp
+  stored_model.cpp)
+use_tensors(launch)
+# yaml-cpp's target has a namespace from version 0.8 on.
+target_link_libraries(launch PUBLIC parallel PRIVATE logging
+  $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+
+add_executable(conclave main.cpp)
+target_compile_definitions(conclave PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(conclave PRIVATE launch CLI11::CLI11)
+install(TARGETS conclave)
+
+# Parsing and bookkeeping gain little from optimisation, and compile much faster without it.
+target_compile_options(launch PRIVATE -O1)
+target_compile_options(conclave PRIVATE -O0)

@@ -1,0 +1,54 @@
+#pragma once
+
+// The commands and their options. This header keeps LibTorch out of the command-line parser.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/model/sampler.h"
+
+namespace conclave {
+
+class Job;
+
+// Starts the job, calls command(job, is_leader), and turns any failure into a message and an exit
+// status for all ranks.
+int run_job(const std::function<int(Job&, bool)>& command);
+
+struct TrainOptions {
+  std::string config;
+  std::vector<std::string> overrides;
+  std::optional<int64_t> stop_at_step;
+  std::optional<std::string> time_limit;
+  bool json = false;
+};
+
+void train(Job& job, const TrainOptions& options);
+
+// For commands that run a trained model.
+struct ModelOptions {
+  std::string path;
+  std::string device = "auto";
+  std::optional<std::string> precision;
+  bool json = false;
+};
+
+struct EvalOptions {
+  ModelOptions model;
+  std::vector<std::string> data;
+};
+
+void eval(Job& job, const EvalOptions& options);
+
+struct GenerateOptions {
+  ModelOptions model;
+  std::string prompt;
+  int64_t max_tokens = 200;
+  SamplingOptions sampling{.temperature = 0.8};
+};
+
+void generate(Job& job, const GenerateOptions& options);
+
+}  // namespace conclave

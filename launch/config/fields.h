@@ -1,0 +1,97 @@
+#pragma once
+
+// The one list of configuration keys. Reading, checking, printing and suggestions all walk it.
+
+#include <string_view>
+
+#include "core/config.h"
+
+namespace conclave {
+
+struct Whole {
+  int64_t least;
+  int64_t most;
+  bool may_be_auto = false;  // stored as 0
+};
+
+struct Real {
+  double least;
+  double most;
+  enum class Excludes : std::uint8_t { nothing, least, most } excludes = Excludes::nothing;
+};
+
+using Names = std::vector<std::string_view>;  // of an enumeration's values, in order
+
+// Calls visit(key, field) or visit(key, field, rule).
+template <class AnyConfig, class Visit>
+void for_each_field(AnyConfig& c, Visit visit) {
+  constexpr int64_t most_steps = 99'999'999;  // checkpoint names have eight digits
+  constexpr Real fraction{0, 1, Real::Excludes::most};
+  constexpr Real weight{0, 1e30};
+  constexpr Real positive{0, 1e30, Real::Excludes::least};
+  visit("seed", c.seed, Whole{0, INT64_MAX});
+  visit("output", c.output);
+
+  visit("model.vocab_size", c.model.vocab_size, Whole{2, 1 << 24});
+  visit("model.context_length", c.model.context_length, Whole{1, 1 << 20});
+  visit("model.emb_dim", c.model.emb_dim, Whole{1, 1 << 16});
+  visit("model.num_layers", c.model.num_layers, Whole{1, 1 << 10});
+  visit("model.num_heads", c.model.num_heads, Whole{1, 1 << 10});
+  visit("model.num_kv_heads", c.model.num_kv_heads, Whole{1, 1 << 10});
+  visit("model.head_dim", c.model.head_dim, Whole{1, 1 << 12});
+  visit("model.dropout", c.model.dropout, fraction);
+  visit("model.qkv_bias", c.model.qkv_bias);
+  visit("model.positions", c.model.positions, Names{"learned", "rope"});
+  visit("model.rope_theta", c.model.rope_theta, positive);
+  visit("model.qk_norm", c.model.qk_norm);
+  visit("model.norm_eps", c.model.norm_eps, positive);
+  visit("model.tie_embeddings", c.model.tie_embeddings);
+
+  visit("moe.num_experts", c.moe.num_experts, Whole{1, 1 << 14});
+  visit("moe.top_k", c.moe.top_k, Whole{1, 1 << 14});
+  visit("moe.use_noisy_top_k", c.moe.use_noisy_top_k);
+  visit("moe.expert_dim", c.moe.expert_dim, Whole{1, 1 << 18});
+  visit("moe.activation", c.moe.activation, Names{"gelu", "relu", "swiglu"});
+  visit("moe.normalize_top_k", c.moe.normalize_top_k);
+  visit("moe.balance_loss", c.moe.balance_loss, Names{"switch", "importance_load", "none"});
+  visit("moe.balance_weight", c.moe.balance_weight, weight);
+  visit("moe.z_loss_weight", c.moe.z_loss_weight, weight);
+
+  visit("data.train", c.data.train);
+  visit("data.validation", c.data.validation);
+  visit("data.validation_fraction", c.data.validation_fraction, fraction);
+  visit("data.tokenizer", c.data.tokenizer);
+  visit("data.shuffle", c.data.shuffle);
+
+  visit("train.steps", c.train.steps, Whole{1, most_steps});
+  visit("train.batch_size", c.train.batch_size, Whole{1, 1 << 24});
+  visit("train.micro_batch_size", c.train.micro_batch_size, Whole{1, 1 << 24});
+  visit("train.precision", c.train.precision, Names{"auto", "fp32", "bf16"});
+  visit("train.kernels", c.train.kernels, Names{"tuned", "reference"});
+  visit("train.recompute", c.train.recompute);
+  visit("train.init_from", c.train.init_from);
+  visit("train.log_every", c.train.log_every, Whole{1, INT64_MAX});
+  visit("train.eval_every", c.train.eval_every, Whole{0, INT64_MAX});
+
+  visit("optimizer.lr", c.optimizer.lr, weight);
+  visit("optimizer.min_lr", c.optimizer.min_lr, weight);
+  visit("optimizer.schedule", c.optimizer.schedule, Names{"cosine", "wsd", "constant"});
+  visit("optimizer.warmup_steps", c.optimizer.warmup_steps, Whole{0, most_steps});
+  visit("optimizer.decay_fraction", c.optimizer.decay_fraction, Real{0, 1, Real::Excludes::least});
+  visit("optimizer.beta1", c.optimizer.beta1, fraction);
+  visit("optimizer.beta2", c.optimizer.beta2, fraction);
+  visit("optimizer.eps", c.optimizer.eps, Real{1e-30, 1e30});
+  visit("optimizer.weight_decay", c.optimizer.weight_decay, weight);
+  visit("optimizer.clip_norm", c.optimizer.clip_norm, weight);
+
+  visit("parallel.expert", c.parallel.expert, Whole{1, 1 << 20, true});
+  visit("parallel.device", c.parallel.device, Names{"auto", "cpu", "cuda"});
+  visit("parallel.backend", c.parallel.backend, Names{"auto", "mpi", "nccl"});
+  visit("parallel.timeout_seconds", c.parallel.timeout_seconds, positive);
+  visit("parallel.reproducible", c.parallel.reproducible);
+
+  visit("checkpoint.every", c.checkpoint.every, Whole{0, INT64_MAX});
+  visit("checkpoint.keep", c.checkpoint.keep, Whole{1, INT64_MAX});
+}
+
+}  // namespace conclave

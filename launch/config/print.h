@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "core/config.h"
+
+namespace conclave {
+
+// Every key with its value. Both forms read back as the same configuration.
+std::string to_json(const Config& config);
+std::string to_yaml(const Config& config);
+
+}  // namespace conclave

@@ -1,0 +1,234 @@
+#include "launch/config/resolve.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <optional>
+#include <set>
+
+#include "core/util/error.h"
+#include "launch/config/fields.h"
+#include "launch/config/print.h"
+
+namespace conclave {
+namespace {
+
+template <class Number>
+std::optional<Number> to_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  Number value{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end()) return {};
+  return value;
+}
+
+// Reads one setting into a field.
+class Reader {
+ public:
+  Reader(std::string key, const Setting& setting) : key_(std::move(key)), setting_(setting) {}
+
+  void read(std::string& field) const { field = text("a single value"); }
+
+  void read(std::vector<std::string>& field) const {
+    if (std::ranges::count(setting_.values, "") > 0) expected("a path");
+    field = setting_.values;
+  }
+
+  void read(bool& field) const {
+    const std::string word = lower_case(text("true or false"));
+    field = word == "true" || word == "yes" || word == "on";
+    if (!field && word != "false" && word != "no" && word != "off") expected("true or false");
+  }
+
+  void read(int64_t& field, const Whole& rule) const {
+    const std::string wanted =
+        concat("a whole number ",
+               rule.most == INT64_MAX ? concat("of at least ", rule.least)
+                                      : concat("from ", rule.least, " to ", with_commas(rule.most)),
+               rule.may_be_auto ? ", or auto" : "");
+    if (rule.may_be_auto && lower_case(text(wanted)) == "auto") {
+      field = 0;
+      return;
+    }
+    const std::string written = digits(wanted);
+    std::optional<int64_t> value = to_number<int64_t>(written);
+    if (const auto real = to_number<double>(written);  // 1e4
+        !value && real && std::abs(*real) < 1e15 && *real == std::floor(*real)) {
+      value = static_cast<int64_t>(*real);
+    }
+    if (!value || *value < rule.least || *value > rule.most) expected(wanted);
+    field = *value;
+  }
+
+  void read(double& field, const Real& rule) const {
+    const bool above = rule.excludes == Real::Excludes::least;
+    const bool below = rule.excludes == Real::Excludes::most;
+    const std::string wanted = concat("a number ", above ? "above " : "of at least ", rule.least,
+                                      below ? " and below " : " and at most ", rule.most);
+    field = to_number<double>(digits(wanted)).value_or(NAN);
+    const bool in_range = (above ? field > rule.least : field >= rule.least) &&
+                          (below ? field < rule.most : field <= rule.most);
+    if (!in_range) expected(wanted);
+  }
+
+  template <class Enum>
+  void read(Enum& field, const Names& names) const {
+    std::string wanted;
+    for (const std::string_view name : names) wanted += concat(wanted.empty() ? "one of " : ", ", name);
+    const auto found = std::ranges::find(names, lower_case(text(wanted)));
+    if (found == names.end()) expected(wanted);
+    field = static_cast<Enum>(found - names.begin());
+  }
+
+ private:
+  [[noreturn]] void expected(const std::string& wanted) const {
+    reject(setting_.origin, ": ", key_, " must be ", wanted, ", but it is ",
+           setting_.is_list ? "a list" : concat('"', setting_.values[0].substr(0, 80), '"'));
+  }
+
+  [[nodiscard]] const std::string& text(const std::string& wanted) const {
+    if (setting_.is_list) expected(wanted);
+    return setting_.values[0];
+  }
+
+  // YAML versions disagree on whether 010 is ten or eight.
+  [[nodiscard]] std::string digits(const std::string& wanted) const {
+    std::string written = text(wanted);
+    std::erase(written, '_');
+    const size_t first = written.starts_with('+') ? 1 : 0;
+    if (written.size() > first + 1 && written[first] == '0' && std::isdigit(written[first + 1])) {
+      expected("written without a leading zero");
+    }
+    return written;
+  }
+
+  std::string key_;
+  const Setting& setting_;
+};
+
+template <class... Parts>
+[[noreturn]] void conflict(const Settings& settings, const std::string& key, const Parts&... parts) {
+  const auto given = settings.find(key);
+  reject(given == settings.end() ? "" : given->second.origin + ": ", key, " ", parts...);
+}
+
+void derive_defaults(Config& config, const Settings& settings) {
+  ModelConfig& model = config.model;
+  if (!settings.contains("model.num_kv_heads")) model.num_kv_heads = model.num_heads;
+  if (!settings.contains("model.head_dim")) {
+    if (model.emb_dim % model.num_heads != 0) {
+      conflict(settings, "model.num_heads", "is ", model.num_heads,
+               ", which does not divide model.emb_dim (", model.emb_dim,
+               "). Change one of them, or set model.head_dim");
+    }
+    model.head_dim = model.emb_dim / model.num_heads;
+  }
+  if (!settings.contains("moe.expert_dim")) config.moe.expert_dim = 4 * model.emb_dim;
+  if (!settings.contains("moe.top_k")) config.moe.top_k = std::min<int64_t>(2, config.moe.num_experts);
+  if (!settings.contains("moe.normalize_top_k")) config.moe.normalize_top_k = config.moe.top_k > 1;
+  if (!settings.contains("optimizer.min_lr")) config.optimizer.min_lr = config.optimizer.lr / 10;
+}
+
+void check_consistency(const Config& config, const Settings& settings) {
+  const ModelConfig& model = config.model;
+  if (model.num_heads % model.num_kv_heads != 0) {
+    conflict(settings, "model.num_kv_heads", "is ", model.num_kv_heads,
+             ", which does not divide model.num_heads (", model.num_heads, ")");
+  }
+  if (model.positions == Positions::rope && model.head_dim % 2 != 0) {
+    conflict(settings, "model.head_dim", "is ", model.head_dim,
+             ", but model.positions: rope needs an even number");
+  }
+  if (config.moe.top_k > config.moe.num_experts) {
+    conflict(settings, "moe.top_k", "is ", config.moe.top_k, ", more than moe.num_experts (",
+             config.moe.num_experts, ")");
+  }
+  // Rows are numbered in 32 bits, and counted exactly in fp32.
+  constexpr int64_t most_assignments = int64_t{1} << 24;
+  const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
+  if (sequences * model.context_length * config.moe.top_k > most_assignments) {
+    conflict(settings, "train.micro_batch_size",
+             "times model.context_length times moe.top_k must be at most ",
+             with_commas(most_assignments));
+  }
+  if (config.optimizer.schedule != Schedule::constant &&
+      config.optimizer.min_lr > config.optimizer.lr) {
+    conflict(settings, "optimizer.min_lr", "is ", config.optimizer.min_lr,
+             ", more than optimizer.lr (", config.optimizer.lr, ")");
+  }
+  if (config.data.tokenizer != "bytes") {
+    conflict(settings, "data.tokenizer", "is \"", config.data.tokenizer, "\", but this version has ",
+             "only bytes. For another vocabulary, train on llm.c token files");
+  }
+  if (config.parallel.reproducible) {
+    conflict(settings, "parallel.reproducible", "is not available in this version. Layouts agree ",
+             "to rounding, and each layout repeats bit for bit");
+  }
+  if (settings.contains("output") && config.output.empty()) conflict(settings, "output", "is empty");
+}
+
+bool describes_model(const std::string& key) {
+  const std::set<std::string> training_only{"model.dropout", "moe.balance_loss",
+                                            "moe.balance_weight", "moe.z_loss_weight"};
+  return (key.starts_with("model.") || key.starts_with("moe.")) && !training_only.contains(key);
+}
+
+}  // namespace
+
+Config resolve(const Settings& settings) {
+  Config config;
+  for_each_field(config, [&](const char* key, auto& field, const auto&... rule) {
+    if (const auto given = settings.find(key); given != settings.end()) {
+      Reader(key, given->second).read(field, rule...);
+    }
+  });
+  config.data.tokenizer = lower_case(config.data.tokenizer) == "bytes" ? "bytes" : config.data.tokenizer;
+  derive_defaults(config, settings);
+  check_consistency(config, settings);
+  return config;
+}
+
+void inherit_model(Settings& settings, const Config& base, const std::string& source) {
+  for (auto& [key, setting] : parse_settings(to_json(base), source)) {
+    if (describes_model(key)) settings.try_emplace(key, Setting{setting.values, false, source});
+  }
+}
+
+void check_same_model(const Config& config, const Config& base, const std::string& source,
+                      Continuation continuation) {
+  std::set<std::string> adjustable;
+  if (continuation == Continuation::fresh_start) {
+    adjustable = {"moe.top_k", "moe.normalize_top_k", "model.rope_theta"};
+    if (base.model.positions == Positions::rope) adjustable.insert("model.context_length");
+  }
+  const Settings ours = parse_settings(to_json(config), source);
+  const Settings theirs = parse_settings(to_json(base), source);
+  const auto compare = [&](const char* key, const auto&...) {
+    if (!describes_model(key) || adjustable.contains(key)) return;
+    if (ours.at(key).values == theirs.at(key).values) return;
+    reject(key, " is ", ours.at(key).values[0], ", but the model in ", source, " has ",
+           theirs.at(key).values[0], ". ",
+           continuation == Continuation::resume ? "Change it back, or choose another output folder"
+                                                : "Leave the key out to take the model's value");
+  };
+  for_each_field(config, compare);  // in the list's order, so a cause is named before its effects
+}
+
+double parse_duration(const std::string& text, const std::string& option) {
+  const std::map<char, double> units{{'s', 1}, {'m', 60}, {'h', 3600}, {'d', 86400}};
+  const std::string lower = lower_case(text);
+  double seconds = 0;
+  for (size_t at = 0; at < lower.size();) {
+    const size_t end = std::min(lower.size(), lower.find_first_of("smhd", at));
+    const bool lacks_unit = end == lower.size();
+    const double amount = to_number<double>(lower.substr(at, end - at)).value_or(NAN);
+    seconds += amount < 0 || (lacks_unit && at > 0) ? NAN : amount * (lacks_unit ? 1 : units.at(lower[end]));
+    at = end + 1;
+  }
+  if (!std::isfinite(seconds) || seconds <= 0) {
+    reject(option, " must be a duration such as 90s, 30m, 4h or 1h30m, but it is \"", text, "\"");
+  }
+  return seconds;
+}
+
+}  // namespace conclave

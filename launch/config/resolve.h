@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/config.h"
+#include "launch/config/settings.h"
+
+namespace conclave {
+
+// Gives the settings their types, fills in the defaults and checks that they fit together.
+// A fault is an InputError that names the key and where it was set.
+Config resolve(const Settings& settings);
+
+// Sets those keys that describe the model of `base` and that the user has left out.
+// `source` says where `base` came from.
+void inherit_model(Settings& settings, const Config& base, const std::string& source);
+
+enum class Continuation : std::uint8_t {
+  resume,       // the same run
+  fresh_start,  // a new run from old weights, which may route or see positions differently
+};
+
+// Refuses a configuration whose model contradicts that of `base`, naming the key.
+void check_same_model(const Config& config, const Config& base, const std::string& source,
+                      Continuation continuation);
+
+// "90", "45s", "30m", "4h", "1d" or "1h30m", in seconds.
+double parse_duration(const std::string& text, const std::string& option);
+
+}  // namespace conclave

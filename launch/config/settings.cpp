@@ -1,0 +1,134 @@
+#include "launch/config/settings.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+
+#include "core/util/error.h"
+#include "launch/config/fields.h"
+
+namespace conclave {
+namespace {
+
+constexpr int64_t largest_file = int64_t{4} << 20;
+
+std::vector<std::string> known_keys() {
+  std::vector<std::string> keys;
+  const Config defaults;
+  for_each_field(defaults, [&](const char* key, const auto&...) { keys.emplace_back(key); });
+  return keys;
+}
+
+std::string section_of(const std::string& key) { return key.substr(0, key.find('.')); }
+std::string leaf_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
+
+bool is_section(const std::string& name) {
+  return std::ranges::any_of(known_keys(),
+                             [&](const std::string& key) { return key.starts_with(name + "."); });
+}
+
+// The known key or section that is most like `key`: misspelt, cut short, or in the wrong section.
+std::string suggestion_for(const std::string& key) {
+  if (key.size() > 100) return "";
+  const std::string leaf = leaf_of(key);
+  std::string best;
+  int lowest = 2 * std::clamp(static_cast<int>(leaf.size()) / 3, 1, 3) + 2;
+  const auto consider = [&](const std::string& candidate, int cost) {
+    if (cost >= lowest) return;
+    lowest = cost;
+    best = candidate;
+  };
+  for (const std::string& known : known_keys()) {
+    const int moved = section_of(known) == section_of(key) ? 0 : 1;
+    consider(known, 2 * edit_distance(key, known));
+    consider(known, 2 * edit_distance(leaf, leaf_of(known)) + moved);
+    if (leaf.size() > 3 && leaf_of(known).find(leaf) != std::string::npos) consider(known, 2 + moved);
+    consider(section_of(known), 2 * edit_distance(key, section_of(known)) - 1);
+  }
+  if (leaf == "learning_rate") best = "optimizer.lr";
+  return best.empty() ? "" : concat("; did you mean ", best, "?");
+}
+
+void store(Settings& settings, const std::string& key, const YAML::Node& value,
+           const std::string& origin) {
+  if (is_section(key)) reject(origin, ": ", key, " is a section; it holds keys, not a value");
+  if (std::ranges::count(known_keys(), key) == 0) {
+    reject(origin, ": unknown key ", key, suggestion_for(key));
+  }
+  settings.erase(key);
+  if (value.IsNull()) return;
+  Setting& setting = settings[key] = {{}, value.IsSequence(), origin};
+  const auto append = [&](const YAML::Node& item) {
+    if (!item.IsScalar()) reject(origin, ": ", key, " must be a value or a list of values");
+    setting.values.push_back(item.Scalar());
+  };
+  if (!setting.is_list) append(value);
+  for (const YAML::Node& item : value) append(item);
+}
+
+class Flattener {
+ public:
+  explicit Flattener(std::string source) : source_(std::move(source)) {}
+
+  Settings flatten(const YAML::Node& document) {
+    for (const auto& entry : document) {
+      const std::string name = claim("", entry.first);
+      if (!is_section(name) || !(entry.second.IsMap() || entry.second.IsNull())) {
+        store(settings_, name, entry.second, origins_[name]);
+        continue;
+      }
+      for (const auto& inner : entry.second) {
+        const std::string key = claim(name + ".", inner.first);
+        store(settings_, key, inner.second, origins_[key]);
+      }
+    }
+    return settings_;
+  }
+
+ private:
+  std::string claim(const std::string& prefix, const YAML::Node& name) {
+    const std::string origin = concat(source_, ":", name.Mark().line + 1);
+    if (!name.IsScalar()) reject(origin, ": a key must be a name");
+    std::string key = prefix + lower_case(name.Scalar());
+    if (const auto [first, is_new] = origins_.emplace(key, origin); !is_new) {
+      reject(origin, ": ", key, " is given twice; it is also at ", first->second);
+    }
+    return key;
+  }
+
+  std::string source_;
+  Settings settings_;
+  std::map<std::string, std::string> origins_;
+};
+
+}  // namespace
+
+Settings read_settings(const Path& file) {
+  return parse_settings(read_file(file, largest_file), file.string());
+}
+
+Settings parse_settings(const std::string& yaml, const std::string& source) try {
+  std::vector<YAML::Node> documents = YAML::LoadAll(yaml);
+  std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
+  if (documents.empty()) return {};
+  if (documents.size() > 1) {
+    reject(source, ":", documents[1].Mark().line + 1, ": a second YAML document starts here");
+  }
+  if (!documents[0].IsMap()) reject(source, ": expected YAML with lines of the form `key: value`");
+  return Flattener(source).flatten(documents[0]);
+} catch (const YAML::Exception& error) {
+  reject(source, ":", error.mark.line + 1, ": this is not valid YAML: ", error.msg);
+}
+
+void apply_override(Settings& settings, const std::string& assignment) try {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos) {
+    reject("command line: expected key=value, such as moe.top_k=4, but got \"", assignment, "\"");
+  }
+  store(settings, lower_case(assignment.substr(0, equals)),
+        YAML::Load(assignment.substr(equals + 1)), "command line");
+} catch (const YAML::Exception& error) {
+  reject("command line: the value in ", assignment, " is not valid YAML: ", error.msg);
+}
+
+}  // namespace conclave

@@ -1,0 +1,29 @@
+#pragma once
+
+// What the user wrote, before it means anything: dotted keys, values as text, and where each was.
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/util/files.h"
+
+namespace conclave {
+
+struct Setting {
+  std::vector<std::string> values;  // one, unless it is a list
+  bool is_list = false;
+  std::string origin;  // "run.yaml:12"
+};
+
+// A key set to null is left out, and so takes its default.
+using Settings = std::map<std::string, Setting>;
+
+// Unknown and repeated keys are refused with their line.
+Settings read_settings(const Path& file);
+Settings parse_settings(const std::string& yaml, const std::string& source);
+
+// `assignment` is a dotted key, "=" and a YAML value.
+void apply_override(Settings& settings, const std::string& assignment);
+
+}  // namespace conclave

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+
+#include "core/util/error.h"
+#include "parallel/backends/mpi.h"
+#include "parallel/host.h"
+#include "parallel/mesh.h"
+
+namespace conclave {
+
+// An input error that every rank is raising at the same point, so the job can end in good order.
+class AgreedError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// What a rank computes with, once the configuration is known.
+struct Hardware {
+  std::unique_ptr<Device> device;
+  std::string link_remark;
+  Mesh mesh;
+};
+
+// This process as one rank of a job.
+class Job {
+ public:
+  explicit Job(const MpiSession& session);
+
+  // For host tensors.
+  [[nodiscard]] const std::shared_ptr<Communicator>& world() const { return world_; }
+  [[nodiscard]] const Host& host() const { return host_; }
+  [[nodiscard]] bool is_leader() const { return world_->rank() == 0; }
+
+  // Collective. Runs `action` on every rank. If it raises an InputError on any of them, all raise
+  // an AgreedError with the first one's message.
+  void together(const std::function<void()>& action) const;
+
+  // Collective. The first message that is not empty, if there is one.
+  [[nodiscard]] std::string first_complaint(const std::string& own) const;
+
+  // Collective. Applies the `parallel` section.
+  [[nodiscard]] Hardware connect(const Config& config);
+
+  // Writes to standard output, from the leader alone.
+  void print(const std::string& text) const;
+
+ private:
+  const MpiSession& session_;
+  std::shared_ptr<Communicator> world_;
+  Host host_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,17 @@
+#pragma once
+
+// Logs go to standard error. spdlog stays behind this header, because pip's PyTorch ships fmt
+// headers that clash with it.
+
+#include <string>
+
+namespace conclave::log {
+
+// Only the leading rank prints information and warnings. Every rank prints errors.
+void start(bool is_leader);
+
+void info(const std::string& message);
+void warn(const std::string& message);
+void error(const std::string& message);
+
+}  // namespace conclave::log

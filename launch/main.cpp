@@ -1,0 +1,99 @@
+#include <CLI/CLI.hpp>
+
+#include "launch/commands/commands.h"
+
+namespace conclave {
+namespace {
+
+// CLI11 would read 010 as eight, and let NaN through a range check.
+CLI::Validator number_between(double least, double most, const std::string& wanted) {
+  const auto check = [=](const std::string& text) -> std::string {
+    double value = 0;
+    const bool padded = text.size() > 1 && text[0] == '0' && text[1] != '.';
+    const bool good = CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
+    return good && !padded ? "" : "expected " + wanted + ", but got \"" + text + "\"";
+  };
+  return {check, ""};
+}
+
+CLI::Validator at_least(int least) {
+  return number_between(least, 9e18, "a number of at least " + std::to_string(least));
+}
+
+void add_json_flag(CLI::App& command, bool& json) {
+  command.add_flag("--json", json, "Print the result as JSON");
+}
+
+void add_model_options(CLI::App& command, ModelOptions& options) {
+  command.add_option("MODEL", options.path, "A run folder or one checkpoint")->required();
+  command.add_option("--device", options.device, "auto, cpu or cuda");
+  command.add_option("--precision", options.precision, "auto, fp32 or bf16; default: the run's");
+  add_json_flag(command, options.json);
+}
+
+// Each of these adds a subcommand whose callback owns its options.
+
+void add_train(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<TrainOptions>();
+  CLI::App& command = *app.add_subcommand("train", "Train a model, or resume its run");
+  command.add_option("CONFIG", options->config, "A YAML file")->required();
+  command.add_option("OVERRIDES", options->overrides, "key=value, such as moe.top_k=4");
+  command.add_option("--stop-at-step", options->stop_at_step, "Save and exit after this step")
+      ->check(at_least(1));
+  command.add_option("--time-limit", options->time_limit, "Save and exit after, say, 4h or 30m");
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { train(job, *options); });
+}
+
+void add_eval(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<EvalOptions>();
+  CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss");
+  add_model_options(command, options->model);
+  command.add_option("--data", options->data, "Files or folders; default: the validation set");
+  command.callback([&job, options] { eval(job, *options); });
+}
+
+void add_generate(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<GenerateOptions>();
+  SamplingOptions& sampling = options->sampling;
+  CLI::App& command = *app.add_subcommand("generate", "Continue a prompt");
+  command.option_defaults()->always_capture_default();
+  add_model_options(command, options->model);
+  command.add_option("--prompt", options->prompt, "The text to continue")->required();
+  command.add_option("--max-tokens", options->max_tokens, "Stop after this many")
+      ->check(at_least(0));
+  command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
+      ->check(at_least(0));
+  command.add_option("--top-k", sampling.top_k, "Draw from this many tokens; 0 for all")
+      ->check(at_least(0));
+  command.add_option("--top-p", sampling.top_p, "Draw from the tokens that cover this probability")
+      ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
+  command.add_option("--seed", sampling.seed, "The same seed gives the same text")
+      ->check(at_least(0));
+  command.callback([&job, options] { generate(job, *options); });
+}
+
+int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
+  CLI::App app("Trains Mixture-of-Experts language models, alone or under mpirun.", "conclave");
+  app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
+  app.require_subcommand(1);
+  add_train(app, job);
+  add_eval(app, job);
+  add_generate(app, job);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (is_leader) app.exit(error);
+    return error.get_exit_code() == 0 ? 0 : 2;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace conclave
+
+int main(int argc, char** argv) {
+  return conclave::run_job([&](conclave::Job& job, bool is_leader) {
+    return conclave::run_command_line(job, is_leader, argc, argv);
+  });
+}

@@ -1,0 +1,87 @@
+#include "launch/run_folder.h"
+
+#include <sys/file.h>
+
+#include <fstream>
+
+#include "core/formats/checkpoint.h"
+#include "launch/config/print.h"
+#include "launch/json.h"
+#include "launch/log.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int run_folder_version = 1;
+
+// The first of `path.suffix`, `path.suffix-2`, ... that is free.
+Path unused_name(const Path& path, const std::string& suffix) {
+  Path name = concat(path.string(), ".", suffix);
+  for (int n = 2; fs::exists(name); ++n) name = concat(path.string(), ".", suffix, "-", n);
+  return name;
+}
+
+// A line that was cut short by a crash is dropped too.
+std::string metrics_up_to(const Path& file, int64_t step) {
+  std::string kept;
+  std::ifstream input(file);
+  for (std::string line; std::getline(input, line);) {
+    const Json fields = Json::parse(line, nullptr, false);
+    if (fields.contains("step") && fields["step"] <= step) kept += line + "\n";
+  }
+  return kept;
+}
+
+void check_version(const Path& file) {
+  if (!fs::exists(file)) return;
+  const Json fields = Json::parse(read_file(file, 1 << 20), nullptr, false);
+  if (fields.contains("version") && fields["version"] > run_folder_version) {
+    reject(file.string(), ": this run folder has format version ", fields["version"],
+           ", and this program writes ", run_folder_version, "; use a newer Conclave");
+  }
+}
+
+}  // namespace
+
+RunFolder::RunFolder(Path path) : path_(std::move(path)), lock_(nullptr, std::fclose) {
+  std::error_code error;
+  fs::create_directories(path_, error);
+  if (!error) lock_.reset(std::fopen((path_ / ".lock").c_str(), "ae"));
+  if (!error && !lock_) error.assign(errno, std::generic_category());
+  if (error) reject("output: cannot write to ", path_.string(), ": ", error.message());
+  // The system drops the lock when the process ends, however it ends.
+  if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) reject("output: another job is writing to ", path_.string());
+    log::warn(concat("cannot lock ", path_.string(), ", so nothing keeps a second job out of it"));
+  }
+  check_version(path_ / "run.json");
+}
+
+void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path>& damaged) {
+  for (const Path& checkpoint : damaged) {
+    const Path aside = unused_name(checkpoint, "damaged");
+    fs::rename(checkpoint, aside);
+    log::warn(concat("moved ", checkpoint.filename().string(), " to ", aside.string()));
+  }
+  remove_draft_checkpoints(path_);
+
+  const Path metrics = path_ / "metrics.jsonl";
+  if (step == 0 && fs::exists(metrics) && !fs::is_empty(metrics)) {
+    const Path aside = unused_name(metrics, "old");
+    fs::rename(metrics, aside);
+    log::warn(concat("no checkpoint to resume from; the earlier metrics are in ", aside.string()));
+  }
+  write_file(metrics, metrics_up_to(metrics, step));
+  metrics_ = std::make_unique<OutputFile>(metrics, OutputFile::Mode::append);
+  write_file(path_ / "run.json",
+             to_line({{"format", "conclave-run"}, {"version", run_folder_version}}) + "\n");
+  write_file(path_ / "config.yaml", to_yaml(config));
+}
+
+void RunFolder::append_metrics(const std::string& line) { metrics_->write(line + "\n"); }
+
+void RunFolder::sync_metrics() { metrics_->sync(); }
+
+}  // namespace conclave

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/config.h"
+#include "core/util/files.h"
+
+namespace conclave {
+
+// The leader's hold on a run folder. While it lives, no other job can write there.
+class RunFolder {
+ public:
+  // Creates the folder if need be. One that is in use, or cannot be written, is an InputError.
+  explicit RunFolder(Path path);
+
+  // Gets ready to go on from `step`: moves the damaged checkpoints aside, removes unfinished ones,
+  // drops the metrics of later steps, and records the configuration.
+  void begin(const Config& config, int64_t step, const std::vector<Path>& damaged);
+
+  void append_metrics(const std::string& line);
+  void sync_metrics();
+
+ private:
+  Path path_;
+  FileHandle lock_;
+  std::unique_ptr<OutputFile> metrics_;
+};
+
+}  // namespace conclave

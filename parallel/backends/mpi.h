@@ -1,0 +1,28 @@
+#pragma once
+
+#include "parallel/communicator.h"
+
+namespace conclave {
+
+struct LinkLimits {
+  double timeout_seconds = 300;
+  int64_t piece_bytes = int64_t{1} << 30;  // MPI counts are 32-bit, so larger messages are split
+};
+
+// Starts MPI if a launcher started this process, and otherwise stands for a job of one rank.
+// Create one per process. Call `finish` on the way out, unless the job is being aborted.
+class MpiSession {
+ public:
+  MpiSession();
+  void finish();
+
+  // All ranks. It takes tensors on any device, and carries them through host memory.
+  [[nodiscard]] std::shared_ptr<Communicator> world(const LinkLimits& limits) const;
+
+  static std::string library_version();
+
+ private:
+  bool started_ = false;
+};
+
+}  // namespace conclave

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <future>
+
+#include "core/formats/checkpoint.h"
+#include "parallel/sharded_optimizer.h"
+
+namespace conclave {
+
+// Saves checkpoints while training goes on. Each rank copies its shards in memory, and a thread
+// writes them to a draft folder. Once all have, rank 0 adds the manifest, renames the folder into
+// place and removes the oldest checkpoints. Every public method is collective, and raises any
+// error that this rank's thread has met.
+class CheckpointWriter {
+ public:
+  // `description` gives the manifest's fields other than progress and files.
+  // `world` takes host tensors.
+  CheckpointWriter(Path run, int64_t keep, Manifest description,
+                   std::shared_ptr<Communicator> world);
+
+  // Returns once the state has been copied. It first waits for the previous save.
+  void save(const Progress& progress, const ShardedOptimizer& optimizer);
+
+  // Moves a save along without waiting. Call it between steps.
+  void poll();
+
+  // Returns once the last save is in place.
+  void finish();
+
+ private:
+  [[nodiscard]] bool written_everywhere();
+  void publish();
+
+  Path run_;
+  int64_t keep_;
+  Manifest manifest_;
+  std::shared_ptr<Communicator> world_;
+  std::vector<Tensor> snapshot_;  // host copies, reused from save to save
+  std::shared_future<std::vector<CheckpointFile>> writing_;
+  std::future<void> publishing_;
+};
+
+}  // namespace conclave

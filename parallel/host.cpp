@@ -1,0 +1,88 @@
+#include "parallel/host.h"
+
+#include <ATen/Parallel.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
+#include <iterator>
+#include <map>
+#include <set>
+
+#include "core/util/error.h"
+#include "parallel/backends/nccl.h"
+#include "parallel/layout.h"
+
+namespace conclave {
+namespace {
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+std::string allowed_cpus() {
+  cpu_set_t mask;
+  std::string list;
+  if (sched_getaffinity(0, sizeof mask, &mask) != 0) return list;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) list += concat(cpu, " ");
+  }
+  return list;
+}
+
+}  // namespace
+
+Host settle_on_host(Communicator& world) {
+  Host host{.name = host_name()};
+  const std::vector<std::string> names = gather_texts(world, host.name);
+  const std::vector<std::string> cpu_lists = gather_texts(world, allowed_cpus());
+  std::map<std::string, int> ranks_by_host;
+  std::vector<std::vector<int>> local_cpus;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank == world.rank()) host.local_rank = ranks_by_host[host.name];
+    ++ranks_by_host[names[rank]];
+    if (names[rank] != host.name) continue;
+    std::istringstream list(cpu_lists[rank]);
+    local_cpus.emplace_back(std::istream_iterator<int>(list), std::istream_iterator<int>());
+  }
+  host.count = static_cast<int>(ranks_by_host.size());
+  host.fewest_ranks_per_host = world.size();
+  for (const auto& [name, ranks] : ranks_by_host) {
+    host.fewest_ranks_per_host = std::min(host.fewest_ranks_per_host, ranks);
+  }
+  if (!std::getenv("OMP_NUM_THREADS")) at::set_num_threads(threads_for(local_cpus, host.local_rank));
+  return host;
+}
+
+std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host) {
+  if (choice == DeviceChoice::cpu) return open_cpu();
+  const int gpus = gpu_count();
+  if (choice == DeviceChoice::automatic && gpus == 0) return open_cpu();
+  return open_gpu(host.local_rank % std::max(gpus, 1));
+}
+
+Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& host,
+                     const Device& device, const ParallelConfig& config) {
+  const bool on_gpu = !device.location().is_cpu();
+  const std::vector<std::string> gpus =
+      gather_texts(*world, on_gpu ? concat(host.name, " ", device.identity()) : "");
+  const auto on_cpu = std::ranges::count(gpus, "");
+  if (on_cpu > 0 && on_cpu < world->size()) {
+    reject("rank ", std::ranges::find(gpus, "") - gpus.begin(), " found no GPU, but others did. ",
+           "Give every host a GPU, or set parallel.device to cpu");
+  }
+  const bool shared = on_gpu && std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  if (config.backend == Backend::nccl && (!on_gpu || shared)) {
+    reject("parallel.backend is nccl, which needs a GPU for each rank, but ",
+           on_gpu ? "some ranks share one" : "this job runs on CPUs", ". Set it to auto or mpi");
+  }
+  if (config.backend == Backend::nccl ||
+      (config.backend == Backend::automatic && on_gpu && !shared && world->size() > 1)) {
+    return {connect_nccl(world, config.timeout_seconds), ""};
+  }
+  return {world, shared ? "ranks share a GPU, so tensors go through host memory with MPI" : ""};
+}
+
+}  // namespace conclave

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "core/data/sequences.h"
+#include "core/kernels/device.h"
+#include "core/model/transformer.h"
+#include "parallel/mesh.h"
+
+namespace conclave {
+
+struct Evaluation {
+  double loss;     // mean cross-entropy, in nats
+  int64_t tokens;  // that were predicted
+  std::vector<std::vector<int64_t>> expert_tokens;
+};
+
+// One rank's part of the model: all dense weights, and its own experts.
+class ShardedModel {
+ public:
+  enum class Use : std::uint8_t { training, inference };
+
+  // Keeps references to the mesh and the device.
+  ShardedModel(const Config& config, const Mesh& mesh, const Device& device, Use use);
+  ShardedModel(const ShardedModel&) = delete;
+  ShardedModel& operator=(const ShardedModel&) = delete;
+
+  [[nodiscard]] const Kernels& kernels() const { return kernels_; }
+  [[nodiscard]] const Parameters& parameters() const { return parameters_; }
+  [[nodiscard]] const Transformer& transformer() const { return transformer_; }
+
+  // Collective. Every sequence of one epoch counts once.
+  [[nodiscard]] Evaluation evaluate(const Sequences& data) const;
+
+ private:
+  Config config_;
+  const Mesh& mesh_;
+  const Device& device_;
+  Kernels kernels_;
+  Parameters parameters_;
+  std::unique_ptr<Dispatcher> dispatcher_;
+  Transformer transformer_;
+};
+
+// Totals::expert_tokens on the host. It waits for the device.
+std::vector<std::vector<int64_t>> read_expert_tokens(const Totals& totals);
+
+}  // namespace conclave

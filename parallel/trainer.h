@@ -1,0 +1,66 @@
+#pragma once
+
+#include "core/formats/checkpoint.h"
+#include "parallel/sharded_model.h"
+#include "parallel/sharded_optimizer.h"
+
+namespace conclave {
+
+// Over all ranks, for one step.
+struct StepMetrics {
+  double loss;  // cross-entropy alone, before the update
+  double balance_loss;
+  double z_loss;
+  double grad_norm;  // before clipping
+  double lr;
+  int64_t skipped_updates;  // since this process started, for gradients that were not finite
+  std::vector<std::vector<int64_t>> expert_tokens;
+};
+
+// Takes training steps. Every method that changes or reads the state is collective.
+class Trainer {
+ public:
+  // Keeps references to the mesh and the device. Follow it with `start_from` or `resume_from`.
+  Trainer(const Config& config, const Mesh& mesh, const Device& device, Sequences data);
+
+  void start_from(const TensorSource& weights);
+  void resume_from(const Checkpoint& checkpoint);
+
+  // Queues one step on the device.
+  void step();
+
+  // The two halves of `step`. Between them the optimizer's shards hold the raw gradients.
+  void compute_gradients();
+  void apply_gradients();
+
+  // Of the last step. It waits for the device.
+  [[nodiscard]] StepMetrics metrics() const;
+
+  [[nodiscard]] const Progress& progress() const { return progress_; }
+  [[nodiscard]] const ShardedModel& model() const { return model_; }
+  [[nodiscard]] const ShardedOptimizer& optimizer() const { return optimizer_; }
+
+ private:
+  void upload_inputs();
+  void run_micro_batches() const;
+  void update_weights() const;
+
+  Config config_;
+  const Mesh& mesh_;
+  const Device& device_;
+  Sequences data_;
+  ShardedModel model_;
+  ShardedOptimizer optimizer_;
+  std::vector<MicroBatch> share_;
+  Progress progress_;
+
+  // On the device, at fixed addresses: all that changes from one step to the next.
+  Tensor tokens_;  // [this rank's sequences, T + 1]
+  Tensor step_key_;
+  Tensor adamw_step_;
+  Tensor grad_norm_;
+  Tensor skipped_updates_;
+  Totals totals_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,94 @@
+"""Times one form of the PyTorch peer on a Conclave configuration and prints one JSON line.
+
+The peer is transformers' Qwen3MoeForCausalLM with grouped experts, fused AdamW, clipping and its
+balance loss. Under torchrun it runs with DistributedDataParallel.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def build_model(config: dict[str, Any]) -> torch.nn.Module:
+    model, moe = config["model"], config["moe"]
+    settings: dict[str, Any] = {
+        "vocab_size": model["vocab_size"],
+        "hidden_size": model["emb_dim"],
+        "num_hidden_layers": model["num_layers"],
+        "num_attention_heads": model["num_heads"],
+        "num_key_value_heads": model.get("num_kv_heads", model["num_heads"]),
+        "head_dim": model.get("head_dim", model["emb_dim"] // model["num_heads"]),
+        "max_position_embeddings": model["context_length"],
+        "moe_intermediate_size": moe["expert_dim"],
+        "num_experts": moe["num_experts"],
+        "num_experts_per_tok": moe["top_k"],
+        "norm_topk_prob": True,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.01,
+        "use_cache": False,
+        "experts_implementation": "grouped_mm",
+    }
+    peer: torch.nn.Module = Qwen3MoeForCausalLM(Qwen3MoeConfig(**settings))
+    return peer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--precision", choices=DTYPES, required=True)
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--warmup", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
+    args = parser.parse_args()
+
+    config = yaml.safe_load(args.config.read_text(encoding="utf-8-sig"))
+    ranks, rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+    on_gpu = args.device == "cuda"
+    torch.manual_seed(1)
+    with torch.device(args.device):
+        model: Any = build_model(config).to(DTYPES[args.precision]).train()
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=6e-5, betas=(0.9, 0.95), fused=True)
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if args.compile:
+        model = torch.compile(model)
+
+    torch.manual_seed(2 + rank)
+    shape = (config["train"]["batch_size"] // ranks, config["model"]["context_length"])
+    seconds = []
+    for _ in range(args.warmup + args.steps):
+        tokens = torch.randint(config["model"]["vocab_size"], shape, device=args.device)
+        start = time.perf_counter()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if on_gpu:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+
+    if rank == 0:
+        result = {
+            "step_seconds": seconds[args.warmup :],
+            "parameters": sum(parameter.numel() for parameter in parameters),
+            "peak_device_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
+        }
+        print(json.dumps(result))
+    if ranks > 1:
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# Shared by the other scripts. Everything that they install or build goes under build/.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+environments=$root/build/environments
+
+die() {
+  echo "error: $1" >&2
+  exit "${2:-1}"
+}
+
+# cpu or cuda: CONCLAVE_BUILD if it is set, or else whichever suits this machine.
+default_flavour() {
+  if [[ -n ${CONCLAVE_BUILD:-} ]]; then
+    echo "$CONCLAVE_BUILD"
+  elif nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
+    echo cuda
+  else
+    echo cpu
+  fi
+}
+
+# Creates the named conda-forge environment, unless it exists with the same list of packages.
+ensure_environment() {
+  local prefix=$environments/$1 lists=("$root/scripts/environments/$1.txt") packages tool
+  if [[ $1 == cpu || $1 == cuda ]]; then lists+=("$root/scripts/environments/native.txt"); fi
+  mapfile -t packages < <(grep -hv '^#' "${lists[@]}")
+  if [[ -f $prefix/.packages && $(<"$prefix/.packages") == "${packages[*]}" ]]; then return; fi
+
+  tool=$(type -P micromamba mamba conda | head -n 1) || true
+  tool=${tool:-${MAMBA_EXE:-${CONDA_EXE:-}}}
+  [[ -n $tool ]] || die "found no micromamba, mamba or conda. Install one of them, or build with \
+plain CMake as docs/building.md describes"
+  echo "Installing the $1 environment in $prefix" >&2
+  rm -rf "$prefix"
+  # The override lets the CUDA packages install on a machine that has no GPU.
+  CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --quiet --prefix "$prefix" \
+    --override-channels --channel conda-forge "${packages[@]}" >&2
+  echo "${packages[*]}" >"$prefix/.packages"
+}
+
+# Puts a flavour's conclave and mpirun on the PATH. Open MPI settings of the user's own are kept.
+enter_environment() {
+  export PATH=$root/build/$1/bin:$environments/$1/bin:$PATH
+  export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-:oversubscribe}
+  # Otherwise mpirun gives each rank of a small job a single core.
+  export PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy:-none}
+  # Shared memory within a host and TCP between hosts, without probing for other networks.
+  export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm,tcp}
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+}
+
+# Sets up and configures a flavour, then builds the named targets.
+build_targets() (
+  local flavour=$1 prefix=$environments/$1 jobs
+  shift
+  [[ $flavour == cpu || $flavour == cuda ]] || die "expected cpu or cuda, but got \"$flavour\"" 2
+  ensure_environment "$flavour"
+  enter_environment "$flavour"
+  cd "$root" || exit
+  export CCACHE_BASEDIR=$root CCACHE_SLOPPINESS=pch_defines,time_macros
+  if [[ ! build/$flavour/build.ninja -nt $prefix/.packages ]]; then
+    local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
+    CXX=$compiler CUDAHOSTCXX=$compiler cmake --preset "$flavour" --fresh --log-level=WARNING \
+      -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=ON >&2
+  fi
+  jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(env -u OMP_NUM_THREADS nproc)}
+  cmake --build --preset "$flavour" --parallel "$jobs" --target "$@" >&2
+)
