@@ -45,7 +45,7 @@ target_include_directories(libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR})
 find_torch_library(TORCH_CPU_LIBRARY torch_cpu)
 find_torch_library(TORCH_C10_LIBRARY c10)
 
-# One precompiled header, shared by every target that uses tensors.
+# One precompiled header, shared by the optimised targets that use tensors.
 file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
 add_library(precompiled OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
 target_link_libraries(precompiled PUBLIC libtorch OpenMP::OpenMP_CXX)

@@ -41,7 +41,7 @@ Tensor activate(const Tensor& hidden, Activation activation) {
 
 }  // namespace
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const Tensor product = x.to(weight.dtype()).matmul(weight.t());
   return bias.defined() ? (product + bias).to(weight.dtype()) : product;
 }
@@ -134,15 +134,15 @@ Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
     const Tensor places = (batch.experts == expert).nonzero();  // [n, 2]: row, choice
     const Tensor rows = places.select(1, 0);
     const Tensor gates = batch.gates.index_select(0, rows).gather(1, places.narrow(1, 1, 1));
-    const Tensor hidden = linear(batch.rows.index_select(0, rows), ups[expert], {});
-    const Tensor output = linear(activate(hidden, weights.activation), downs[expert], {});
+    const Tensor hidden = project(batch.rows.index_select(0, rows), ups[expert], {});
+    const Tensor output = project(activate(hidden, weights.activation), downs[expert], {});
     sum = sum.index_add(0, rows, output * gates);
   }
   return sum.to(batch.rows.dtype());
 }
 
 Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets) {
-  const Tensor log_probabilities = linear(x, weight, {}).to(at::kFloat).log_softmax(1);
+  const Tensor log_probabilities = project(x, weight, {}).to(at::kFloat).log_softmax(1);
   return -log_probabilities.gather(1, targets.to(at::kLong).view({-1, 1})).squeeze(1);
 }
 

@@ -6,7 +6,7 @@
 
 namespace conclave::reference {
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias);
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 // Over the last dimension, in fp32.
 Tensor rms_norm(const Tensor& x, const Tensor& gamma, float eps);

@@ -31,14 +31,14 @@ class Differentiation {
 
 class Linear final : public LinearKernel {
   Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias) const override {
-    return linear(x, weight, bias);
+    return project(x, weight, bias);
   }
 
   void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
                 Tensor& d_x) const override {
     Differentiation graph;
     const Tensor input = Differentiation::leaf(x);
-    graph.backward(linear(input, graph.leaf(weight).value, graph.leaf(bias).value), d_y);
+    graph.backward(project(input, graph.leaf(weight).value, graph.leaf(bias).value), d_y);
     d_x = d_x.defined() ? d_x.add_(input.grad()) : input.grad();
   }
 };

@@ -8,12 +8,8 @@
 namespace conclave::cpu {
 namespace {
 
-#ifndef TR
-#define TR 6
-#define TV 4
-#endif
-constexpr int tile_rows = TR;
-constexpr int tile_vectors = lanes == 16 ? TV : 2;
+constexpr int tile_rows = 6;
+constexpr int tile_vectors = lanes == 16 ? 4 : 2;
 constexpr int panel_width = tile_vectors * lanes;
 constexpr int left_stride = max_depth_words + 16;  // off a power of two, to spread the cache sets
 
