@@ -33,9 +33,13 @@ ensure_environment() {
 plain CMake as docs/building.md describes"
   echo "Installing the $1 environment in $prefix" >&2
   rm -rf "$prefix"
+  mkdir -p "$environments"
   # The override lets the CUDA packages install on a machine that has no GPU.
-  CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --quiet --prefix "$prefix" \
-    --override-channels --channel conda-forge "${packages[@]}" >&2
+  CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --prefix "$prefix" \
+    --override-channels --channel conda-forge "${packages[@]}" >"$prefix.log" 2>&1 || {
+    tail -n 40 "$prefix.log" >&2
+    die "could not install the $1 environment; the full log is $prefix.log"
+  }
   echo "${packages[*]}" >"$prefix/.packages"
 }
 
@@ -45,9 +49,12 @@ enter_environment() {
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-:oversubscribe}
   # Otherwise mpirun gives each rank of a small job a single core.
   export PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy:-none}
-  # Shared memory within a host and TCP between hosts, without probing for other networks.
-  export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm,tcp}
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+}
+
+# For a job within one machine: shared memory only, so that Open MPI does not probe the network.
+stay_on_this_host() {
+  export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm}
 }
 
 # Sets up and configures a flavour, then builds the named targets.

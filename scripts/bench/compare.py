@@ -1,0 +1,157 @@
+"""Times Conclave and the PyTorch peer on the same cores or GPU, and prints a Markdown table.
+
+Every form of each side runs once. The fastest of each then take turns, so that a slow spell of the
+machine falls on both, and the table gives the median step of those turns.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+
+HERE = Path(__file__).resolve().parent
+WARMUP = 3
+# Without these the peer spends much of its time in page faults and in generating kernels.
+PEER_SETTINGS = {
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=16000000000",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384",
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_seconds: list[float]
+    parameters: int
+    peak_device_bytes: int | None
+
+
+Forms = dict[str, Callable[[], Timing]]
+
+
+def output_of(command: list[str], settings: dict[str, str]) -> str:
+    done = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, check=False
+    )
+    if done.returncode != 0:
+        sys.exit(f"error: {' '.join(command)} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def time_conclave(config: Path, steps: int, ranks: int, overrides: list[str]) -> Timing:
+    """Trains on uniformly random tokens, as the peer does."""
+    vocabulary = yaml.safe_load(config.read_text())["model"]["vocab_size"]
+    tokens = np.random.default_rng(1).integers(vocabulary, size=1 << 21, dtype="<u4")
+    header = np.zeros(256, "<u4")
+    header[:3] = 20240801, 7, len(tokens)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
+        command = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
+        command += ["conclave", "train", str(config), "--json", f"train.steps={WARMUP + steps}"]
+        command += [f"data.train={folder}/tokens.bin", f"output={folder}/run", *overrides]
+        result = json.loads(output_of(command, {}))
+        lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
+    seconds = [json.loads(line)["step_seconds"] for line in lines[WARMUP:]]
+    return Timing(seconds, result["parameters"], result.get("peak_device_bytes"))
+
+
+def time_peer(config: Path, steps: int, ranks: int, options: list[str]) -> Timing:
+    command, settings = [sys.executable], dict(PEER_SETTINGS)
+    if ranks > 1:
+        command += ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+        command += ["--nproc-per-node", str(ranks)]
+        threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+        settings |= {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+    command += [str(HERE / "peer.py"), str(config), f"--warmup={WARMUP}", f"--steps={steps}"]
+    return Timing(**json.loads(output_of(command + options, settings).splitlines()[-1]))
+
+
+def peer_precisions() -> list[str]:
+    """Leaves out bf16 where the processor has no instructions for it, and steps take minutes."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        square = torch.ones(512, 512, dtype=dtype)
+        return min(timeit.repeat(lambda: square @ square.T, number=1, repeat=5))
+
+    return ["fp32"] if seconds(torch.bfloat16) > 2 * seconds(torch.float32) else ["fp32", "bf16"]
+
+
+def list_forms(config: Path, steps: int, device: str) -> tuple[Forms, Forms]:
+    ours, peer = partial(time_conclave, config, steps), partial(time_peer, config, steps)
+    on_device = [f"parallel.device={device}"]
+    if device == "cuda":
+        return (
+            {
+                "eager": partial(ours, 1, on_device),
+                "graph": partial(ours, 1, [*on_device, "train.cuda_graph=true"]),
+            },
+            {"bf16 compiled": partial(peer, 1, ["--device=cuda", "--precision=bf16", "--compile"])},
+        )
+    peers: Forms = {}
+    for precision in peer_precisions():
+        options = [f"--precision={precision}"]
+        peers[f"{precision} eager"] = partial(peer, 1, options)
+        peers[f"{precision} compiled"] = partial(peer, 1, [*options, "--compile"])
+        peers[f"{precision} DDP"] = partial(peer, 2, options)
+    return {"1 rank": partial(ours, 1, on_device), "2 ranks": partial(ours, 2, on_device)}, peers
+
+
+def fastest(forms: Forms, side: str) -> str:
+    if len(forms) == 1:
+        return next(iter(forms))
+    seconds = {}
+    for name, run in forms.items():
+        seconds[name] = statistics.median(run().step_seconds)
+        print(f"{side}, {name}: {seconds[name]:.3f} s per step", file=sys.stderr)
+    return min(seconds, key=lambda name: seconds[name])
+
+
+def compare(shape: str, config: Path, args: argparse.Namespace) -> str:
+    our_forms, peer_forms = list_forms(config, args.steps, args.device)
+    names = fastest(our_forms, f"{shape}, Conclave"), fastest(peer_forms, f"{shape}, peer")
+    rounds = [(our_forms[names[0]](), peer_forms[names[1]]()) for _ in range(args.rounds)]
+    if rounds[0][0].parameters != rounds[0][1].parameters:
+        sys.exit(f"error: {config} is not the same model on both sides: {rounds[0]}")
+    settings = yaml.safe_load(config.read_text())
+    tokens = settings["train"]["batch_size"] * settings["model"]["context_length"]
+    cells, speeds = [], []
+    for name, turns in zip(names, zip(*rounds, strict=True), strict=True):
+        speeds.append(tokens / statistics.median(s for turn in turns for s in turn.step_seconds))
+        peak = turns[0].peak_device_bytes
+        cells.append(f"{speeds[-1]:,.0f} ({name}{f', {peak / 2**30:.1f} GiB' if peak else ''})")
+    return f"| {shape} | {cells[0]} | {cells[1]} | {speeds[0] / speeds[1]:.2f} |"
+
+
+def main() -> None:
+    shapes = {
+        path.stem.removeprefix("bench-"): path
+        for path in sorted(HERE.parents[1].glob("configs/bench-*.yaml"))
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", help=", ".join(shapes))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=2, help="turns of each side")
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in a turn")
+    args = parser.parse_args()
+    if unknown := set(args.shapes) - set(shapes):
+        parser.error(f"unknown shape {', '.join(unknown)}; expected {', '.join(shapes)}")
+    if min(args.rounds, args.steps) < 1:
+        parser.error("--rounds and --steps must be at least 1")
+    rows = [compare(s, shapes[s], args) for s in args.shapes or ["coarse", "fine", "vocab"]]
+    print("| Shape | Conclave, tokens/s | Peer, tokens/s | Ratio |\n| --- | --- | --- | --- |")
+    print("\n".join(rows))
+
+
+if __name__ == "__main__":
+    main()
