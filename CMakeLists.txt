@@ -35,15 +35,25 @@ find_package(ZLIB REQUIRED)
 # LibTorch is found by its files, in a conda prefix, a LibTorch archive or pip's torch folder.
 # Its own CMake package would also rewrite the compiler flags and look for a GPU.
 function(find_torch_library variable name)
-  find_library(${variable} ${name} PATH_SUFFIXES ../../lib REQUIRED)
+  find_library(${variable} ${name} HINTS ${TORCH_INCLUDE_DIR}/../lib REQUIRED)
   target_link_libraries(libtorch INTERFACE ${${variable}})
 endfunction()
 
 add_library(libtorch INTERFACE)
-find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h PATH_SUFFIXES ../../include REQUIRED)
+find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h REQUIRED)
 target_include_directories(libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR})
 find_torch_library(TORCH_CPU_LIBRARY torch_cpu)
 find_torch_library(TORCH_C10_LIBRARY c10)
+
+if(CONCLAVE_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for; later ones use PTX")
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # one runtime, shared with LibTorch
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  find_torch_library(TORCH_CUDA_LIBRARY torch_cuda)
+  find_torch_library(TORCH_C10_CUDA_LIBRARY c10_cuda)
+endif()
 
 # One precompiled header, shared by the optimised targets that use tensors.
 file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")

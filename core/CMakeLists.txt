@@ -15,9 +15,13 @@ add_library(core STATIC
   kernels/cpu/kernels.cpp
   kernels/cpu/product.cpp
   kernels/cpu/threads.cpp
+  kernels/comparison.cpp
+  kernels/gpu/attention.cpp
+  kernels/gpu/experts.cpp
+  kernels/gpu/kernels.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
-  kernels/warp/router.cpp
+  kernels/warp/router_kernel.cpp
   model/attention_layer.cpp
   model/block.cpp
   model/catalogue.cpp
@@ -48,4 +52,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
 endif()
 
-target_sources(core PRIVATE kernels/cuda/absent.cpp)
+if(CONCLAVE_CUDA)
+  add_library(cuda_kernels OBJECT kernels/cuda/launch.cu)
+  target_sources(core PRIVATE kernels/cuda/device.cpp $<TARGET_OBJECTS:cuda_kernels>)
+  target_link_libraries(core PUBLIC CUDA::cudart PRIVATE CUDA::cublas CUDA::nvtx3)
+else()
+  target_sources(core PRIVATE kernels/cuda/absent.cpp)
+endif()

@@ -55,6 +55,7 @@ struct TrainConfig {
   Precision precision = Precision::automatic;
   KernelChoice kernels = KernelChoice::tuned;
   bool recompute = false;
+  bool cuda_graph = false;
   std::string init_from;  // empty: random weights
   int64_t log_every = 10;
   int64_t eval_every = 250;

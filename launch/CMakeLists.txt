@@ -4,6 +4,8 @@ add_library(logging OBJECT log.cpp)
 target_link_libraries(logging PRIVATE spdlog::spdlog)
 
 add_library(launch STATIC
+  commands/bench_moe.cpp
+  commands/doctor.cpp
   commands/eval.cpp
   commands/generate.cpp
   commands/train.cpp

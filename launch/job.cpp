@@ -56,8 +56,9 @@ int run_job(const std::function<int(Job&, bool)>& command) {
   // The other ranks may be waiting for this one, so the only way out is to end them all.
   const auto give_up = [&](const std::string& message, int status) {
     const bool alone = job.world()->size() == 1;
-    log::error(alone ? message
-                     : concat("rank ", job.world()->rank(), " on ", job.host().name, ": ", message));
+    log::error(alone
+                   ? message
+                   : concat("rank ", job.world()->rank(), " on ", job.host().name, ": ", message));
     std::cout.flush();
     job.world()->abort(status);
   };

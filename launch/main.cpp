@@ -73,6 +73,31 @@ void add_generate(CLI::App& app, Job& job) {
   command.callback([&job, options] { generate(job, *options); });
 }
 
+void add_doctor(CLI::App& app, Job& job, int& status) {
+  const auto options = std::make_shared<DoctorOptions>();
+  CLI::App& command = *app.add_subcommand("doctor", "Check the kernels and collectives here");
+  command.add_option("--device", options->device, "auto, cpu or cuda");
+  command.add_option("--backend", options->backend, "auto, mpi or nccl");
+  add_json_flag(command, options->json);
+  command.callback([&job, &status, options] { status = doctor(job, *options) ? 0 : 1; });
+}
+
+void add_bench(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<BenchMoeOptions>();
+  CLI::App& bench =
+      *app.add_subcommand("bench", "Time a part of the trainer")->require_subcommand(1);
+  CLI::App& command = *bench.add_subcommand("moe", "One SwiGLU MoE layer, forward and backward");
+  command
+      .add_option("--shape", options->shapes,
+                  "TOKENS,WIDTH,EXPERT_WIDTH,EXPERTS,K; may be repeated")
+      ->delimiter(',')
+      ->check(at_least(1));
+  command.add_option("--device", options->device, "auto, cpu or cuda");
+  command.add_option("--precision", options->precision, "auto, fp32 or bf16");
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { bench_moe(job, *options); });
+}
+
 int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   CLI::App app("Trains Mixture-of-Experts language models, alone or under mpirun.", "conclave");
   app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
@@ -80,13 +105,16 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_train(app, job);
   add_eval(app, job);
   add_generate(app, job);
+  int status = 0;
+  add_doctor(app, job, status);
+  add_bench(app, job);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (is_leader) app.exit(error);
     return error.get_exit_code() == 0 ? 0 : 2;
   }
-  return 0;
+  return status;
 }
 
 }  // namespace

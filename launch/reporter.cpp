@@ -12,7 +12,8 @@ double imbalance(const std::vector<std::vector<int64_t>>& expert_tokens) {
   double worst = 1;
   for (const std::vector<int64_t>& counts : expert_tokens) {
     const auto busiest = static_cast<double>(std::ranges::max(counts) * std::ssize(counts));
-    worst = std::max(worst, busiest / static_cast<double>(std::reduce(counts.begin(), counts.end())));
+    worst =
+        std::max(worst, busiest / static_cast<double>(std::reduce(counts.begin(), counts.end())));
   }
   return worst;
 }
@@ -24,15 +25,15 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                  const std::optional<Sequences>& validation) {
   const ParameterCounts counts = count_parameters(config.model, config.moe);
   log::info(concat("model   ", with_commas(counts.total), " parameters, ",
-                   with_commas(counts.active), " active; ", plural(config.model.num_layers, "layer"),
-                   " of width ", config.model.emb_dim, "; top ", config.moe.top_k, " of ",
-                   plural(config.moe.num_experts, "expert"), "; vocabulary ",
-                   with_commas(config.model.vocab_size)));
-  log::info(concat("data    ", with_commas(training.per_epoch() * training.length()),
-                   " training tokens, ",
-                   validation ? with_commas(validation->per_epoch() * validation->length()) : "none",
-                   " for validation; ", plural(config.train.steps, "step"), " of ",
-                   config.train.batch_size, " x ", training.length()));
+                   with_commas(counts.active), " active; ",
+                   plural(config.model.num_layers, "layer"), " of width ", config.model.emb_dim,
+                   "; top ", config.moe.top_k, " of ", plural(config.moe.num_experts, "expert"),
+                   "; vocabulary ", with_commas(config.model.vocab_size)));
+  log::info(concat(
+      "data    ", with_commas(training.per_epoch() * training.length()), " training tokens, ",
+      validation ? with_commas(validation->per_epoch() * validation->length()) : "none",
+      " for validation; ", plural(config.train.steps, "step"), " of ", config.train.batch_size,
+      " x ", training.length()));
 
   const Mesh& mesh = hardware.mesh;
   const int64_t micro_batches = ceil_div(config.train.batch_size, config.train.micro_batch_size);

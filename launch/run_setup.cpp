@@ -33,7 +33,8 @@ RunSetup set_up_run(const Job& job, const Path& config_file,
   // Once the run has a checkpoint, that supplies the model's shape, and init_from may be gone.
   std::optional<StoredModel> base;
   if (!init_from.empty()) {
-    const bool started = !job.first_complaint(list_checkpoints(output).empty() ? "" : "yes").empty();
+    const bool started =
+        !job.first_complaint(list_checkpoints(output).empty() ? "" : "yes").empty();
     base = open_model(job, started ? output : init_from);
     inherit_model(settings, base->config, base->path.string());
   }
@@ -45,11 +46,12 @@ RunSetup set_up_run(const Job& job, const Path& config_file,
     if (!settings.contains("model.vocab_size")) {
       config.model.vocab_size = data.implied_vocab_size().value_or(config.model.vocab_size);
     }
-    if (base) check_same_model(config, base->config, base->path.string(), Continuation::fresh_start);
+    if (base)
+      check_same_model(config, base->config, base->path.string(), Continuation::fresh_start);
     setup = {config, data.training_sequences(config), data.validation_sequences(config)};
-    setup->initial_weights =
-        base ? base->weights
-             : std::make_shared<RandomWeights>(list_parameters(config.model, config.moe), config.seed);
+    setup->initial_weights = base ? base->weights
+                                  : std::make_shared<RandomWeights>(
+                                        list_parameters(config.model, config.moe), config.seed);
     std::ranges::for_each(setup->config.data.train, make_absolute);
     std::ranges::for_each(setup->config.data.validation, make_absolute);
     make_absolute(setup->config.train.init_from);

@@ -92,7 +92,8 @@ StoredModel open_model(const Job& job, const ModelOptions& options) {
   job.together([&] {
     Settings settings = parse_settings(to_json(model.config), model.path.string());
     settings["parallel.device"] = {{options.device}, false, "--device"};
-    if (options.precision) settings["train.precision"] = {{*options.precision}, false, "--precision"};
+    if (options.precision)
+      settings["train.precision"] = {{*options.precision}, false, "--precision"};
     model.config = resolve(settings);
   });
   return model;

@@ -1,7 +1,9 @@
 add_library(parallel STATIC
   all_to_all_dispatcher.cpp
   backends/mpi.cpp
+  backends/watchdog.cpp
   checkpoint_writer.cpp
+  collective_check.cpp
   communicator.cpp
   host.cpp
   layout.cpp
@@ -11,4 +13,14 @@ add_library(parallel STATIC
 use_tensors(parallel)
 target_link_libraries(parallel PUBLIC core PRIVATE MPI::MPI_CXX)
 
-target_sources(parallel PRIVATE backends/nccl_absent.cpp)
+if(CONCLAVE_CUDA)
+  # pip installs NCCL beside torch, under its versioned name only.
+  set(pip_nccl ${TORCH_INCLUDE_DIR}/../../nvidia/nccl)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${pip_nccl}/include REQUIRED)
+  find_library(NCCL_LIBRARY NAMES libnccl.so.2 nccl HINTS ${pip_nccl}/lib REQUIRED)
+  target_sources(parallel PRIVATE backends/nccl.cpp)
+  target_include_directories(parallel SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(parallel PRIVATE ${NCCL_LIBRARY})
+else()
+  target_sources(parallel PRIVATE backends/nccl_absent.cpp)
+endif()

@@ -74,8 +74,8 @@ class AllToAllDispatcher final : public Dispatcher {
     const int64_t members = group_->size();
     const Tensor owners = look_up(owners_, experts).t();
     // [P, N]: how many of each token's experts each member holds.
-    const Tensor visits =
-        owners.new_zeros({members, tokens}).scatter_add_(0, owners, owners.new_ones(owners.sizes()));
+    const Tensor visits = owners.new_zeros({members, tokens})
+                              .scatter_add_(0, owners, owners.new_ones(owners.sizes()));
     const Tensor goes = visits.gt(0);
 
     // [2, P, 2]: outgoing and incoming, by member, rows and assignments.
@@ -96,7 +96,8 @@ class AllToAllDispatcher final : public Dispatcher {
 
     AllToAllRoute::Order order{
         .tokens = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous(),
-        .slots = goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous()};
+        .slots =
+            goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous()};
     const Tensor arrived = traffic.outwards(experts.index_select(0, order.tokens.flatten()));
     return std::make_unique<AllToAllRoute>(look_up(numbers_here_, arrived), assignments,
                                            std::move(order), std::move(traffic), *rows_);

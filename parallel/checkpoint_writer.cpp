@@ -77,9 +77,9 @@ void CheckpointWriter::save(const Progress& progress, const ShardedOptimizer& op
     add(moments, shard.state.first_moment, first_moment_prefix);
     add(moments, shard.state.second_moment, second_moment_prefix);
   }
-  writing_ = std::async(std::launch::async, write_files,
-                        draft_of(checkpoint_folder(run_, progress.step)),
-                        std::vector{std::move(weights), std::move(moments)});
+  writing_ =
+      std::async(std::launch::async, write_files, draft_of(checkpoint_folder(run_, progress.step)),
+                 std::vector{std::move(weights), std::move(moments)});
 }
 
 void CheckpointWriter::poll() {

@@ -52,7 +52,8 @@ Host settle_on_host(Communicator& world) {
   for (const auto& [name, ranks] : ranks_by_host) {
     host.fewest_ranks_per_host = std::min(host.fewest_ranks_per_host, ranks);
   }
-  if (!std::getenv("OMP_NUM_THREADS")) at::set_num_threads(threads_for(local_cpus, host.local_rank));
+  if (!std::getenv("OMP_NUM_THREADS"))
+    at::set_num_threads(threads_for(local_cpus, host.local_rank));
   return host;
 }
 

@@ -1,6 +1,7 @@
 #include "parallel/sharded_optimizer.h"
 
 #include "core/formats/checkpoint.h"
+#include "core/kernels/trace.h"
 #include "core/optim/schedule.h"
 
 namespace conclave {
@@ -43,6 +44,7 @@ void ShardedOptimizer::load_moments(const TensorSource& source) const {
 }
 
 Tensor ShardedOptimizer::reduce_gradients() const {
+  const TraceRange range("gradient sync");
   const Tensor squares = shards_.front().state.grad.new_zeros({}, at::kDouble);
   for (const Shard& shard : shards_) {
     shard.group->reduce_scatter(shard.bucket.grad)->wait();
@@ -53,6 +55,7 @@ Tensor ShardedOptimizer::reduce_gradients() const {
 }
 
 void ShardedOptimizer::update(const Tensor& step, const Tensor& norm) const {
+  const TraceRange range("optimizer");
   for (const Shard& shard : shards_) {
     kernel_.update(shard.state, shard.spec, step, norm);
     // The kernel has zeroed this rank's part of the gradient.

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
+#include "core/kernels/trace.h"
 #include "core/optim/schedule.h"
 
 namespace conclave {
@@ -11,6 +12,15 @@ namespace {
 // Router losses are averaged over this many layers and micro-batches.
 int64_t router_passes(const Config& config) {
   return config.model.num_layers * ceil_div(config.train.batch_size, config.train.micro_batch_size);
+}
+
+void check_recordable(const ShardedModel& model, const MoeConfig& moe) {
+  if (!model.kernels().experts->waits_for_device(expert_weights(moe, model.parameters(), 0)))
+    return;
+  reject(
+      "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, an SM90 ",
+      "or SM100 GPU, under 1,024 experts, and model.emb_dim and moe.expert_dim that are ",
+      "multiples of 8. Set it to false");
 }
 
 }  // namespace
@@ -32,6 +42,7 @@ Trainer::Trainer(const Config& config, const Mesh& mesh, const Device& device, S
   adamw_step_ = allocate(totals_.all, {sizeof(AdamWStep) / sizeof(float)}, at::kFloat);
   grad_norm_ = allocate(totals_.all, {}, at::kFloat);
   skipped_updates_ = allocate(totals_.all, {}, at::kLong).zero_();
+  if (config.train.cuda_graph) check_recordable(model_, config.moe);
 }
 
 void Trainer::start_from(const TensorSource& weights) { optimizer_.load_weights(weights); }
@@ -43,16 +54,24 @@ void Trainer::resume_from(const Checkpoint& checkpoint) {
 }
 
 void Trainer::step() {
-  compute_gradients();
-  apply_gradients();
+  const TraceRange range("step");
+  upload_inputs();
+  const auto work = [this] {
+    run_micro_batches();
+    apply_gradients();
+  };
+  if (recorded_step_) {
+    recorded_step_();
+    return;
+  }
+  work();
+  if (config_.train.cuda_graph) recorded_step_ = device_.record(work);
 }
 
 void Trainer::compute_gradients() {
   upload_inputs();
   run_micro_batches();
 }
-
-void Trainer::apply_gradients() { update_weights(); }
 
 void Trainer::upload_inputs() {
   const Tensor tokens = at::empty(tokens_.sizes(), at::kInt);
@@ -66,7 +85,8 @@ void Trainer::upload_inputs() {
 
   const uint64_t key = random_bits(random_key(config_.seed, RandomUse::step), progress_.step);
   device_.upload(at::tensor({static_cast<int64_t>(key)}, at::kLong), step_key_);
-  const auto [lr, first, second] = adamw_step(config_.optimizer, progress_.step, config_.train.steps);
+  const auto [lr, first, second] =
+      adamw_step(config_.optimizer, progress_.step, config_.train.steps);
   device_.upload(at::tensor({lr, first, second}, at::kFloat), adamw_step_);
 }
 
@@ -87,7 +107,7 @@ void Trainer::run_micro_batches() const {
   grad_norm_.copy_(optimizer_.reduce_gradients());
 }
 
-void Trainer::update_weights() const {
+void Trainer::apply_gradients() const {
   optimizer_.update(adamw_step_, grad_norm_);
   skipped_updates_.add_(grad_norm_.isfinite().logical_not());
 }

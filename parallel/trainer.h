@@ -31,7 +31,7 @@ class Trainer {
 
   // The two halves of `step`. Between them the optimizer's shards hold the raw gradients.
   void compute_gradients();
-  void apply_gradients();
+  void apply_gradients() const;
 
   // Of the last step. It waits for the device.
   [[nodiscard]] StepMetrics metrics() const;
@@ -43,7 +43,6 @@ class Trainer {
  private:
   void upload_inputs();
   void run_micro_batches() const;
-  void update_weights() const;
 
   Config config_;
   const Mesh& mesh_;
@@ -53,6 +52,7 @@ class Trainer {
   ShardedOptimizer optimizer_;
   std::vector<MicroBatch> share_;
   Progress progress_;
+  std::function<void()> recorded_step_;  // with train.cuda_graph, from the second step on
 
   // On the device, at fixed addresses: all that changes from one step to the next.
   Tensor tokens_;  // [this rank's sequences, T + 1]

@@ -57,20 +57,25 @@ stay_on_this_host() {
   export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm}
 }
 
-# Sets up and configures a flavour, then builds the named targets.
-build_targets() (
-  local flavour=$1 prefix=$environments/$1 jobs
-  shift
+# Sets up a flavour and runs CMake for it, unless that has been done.
+configure() (
+  local flavour=$1 prefix=$environments/$1
   [[ $flavour == cpu || $flavour == cuda ]] || die "expected cpu or cuda, but got \"$flavour\"" 2
   ensure_environment "$flavour"
+  [[ ! $root/build/$flavour/build.ninja -nt $prefix/.packages ]] || return 0
   enter_environment "$flavour"
   cd "$root" || exit
+  local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
+  CXX=$compiler CUDAHOSTCXX=$compiler cmake --preset "$flavour" --fresh --log-level=WARNING \
+    -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=ON >&2
+)
+
+# Usage: build_targets FLAVOUR TARGET...
+build_targets() (
+  configure "$1"
+  enter_environment "$1"
+  cd "$root" || exit
   export CCACHE_BASEDIR=$root CCACHE_SLOPPINESS=pch_defines,time_macros
-  if [[ ! build/$flavour/build.ninja -nt $prefix/.packages ]]; then
-    local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
-    CXX=$compiler CUDAHOSTCXX=$compiler cmake --preset "$flavour" --fresh --log-level=WARNING \
-      -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=ON >&2
-  fi
-  jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(env -u OMP_NUM_THREADS nproc)}
-  cmake --build --preset "$flavour" --parallel "$jobs" --target "$@" >&2
+  local jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(env -u OMP_NUM_THREADS nproc)}
+  cmake --build --preset "$1" --parallel "$jobs" --target "${@:2}" >&2
 )

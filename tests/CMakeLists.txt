@@ -1,0 +1,38 @@
+find_package(GTest REQUIRED)
+
+# Tests spend their time in the libraries, so they are built without optimisation.
+add_compile_options(-O0)
+add_library(test_support OBJECT support/emulator.cpp)
+target_link_libraries(test_support PUBLIC launch GTest::gmock GTest::gtest)
+target_precompile_headers(test_support PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support)
+  target_precompile_headers(${name} REUSE_FROM test_support)
+endfunction()
+
+add_test_program(unit_tests
+  core/data_test.cpp
+  core/kernels_test.cpp
+  core/model_test.cpp
+  launch/config_test.cpp
+  parallel/layout_test.cpp)
+target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
+add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-*OnGpu*)
+
+add_test_program(parallel_tests
+  parallel/communicator_test.cpp
+  parallel/main.cpp
+  parallel/training_test.cpp)
+foreach(ranks 2 3 4)
+  add_test(NAME ${ranks}_ranks
+    COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:parallel_tests> --gtest_brief=1)
+endforeach()
+
+add_test(NAME gpu_kernels COMMAND unit_tests --gtest_filter=*OnGpu*)
+add_test(NAME gpu_2_ranks COMMAND ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:parallel_tests> cuda)
+set_tests_properties(gpu_kernels gpu_2_ranks PROPERTIES SKIP_REGULAR_EXPRESSION "there is no GPU")
+
+get_directory_property(all_tests TESTS)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)

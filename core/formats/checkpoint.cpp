@@ -38,7 +38,10 @@ Json files_to_json(const std::vector<CheckpointFile>& files) {
 std::vector<CheckpointFile> files_from_json(const Json& list) {
   std::vector<CheckpointFile> files;
   for (const Json& entry : list) {
-    files.push_back({entry.at("name"), entry.at("holds") == "optimizer", {}, entry.at("bytes"),
+    files.push_back({entry.at("name"),
+                     entry.at("holds") == "optimizer",
+                     {},
+                     entry.at("bytes"),
                      entry.at("crc32")});
     for (const Json& slice : entry.at("slices")) {
       files.back().slices.push_back({slice.at("tensor"), slice.at("start"), slice.at("size")});
@@ -120,7 +123,8 @@ Checkpoint::Checkpoint(Path folder)
     if (Path(name).filename() != name) {
       reject(folder_.string(), ": the manifest names a file outside the checkpoint: ", name);
     }
-    for (const Slice& slice : manifest_.files[i].slices) pieces_[slice.tensor].push_back({slice, i});
+    for (const Slice& slice : manifest_.files[i].slices)
+      pieces_[slice.tensor].push_back({slice, i});
   }
   for (auto& [tensor, pieces] : pieces_) {
     std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.slice.start; });

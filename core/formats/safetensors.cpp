@@ -67,15 +67,17 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
   uint64_t length = 0;
   file.read(0, std::span(reinterpret_cast<char*>(&length), length_bytes));
   if (length > largest_header || std::cmp_greater(length + length_bytes, file.size())) {
-    reject(path_.string(), ": this is not a safetensors file, or it is truncated: its header claims ",
-           length, " bytes, and the file has ", file.size());
+    reject(path_.string(),
+           ": this is not a safetensors file, or it is truncated: its header claims ", length,
+           " bytes, and the file has ", file.size());
   }
   std::string text(length, ' ');
   file.read(length_bytes, text);
   try {
     for (const auto& [name, fields] : json::parse(text).get<json::object_t>()) {
       if (name == "__metadata__") continue;
-      entries_[name] = parse_entry(path_, name, fields, length_bytes + std::ssize(text), file.size());
+      entries_[name] =
+          parse_entry(path_, name, fields, length_bytes + std::ssize(text), file.size());
     }
   } catch (const json::exception& error) {
     reject(path_.string(), ": the safetensors header is damaged: ", error.what());

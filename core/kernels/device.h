@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "core/kernels/kernels.h"
 
@@ -21,6 +22,16 @@ class Device {
   // Copies a host tensor into `target`, without waiting for work already queued.
   virtual void upload(const Tensor& host, const Tensor& target) const = 0;
 
+  // Waits for all queued work.
+  virtual void synchronize() const = 0;
+
+  // Returns a function that queues what `work` would, on the same memory: on a GPU, a CUDA graph.
+  // `work` must have run once already, and must not wait for the device.
+  [[nodiscard]] virtual std::function<void()> record(std::function<void()> work) const = 0;
+
+  // The most that tensors have taken at once, for a device with memory of its own.
+  [[nodiscard]] virtual std::optional<int64_t> peak_bytes() const = 0;
+
   [[nodiscard]] Kernels kernels(KernelChoice choice) const {
     return choice == KernelChoice::tuned ? tuned_kernels() : reference_kernels();
   }
@@ -39,5 +50,7 @@ int gpu_count();
 
 // Makes the GPU current. Without one it is an InputError that says what to change.
 std::unique_ptr<Device> open_gpu(int index);
+
+std::string cuda_version();
 
 }  // namespace conclave

@@ -44,6 +44,9 @@ class ExpertsKernel {
   [[nodiscard]] virtual ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
                                                  const std::vector<Tensor>& saved,
                                                  const ExpertWeights& weights) const = 0;
+
+  // Whether the host has to wait for the device to learn the groups' sizes.
+  [[nodiscard]] virtual bool waits_for_device(const ExpertWeights& weights) const = 0;
 };
 
 }  // namespace conclave

@@ -1,6 +1,13 @@
 #include "core/model/moe_layer.h"
 
+#include "core/kernels/trace.h"
+
 namespace conclave {
+
+ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters, int64_t layer) {
+  const std::string prefix = layer_prefix(layer) + "moe.experts.";
+  return {parameters[prefix + "up"], parameters[prefix + "down"], moe.activation};
+}
 
 MoeLayer::MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
                    const Kernels& kernels, const Dispatcher& dispatcher)
@@ -9,8 +16,7 @@ MoeLayer::MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t l
       kernels_(kernels),
       dispatcher_(dispatcher),
       router_(parameters[layer_prefix(layer) + "moe.router"]),
-      experts_{parameters[layer_prefix(layer) + "moe.experts.up"],
-               parameters[layer_prefix(layer) + "moe.experts.down"], moe.activation} {}
+      experts_(expert_weights(moe, parameters, layer)) {}
 
 RouterSpec MoeLayer::router_spec(const Pass& pass) const {
   return {.experts = config_.num_experts,
@@ -24,6 +30,7 @@ RouterSpec MoeLayer::router_spec(const Pass& pass) const {
 }
 
 Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Tape& tape) const {
+  const TraceRange range("moe");
   if (x.size(0) > 0) {
     tape.logits = kernels_.linear->forward(x, router_.value, {});
     tape.routing = kernels_.router->forward(tape.logits, router_spec(pass));
@@ -45,6 +52,7 @@ Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Tape& tape) const {
 
 Tensor MoeLayer::backward(const Tensor& d_y, const Tensor& x, const Pass& pass,
                           const Tape& tape) const {
+  const TraceRange range("moe backward");
   const Tensor d_output = tape.route->dispatch(d_y);
   ExpertGradients gradients{tape.batch.rows, tape.batch.gates};
   if (tape.batch.assignments > 0) {

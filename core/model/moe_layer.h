@@ -7,6 +7,8 @@
 
 namespace conclave {
 
+ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters, int64_t layer);
+
 // Router, dispatch, experts, combine. With an input of no rows it only serves other processes'
 // tokens, and still takes part in every exchange.
 class MoeLayer {

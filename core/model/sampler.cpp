@@ -14,7 +14,8 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
   if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
     fail("the model's output is not finite");
   }
-  int64_t kept = options.top_k > 0 ? std::min(options.top_k, std::ssize(logits)) : std::ssize(logits);
+  int64_t kept =
+      options.top_k > 0 ? std::min(options.top_k, std::ssize(logits)) : std::ssize(logits);
   if (options.temperature == 0) kept = 1;
   std::vector<int32_t> ranked(logits.size());
   std::iota(ranked.begin(), ranked.end(), 0);

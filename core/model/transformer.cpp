@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "core/kernels/trace.h"
+
 namespace conclave {
 namespace {
 
@@ -57,16 +59,19 @@ void Transformer::train(const Tensor& tokens, const Pass& pass, float loss_scale
   Tensor d_branch = stream.branch;
   const Tensor d_residual = d_branch.new_zeros(d_branch.sizes(), at::kFloat);
   if (has_tokens) {
+    const TraceRange range("head");
     const Normed normed = kernels_.norm->forward(stream, final_norm_.value, eps_);
     stream = {};
-    const HeadResult head = kernels_.head->run(normed.output, head_, targets_of(tokens), loss_scale);
+    const HeadResult head =
+        kernels_.head->run(normed.output, head_, targets_of(tokens), loss_scale);
     totals.cross_entropy.add_(head.losses.sum(at::kDouble));
     d_branch = kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, d_residual);
   }
 
   for (int64_t layer = std::ssize(blocks_) - 1; layer >= 0; --layer) {
     Block::Tape tape = std::move(tapes[layer]);
-    if (recompute_) stream = blocks_[layer].forward(std::exchange(block_inputs[layer], {}), pass, tape);
+    if (recompute_)
+      stream = blocks_[layer].forward(std::exchange(block_inputs[layer], {}), pass, tape);
     d_branch = blocks_[layer].backward(d_branch, d_residual, pass, tape);
   }
   if (has_tokens) embed_backward(d_branch, inputs);

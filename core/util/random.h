@@ -41,7 +41,8 @@ CONCLAVE_PORTABLE float dropout_factor(uint64_t key, uint64_t counter, float pro
 
 // One place in the model that draws random numbers, in one micro-batch.
 struct RandomSite {
-  const int64_t* step_key = nullptr;  // in the device's memory, so that a CUDA graph can be replayed
+  const int64_t* step_key =
+      nullptr;  // in the device's memory, so that a CUDA graph can be replayed
   uint64_t site = 0;
   int64_t first_token = 0;  // position of the micro-batch in the step's list of tokens
 

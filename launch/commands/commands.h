@@ -2,6 +2,7 @@
 
 // The commands and their options. This header keeps LibTorch out of the command-line parser.
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -50,5 +51,23 @@ struct GenerateOptions {
 };
 
 void generate(Job& job, const GenerateOptions& options);
+
+struct DoctorOptions {
+  std::string device = "auto";
+  std::string backend = "auto";
+  bool json = false;
+};
+
+// Whether every check passed.
+bool doctor(Job& job, const DoctorOptions& options);
+
+struct BenchMoeOptions {
+  std::vector<std::array<int64_t, 5>> shapes;
+  std::string device = "auto";
+  std::string precision = "auto";
+  bool json = false;
+};
+
+void bench_moe(Job& job, const BenchMoeOptions& options);
 
 }  // namespace conclave

@@ -35,8 +35,9 @@ void eval(Job& job, const EvalOptions& options) {
                        {"expert_tokens", result.expert_tokens}}) +
               "\n");
   } else {
-    job.print(concat("loss ", fixed(result.loss, 6), ", perplexity ", fixed(std::exp(result.loss), 3),
-                     ", over ", plural(result.tokens, "token"), "\n"));
+    job.print(concat("loss ", fixed(result.loss, 6), ", perplexity ",
+                     fixed(std::exp(result.loss), 3), ", over ", plural(result.tokens, "token"),
+                     "\n"));
   }
 }
 

@@ -14,7 +14,7 @@ namespace {
 class Decoder {
  public:
   Decoder(const Transformer& model, int64_t context_length, at::Device device,
-               std::vector<int32_t> prompt)
+          std::vector<int32_t> prompt)
       : model_(model), context_(context_length), device_(device), tokens_(std::move(prompt)) {}
 
   void append(int32_t token) { tokens_.push_back(token); }
@@ -43,15 +43,17 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const StoredModel&
   std::vector<int32_t> tokens = ByteTokenizer::encode(prompt);
   if (tokens.empty()) tokens.push_back(ByteTokenizer::end_of_text);
   if (std::ranges::max(tokens) >= model.vocab_size) {
-    throw AgreedError(concat("--prompt needs token ", std::ranges::max(tokens), ", but the model in ",
-                             stored.path.string(), " has a vocabulary of ", model.vocab_size));
+    throw AgreedError(concat("--prompt needs token ", std::ranges::max(tokens),
+                             ", but the model in ", stored.path.string(), " has a vocabulary of ",
+                             model.vocab_size));
   }
   if (model.vocab_size > ByteTokenizer::vocab_size) {
     log::warn(concat("the model has ", plural(model.vocab_size, "token"), ", of which only the ",
                      ByteTokenizer::vocab_size, " of the bytes tokenizer are drawn"));
   }
   if (std::ssize(tokens) > model.context_length) {
-    log::warn(concat("the model sees only the last ", model.context_length, " tokens of the prompt"));
+    log::warn(
+        concat("the model sees only the last ", model.context_length, " tokens of the prompt"));
   }
   return tokens;
 }
@@ -73,8 +75,8 @@ void generate(Job& job, const GenerateOptions& options) {
   const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
   job.together([&] { model.parameters().load(*stored.weights); });
 
-  Decoder decoder(model.transformer(), config.model.context_length,
-                            hardware.device->location(), prompt);
+  Decoder decoder(model.transformer(), config.model.context_length, hardware.device->location(),
+                  prompt);
   const int64_t choices = std::min(config.model.vocab_size, ByteTokenizer::vocab_size);
   std::vector<int32_t> tokens;
   std::string text;
@@ -86,9 +88,9 @@ void generate(Job& job, const GenerateOptions& options) {
   if (!options.model.json) job.print(options.prompt);
   while (std::ssize(tokens) < options.max_tokens) {
     const Tensor logits = decoder.next_logits();
-    const int32_t token = leaders_choice(
-        job, sample_token(std::span(pointer<float>(logits), choices), options.sampling,
-                          std::ssize(tokens)));
+    const int32_t token =
+        leaders_choice(job, sample_token(std::span(pointer<float>(logits), choices),
+                                         options.sampling, std::ssize(tokens)));
     if (token == ByteTokenizer::end_of_text) break;
     tokens.push_back(token);
     decoder.append(token);

@@ -52,7 +52,8 @@ Manifest describe(const Config& config) {
 Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, Trainer& trainer,
                RunFolder* folder) {
   const Config& config = setup.config;
-  CheckpointWriter checkpoints(config.output, config.checkpoint.keep, describe(config), job.world());
+  CheckpointWriter checkpoints(config.output, config.checkpoint.keep, describe(config),
+                               job.world());
   Reporter reporter(config, trainer.progress().step);
   Json line = Json::object();
   bool pausing = pause.has_passed(trainer.progress().step);
@@ -62,14 +63,16 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, Traine
     const bool last = step == config.train.steps;
     pausing = pause.is_due(step);
 
-    const bool validating = setup.validation && (last || is_multiple(step, config.train.eval_every));
+    const bool validating =
+        setup.validation && (last || is_multiple(step, config.train.eval_every));
     if (step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every)) {
       line = reporter.measure(trainer);
       if (validating) line["val_loss"] = trainer.model().evaluate(*setup.validation).loss;
       if (folder) folder->append_metrics(to_line(line));
       reporter.announce(line);
     }
-    if (pausing || is_multiple(step, config.checkpoint.every) || (last && config.checkpoint.every > 0)) {
+    if (pausing || is_multiple(step, config.checkpoint.every) ||
+        (last && config.checkpoint.every > 0)) {
       if (folder) folder->sync_metrics();
       checkpoints.save(trainer.progress(), trainer.optimizer());
     }
@@ -79,7 +82,8 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, Traine
   return line;
 }
 
-void print_result(const Job& job, const Config& config, int64_t step, const Json& line, bool json) {
+void print_result(const Job& job, const Config& config, int64_t step, const Json& line,
+                  const Device& device, bool json) {
   const Path checkpoint = checkpoint_folder(config.output, step);
   const bool saved = std::filesystem::exists(checkpoint);
   const bool finished = step >= config.train.steps;
@@ -91,12 +95,14 @@ void print_result(const Job& job, const Config& config, int64_t step, const Json
     return;
   }
   const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const std::optional<int64_t> peak = device.peak_bytes();
   job.print(to_line({{"step", step},
                      {"finished", finished},
                      {"loss", line.value("loss", Json())},
                      {"val_loss", line.value("val_loss", Json())},
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
+                     {"peak_device_bytes", peak ? Json(*peak) : Json()},
                      {"output", config.output},
                      {"checkpoint", saved ? Json(checkpoint.string()) : Json()}}) +
             "\n");
@@ -108,6 +114,9 @@ void train(Job& job, const TrainOptions& options) {
   const Pause pause(job, options);
   RunSetup setup = set_up_run(job, options.config, options.overrides);
   Config& config = setup.config;
+  if (config.train.cuda_graph && job.world()->size() > 1) {
+    throw AgreedError("train.cuda_graph is for a job of one rank; set it to false");
+  }
   const Hardware hardware = job.connect(config);
   const bool bf16 = hardware.device->compute_type(config.train.precision) == at::kBFloat16;
   // With `auto` on unlike hosts, the leader's choice holds for all.
@@ -118,7 +127,8 @@ void train(Job& job, const TrainOptions& options) {
   job.together([&] {
     if (job.is_leader()) folder = std::make_unique<RunFolder>(config.output);
   });
-  const auto [checkpoint, damaged] = newest_whole_checkpoint(job, config.output, Needed::everything);
+  const auto [checkpoint, damaged] =
+      newest_whole_checkpoint(job, config.output, Needed::everything);
   job.together([&] {
     if (!checkpoint) return;
     check_same_model(config, config_of(*checkpoint), checkpoint->folder().string(),
@@ -138,7 +148,7 @@ void train(Job& job, const TrainOptions& options) {
   });
 
   const Json line = run_steps(job, setup, pause, trainer, folder.get());
-  print_result(job, config, trainer.progress().step, line, options.json);
+  print_result(job, config, trainer.progress().step, line, *hardware.device, options.json);
 }
 
 }  // namespace conclave

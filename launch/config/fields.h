@@ -69,6 +69,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("train.precision", c.train.precision, Names{"auto", "fp32", "bf16"});
   visit("train.kernels", c.train.kernels, Names{"tuned", "reference"});
   visit("train.recompute", c.train.recompute);
+  visit("train.cuda_graph", c.train.cuda_graph);
   visit("train.init_from", c.train.init_from);
   visit("train.log_every", c.train.log_every, Whole{1, INT64_MAX});
   visit("train.eval_every", c.train.eval_every, Whole{0, INT64_MAX});

@@ -74,7 +74,8 @@ class Reader {
   template <class Enum>
   void read(Enum& field, const Names& names) const {
     std::string wanted;
-    for (const std::string_view name : names) wanted += concat(wanted.empty() ? "one of " : ", ", name);
+    for (const std::string_view name : names)
+      wanted += concat(wanted.empty() ? "one of " : ", ", name);
     const auto found = std::ranges::find(names, lower_case(text(wanted)));
     if (found == names.end()) expected(wanted);
     field = static_cast<Enum>(found - names.begin());
@@ -107,7 +108,8 @@ class Reader {
 };
 
 template <class... Parts>
-[[noreturn]] void conflict(const Settings& settings, const std::string& key, const Parts&... parts) {
+[[noreturn]] void conflict(const Settings& settings, const std::string& key,
+                           const Parts&... parts) {
   const auto given = settings.find(key);
   reject(given == settings.end() ? "" : given->second.origin + ": ", key, " ", parts...);
 }
@@ -124,7 +126,8 @@ void derive_defaults(Config& config, const Settings& settings) {
     model.head_dim = model.emb_dim / model.num_heads;
   }
   if (!settings.contains("moe.expert_dim")) config.moe.expert_dim = 4 * model.emb_dim;
-  if (!settings.contains("moe.top_k")) config.moe.top_k = std::min<int64_t>(2, config.moe.num_experts);
+  if (!settings.contains("moe.top_k"))
+    config.moe.top_k = std::min<int64_t>(2, config.moe.num_experts);
   if (!settings.contains("moe.normalize_top_k")) config.moe.normalize_top_k = config.moe.top_k > 1;
   if (!settings.contains("optimizer.min_lr")) config.optimizer.min_lr = config.optimizer.lr / 10;
 }
@@ -157,14 +160,16 @@ void check_consistency(const Config& config, const Settings& settings) {
              ", more than optimizer.lr (", config.optimizer.lr, ")");
   }
   if (config.data.tokenizer != "bytes") {
-    conflict(settings, "data.tokenizer", "is \"", config.data.tokenizer, "\", but this version has ",
+    conflict(settings, "data.tokenizer", "is \"", config.data.tokenizer,
+             "\", but this version has ",
              "only bytes. For another vocabulary, train on llm.c token files");
   }
   if (config.parallel.reproducible) {
     conflict(settings, "parallel.reproducible", "is not available in this version. Layouts agree ",
              "to rounding, and each layout repeats bit for bit");
   }
-  if (settings.contains("output") && config.output.empty()) conflict(settings, "output", "is empty");
+  if (settings.contains("output") && config.output.empty())
+    conflict(settings, "output", "is empty");
 }
 
 bool describes_model(const std::string& key) {
@@ -182,7 +187,8 @@ Config resolve(const Settings& settings) {
       Reader(key, given->second).read(field, rule...);
     }
   });
-  config.data.tokenizer = lower_case(config.data.tokenizer) == "bytes" ? "bytes" : config.data.tokenizer;
+  config.data.tokenizer =
+      lower_case(config.data.tokenizer) == "bytes" ? "bytes" : config.data.tokenizer;
   derive_defaults(config, settings);
   check_consistency(config, settings);
   return config;
@@ -222,7 +228,9 @@ double parse_duration(const std::string& text, const std::string& option) {
     const size_t end = std::min(lower.size(), lower.find_first_of("smhd", at));
     const bool lacks_unit = end == lower.size();
     const double amount = to_number<double>(lower.substr(at, end - at)).value_or(NAN);
-    seconds += amount < 0 || (lacks_unit && at > 0) ? NAN : amount * (lacks_unit ? 1 : units.at(lower[end]));
+    seconds += amount < 0 || (lacks_unit && at > 0)
+                   ? NAN
+                   : amount * (lacks_unit ? 1 : units.at(lower[end]));
     at = end + 1;
   }
   if (!std::isfinite(seconds) || seconds <= 0) {

@@ -42,7 +42,8 @@ std::string suggestion_for(const std::string& key) {
     const int moved = section_of(known) == section_of(key) ? 0 : 1;
     consider(known, 2 * edit_distance(key, known));
     consider(known, 2 * edit_distance(leaf, leaf_of(known)) + moved);
-    if (leaf.size() > 3 && leaf_of(known).find(leaf) != std::string::npos) consider(known, 2 + moved);
+    if (leaf.size() > 3 && leaf_of(known).find(leaf) != std::string::npos)
+      consider(known, 2 + moved);
     consider(section_of(known), 2 * edit_distance(key, section_of(known)) - 1);
   }
   if (leaf == "learning_rate") best = "optimizer.lr";

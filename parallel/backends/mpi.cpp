@@ -213,9 +213,9 @@ class MpiCommunicator final : public Communicator {
 
   Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows, const Tensor& received,
                      std::span<const int64_t> received_rows) override {
-    const Tensor host = received.is_cpu()
-                            ? received
-                            : received.new_empty(received.sizes(), received.options().device(at::kCPU));
+    const Tensor host = received.is_cpu() ? received
+                                          : received.new_empty(received.sizes(),
+                                                               received.options().device(at::kCPU));
     const auto outgoing = sent.cpu().split_with_sizes({sent_rows.data(), sent_rows.size()});
     const auto incoming = host.split_with_sizes({received_rows.data(), received_rows.size()});
     Round round = copy_back(host, received);

@@ -23,6 +23,9 @@ class Cpu final : public Device {
   bool prefers_bf16() const override { return cpu::has_bf16_instructions(); }
 
   void upload(const Tensor& host, const Tensor& target) const override { target.copy_(host); }
+  void synchronize() const override {}
+  std::function<void()> record(std::function<void()> work) const override { return work; }
+  std::optional<int64_t> peak_bytes() const override { return {}; }
 };
 
 }  // namespace

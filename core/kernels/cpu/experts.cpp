@@ -132,6 +132,8 @@ class Experts final : public ExpertsKernel {
             rows_->collect(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
   }
 
+  bool waits_for_device(const ExpertWeights& /*weights*/) const override { return false; }
+
  private:
   const Routines& simd_;
   std::shared_ptr<const RowsKernel> rows_;

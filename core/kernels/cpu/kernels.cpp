@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "core/kernels/warp/kernels.h"
+#include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::cpu {
 namespace {
@@ -149,18 +149,14 @@ class AdamW final : public AdamWKernel {
   const Routines& simd_;
 };
 
-// Runs each warp of a kernel as a single lane on a CPU thread.
-class ThreadRunner final : public warp::Runner {
-  void run(const warp::Kernel& kernel, int64_t warps) const override {
-    std::visit(
-        [&](const auto& body) {
-          parallel_tasks(warps, [&](int64_t index) { body(index, warp::SingleLane{}); });
-        },
-        kernel);
-  }
-
-  int64_t rows_per_warp() const override { return block_rows; }
-};
+// Each warp is a single lane on a CPU thread.
+void run_on_threads(const warp::RouterStage& stage, int64_t warps) {
+  std::visit(
+      [&](const auto& body) {
+        parallel_tasks(warps, [&](int64_t index) { body(index, warp::SingleLane{}); });
+      },
+      stage);
+}
 
 }  // namespace
 
@@ -170,7 +166,7 @@ Kernels make_kernels(const Routines& simd) {
           .linear = std::make_shared<Linear>(simd),
           .norm = std::make_shared<Norm>(simd),
           .attention = make_attention(simd),
-          .router = warp::make_router(std::make_shared<ThreadRunner>()),
+          .router = warp::make_router(run_on_threads, block_rows),
           .experts = make_experts(simd, rows),
           .rows = rows,
           .head = make_head(simd),

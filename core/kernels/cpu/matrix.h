@@ -57,7 +57,9 @@ struct Packed {
   Type precision;
 };
 
-CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) { return 4 / size_of(precision); }
+CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) {
+  return 4 / size_of(precision);
+}
 
 // The deepest product that one call of the inner routine takes, in words.
 constexpr int64_t max_depth_words = 256;

@@ -1,6 +1,7 @@
 // Stands in for the rest of this folder in a build without CUDA.
 
 #include "core/kernels/device.h"
+#include "core/kernels/trace.h"
 #include "core/util/error.h"
 
 namespace conclave {
@@ -11,5 +12,10 @@ std::unique_ptr<Device> open_gpu(int /*index*/) {
   reject("parallel.device is cuda, but this build has no CUDA support. Build it with ",
          "`scripts/build cuda`, or set parallel.device to cpu or auto");
 }
+
+std::string cuda_version() { return "not built in"; }
+
+TraceRange::TraceRange(const char* /*name*/) {}
+TraceRange::~TraceRange() = default;
 
 }  // namespace conclave

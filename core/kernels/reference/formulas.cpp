@@ -85,7 +85,8 @@ Tensor attend(const Heads& heads) {
   const int64_t asked = scores.size(2);
   const int64_t known = scores.size(3);
   const Tensor future = scores.new_ones({asked, known}).triu(known - asked + 1).to(at::kBool);
-  const Tensor mixed = scores.masked_fill(future, -INFINITY).softmax(-1).matmul(shared(heads.values));
+  const Tensor mixed =
+      scores.masked_fill(future, -INFINITY).softmax(-1).matmul(shared(heads.values));
   return mixed.transpose(1, 2).flatten(2).flatten(0, 1).to(queries.dtype()).contiguous();
 }
 

@@ -106,12 +106,13 @@ class Experts final : public ExpertsKernel {
     ExpertBatch traced = batch;
     traced.rows = Differentiation::leaf(batch.rows);
     traced.gates = Differentiation::leaf(batch.gates);
-    graph.backward(
-        apply_experts(traced,
-                      {graph.leaf(weights.up), graph.leaf(weights.down), weights.activation}),
-        d_output);
+    graph.backward(apply_experts(traced, {graph.leaf(weights.up), graph.leaf(weights.down),
+                                          weights.activation}),
+                   d_output);
     return {traced.rows.grad(), traced.gates.grad()};
   }
+
+  bool waits_for_device(const ExpertWeights& /*weights*/) const override { return true; }
 };
 
 class Rows final : public RowsKernel {
@@ -141,9 +142,7 @@ class Head final : public HeadKernel {
 };
 
 class AdamW final : public AdamWKernel {
-  Tensor squared_norm(const Tensor& grad) const override {
-    return grad.square().sum(at::kDouble);
-  }
+  Tensor squared_norm(const Tensor& grad) const override { return grad.square().sum(at::kDouble); }
 
   void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
               const Tensor& norm) const override {

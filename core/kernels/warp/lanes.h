@@ -4,6 +4,7 @@
 // group of threads that run that call together: a CUDA warp of 32, or one CPU thread. It offers
 //   Lanes::count, lanes.index()     how many there are, and which one this is
 //   lanes.sum(x), lanes.max(x)      reductions, whose result every lane gets
+//   lanes.sum(x, team)              the same within each run of `team` lanes, a power of two
 //   lanes.sync()                    after which each lane sees what the others wrote
 // All lanes must reach the same calls in the same order. Warps share nothing, and use no atomics.
 
@@ -19,7 +20,7 @@ struct SingleLane {
   static void sync() {}
 
   template <class Value>
-  static Value sum(Value value) {
+  static Value sum(Value value, int /*team*/ = 1) {
     return value;
   }
 

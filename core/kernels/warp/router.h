@@ -240,7 +240,8 @@ struct RouterBackward : RouterArgs {
 
   [[nodiscard]] CONCLAVE_PORTABLE float d_gate(int64_t choice) const {
     if (spec.balance_loss != BalanceLoss::importance_load) return d_gates[choice];
-    return d_gates[choice] + spec.balance_weight * derivatives[mass * spec.experts + experts[choice]];
+    return d_gates[choice] +
+           spec.balance_weight * derivatives[mass * spec.experts + experts[choice]];
   }
 
   template <class Lanes>
@@ -271,7 +272,7 @@ struct RouterBackward : RouterArgs {
   }
 
   struct Pull {
-    float on_margin;  // the objective's derivative by (clean score - rival's score)
+    float on_margin;   // the objective's derivative by (clean score - rival's score)
     float deviations;  // that margin in units of the noise scale
   };
 

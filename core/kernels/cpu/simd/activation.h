@@ -25,7 +25,8 @@ CONCLAVE_PORTABLE Curve curve(Activation activation, Vec x) {
   const Vec density = exp(x * x * -0.5F) * 0.39894228F;
   const Vec t = reciprocal(1.0F + 0.2316419F * max(x, -x));
   const Vec series =
-      0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
+      0.319381530F +
+      t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
   const Vec tail = density * t * series;
   const Vec below = x < 0.0F ? tail : 1.0F - tail;
   return {x * below, below + x * density};

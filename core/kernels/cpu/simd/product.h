@@ -26,7 +26,7 @@ CONCLAVE_PORTABLE Vec words_along(const char* row, Type type, int64_t word, int6
 // Word `word` of `count` neighbouring lines, from storage whose rows are steps in depth.
 template <Type Precision>
 CONCLAVE_PORTABLE Vec words_across(const Matrix& source, int64_t depth, int64_t word, int64_t line,
-                                 int64_t count) {
+                                   int64_t count) {
   if constexpr (Precision == Type::fp32) return load(source.row(word), source.type, line, count);
   const auto upper_halves = [&](int64_t row) {
     const Vec values = load(source.row(row), source.type, line, count);
@@ -81,7 +81,7 @@ void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packe
 // sums += left x right for one step in depth.
 template <Type Precision, int Rows, int RowStep>
 CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const float* left,
-                                const float* right) {
+                                  const float* right) {
   const auto pass = [&](auto value_of, auto multiply_add) {
     Vec columns[tile_vectors];
 #pragma GCC unroll 4
@@ -154,8 +154,8 @@ template <Type Precision, int Rows, int RowStep, int WordStep>
     accumulate<Precision, Rows, RowStep>(sums, left, right);
   }
 
-  const auto finish = [&](int64_t rows, int64_t columns, Type addend_type, Type out_type)
-      __attribute__((always_inline)) {
+  const auto finish = [&](int64_t rows, int64_t columns, Type addend_type,
+                          Type out_type) __attribute__((always_inline)) {
     const char* addend = tile.addend;
     char* out = tile.out;
     const int64_t addend_stride = tile.addend_stride;

@@ -158,7 +158,8 @@ CONCLAVE_PORTABLE Vec load(const float* row, int64_t offset, int64_t count = lan
   return load(row, Type::fp32, offset, count);
 }
 
-CONCLAVE_PORTABLE void store(void* row, Type type, int64_t offset, Vec value, int64_t count = lanes) {
+CONCLAVE_PORTABLE void store(void* row, Type type, int64_t offset, Vec value,
+                             int64_t count = lanes) {
   if (type == Type::fp32) {
     write(static_cast<float*>(row) + offset, value, 4 * count);
   } else {

@@ -1,11 +1,12 @@
-#include "core/kernels/warp/kernels.h"
+#include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::warp {
 namespace {
 
 class Router final : public RouterKernel {
  public:
-  explicit Router(std::shared_ptr<const Runner> runner) : runner_(std::move(runner)) {}
+  Router(std::function<void(const RouterStage&, int64_t)> run, int64_t tokens_per_warp)
+      : run_(std::move(run)), tokens_per_warp_(tokens_per_warp) {}
 
   Routing forward(const Tensor& logits, const RouterSpec& spec) const override {
     const int64_t tokens = logits.size(0);
@@ -20,12 +21,11 @@ class Router final : public RouterKernel {
     const RouterArgs args = arguments(logits, routing, spec);
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
     const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.experts});
-    runner_->run(RouterForward{args, pointer<float>(statistics)}, warps);
+    run_(RouterForward{args, pointer<float>(statistics)}, warps);
     const Tensor totals = statistics.sum(0);
-    runner_->run(
-        RouterLosses{args, pointer<float>(totals), pointer<float>(routing.saved[derivatives]),
-                     pointer<int64_t>(routing.counts), pointer<float>(routing.losses)},
-        1);
+    run_(RouterLosses{args, pointer<float>(totals), pointer<float>(routing.saved[derivatives]),
+                      pointer<int64_t>(routing.counts), pointer<float>(routing.losses)},
+         1);
     return routing;
   }
 
@@ -33,9 +33,9 @@ class Router final : public RouterKernel {
                   const RouterSpec& spec) const override {
     const RouterArgs args = arguments(logits, routing, spec);
     Tensor d_logits = logits.new_empty(logits.sizes());
-    runner_->run(RouterBackward{args, pointer<float>(routing.saved[derivatives]),
-                                pointer<float>(d_gates), pointer<float>(d_logits)},
-                 ceil_div(args.tokens, args.tokens_per_warp));
+    run_(RouterBackward{args, pointer<float>(routing.saved[derivatives]), pointer<float>(d_gates),
+                        pointer<float>(d_logits)},
+         ceil_div(args.tokens, args.tokens_per_warp));
     return d_logits;
   }
 
@@ -46,7 +46,7 @@ class Router final : public RouterKernel {
                                      const RouterSpec& spec) const {
     return {.spec = spec,
             .tokens = logits.size(0),
-            .tokens_per_warp = runner_->rows_per_warp(),
+            .tokens_per_warp = tokens_per_warp_,
             .logits = pointer<float>(logits),
             .scores = pointer<float>(routing.saved[scores]),
             .probabilities = pointer<float>(routing.saved[probabilities]),
@@ -55,13 +55,15 @@ class Router final : public RouterKernel {
             .gates = pointer<float>(routing.gates)};
   }
 
-  std::shared_ptr<const Runner> runner_;
+  std::function<void(const RouterStage&, int64_t)> run_;
+  int64_t tokens_per_warp_;
 };
 
 }  // namespace
 
-std::shared_ptr<const RouterKernel> make_router(std::shared_ptr<const Runner> runner) {
-  return std::make_shared<Router>(std::move(runner));
+std::shared_ptr<const RouterKernel> make_router(
+    std::function<void(const RouterStage&, int64_t)> run, int64_t tokens_per_warp) {
+  return std::make_shared<Router>(std::move(run), tokens_per_warp);
 }
 
 }  // namespace conclave::warp

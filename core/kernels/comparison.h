@@ -1,0 +1,48 @@
+#pragma once
+
+// Runs kernels on seeded inputs beside the reference. `conclave doctor` and the tests both use it.
+
+#include "core/kernels/kernels.h"
+
+namespace conclave {
+
+// The sizes and options of one comparison.
+struct KernelCase {
+  uint64_t seed = 1;
+  int64_t sequences = 2;
+  int64_t length = 96;
+  int64_t width = 320;
+  int64_t heads = 4;
+  int64_t kv_heads = 2;
+  int64_t head_dim = 64;
+  int64_t experts = 8;
+  int64_t top_k = 2;
+  int64_t expert_width = 128;
+  int64_t vocabulary = 1001;
+  Activation activation = Activation::swiglu;
+  BalanceLoss balance_loss = BalanceLoss::switch_loss;
+  bool noise = true;
+  bool normalize = true;
+  bool rope = true;
+  bool qk_norm = true;
+  bool bias = true;
+  float dropout = 0.25F;
+
+  // Small, with odd and aligned sizes, sizes of one, and any mix of options.
+  static KernelCase random(uint64_t seed);
+};
+
+struct Deviation {
+  std::string operation;
+  std::string worst_output;
+  double error;  // the largest difference, over the largest reference value
+  double tolerance;
+
+  [[nodiscard]] bool passed() const { return error <= tolerance; }
+};
+
+// Forward and backward of each operation, against the reference in fp32 on the CPU.
+std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device device,
+                                              at::ScalarType type, const KernelCase& sizes);
+
+}  // namespace conclave

@@ -1,0 +1,159 @@
+#pragma once
+
+// What surrounds the experts' grouped products: the sort, the activation, and the gradient's sum.
+
+#include "core/kernels/warp/pack.h"
+#include "core/options.h"
+
+namespace conclave::warp {
+
+// A stable counting sort of the assignments by expert. A lane takes one chunk of them, and has a
+// counter of its own for each expert. A running sum over the counters comes between the two passes.
+struct SortArgs {
+  static constexpr int64_t chunks_per_warp = 32;
+
+  int64_t size;  // R·k
+  int64_t chunk_size;
+  int64_t chunks;
+  const int32_t* experts;
+  int32_t* counters;  // [E, chunks]
+
+  // Calls body(assignment, its counter or null), from the end of each chunk to its start.
+  template <class Lanes, class Body>
+  CONCLAVE_PORTABLE void for_each_assignment(int64_t warp, Lanes lanes, Body body) const {
+    const int64_t end = smaller(chunks, (warp + 1) * chunks_per_warp);
+    for (int64_t chunk = warp * chunks_per_warp + lanes.index(); chunk < end;
+         chunk += Lanes::count) {
+      for (int64_t i = smaller(size, (chunk + 1) * chunk_size) - 1; i >= chunk * chunk_size; --i) {
+        body(i, experts[i] < 0 ? nullptr : counters + experts[i] * chunks + chunk);
+      }
+    }
+  }
+};
+
+struct SortCount : SortArgs {
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
+    for_each_assignment(warp, lanes, [](int64_t /*i*/, int32_t* counter) {
+      if (counter) ++*counter;
+    });
+  }
+};
+
+struct SortPlace : SortArgs {
+  int32_t top_k;
+  const float* gates;
+  int32_t* slots;      // [R, k]: each assignment's place in the order, or -1
+  int32_t* slot_rows;  // by slot
+  float* slot_gates;
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
+    for_each_assignment(warp, lanes, [&](int64_t i, int32_t* counter) {
+      const int32_t slot = counter ? --*counter : -1;
+      slots[i] = slot;
+      if (slot < 0) return;
+      slot_rows[slot] = static_cast<int32_t>(i) / top_k;
+      slot_gates[slot] = gates[i];
+    });
+  }
+};
+
+struct Curve {
+  float value;
+  float slope;
+};
+
+// For swiglu this is SiLU, which the caller multiplies by the other half.
+CONCLAVE_PORTABLE Curve curve(Activation activation, float x) {
+  if (activation == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
+  if (activation == Activation::swiglu) {
+    const float sigmoid = 1 / (1 + expf(-x));
+    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+  }
+  const float below = 0.5F * (1 + erff(0.70710678F * x));
+  return {x * below, below + x * 0.39894228F * expf(-0.5F * x * x)};
+}
+
+// A warp takes one slot.
+struct ActivationArgs {
+  Activation activation;
+  int64_t width;  // F
+  const float* gates;
+  Array hidden;  // [slots, F], or [slots, 2F] for swiglu
+  Array work;    // [slots, F]
+
+  [[nodiscard]] CONCLAVE_PORTABLE bool is_gated() const { return activation == Activation::swiglu; }
+};
+
+// work = gate · activation(hidden).
+struct Activate : ActivationArgs {
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t slot, Lanes lanes) const {
+    const int64_t start = slot * width * (is_gated() ? 2 : 1);
+    const float gate = gates[slot];
+    for_each_pack(width, lanes, [&](int64_t at, int64_t count) {
+      const Pack x = hidden.load(start + at, count);
+      Pack y = make_pack([&](int i) { return curve(activation, x[i]).value * gate; });
+      if (is_gated()) y = y * hidden.load(start + width + at, count);
+      work.store(slot * width + at, count, y);
+    });
+  }
+};
+
+// Replaces `hidden` by its gradient, and the output's gradient in `work` by the output.
+struct ActivateBackward : ActivationArgs {
+  float* d_gates;
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t slot, Lanes lanes) const {
+    const int64_t start = slot * width * (is_gated() ? 2 : 1);
+    const float gate = gates[slot];
+    float d_gate = 0;
+    for_each_pack(width, lanes, [&](int64_t at, int64_t count) {
+      const Pack upstream = work.load(slot * width + at, count);
+      Pack value = hidden.load(start + at, count);
+      Pack slope;
+      for (int i = 0; i < pack_size; ++i) {
+        const Curve point = curve(activation, value[i]);
+        value[i] = point.value;
+        slope[i] = point.slope;
+      }
+      if (is_gated()) {
+        const Pack other = hidden.load(start + width + at, count);
+        hidden.store(start + width + at, count, upstream * gate * value);
+        value = value * other;
+        slope = slope * other;
+      }
+      hidden.store(start + at, count, upstream * gate * slope);
+      work.store(slot * width + at, count, value * gate);
+      d_gate += sum_of(upstream * value);
+    });
+    d_gate = lanes.sum(d_gate);
+    if (lanes.index() == 0) d_gates[slot] = d_gate;
+  }
+};
+
+// grad[e] += addend[e] for each expert that has slots; what a grouped product leaves for an empty
+// group is not to be trusted. There is a warp for each expert and each span.
+struct AddGroups {
+  static constexpr int64_t span = 4 * column_span;
+
+  int64_t size;  // of one expert's matrix
+  const int32_t* ends;
+  Array addend;
+  Array grad;
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
+    const int64_t spans = ceil_div(size, span);
+    const int64_t expert = warp / spans;
+    if (ends[expert] == (expert == 0 ? 0 : ends[expert - 1])) return;
+    for_each_pack_in_span(warp % spans, span, size, lanes, [&](int64_t at, int64_t count) {
+      const int64_t offset = expert * size + at;
+      grad.store(offset, count, grad.load(offset, count) + addend.load(offset, count));
+    });
+  }
+};
+
+}  // namespace conclave::warp

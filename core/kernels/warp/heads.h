@@ -1,0 +1,139 @@
+#pragma once
+
+// QK norm and RoPE, for either the queries or the keys. A warp takes one token. Its lanes work in
+// teams, one to a head, and a lane holds a pack from each half of the head, since RoPE mixes them.
+
+#include "core/kernels/warp/norm.h"
+
+namespace conclave::warp {
+
+struct Halves {
+  Pack low;
+  Pack high;
+
+  CONCLAVE_PORTABLE Halves operator*(const Halves& other) const {
+    return {low * other.low, high * other.high};
+  }
+  CONCLAVE_PORTABLE Halves operator*(float factor) const { return {low * factor, high * factor}; }
+  CONCLAVE_PORTABLE Halves operator-(const Halves& other) const {
+    return {low - other.low, high - other.high};
+  }
+  [[nodiscard]] CONCLAVE_PORTABLE float dot(const Halves& other) const {
+    return sum_of(low * other.low + high * other.high);
+  }
+};
+
+struct HeadArgs {
+  int64_t length;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t qkv_width;
+  float eps;
+  Array rope;       // may be absent
+  Array gamma;      // may be absent
+  Array raw;        // the first of these heads within qkv
+  float* inverses;  // [N, heads], if there is a gamma
+
+  // One lane's part in one head. A lane whose team has no head left has nothing to loop over.
+  struct Task {
+    int team;
+    int64_t begin;
+    int64_t raw;     // offset of the head in qkv
+    int64_t number;  // of the head, among those of all tokens
+  };
+
+  [[nodiscard]] CONCLAVE_PORTABLE int64_t half() const { return (head_dim + 1) / 2; }
+
+  template <class Lanes, class Body>
+  CONCLAVE_PORTABLE void for_each_head(int64_t token, Lanes lanes, Body body) const {
+    int team = 1;
+    while (team < Lanes::count && int64_t{team} * pack_size < half()) team *= 2;
+    for (int64_t first = 0; first < heads; first += Lanes::count / team) {
+      const int64_t head = first + lanes.index() / team;
+      body(Task{team, head < heads ? int64_t{lanes.index() % team} * pack_size : half(),
+                token * qkv_width + head * head_dim, token * heads + head});
+    }
+  }
+
+  template <class Body>
+  CONCLAVE_PORTABLE void for_each_column(const Task& task, Body body) const {
+    for (int64_t at = task.begin; at < half(); at += int64_t{task.team} * pack_size) body(at);
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Halves load(const Array& array, int64_t head, int64_t at) const {
+    return {array.load(head + at, half() - at),
+            array.load(head + half() + at, head_dim - half() - at)};
+  }
+
+  CONCLAVE_PORTABLE void store(const Array& array, int64_t head, int64_t at,
+                               const Halves& x) const {
+    array.store(head + at, half() - at, x.low);
+    array.store(head + half() + at, head_dim - half() - at, x.high);
+  }
+
+  // A `direction` of -1 turns back.
+  [[nodiscard]] CONCLAVE_PORTABLE Halves rotate(int64_t position, int64_t at, const Halves& x,
+                                                float direction) const {
+    if (!rope.exists()) return x;
+    const Halves turn = load(rope, position * head_dim, at);
+    const Pack sine = turn.high * direction;
+    return {x.low * turn.low - x.high * sine, x.high * turn.low + x.low * sine};
+  }
+};
+
+struct HeadsForward : HeadArgs {
+  Array prepared;  // [N, heads·h]
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t token, Lanes lanes) const {
+    const int64_t position = token % length;
+    for_each_head(token, lanes, [&](const Task& task) {
+      float inverse = 1;
+      if (gamma.exists()) {
+        float squares = 0;
+        for_each_column(task, [&](int64_t at) {
+          const Halves x = load(raw, task.raw, at);
+          squares += x.dot(x);
+        });
+        inverse = inverse_rms(lanes.sum(squares, task.team), head_dim, eps);
+        if (task.begin == 0) inverses[task.number] = inverse;
+      }
+      for_each_column(task, [&](int64_t at) {
+        Halves x = load(raw, task.raw, at);
+        if (gamma.exists()) x = x * inverse * load(gamma, 0, at);
+        store(prepared, task.number * head_dim, at, rotate(position, at, x, 1));
+      });
+    });
+  }
+};
+
+// With a gamma, it leaves the gradient of the norm's output in `d_prepared`, for GammaGradient.
+struct HeadsBackward : HeadArgs {
+  Array d_prepared;
+  Array d_raw;
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t token, Lanes lanes) const {
+    const int64_t position = token % length;
+    for_each_head(token, lanes, [&](const Task& task) {
+      const int64_t dense = task.number * head_dim;
+      float overlap = 0;
+      for_each_column(task, [&](int64_t at) {
+        const Halves d_normed = rotate(position, at, load(d_prepared, dense, at), -1);
+        if (!gamma.exists()) return store(d_raw, task.raw, at, d_normed);
+        store(d_prepared, dense, at, d_normed);
+        overlap += (d_normed * load(gamma, 0, at)).dot(load(raw, task.raw, at));
+      });
+      if (!gamma.exists()) return;
+      overlap = lanes.sum(overlap, task.team) / static_cast<float>(head_dim);
+      for_each_column(task, [&](int64_t at) {
+        const float inverse = inverses[task.number];
+        const Halves d_unit = load(d_prepared, dense, at) * load(gamma, 0, at);
+        store(d_raw, task.raw, at,
+              (d_unit - load(raw, task.raw, at) * (overlap * inverse * inverse)) * inverse);
+      });
+    });
+  }
+};
+
+}  // namespace conclave::warp

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <variant>
+
+#include "core/kernels/warp/adamw.h"
+#include "core/kernels/warp/cross_entropy.h"
+#include "core/kernels/warp/experts.h"
+#include "core/kernels/warp/heads.h"
+#include "core/kernels/warp/norm.h"
+#include "core/kernels/warp/router.h"
+#include "core/kernels/warp/rows.h"
+
+namespace conclave::warp {
+
+// Every warp kernel. Nothing that this header includes needs LibTorch or CUDA.
+using Kernel =
+    std::variant<RouterForward, RouterLosses, RouterBackward, Collect, ScatterAdd, NormForward,
+                 NormBackward, GammaGradient, HeadsForward, HeadsBackward, SortCount, SortPlace,
+                 Activate, ActivateBackward, AddGroups, CrossEntropy, SquaredNorm, AdamWUpdate>;
+
+}  // namespace conclave::warp

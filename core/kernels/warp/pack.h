@@ -1,0 +1,160 @@
+#pragma once
+
+// Eight neighbouring elements, which one lane moves with 16-byte accesses and works on in fp32.
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/util/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#endif
+
+namespace conclave::warp {
+
+constexpr int pack_size = 8;
+
+struct Pack {
+  float values[pack_size];
+
+  CONCLAVE_PORTABLE float operator[](int i) const { return values[i]; }
+  CONCLAVE_PORTABLE float& operator[](int i) { return values[i]; }
+};
+
+template <class Element>
+CONCLAVE_PORTABLE Pack make_pack(Element element) {
+  Pack pack;
+  for (int i = 0; i < pack_size; ++i) pack[i] = element(i);
+  return pack;
+}
+
+CONCLAVE_PORTABLE Pack operator+(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a[i] + b[i]; });
+}
+
+CONCLAVE_PORTABLE Pack operator-(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a[i] - b[i]; });
+}
+
+CONCLAVE_PORTABLE Pack operator*(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a[i] * b[i]; });
+}
+
+CONCLAVE_PORTABLE Pack operator*(const Pack& a, float factor) {
+  return make_pack([&](int i) { return a[i] * factor; });
+}
+
+CONCLAVE_PORTABLE float sum_of(const Pack& pack) {
+  float sum = 0;
+  for (const float value : pack.values) sum += value;
+  return sum;
+}
+
+// Two values rounded to the nearest bf16, ties to even; `low` is the one at the lower address.
+CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  return same_bits<uint32_t>(static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(low, high)));
+#else
+  const auto round = [](float value) -> uint32_t {
+    const auto bits = same_bits<uint32_t>(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+#endif
+}
+
+// Memory that holds fp32 or bf16. `count` is how many elements remain from `offset`, and may be any
+// number: a whole, aligned pack moves in 16-byte accesses, and any other element by element.
+// Elements past `count` read as zero and are not written.
+class Array {
+ public:
+  Array() = default;
+  CONCLAVE_PORTABLE Array(const void* data, bool is_bf16)
+      : data_(static_cast<char*>(const_cast<void*>(data))), is_bf16_(is_bf16) {}
+  CONCLAVE_PORTABLE explicit Array(const float* data) : Array(data, false) {}
+
+  [[nodiscard]] CONCLAVE_PORTABLE bool exists() const { return data_ != nullptr; }
+
+  [[nodiscard]] CONCLAVE_PORTABLE float at(int64_t offset) const {
+    if (!is_bf16_) return *address<float>(offset);
+    return same_bits<float>(static_cast<uint32_t>(*address<uint16_t>(offset)) << 16);
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Pack load(int64_t offset, int64_t count) const {
+    if (!is_whole(offset, count)) {
+      return make_pack([&](int i) { return i < count ? at(offset + i) : 0.0F; });
+    }
+    const Words first = address<Words>(offset)[0];
+    if (is_bf16_) {
+      return make_pack([&](int i) {
+        return same_bits<float>(i % 2 == 0 ? first.bits[i / 2] << 16
+                                           : first.bits[i / 2] & 0xffff0000);
+      });
+    }
+    const Words second = address<Words>(offset)[1];
+    return make_pack([&](int i) { return same_bits<float>((i < 4 ? first : second).bits[i % 4]); });
+  }
+
+  CONCLAVE_PORTABLE void store(int64_t offset, int64_t count, const Pack& pack) const {
+    if (!is_whole(offset, count)) {
+      for (int i = 0; i < pack_size; ++i) {
+        if (i < count) put(offset + i, pack[i]);
+      }
+    } else if (is_bf16_) {
+      *address<Words>(offset) = {{to_bf16_pair(pack[0], pack[1]), to_bf16_pair(pack[2], pack[3]),
+                                  to_bf16_pair(pack[4], pack[5]), to_bf16_pair(pack[6], pack[7])}};
+    } else {
+      const auto bits = [&](int i) { return same_bits<uint32_t>(pack[i]); };
+      address<Words>(offset)[0] = {{bits(0), bits(1), bits(2), bits(3)}};
+      address<Words>(offset)[1] = {{bits(4), bits(5), bits(6), bits(7)}};
+    }
+  }
+
+ private:
+  struct __attribute__((aligned(16), may_alias)) Words {
+    uint32_t bits[4];
+  };
+
+  template <class Target>
+  [[nodiscard]] CONCLAVE_PORTABLE Target* address(int64_t offset) const {
+    return reinterpret_cast<Target*>(data_ + (offset << (is_bf16_ ? 1 : 2)));
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE bool is_whole(int64_t offset, int64_t count) const {
+    return count >= pack_size && reinterpret_cast<uintptr_t>(address<char>(offset)) % 16 == 0;
+  }
+
+  CONCLAVE_PORTABLE void put(int64_t offset, float value) const {
+    if (is_bf16_) {
+      *address<uint16_t>(offset) = static_cast<uint16_t>(to_bf16_pair(value, 0));
+    } else {
+      *address<float>(offset) = value;
+    }
+  }
+
+  char* data_ = nullptr;
+  bool is_bf16_ = false;
+};
+
+// Deals the packs of [0, size) to the lanes: body(offset, elements remaining). A lane gets the same
+// packs in every loop of one size, so it may read back what it wrote without a sync.
+template <class Lanes, class Body>
+CONCLAVE_PORTABLE void for_each_pack(int64_t size, Lanes lanes, Body body) {
+  for (int64_t at = lanes.index() * pack_size; at < size; at += Lanes::count * pack_size) {
+    body(at, size - at);
+  }
+}
+
+// For kernels over a flat range, or over columns: a warp takes one span of this many elements.
+constexpr int64_t column_span = int64_t{32} * pack_size;
+
+template <class Lanes, class Body>
+CONCLAVE_PORTABLE void for_each_pack_in_span(int64_t index, int64_t span, int64_t size, Lanes lanes,
+                                             Body body) {
+  const int64_t start = index * span;
+  for_each_pack(smaller(span, size - start), lanes,
+                [&](int64_t at, int64_t count) { body(start + at, count); });
+}
+
+}  // namespace conclave::warp

@@ -1,0 +1,66 @@
+"""Runs clang-tidy on every C++ source of the given build folders, and keeps a record of clean runs.
+
+A source is checked with the flags of the first build that has it. It is checked again only when it,
+a project header that it includes, its flags or the settings have changed.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CLEAN = ROOT / "build" / "tidy"
+
+
+def clang_flags(command: str) -> list[str]:
+    """GCC's command line, without its precompiled header, which clang cannot read."""
+    compiler, *flags = shlex.split(re.sub(r" -(include|o|c) \S+| -Winvalid-pch", "", command))
+    prefix = Path(compiler).parents[1]
+    sysroot = prefix / "x86_64-conda-linux-gnu" / "sysroot"
+    return [*flags, f"--gcc-toolchain={prefix}", f"--sysroot={sysroot}", "-Wno-unknown-pragmas"]
+
+
+def project_files(source: Path, found: set[Path]) -> set[Path]:
+    found.add(source)
+    for name in re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE):
+        if (ROOT / name).exists() and ROOT / name not in found:
+            project_files(ROOT / name, found)
+    return found
+
+
+def check(source: Path, flags: list[str]) -> bool:
+    inputs = project_files(source, set()) | {ROOT / ".clang-tidy", ROOT / "tests" / ".clang-tidy"}
+    text = "".join([*flags, *(path.read_text() for path in sorted(inputs))])
+    record = CLEAN / hashlib.sha256(text.encode()).hexdigest()
+    if record.exists():
+        return True
+    command = ["clang-tidy", "--quiet", str(source), "--", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode == 0:
+        record.touch()
+    else:
+        print(done.stdout or done.stderr, flush=True)
+    return done.returncode == 0
+
+
+def main() -> None:
+    CLEAN.mkdir(parents=True, exist_ok=True)
+    flags: dict[Path, list[str]] = {}
+    for database in (Path(build, "compile_commands.json") for build in reversed(sys.argv[1:])):
+        for entry in json.loads(database.read_text()) if database.exists() else []:
+            source = Path(entry["file"])
+            if source.suffix == ".cpp" and not source.is_relative_to(ROOT / "build"):
+                flags[source] = clang_flags(entry["command"])
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(check, flags, flags.values()))
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

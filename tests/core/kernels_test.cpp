@@ -1,0 +1,180 @@
+#include "core/kernels/cpu/kernels.h"
+
+#include <ATen/ATen.h>
+#include <gmock/gmock.h>
+
+#include "core/kernels/comparison.h"
+#include "core/kernels/cpu/instruction_sets.h"
+#include "core/kernels/device.h"
+#include "tests/support/emulator.h"
+
+namespace conclave {
+namespace {
+
+std::vector<std::string> implementations() {
+  std::vector<std::string> names{"emulated_sm80", "emulated_sm90", "OnGpu"};
+  for (const cpu::Routines* simd : cpu::supported_routines()) names.emplace_back(simd->name);
+  return names;
+}
+
+class Tuned : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "OnGpu") {
+      if (gpu_count() == 0) GTEST_SKIP() << "there is no GPU";
+      const auto gpu = open_gpu(0);
+      kernels = gpu->tuned_kernels();
+      device = gpu->location();
+    } else if (is_emulated()) {
+      kernels = emulated_gpu_kernels(GetParam() == "emulated_sm90");
+    }
+    for (const cpu::Routines* simd : cpu::supported_routines()) {
+      if (simd->name == GetParam()) kernels = cpu::make_kernels(*simd);
+    }
+  }
+
+  static bool is_emulated() { return GetParam().starts_with("emulated"); }
+
+  void expect_agreement(const KernelCase& sizes, at::ScalarType type) const {
+    for (const Deviation& found : compare_with_reference(kernels, device, type, sizes)) {
+      EXPECT_TRUE(found.passed()) << found.operation << ", " << found.worst_output << ", " << type
+                                  << ", seed " << sizes.seed << ": " << found.error;
+    }
+  }
+
+  [[nodiscard]] Routing route(const Tensor& logits, int64_t top_k) const {
+    return kernels.router->forward(logits.to(device),
+                                   {logits.size(1), top_k, top_k > 1, BalanceLoss::switch_loss});
+  }
+
+  Kernels kernels;
+  at::Device device = at::kCPU;
+};
+
+TEST_P(Tuned, MatchesTheReferenceOnRandomShapes) {
+  // The two emulated GPUs share most of their code, so they share out the cases.
+  const uint64_t first = GetParam() == "emulated_sm90" ? 13 : 1;
+  for (uint64_t seed = first; seed < first + (is_emulated() ? 12 : 24); ++seed) {
+    expect_agreement(KernelCase::random(seed), at::kFloat);
+    expect_agreement(KernelCase::random(seed), at::kBFloat16);
+  }
+}
+
+TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
+  if (GetParam() == "emulated_sm80") return;
+  const KernelCase wide{.sequences = 1,
+                        .length = 5,
+                        .width = 1100,
+                        .heads = 2,
+                        .kv_heads = 1,
+                        .head_dim = 600,
+                        .experts = 3,
+                        .expert_width = 1056,
+                        .vocabulary = 5000};
+  const KernelCase tall{.sequences = 7,
+                        .length = 600,
+                        .width = 8,
+                        .heads = 1,
+                        .kv_heads = 1,
+                        .head_dim = 8,
+                        .experts = 2,
+                        .top_k = 1,
+                        .expert_width = 8,
+                        .vocabulary = 9};
+  for (const KernelCase& sizes : {wide, tall}) {
+    expect_agreement(sizes, at::kBFloat16);
+    if (!is_emulated()) expect_agreement(sizes, at::kFloat);
+  }
+}
+
+TEST_P(Tuned, EqualScoresGoToTheLowestExperts) {
+  const Tensor logits = at::zeros({5, 70});
+  logits.select(1, 0).fill_(-0.0);
+  EXPECT_TRUE(route(logits, 3).experts.cpu().equal(at::arange(3, at::kInt).expand({5, 3})));
+}
+
+TEST_P(Tuned, RoutesInFp32WhenActivationsAreBf16) {
+  const Tensor x = at::ones({257, 1}, at::kBFloat16).to(device);
+  const Tensor weight = at::tensor({1.0F, 1.001F}).view({2, 1}).to(device);
+  const Routing routing = route(kernels.linear->forward(x, weight, {}), 1);
+  EXPECT_TRUE(routing.counts.cpu().equal(at::tensor({0, 257}, at::kLong)));
+}
+
+TEST_P(Tuned, NanScoresStillChooseValidExperts) {
+  const Tensor chosen = route(at::full({3, 5}, NAN), 5).experts.cpu();
+  EXPECT_TRUE(std::get<0>(chosen.sort(1)).equal(at::arange(5, at::kInt).expand({3, 5})));
+}
+
+TEST_P(Tuned, EmptyGroupsAndSpareRowsLeaveNoTrace) {
+  for (const int64_t width : {7, 8}) {
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+      at::manual_seed(1);
+      const Tensor chosen = at::tensor({2, 0, -1, 2, 2, 0, 2, -1, 0, 2}, at::kInt).view({-1, 1});
+      const Tensor rows = at::randn({10, width}).to(type).masked_fill(chosen < 0, NAN);
+      const auto weight = [&] {
+        return Weight{at::randn({4, width, width}).to(device, type),
+                      at::zeros({4, width, width}).to(device)};
+      };
+      const ExpertWeights weights{weight(), weight(), Activation::relu};
+      const ExpertBatch batch{rows.to(device), chosen.to(device), at::ones({10, 1}).to(device), 8};
+      const ExpertOutput output = kernels.experts->forward(batch, weights);
+      for (int64_t row = 0; row < 10; ++row) {
+        const int expert = chosen[row].item<int>();
+        const auto of = [&](const Weight& all) { return all.value[expert].cpu().to(at::kFloat); };
+        const Tensor expected =
+            expert < 0 ? at::zeros({width})
+                       : of(weights.down).mv(of(weights.up).mv(rows[row].to(at::kFloat)).relu());
+        EXPECT_TRUE(output.rows[row]
+                        .cpu()
+                        .to(at::kFloat)
+                        .allclose(expected, 0, type == at::kFloat ? 1e-4 : 0.2));
+      }
+      const ExpertGradients gradients =
+          kernels.experts->backward(batch.rows, batch, output.saved, weights);
+      EXPECT_TRUE(gradients.rows.isfinite().all().item<bool>());
+      for (const Tensor& grad : {weights.up.grad, weights.down.grad}) {
+        EXPECT_TRUE(
+            grad.flatten(1).abs().sum(1).sign().cpu().equal(at::tensor({1.0F, 0.0F, 1.0F, 0.0F})));
+      }
+    }
+  }
+}
+
+TEST_P(Tuned, AdamWOnlyZeroesAGradientThatIsNotFinite) {
+  const auto ones = [&] { return at::ones({40}).to(device); };
+  const AdamWShard shard{ones().to(at::kBFloat16), ones(), ones(), ones(), ones()};
+  for (const float norm : {INFINITY, NAN}) {
+    shard.grad.fill_(norm);
+    kernels.adamw->update(shard, {0.9F, 0.9F, 0.1F, 0.1F, 1e-8F, 0.1F, 1}, ones(),
+                          at::full({}, norm).to(device));
+    EXPECT_EQ(shard.grad.count_nonzero().item<int64_t>(), 0);
+    for (const Tensor& kept :
+         {shard.value, shard.master, shard.first_moment, shard.second_moment}) {
+      EXPECT_TRUE(kept.eq(1).all().item<bool>());
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Tuned, testing::ValuesIn(implementations()),
+                         [](const auto& named) { return named.param; });
+
+TEST(Comparison, CatchesAKernelThatIsSlightlyWrong) {
+  struct Scaled final : RowsKernel {
+    std::shared_ptr<const RowsKernel> right = reference_kernels().rows;
+    [[nodiscard]] Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+      return right->collect(rows, slots) * 1.0001;
+    }
+    void scatter_add(const Tensor& rows, const Tensor& indices,
+                     const Tensor& target) const override {
+      right->scatter_add(rows, indices, target);
+    }
+  };
+  Kernels kernels = reference_kernels();
+  kernels.rows = std::make_shared<Scaled>();
+  for (const Deviation& found : compare_with_reference(kernels, at::kCPU, at::kFloat, {})) {
+    EXPECT_EQ(found.passed(), found.operation != "rows") << found.operation;
+  }
+}
+
+}  // namespace
+}  // namespace conclave
