@@ -209,24 +209,53 @@ void multiply_strip(const float* left, const Packed& right, const Matrix& addend
   }
 }
 
+constexpr int group_rows = 48;  // of a transposed left operand: whole tiles and whole cache lines
+constexpr int strip_size = max_depth_words * tile_rows + 16;
+
+// Packs a group of rows as strips of [word][tile_rows], each small enough for the first-level cache.
+template <Type Precision>
+CONCLAVE_PORTABLE void pack_group(const Matrix& left, int64_t row, const Extent& extent,
+                                  float* strips) {
+  constexpr int batch = 8;
+  const int64_t words = words_for<Precision>(extent.depth);
+  const int64_t rows = extent.rows - row;
+  alignas(cache_line) float staged[batch + 1][group_rows];
+  for (int64_t first = 0; first < words; first += batch) {
+    const int64_t count = smaller(batch, words - first);
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t part = 0; part < values_per_word(Precision); ++part) {
+        const int64_t ahead = (first + i + batch) * values_per_word(Precision) + part;
+        prefetch(left.row(smaller(ahead, extent.depth - 1)) + row * size_of(left.type),
+                 group_rows * size_of(left.type));
+      }
+#pragma GCC unroll 6
+      for (int64_t line = 0; line < group_rows; line += lanes) {
+        store(staged[i], line,
+              words_across<Precision>(left, extent.depth, first + i, row + line, rows - line));
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) {
+#pragma GCC unroll 8
+      for (int strip = 0; strip < group_rows / tile_rows; ++strip) {
+        // One 32-byte move. The next word overwrites what it copies too many.
+        std::memcpy(strips + strip * strip_size + (first + i) * tile_rows,
+                    &staged[0][0] + i * group_rows + strip * tile_rows, 8 * sizeof(float));
+      }
+    }
+  }
+}
+
 template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
                     const Extent extent) {
   const int64_t words = words_for<Precision>(extent.depth);
   if (left.transposed) {
-    constexpr int group = 48;  // whole tiles and whole cache lines
-    alignas(cache_line) float packed[max_depth_words * group];
-    for (int64_t row = 0; row < extent.rows; row += group) {
-      for (int64_t word = 0; word < words; ++word) {
-#pragma GCC unroll 4
-        for (int64_t line = 0; line < group; line += lanes) {
-          store(packed, word * group + line,
-                words_across<Precision>(left, extent.depth, word, row + line,
-                                        extent.rows - row - line));
-        }
-      }
-      for (int64_t r = 0; r < smaller(group, extent.rows - row); r += tile_rows) {
-        multiply_strip<Precision, 1, group>(packed + r, right, addend, out, row + r, extent);
+    alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
+    for (int64_t row = 0; row < extent.rows; row += group_rows) {
+      pack_group<Precision>(left, row, extent, strips);
+      for (int64_t r = 0; r < smaller(group_rows, extent.rows - row); r += tile_rows) {
+        multiply_strip<Precision, 1, tile_rows>(strips + r / tile_rows * strip_size, right, addend,
+                                                out, row + r, extent);
       }
     }
     return;
