@@ -1,10 +1,18 @@
 add_library(core STATIC
   data/corpus.cpp
+  data/documents.cpp
+  data/input_files.cpp
   data/sequences.cpp
+  data/shards.cpp
+  data/text_stream.cpp
   data/token_file.cpp
-  data/tokenizer.cpp
   formats/checkpoint.cpp
   formats/elements.cpp
+  formats/foreign_tensors.cpp
+  formats/gguf_read.cpp
+  formats/gguf_write.cpp
+  formats/hugging_face_export.cpp
+  formats/hugging_face_import.cpp
   formats/safetensors.cpp
   kernels/cpu/attention.cpp
   kernels/cpu/buffer_pool.cpp
@@ -30,10 +38,34 @@ add_library(core STATIC
   model/sampler.cpp
   model/transformer.cpp
   optim/schedule.cpp
+  tokenizer/bpe_trainer.cpp
+  tokenizer/encoder.cpp
+  tokenizer/splitter.cpp
+  tokenizer/tokenizer.cpp
+  tokenizer/tokenizer_files.cpp
+  tokenizer/unicode.cpp
   util/files.cpp
   util/text.cpp)
 use_tensors(core)
 target_link_libraries(core PUBLIC nlohmann_json::nlohmann_json PRIVATE ZLIB::ZLIB)
+
+# Not every distribution ships CMake packages for these.
+function(use_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${name}_LIBRARY ${name} REQUIRED)
+  target_include_directories(core SYSTEM PRIVATE ${${name}_INCLUDE_DIR})
+  target_link_libraries(core PRIVATE ${${name}_LIBRARY})
+endfunction()
+use_library(pcre2-8 pcre2.h)
+use_library(utf8proc utf8proc.h)
+use_library(zstd zstd.h)
+
+# The program carries the modelling file that it writes beside an export.
+file(READ formats/modeling_conclave.py modelling_file)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/modeling_conclave.py)
+file(CONFIGURE OUTPUT modelling_file.cpp @ONLY CONTENT
+  "namespace conclave { extern const char* const modelling_file = R\"py(@modelling_file@)py\"; }")
+target_sources(core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/modelling_file.cpp)
 
 # The inner loops, once per instruction set. The program chooses among them when it starts.
 function(add_instruction_set name)

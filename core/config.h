@@ -42,6 +42,7 @@ struct MoeConfig {
 
 struct DataConfig {
   std::vector<std::string> train;
+  std::vector<double> weights;  // of the entries of `train`; empty: by their sizes
   std::vector<std::string> validation;
   double validation_fraction = 0.1;
   std::string tokenizer = "bytes";

@@ -7,21 +7,34 @@ add_library(launch STATIC
   commands/bench_moe.cpp
   commands/doctor.cpp
   commands/eval.cpp
+  commands/export.cpp
   commands/generate.cpp
+  commands/inspect.cpp
+  commands/prepare.cpp
   commands/train.cpp
   config/print.cpp
   config/resolve.cpp
   config/settings.cpp
   datasets.cpp
+  hub.cpp
   job.cpp
   reporter.cpp
   run_folder.cpp
   run_setup.cpp
-  stored_model.cpp)
+  stored_model.cpp
+  text_cache.cpp)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
 # yaml-cpp's target has a namespace from version 0.8 on.
 target_link_libraries(launch PUBLIC parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+
+find_package(CURL)
+if(CURL_FOUND)
+  target_sources(launch PRIVATE download.cpp)
+  target_link_libraries(launch PRIVATE CURL::libcurl)
+else()
+  target_sources(launch PRIVATE download_absent.cpp)
+endif()
 
 add_executable(conclave main.cpp)
 target_compile_definitions(conclave PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}")

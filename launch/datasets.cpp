@@ -2,79 +2,121 @@
 
 #include <cmath>
 
-#include "core/data/tokenizer.h"
-#include "core/util/error.h"
-#include "launch/log.h"
+#include "launch/text_cache.h"
 
 namespace conclave {
-namespace {
 
-void check_vocabulary(const Corpus& corpus, const ModelConfig& model, const std::string& key) {
-  if (corpus.has_text() && model.vocab_size < ByteTokenizer::vocab_size) {
-    reject("model.vocab_size is ", model.vocab_size, ", but the text in ", key, " needs ",
-           ByteTokenizer::vocab_size, ": 256 bytes and an end-of-text token");
+Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tokenizer,
+                   std::string validation_key)
+    : tokenizer_(std::move(tokenizer)), validation_key_(std::move(validation_key)) {
+  // Without weights the entries are one corpus. Those that bring no validation set give up their
+  // end.
+  const bool mixes = !config.weights.empty();
+  const bool splits =
+      config.validation.empty() && config.validation_fraction > 0 && !config.train.empty();
+  std::vector<Entry> entries;
+  for (const std::string& path : config.train) {
+    const Entry entry = open(job, path, "data.train");
+    const bool joins = !mixes && !entries.empty() &&
+                       entries.back().validation.size() + entry.validation.size() == 0;
+    joins ? entries.back().corpus.append(entry.corpus) : entries.push_back(entry);
   }
-  if (corpus.has_token_files()) corpus.check_ids(model.vocab_size);
+  if (splits || !config.validation.empty()) validation_.emplace();
+  for (auto& [corpus, own_validation] : entries) {
+    if (splits && own_validation.size() == 0) {
+      const int64_t kept = corpus.size() - std::llround(static_cast<double>(corpus.size()) *
+                                                        config.validation_fraction);
+      own_validation = corpus.slice(kept, corpus.size());
+      corpus = corpus.slice(0, kept);
+    }
+    if (splits) validation_->append(own_validation);
+    if (mixes || training_.empty())
+      training_.push_back({{}, mixes ? config.weights[training_.size()] : 1});
+    training_.back().corpus.append(corpus);
+  }
+  for (const std::string& path : config.validation) {
+    const Entry entry = open(job, path, validation_key_);
+    validation_->append(entry.validation.size() > 0 ? entry.validation : entry.corpus);
+  }
+  if (splits) validation_key_ = "data.validation_fraction";
 }
 
-}  // namespace
-
-Corpus open_corpus(const std::vector<std::string>& paths, const std::string& key) {
-  Corpus corpus(paths, key);
-  if (const std::vector<Path>& skipped = corpus.skipped_files(); !skipped.empty()) {
-    log::warn(concat(key, ": left out ", plural(std::ssize(skipped), "binary file"),
-                     skipped.size() > 1 ? ", such as " : ": ", skipped[0].string()));
-  }
-  return corpus;
-}
-
-Datasets::Datasets(const DataConfig& config) {
-  if (config.train.empty()) {
-    reject("data.train is required: name a text file, a folder or a token file");
-  }
-  training = open_corpus(config.train, "data.train");
-  if (!config.validation.empty()) {
-    validation = open_corpus(config.validation, "data.validation");
-  } else if (config.validation_fraction > 0) {
-    const int64_t size = training.size();
-    const int64_t held_out = std::llround(static_cast<double>(size) * config.validation_fraction);
-    validation = training.slice(size - held_out, size);
-    training = training.slice(0, size - held_out);
-  }
+Datasets::Entry Datasets::open(const Job& job, const std::string& path, const std::string& key) {
+  InputFiles files;
+  job.together([&] { files = list_inputs(path, key); });
+  Entry entry;
+  if (!files.documents.empty()) entry.corpus = cached_tokens(job, files.documents, tokenizer_);
+  job.together([&] {
+    entry.corpus.append(Corpus(files.token_files));
+    for (const Path& folder : files.prepared) {
+      const PreparedData prepared = open_prepared(folder);
+      entry.corpus.append(prepared.training);
+      entry.validation.append(prepared.validation);
+    }
+    if (entry.corpus.size() == 0)
+      reject(key, ": ", path, " is empty: it holds no text and no tokens");
+    for (const Corpus* corpus : {&entry.corpus, &entry.validation}) {
+      for (const TokenFile* file : corpus->files()) {
+        if (file->fingerprint() == 0) {
+          has_foreign_files_ = true;
+        } else if (file->fingerprint() != tokenizer_->fingerprint()) {
+          reject(file->path().string(), ": this was made with another tokenizer than the model's (",
+                 tokenizer_->source(),
+                 "). Set data.tokenizer to its folder, or prepare the data again");
+        }
+      }
+    }
+  });
+  return entry;
 }
 
 std::optional<int64_t> Datasets::implied_vocab_size() const {
-  if (training.has_token_files() || (validation && validation->has_token_files())) return {};
-  return ByteTokenizer::vocab_size;
+  if (has_foreign_files_ && tokenizer_->is_bytes()) return {};
+  return tokenizer_->size();
+}
+
+void Datasets::check_ids(const Corpus& corpus, const ModelConfig& model) const {
+  const bool has_ours = std::ranges::any_of(
+      corpus.files(), [](const TokenFile* file) { return file->fingerprint() != 0; });
+  if (has_ours && model.vocab_size < tokenizer_->size()) {
+    reject("model.vocab_size is ", model.vocab_size, ", but the tokenizer (", tokenizer_->source(),
+           ") has ", tokenizer_->size(), " tokens");
+  }
+  if (has_foreign_files_) corpus.check_ids(model.vocab_size);
 }
 
 Sequences Datasets::training_sequences(const Config& config) const {
-  if (training.size() <= config.model.context_length) {
-    reject("data.train (", config.data.train[0], config.data.train.size() > 1 ? ", ..." : "",
-           ") is too short: it has ", plural(training.size(), "token"),
-           " to train on, and one sequence needs model.context_length + 1 = ",
-           config.model.context_length + 1);
+  for (size_t i = 0; i < training_.size(); ++i) {
+    if (const int64_t size = training_[i].corpus.size(); size <= config.model.context_length) {
+      reject("data.train (", config.data.train[i],
+             config.data.train.size() > training_.size() ? ", ..." : "", ") is too short: it has ",
+             plural(size, "token"),
+             " to train on, and one sequence needs model.context_length + 1 = ",
+             config.model.context_length + 1);
+    }
+    check_ids(training_[i].corpus, config.model);
   }
-  check_vocabulary(training, config.model, "data.train");
   std::optional<uint64_t> shuffle_seed;
   if (config.data.shuffle) shuffle_seed = config.seed;
-  return {training, config.model.context_length, config.model.vocab_size, shuffle_seed};
+  return {training_, config.model.context_length, config.model.vocab_size, shuffle_seed};
 }
 
-std::optional<Sequences> Datasets::validation_sequences(const Config& config) const {
-  if (!validation) return {};
-  const bool is_split = config.data.validation.empty();
-  return evaluation_sequences(*validation, config.model,
-                              is_split ? "data.validation_fraction" : "data.validation");
-}
-
-Sequences evaluation_sequences(const Corpus& corpus, const ModelConfig& model,
-                               const std::string& key) {
-  if (corpus.size() < 2) {
-    reject(key, " gives ", plural(corpus.size(), "token"), " to evaluate on; it takes at least 2");
+std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model) const {
+  if (!validation_) return {};
+  if (validation_->size() < 2) {
+    reject(validation_key_, " gives ", plural(validation_->size(), "token"),
+           " to evaluate on; it takes at least 2");
   }
-  check_vocabulary(corpus, model, key);
-  return {corpus, model.context_length, model.vocab_size};
+  check_ids(*validation_, model);
+  return Sequences({{*validation_}}, model.context_length, model.vocab_size);
+}
+
+std::optional<Path> first_prepared_folder(const DataConfig& config) {
+  for (const std::string& path : config.train) {
+    if (const InputFiles files = find_inputs(path, "data.train"); !files.prepared.empty())
+      return files.prepared[0];
+  }
+  return {};
 }
 
 }  // namespace conclave

@@ -4,29 +4,43 @@
 
 #include "core/config.h"
 #include "core/data/sequences.h"
+#include "core/tokenizer/tokenizer.h"
+#include "launch/job.h"
 
 namespace conclave {
 
-// The files that the `data` section names, split into their two uses.
-struct Datasets {
-  explicit Datasets(const DataConfig& config);
+// The files that the `data` section names, as tokens, split into their two uses.
+class Datasets {
+ public:
+  // Collective. Refuses shards that another tokenizer made. `validation_key` is for messages.
+  Datasets(const Job& job, const DataConfig& config, SharedTokenizer tokenizer,
+           std::string validation_key = "data.validation");
 
-  // The tokenizer's size if there is only text; otherwise the data does not say.
+  // The tokenizer's size, unless it is bytes and some file does not say what made it.
   [[nodiscard]] std::optional<int64_t> implied_vocab_size() const;
 
   // These refuse data that is too short, or has ids past the vocabulary.
   [[nodiscard]] Sequences training_sequences(const Config& config) const;
-  [[nodiscard]] std::optional<Sequences> validation_sequences(const Config& config) const;
+  [[nodiscard]] std::optional<Sequences> validation_sequences(const ModelConfig& model) const;
 
-  Corpus training;
-  std::optional<Corpus> validation;
+ private:
+  // What one path stands for.
+  struct Entry {
+    Corpus corpus;
+    Corpus validation;  // that came with prepared data
+  };
+
+  Entry open(const Job& job, const std::string& path, const std::string& key);
+  void check_ids(const Corpus& corpus, const ModelConfig& model) const;
+
+  SharedTokenizer tokenizer_;
+  std::string validation_key_;
+  bool has_foreign_files_ = false;
+  std::vector<WeightedCorpus> training_;
+  std::optional<Corpus> validation_;
 };
 
-// Warns of the files that it leaves out. `key` names the setting or option, for messages.
-Corpus open_corpus(const std::vector<std::string>& paths, const std::string& key);
-
-// In order, for evaluation.
-Sequences evaluation_sequences(const Corpus& corpus, const ModelConfig& model,
-                               const std::string& key);
+// The first prepared folder among the training data, if there is one.
+std::optional<Path> first_prepared_folder(const DataConfig& config);
 
 }  // namespace conclave

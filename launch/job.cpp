@@ -1,5 +1,6 @@
 #include "launch/job.h"
 
+#include <future>
 #include <iostream>
 
 #include "core/kernels/cpu/buffer_pool.h"
@@ -20,6 +21,17 @@ void Job::together(const std::function<void()>& action) const {
   }
   complaint = first_complaint(complaint);
   if (!complaint.empty()) throw AgreedError(complaint);
+}
+
+void Job::patiently(const std::function<void()>& action) const {
+  using namespace std::chrono_literals;
+  const std::shared_future<void> task = std::async(std::launch::async, action);
+  for (bool anyone_busy = true; anyone_busy;) {
+    const bool busy = task.wait_for(20ms) != std::future_status::ready;
+    anyone_busy = !first_complaint(busy ? "busy" : "").empty();
+    if (anyone_busy && !busy) std::this_thread::sleep_for(20ms);
+  }
+  together([&] { task.get(); });
 }
 
 std::string Job::first_complaint(const std::string& own) const {

@@ -36,6 +36,10 @@ class Job {
   // an AgreedError with the first one's message.
   void together(const std::function<void()>& action) const;
 
+  // Collective. Like `together`, for work that takes one rank long and the others no time: they
+  // keep answering each other meanwhile, so no deadline passes. `action` must not communicate.
+  void patiently(const std::function<void()>& action) const;
+
   // Collective. The first message that is not empty, if there is one.
   [[nodiscard]] std::string first_complaint(const std::string& own) const;
 

@@ -20,14 +20,30 @@ CLI::Validator at_least(int least) {
   return number_between(least, 9e18, "a number of at least " + std::to_string(least));
 }
 
+constexpr const char* model_help = "A run folder, one checkpoint or a Hugging Face folder";
+constexpr const char* tokenizer_help = "bytes, a tokenizer's file or folder, or a Hub name";
+
 void add_json_flag(CLI::App& command, bool& json) {
   command.add_flag("--json", json, "Print the result as JSON");
 }
 
 void add_model_options(CLI::App& command, ModelOptions& options) {
-  command.add_option("MODEL", options.path, "A run folder or one checkpoint")->required();
+  command.add_option("MODEL", options.path, model_help)->required();
   command.add_option("--device", options.device, "auto, cpu or cuda");
   command.add_option("--precision", options.precision, "auto, fp32 or bf16; default: the run's");
+  add_json_flag(command, options.json);
+}
+
+void add_corpus_options(CLI::App& command, CorpusOptions& options) {
+  command.option_defaults()->always_capture_default();
+  command.add_option("INPUT", options.inputs, "Text or JSON Lines: files, folders or patterns")
+      ->required();
+  command.add_option("--output", options.output, "A new folder")->required();
+  command.add_option("--field", options.documents.field, "The text's field in each JSON line");
+  command.add_flag("--skip-malformed", options.documents.skips_malformed_lines,
+                   "Leave out bad JSON lines");
+  command.add_option("--threads", options.documents.threads, "0: one for each core")
+      ->check(number_between(0, 1024, "a number from 0 to 1024"));
   add_json_flag(command, options.json);
 }
 
@@ -70,7 +86,76 @@ void add_generate(CLI::App& app, Job& job) {
       ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
   command.add_option("--seed", sampling.seed, "The same seed gives the same text")
       ->check(at_least(0));
+  command.add_flag("--logits", options->logits, "Add each step's logits to the JSON")->needs("--json");
   command.callback([&job, options] { generate(job, *options); });
+}
+
+void add_export(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<ExportOptions>();
+  CLI::App& command = *app.add_subcommand("export", "Write a model for transformers or llama.cpp");
+  command.option_defaults()->always_capture_default();
+  command.add_option("MODEL", options->model, model_help)->required();
+  command.add_option("--format", options->format)
+      ->required()
+      ->transform(CLI::IsMember({"hf", "gguf"}, CLI::ignore_case));
+  command.add_option("--dtype", options->type)
+      ->transform(CLI::IsMember({"fp32", "bf16"}, CLI::ignore_case));
+  command.add_option("--output", options->output, "A new folder for hf, or a new file for gguf")
+      ->required();
+  command.add_option("--shard-bytes", options->shard_bytes, "The most in one hf file")
+      ->check(at_least(1));
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { export_model(job, *options); });
+}
+
+void add_inspect(CLI::App& app, Job& job, int& status) {
+  const auto options = std::make_shared<ModelOptions>();
+  CLI::App& command =
+      *app.add_subcommand("inspect", "Describe and check a run, checkpoint or export");
+  command.add_option("PATH", options->path)->required();
+  add_json_flag(command, options->json);
+  command.callback(
+      [&job, &status, options] { status = inspect(job, options->path, options->json) ? 0 : 2; });
+}
+
+void add_prepare(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<PrepareOptions>();
+  CLI::App& command = *app.add_subcommand("prepare", "Turn documents into token shards");
+  add_corpus_options(command, options->corpus);
+  command.add_option("--tokenizer", options->tokenizer, tokenizer_help)->required();
+  command
+      .add_option("--validation-fraction", options->shards.validation_fraction,
+                  "Held out from the end")
+      ->check(number_between(0, 0.999, "a number of at least 0 and below 1"));
+  command.add_option("--shard-tokens", options->shards.shard_tokens, "The most in one file")
+      ->check(number_between(1000, INT32_MAX, "a number from 1000 to 2147483647"));
+  command.callback([&job, options] { prepare(job, *options); });
+}
+
+void add_tokenizer(CLI::App& app, Job& job) {
+  struct Options {
+    CorpusOptions corpus;
+    int64_t vocab_size = 0;
+    std::string tokenizer;
+    std::string file;
+  };
+  const auto options = std::make_shared<Options>();
+  CLI::App& group =
+      *app.add_subcommand("tokenizer", "Train or use a tokenizer")->require_subcommand(1);
+  CLI::App& train = *group.add_subcommand("train", "Learn a byte-level BPE vocabulary");
+  train.add_option("--vocab-size", options->vocab_size, "With the 256 bytes and end-of-text")
+      ->required()
+      ->check(number_between(257, 1 << 24, "a number from 257 to 16777216"));
+  add_corpus_options(train, options->corpus);
+  train.callback([&job, options] { train_tokenizer(job, options->corpus, options->vocab_size); });
+
+  CLI::App& encode = *group.add_subcommand("encode", "Print a file's ids");
+  encode.add_option("TOKENIZER", options->tokenizer, tokenizer_help)->required();
+  encode.add_option("FILE", options->file)->required();
+  add_json_flag(encode, options->corpus.json);
+  encode.callback([&job, options] {
+    encode_file(job, options->tokenizer, options->file, options->corpus.json);
+  });
 }
 
 void add_doctor(CLI::App& app, Job& job, int& status) {
@@ -106,6 +191,10 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_eval(app, job);
   add_generate(app, job);
   int status = 0;
+  add_export(app, job);
+  add_inspect(app, job, status);
+  add_prepare(app, job);
+  add_tokenizer(app, job);
   add_doctor(app, job, status);
   add_bench(app, job);
   try {

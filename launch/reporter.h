@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "core/util/json.h"
 #include "core/util/stopwatch.h"
 #include "launch/job.h"
-#include "launch/json.h"
 #include "parallel/trainer.h"
 
 namespace conclave {

@@ -5,8 +5,8 @@
 #include <fstream>
 
 #include "core/formats/checkpoint.h"
+#include "core/util/json.h"
 #include "launch/config/print.h"
-#include "launch/json.h"
 #include "launch/log.h"
 
 namespace conclave {

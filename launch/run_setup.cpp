@@ -1,18 +1,59 @@
 #include "launch/run_setup.h"
 
-#include "launch/config/resolve.h"
+#include "core/tokenizer/tokenizer_files.h"
+#include "launch/hub.h"
 
 namespace conclave {
 namespace {
 
+namespace fs = std::filesystem;
+
 // A run's record must still find its inputs when it is used from another folder.
 void make_absolute(std::string& path) {
-  if (!path.empty()) path = std::filesystem::absolute(path).string();
+  if (!path.empty() && !path.starts_with('~')) path = fs::absolute(path).string();
 }
 
 // Resolves one key alone, for keys that are needed before the others can be.
 Config resolve_only(const Settings& settings, const std::string& key) {
   return resolve(settings.contains(key) ? Settings{{key, settings.at(key)}} : Settings{});
+}
+
+// Only the leader looks for it, so that a Hub name is fetched once.
+SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
+  SharedTokenizer found;
+  job.patiently([&] {
+    if (job.is_leader()) found = find_tokenizer(name, "data.tokenizer");
+  });
+  const std::string json = broadcast_text(*job.world(), found ? found->json() : "");
+  const std::string end = broadcast_text(*job.world(), found ? concat(found->end_of_text()) : "");
+  return found ? found : parse_tokenizer(json, name, std::stoll(end));
+}
+
+// The one that the user names, or else the model's, or else that of prepared data, or else bytes.
+SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
+                                 const std::optional<StoredModel>& base, DataConfig& data) {
+  // A model that came without one, or was trained on token files, has bytes only by default.
+  const bool base_has_one = base && (!base->tokenizer->is_bytes() ||
+                                     base->tokenizer->size() == base->config.model.vocab_size);
+  if (!is_named && base_has_one) {
+    data.tokenizer = base->config.data.tokenizer;
+    return base->tokenizer;
+  }
+  job.together([&] {
+    if (!is_named) data.tokenizer = first_prepared_folder(data).value_or("bytes");
+  });
+  SharedTokenizer tokenizer = share_tokenizer(job, data.tokenizer);
+  if (base_has_one && tokenizer->fingerprint() != base->tokenizer->fingerprint()) {
+    throw AgreedError(concat("data.tokenizer is ", data.tokenizer, ", but the model in ",
+                             base->path.string(),
+                             " has another. Leave the key out to take the model's"));
+  }
+  if (lower_case(data.tokenizer) == "bytes") {
+    data.tokenizer = "bytes";
+  } else if (fs::exists(data.tokenizer)) {
+    make_absolute(data.tokenizer);
+  }
+  return tokenizer;
 }
 
 }  // namespace
@@ -22,40 +63,54 @@ RunSetup set_up_run(const Job& job, const Path& config_file,
   Settings settings;
   std::string output;
   std::string init_from;
+  std::unique_ptr<RunFolder> folder;
   job.together([&] {
     settings = read_settings(config_file);
     for (const std::string& assignment : overrides) apply_override(settings, assignment);
     settings.try_emplace("output", Setting{{"runs/" + config_file.stem().string()}});
     output = resolve_only(settings, "output").output;
     init_from = resolve_only(settings, "train.init_from").train.init_from;
+    if (job.is_leader() && fs::exists(output)) folder = std::make_unique<RunFolder>(output);
   });
 
   // Once the run has a checkpoint, that supplies the model's shape, and init_from may be gone.
+  const CheckpointSearch checkpoints = newest_whole_checkpoint(job, output, Needed::everything);
   std::optional<StoredModel> base;
+  if (checkpoints.found) base = stored_model(checkpoints.found, Origin::same_run);
   if (!init_from.empty()) {
-    const bool started =
-        !job.first_complaint(list_checkpoints(output).empty() ? "" : "yes").empty();
-    base = open_model(job, started ? output : init_from);
-    inherit_model(settings, base->config, base->path.string());
+    if (!base) base = open_model(job, init_from);
+    inherit_model(settings, base->config, base->path.string(), base->origin);
+  }
+
+  Config config;
+  job.together([&] {
+    config = resolve(settings);
+    if (config.data.train.empty())
+      reject("data.train is required: name a text file, a folder or a token file");
+  });
+  const SharedTokenizer tokenizer =
+      choose_tokenizer(job, settings.contains("data.tokenizer"), base, config.data);
+  const Datasets data(job, config.data, tokenizer);
+  if (!settings.contains("model.vocab_size")) {
+    config.model.vocab_size = data.implied_vocab_size().value_or(config.model.vocab_size);
   }
 
   std::optional<RunSetup> setup;
   job.together([&] {
-    Config config = resolve(settings);
-    const Datasets data(config.data);
-    if (!settings.contains("model.vocab_size")) {
-      config.model.vocab_size = data.implied_vocab_size().value_or(config.model.vocab_size);
-    }
-    if (base)
-      check_same_model(config, base->config, base->path.string(), Continuation::fresh_start);
-    setup = {config, data.training_sequences(config), data.validation_sequences(config)};
-    setup->initial_weights = base ? base->weights
-                                  : std::make_shared<RandomWeights>(
-                                        list_parameters(config.model, config.moe), config.seed);
-    std::ranges::for_each(setup->config.data.train, make_absolute);
-    std::ranges::for_each(setup->config.data.validation, make_absolute);
-    make_absolute(setup->config.train.init_from);
+    if (base) check_same_model(config, base->config, base->path.string(), base->origin);
+    setup = {config,
+             tokenizer,
+             data.training_sequences(config),
+             data.validation_sequences(config.model),
+             std::move(folder),
+             checkpoints};
   });
+  setup->initial_weights = base ? base->weights(config)
+                                : std::make_shared<RandomWeights>(
+                                      list_parameters(config.model, config.moe), config.seed);
+  std::ranges::for_each(setup->config.data.train, make_absolute);
+  std::ranges::for_each(setup->config.data.validation, make_absolute);
+  make_absolute(setup->config.train.init_from);
   return std::move(setup).value();
 }
 

@@ -1,15 +1,19 @@
 #pragma once
 
 #include "launch/datasets.h"
+#include "launch/run_folder.h"
 #include "launch/stored_model.h"
 
 namespace conclave {
 
-// A training run's inputs, read and checked. Nothing has been allocated or written yet.
+// A training run's inputs, read and checked. No model has been allocated, and no run folder made.
 struct RunSetup {
   Config config;
+  SharedTokenizer tokenizer;
   Sequences training;
   std::optional<Sequences> validation;
+  std::unique_ptr<RunFolder> folder;  // on the leader, if the folder was there already
+  CheckpointSearch checkpoints;
   std::shared_ptr<const TensorSource> initial_weights;  // unless there is a checkpoint to resume
 };
 

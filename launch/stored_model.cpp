@@ -1,7 +1,8 @@
 #include "launch/stored_model.h"
 
+#include "core/formats/hugging_face_import.h"
+#include "core/tokenizer/tokenizer_files.h"
 #include "launch/config/print.h"
-#include "launch/config/resolve.h"
 #include "launch/log.h"
 
 namespace conclave {
@@ -9,8 +10,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Opens a checkpoint and checks this rank's share of its files.
-std::shared_ptr<const Checkpoint> open_checked(const Job& job, const Path& folder, Needed needed) {
+StoredModel open_hugging_face(const Path& folder) {
+  const auto imported = std::make_shared<const HuggingFaceModel>(folder);
+  Config config{.model = imported->model(), .moe = imported->moe()};
+  config.train.micro_batch_size = 1;  // contexts are long
+  if (imported->is_fp32()) config.train.precision = Precision::fp32;
+  const bool has_tokenizer = holds_tokenizer(folder);
+  if (has_tokenizer) config.data.tokenizer = fs::absolute(folder);
+  return {.path = folder,
+          .origin = imported->is_dense() ? Origin::dense : Origin::imported,
+          .config = resolve(parse_settings(to_json(config), folder / "config.json")),
+          .step = imported->step(),
+          .tokenizer = has_tokenizer ? load_tokenizer(folder) : bytes_tokenizer(),
+          .weights = [imported](const Config& wanted) {
+            return imported->weights(std::make_shared<RandomWeights>(
+                list_parameters(wanted.model, wanted.moe), wanted.seed));
+          }};
+}
+
+}  // namespace
+
+std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const Path& folder,
+                                               Needed needed) {
   auto checkpoint = std::make_shared<const Checkpoint>(folder);
   const Config config = config_of(*checkpoint);
   std::map<std::string, std::vector<int64_t>> shapes;
@@ -23,13 +44,20 @@ std::shared_ptr<const Checkpoint> open_checked(const Job& job, const Path& folde
   // A rank's two files are neighbours in the list, and differ in size.
   const std::vector<CheckpointFile>& files = checkpoint->manifest().files;
   for (int64_t i = 0; i < std::ssize(files); ++i) {
-    if (i / 2 % job.world()->size() != job.world()->rank()) continue;
+    if (i / 2 % group.size() != group.rank()) continue;
     if (needed == Needed::everything || !files[i].is_optimizer_state) checkpoint->verify(files[i]);
   }
   return checkpoint;
 }
 
-}  // namespace
+StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Origin origin) {
+  return {checkpoint->folder(),
+          origin,
+          config_of(*checkpoint),
+          checkpoint->manifest().progress.step,
+          checkpoint->manifest().tokenizer,
+          [checkpoint](const Config& /*wanted*/) { return checkpoint; }};
+}
 
 Config config_of(const Checkpoint& checkpoint) {
   const std::string source = (checkpoint.folder() / "manifest.json").string();
@@ -42,17 +70,17 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
   if (job.is_leader()) {
     for (const Path& folder : list_checkpoints(run)) names += folder.filename().string() + "\n";
   }
-  std::istringstream list(gather_texts(*job.world(), names)[0]);
+  std::istringstream list(broadcast_text(*job.world(), names));
   CheckpointSearch search;
   for (std::string name; list >> name;) {
     const Path folder = run / "checkpoints" / name;
     std::string fault;
-    job.together([&] {
+    job.patiently([&] {
       if (!fs::exists(folder)) {
         reject("cannot see ", folder.string(), ": all hosts must share the run folder");
       }
       try {
-        search.found = open_checked(job, folder, needed);
+        search.found = open_checked(*job.world(), folder, needed);
       } catch (const NewerFormat&) {
         throw;
       } catch (const InputError& error) {
@@ -69,21 +97,26 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
 }
 
 StoredModel open_model(const Job& job, const Path& path) {
-  std::shared_ptr<const Checkpoint> checkpoint;
-  job.together([&] {
+  std::optional<StoredModel> model;
+  job.patiently([&] {
     if (!fs::is_directory(path)) {
       reject(path.string(), fs::exists(path) ? ": this is a file" : ": no such folder",
-             "; expected a run folder or a checkpoint");
+             "; expected a run folder, a checkpoint or a Hugging Face folder");
     }
-    if (fs::exists(path / "manifest.json")) checkpoint = open_checked(job, path, Needed::weights);
+    if (fs::exists(path / "manifest.json")) {
+      model = stored_model(open_checked(*job.world(), path, Needed::weights), Origin::checkpoint);
+    } else if (fs::exists(path / "config.json")) {
+      model = open_hugging_face(path);
+    }
   });
-  if (!checkpoint) checkpoint = newest_whole_checkpoint(job, path, Needed::weights).found;
+  if (model) return *model;
+  const auto checkpoint = newest_whole_checkpoint(job, path, Needed::weights).found;
   if (!checkpoint) {
-    throw AgreedError(concat(path.string(), ": found no model here: neither a checkpoint's ",
-                             "manifest.json nor a whole checkpoint under checkpoints/"));
+    throw AgreedError(concat(path.string(),
+                             ": found no model here: no manifest.json, no config.json ",
+                             "and no whole checkpoint under checkpoints/"));
   }
-  return {checkpoint->folder(), config_of(*checkpoint), checkpoint->manifest().progress.step,
-          checkpoint};
+  return stored_model(checkpoint, Origin::checkpoint);
 }
 
 StoredModel open_model(const Job& job, const ModelOptions& options) {

@@ -2,11 +2,16 @@
 
 #include "core/formats/checkpoint.h"
 #include "launch/commands/commands.h"
+#include "launch/config/resolve.h"
 #include "launch/job.h"
 
 namespace conclave {
 
 enum class Needed : std::uint8_t { weights, everything };
+
+// Opens a checkpoint, and checks the share of its files that falls to this rank of the group.
+std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const Path& folder,
+                                               Needed needed);
 
 struct CheckpointSearch {
   std::shared_ptr<const Checkpoint> found;  // null if none is whole
@@ -21,12 +26,17 @@ Config config_of(const Checkpoint& checkpoint);
 // What a MODEL argument names.
 struct StoredModel {
   Path path;
+  Origin origin;
   Config config;
   int64_t step = 0;
-  std::shared_ptr<const TensorSource> weights;
+  SharedTokenizer tokenizer;
+  // For `config`, or for a model that differs from it as `origin` allows.
+  std::function<std::shared_ptr<const TensorSource>(const Config&)> weights;
 };
 
-// Collective. `path` is a run folder or one checkpoint.
+StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Origin origin);
+
+// Collective. `path` is a run folder, one checkpoint or a Hugging Face folder.
 StoredModel open_model(const Job& job, const Path& path);
 
 // The same, set up to run here: the layout that trained the model no longer applies.

@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include <iomanip>
+#include "core/util/stopwatch.h"
 
 namespace conclave {
 namespace {
@@ -51,16 +51,19 @@ void put_in_place(const Path& run, const Manifest& manifest, int64_t keep) {
 }  // namespace
 
 CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
-                                   std::shared_ptr<Communicator> world)
+                                   std::shared_ptr<Communicator> world,
+                                   std::function<void(const SaveReport&)> on_saved)
     : run_(std::move(run)),
       keep_(keep),
       manifest_(std::move(description)),
-      world_(std::move(world)) {}
+      world_(std::move(world)),
+      on_saved_(std::move(on_saved)) {}
 
 void CheckpointWriter::save(const Progress& progress, const ShardedOptimizer& optimizer) {
   finish();
+  const Stopwatch pause;
   manifest_.progress = progress;
-  const auto suffix = concat("-", std::setfill('0'), std::setw(5), world_->rank(), ".safetensors");
+  const auto suffix = concat("-", zero_padded(world_->rank(), 5), ".safetensors");
   Contents weights{.file = {"weights" + suffix, false}};
   Contents moments{.file = {"optimizer" + suffix, true}};
   size_t used = 0;
@@ -77,14 +80,18 @@ void CheckpointWriter::save(const Progress& progress, const ShardedOptimizer& op
     add(moments, shard.state.first_moment, first_moment_prefix);
     add(moments, shard.state.second_moment, second_moment_prefix);
   }
-  writing_ =
-      std::async(std::launch::async, write_files, draft_of(checkpoint_folder(run_, progress.step)),
-                 std::vector{std::move(weights), std::move(moments)});
+  report_ = {checkpoint_folder(run_, progress.step), pause.seconds(), 0};
+  writing_ = std::async(std::launch::async, [this, files = std::vector{weights, moments}] {
+    const Stopwatch writing;
+    std::vector<CheckpointFile> written = write_files(draft_of(report_.checkpoint), files);
+    report_.writing_seconds += writing.seconds();
+    return written;
+  });
 }
 
 void CheckpointWriter::poll() {
   if (publishing_.valid() && publishing_.wait_for(0s) == std::future_status::ready) {
-    publishing_.get();
+    conclude();
   }
   if (writing_.valid() && written_everywhere()) publish();
 }
@@ -95,7 +102,12 @@ void CheckpointWriter::finish() {
     writing_.wait_for(100ms);
     poll();
   }
-  if (publishing_.valid()) publishing_.get();
+  if (publishing_.valid()) conclude();
+}
+
+void CheckpointWriter::conclude() {
+  publishing_.get();
+  on_saved_(report_);
 }
 
 bool CheckpointWriter::written_everywhere() {
@@ -114,7 +126,11 @@ void CheckpointWriter::publish() {
   for (const std::string& list : lists) {
     std::ranges::move(decode_files(list), std::back_inserter(manifest_.files));
   }
-  publishing_ = std::async(std::launch::async, put_in_place, run_, manifest_, keep_);
+  publishing_ = std::async(std::launch::async, [this] {
+    const Stopwatch writing;
+    put_in_place(run_, manifest_, keep_);
+    report_.writing_seconds += writing.seconds();
+  });
 }
 
 }  // namespace conclave

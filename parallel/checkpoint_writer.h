@@ -7,6 +7,12 @@
 
 namespace conclave {
 
+struct SaveReport {
+  Path checkpoint;
+  double pause_seconds;    // that training waited for the copy
+  double writing_seconds;  // that it would also have waited, without the threads
+};
+
 // Saves checkpoints while training goes on. Each rank copies its shards in memory, and a thread
 // writes them to a draft folder. Once all have, rank 0 adds the manifest, renames the folder into
 // place and removes the oldest checkpoints. Every public method is collective, and raises any
@@ -14,9 +20,10 @@ namespace conclave {
 class CheckpointWriter {
  public:
   // `description` gives the manifest's fields other than progress and files.
-  // `world` takes host tensors.
+  // `world` takes host tensors. `on_saved` is called on rank 0, from `poll` or `finish`.
   CheckpointWriter(Path run, int64_t keep, Manifest description,
-                   std::shared_ptr<Communicator> world);
+                   std::shared_ptr<Communicator> world,
+                   std::function<void(const SaveReport&)> on_saved);
 
   // Returns once the state has been copied. It first waits for the previous save.
   void save(const Progress& progress, const ShardedOptimizer& optimizer);
@@ -30,11 +37,14 @@ class CheckpointWriter {
  private:
   [[nodiscard]] bool written_everywhere();
   void publish();
+  void conclude();
 
   Path run_;
   int64_t keep_;
   Manifest manifest_;
   std::shared_ptr<Communicator> world_;
+  std::function<void(const SaveReport&)> on_saved_;
+  SaveReport report_{};
   std::vector<Tensor> snapshot_;  // host copies, reused from save to save
   std::shared_future<std::vector<CheckpointFile>> writing_;
   std::future<void> publishing_;

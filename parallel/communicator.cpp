@@ -33,6 +33,16 @@ class SingleRank final : public Communicator {
 
 std::shared_ptr<Communicator> single_rank() { return std::make_shared<SingleRank>(); }
 
+std::string broadcast_text(Communicator& group, const std::string& text) {
+  const bool sends = group.rank() == 0;
+  const Tensor length = at::zeros({}, at::kLong).fill_(sends ? std::ssize(text) : 0);
+  group.all_reduce(length)->wait();
+  const Tensor letters = at::zeros({length.item<int64_t>()}, at::kByte);
+  if (sends) std::ranges::copy(text, pointer<uint8_t>(letters));
+  group.all_reduce(letters)->wait();
+  return {pointer<uint8_t>(letters), pointer<uint8_t>(letters) + letters.numel()};
+}
+
 std::vector<std::string> gather_texts(Communicator& group, const std::string& text) {
   const Tensor lengths = at::zeros({group.size()}, at::kLong);
   pointer<int64_t>(lengths)[group.rank()] = std::ssize(text);

@@ -55,4 +55,7 @@ std::shared_ptr<Communicator> single_rank();
 // Every rank's text, in order of rank. For a communicator that takes host tensors.
 std::vector<std::string> gather_texts(Communicator& group, const std::string& text);
 
+// Rank 0's text, likewise.
+std::string broadcast_text(Communicator& group, const std::string& text);
+
 }  // namespace conclave

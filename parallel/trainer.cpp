@@ -50,6 +50,7 @@ void Trainer::start_from(const TensorSource& weights) { optimizer_.load_weights(
 void Trainer::resume_from(const Checkpoint& checkpoint) {
   optimizer_.load_weights(checkpoint);
   optimizer_.load_moments(checkpoint);
+  next_tokens_ = {};
   progress_ = checkpoint.manifest().progress;
 }
 
@@ -73,15 +74,21 @@ void Trainer::compute_gradients() {
   run_micro_batches();
 }
 
-void Trainer::upload_inputs() {
-  const Tensor tokens = at::empty(tokens_.sizes(), at::kInt);
+Tensor Trainer::read_tokens(int64_t first_sequence) const {
+  Tensor tokens = at::empty(tokens_.sizes(), at::kInt);
   int32_t* next = pointer<int32_t>(tokens);
   for (const MicroBatch& batch : share_) {
-    data_.read(progress_.sequences + batch.first, batch.size, next);
+    data_.read(first_sequence + batch.first, batch.size, next);
     next += batch.size * tokens.size(1);
   }
-  device_.upload(tokens, tokens_);
+  return tokens;
+}
+
+void Trainer::upload_inputs() {
+  device_.upload(next_tokens_.valid() ? next_tokens_.get() : read_tokens(progress_.sequences),
+                 tokens_);
   progress_ = {progress_.step + 1, progress_.sequences + config_.train.batch_size};
+  next_tokens_ = std::async(std::launch::async, &Trainer::read_tokens, this, progress_.sequences);
 
   const uint64_t key = random_bits(random_key(config_.seed, RandomUse::step), progress_.step);
   device_.upload(at::tensor({static_cast<int64_t>(key)}, at::kLong), step_key_);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+
 #include "core/formats/checkpoint.h"
 #include "parallel/sharded_model.h"
 #include "parallel/sharded_optimizer.h"
@@ -41,6 +43,7 @@ class Trainer {
   [[nodiscard]] const ShardedOptimizer& optimizer() const { return optimizer_; }
 
  private:
+  [[nodiscard]] Tensor read_tokens(int64_t first_sequence) const;
   void upload_inputs();
   void run_micro_batches() const;
 
@@ -61,6 +64,8 @@ class Trainer {
   Tensor grad_norm_;
   Tensor skipped_updates_;
   Totals totals_;
+
+  std::future<Tensor> next_tokens_;  // read during the step before; last, since it uses the rest
 };
 
 }  // namespace conclave

@@ -9,22 +9,31 @@ namespace conclave {
 // Where `index` goes in a seeded permutation of [0, size). It takes constant memory.
 int64_t permute(int64_t index, int64_t size, uint64_t key);
 
-// A corpus as an endless list of sequences, epoch after epoch. Sequence i of the corpus is tokens
-// [i·T, i·T + T]: T inputs and their T targets. A corpus shorter than that is one short sequence.
+struct WeightedCorpus {
+  Corpus corpus;
+  double weight = 1;  // above zero
+};
+
+// Corpora as one endless list of sequences. Sequence i of a corpus is tokens [i·T, i·T + T]:
+// T inputs and their T targets. The corpora take turns in proportion to their weights, each going
+// through epochs of its own. What is at a place in the list depends on nothing but that place.
 class Sequences {
  public:
-  // With a seed, each epoch has an order of its own. The corpus needs at least two tokens.
-  Sequences(Corpus corpus, int64_t context_length, int64_t vocab_size,
+  // With a seed, each epoch has an order of its own. Every corpus needs at least two tokens, and
+  // one that is shorter than a sequence shortens them all.
+  Sequences(std::vector<WeightedCorpus> sources, int64_t context_length, int64_t vocab_size,
             std::optional<uint64_t> shuffle_seed = {});
 
   [[nodiscard]] int64_t length() const { return length_; }
-  [[nodiscard]] int64_t per_epoch() const { return (corpus_.size() - 1) / length_; }
+  // Different sequences, in all corpora together.
+  [[nodiscard]] int64_t per_epoch() const;
 
   // Writes length() + 1 tokens for each of `count` sequences, from place `first` in the list.
   void read(int64_t first, int64_t count, int32_t* out) const;
 
  private:
-  Corpus corpus_;
+  std::vector<WeightedCorpus> sources_;
+  std::vector<uint64_t> shares_;  // of the places that the sources before it leave, in 2^-62
   int64_t length_;
   int64_t vocab_size_;
   std::optional<uint64_t> shuffle_seed_;

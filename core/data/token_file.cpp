@@ -4,110 +4,140 @@
 #include <array>
 #include <cstring>
 
-#include "core/data/tokenizer.h"
 #include "core/util/error.h"
 
 namespace conclave {
 namespace {
 
-struct LlmcFormat {
-  int32_t magic;
-  int32_t version;
-  int64_t token_bytes;
-};
+static_assert(sizeof(TokenHeader) == 1024);
+constexpr int32_t narrow_magic = 20240520;  // version 1, uint16
+constexpr int32_t wide_magic = 20240801;    // version 7, uint32
+constexpr uint32_t shard_format_version = 1;
 
-constexpr std::array<LlmcFormat, 2> llmc_formats{{{20240520, 1, 2}, {20240801, 7, 4}}};
-constexpr int64_t llmc_header_bytes = 1024;
-
-template <class Integer>
-Integer read_at(const char* data, int64_t index) {
-  Integer value;
-  std::memcpy(&value, data + index * sizeof value, sizeof value);
+template <class Value>
+Value read_at(std::string_view bytes, int64_t position) {
+  Value value;
+  std::memcpy(&value, bytes.data() + position, sizeof value);
   return value;
 }
 
-const LlmcFormat* llmc_format(std::string_view bytes) {
-  if (bytes.size() < sizeof(int32_t)) return nullptr;
-  const auto found =
-      std::ranges::find(llmc_formats, read_at<int32_t>(bytes.data(), 0), &LlmcFormat::magic);
-  return found == llmc_formats.end() ? nullptr : &*found;
+bool has_llmc_magic(std::string_view bytes) {
+  if (bytes.size() < sizeof(int32_t)) return false;
+  return read_at<int32_t>(bytes, 0) == narrow_magic || read_at<int32_t>(bytes, 0) == wide_magic;
 }
 
 }  // namespace
 
-TokenFile::Kind TokenFile::kind_of(const Path& path) {
-  const MappedFile file(path);
-  const std::string_view start = file.bytes().substr(0, 8192);
-  if (llmc_format(start)) return Kind::tokens;
-  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) return Kind::wide_text;
-  return start.find('\0') == std::string_view::npos ? Kind::text : Kind::other;
+TokenHeader TokenHeader::for_shard(int64_t token_bytes, int64_t count, uint64_t fingerprint) {
+  return {token_bytes == 2 ? narrow_magic : wide_magic, token_bytes == 2 ? 1 : 7,
+          static_cast<uint32_t>(count), shard_format_version, fingerprint};
 }
 
-TokenFile::TokenFile(Path path) : path_(std::move(path)) {
-  switch (kind_of(path_)) {
-    case Kind::tokens:
-      open_tokens();
-      break;
-    case Kind::text:
-      open_text();
-      break;
-    case Kind::wide_text:
-      reject(path_.string(), ": this text is UTF-16 or UTF-32; save it as UTF-8");
-    case Kind::other:
-      reject(path_.string(), ": this is neither UTF-8 text (it has zero bytes) nor an llm.c ",
-             "token file (it lacks the magic number)");
+bool TokenFile::is_one(const Path& path) {
+  return lower_case(path.extension()) == ".bin" || has_llmc_magic(MappedFile(path).bytes());
+}
+
+TokenFile::TokenFile(Path path) : path_(std::move(path)), file_(path_) {
+  const Path index = Path(path_).replace_extension(".idx");
+  if (has_llmc_magic(file_.bytes())) {
+    open_llmc();
+  } else if (std::filesystem::exists(index)) {
+    open_megatron(index);
+  } else {
+    open_nanogpt();
   }
 }
 
-void TokenFile::open_tokens() {
-  const auto file = std::make_shared<MappedFile>(path_);
-  const std::string_view bytes = file->bytes();
-  if (std::ssize(bytes) < llmc_header_bytes) {
-    reject(path_.string(), ": this token file is truncated: it has ", bytes.size(),
-           " bytes, and the header alone takes ", llmc_header_bytes);
-  }
-  const LlmcFormat& format = *llmc_format(bytes);
-  if (const auto version = read_at<int32_t>(bytes.data(), 1); version != format.version) {
-    reject(path_.string(), ": expected token file version ", format.version, ", found ", version);
-  }
-  token_bytes_ = format.token_bytes;
-  size_ = read_at<uint32_t>(bytes.data(), 2);
-  const int64_t expected = llmc_header_bytes + size_ * token_bytes_;
-  if (std::ssize(bytes) != expected) {
-    reject(path_.string(), ": this token file is ",
-           std::ssize(bytes) < expected ? "truncated" : "too long", ": its header counts ", size_,
-           " tokens, which take ", expected, " bytes, but it has ", bytes.size());
-  }
-  data_ = bytes.data() + llmc_header_bytes;
-  owner_ = file;
+void TokenFile::expect_bytes(int64_t expected, const std::string& reason) const {
+  const int64_t actual = std::ssize(file_.bytes());
+  if (actual == expected) return;
+  reject(path_.string(), ": this token file is ", actual < expected ? "truncated" : "too long",
+         ": ", reason, " ", expected, " bytes, but it has ", actual);
 }
 
-void TokenFile::open_text() {
-  const MappedFile file(path_);
-  std::string_view text = file.bytes();
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  const auto tokens = std::make_shared<std::vector<uint16_t>>();
-  tokens->reserve(text.size() + 1);
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (!text.substr(i).starts_with("\r\n")) tokens->push_back(static_cast<unsigned char>(text[i]));
+void TokenFile::open_llmc() {
+  header_bytes_ = sizeof(TokenHeader);
+  if (std::ssize(file_.bytes()) < header_bytes_)
+    expect_bytes(header_bytes_, "the header alone takes");
+  const auto header = read_at<TokenHeader>(file_.bytes(), 0);
+  const bool narrow = header.magic == narrow_magic;
+  if (header.version != (narrow ? 1 : 7)) {
+    reject(path_.string(), ": expected token file version ", narrow ? 1 : 7, ", found ",
+           header.version);
   }
-  if (!tokens->empty()) tokens->push_back(ByteTokenizer::end_of_text);
-  is_text_ = true;
-  size_ = std::ssize(*tokens);
-  data_ = reinterpret_cast<const char*>(tokens->data());
-  owner_ = tokens;
+  if (header.shard_version > shard_format_version) {
+    reject(path_.string(), ": this shard has format version ", header.shard_version,
+           "; use a newer Conclave");
+  }
+  type_ = narrow ? Type::u16 : Type::u32;
+  size_ = header.count;
+  fingerprint_ = header.shard_version > 0 ? header.fingerprint : 0;
+  expect_bytes(header_bytes_ + size_ * (narrow ? 2 : 4),
+               concat("its header counts ", size_, " tokens, which take"));
+}
+
+// Sequences lie end to end in the .bin, so the index only has to give the type and the size.
+void TokenFile::open_megatron(const Path& index_path) {
+  using namespace std::string_view_literals;
+  constexpr int64_t header = 34;
+  const MappedFile index_file(index_path);
+  const std::string_view index = index_file.bytes();
+  if (index.size() < header || !index.starts_with("MMIDIDX\0\0\1\0\0\0\0\0\0\0"sv)) {
+    reject(index_path.string(), ": this is not a Megatron index of version 1, or it is truncated");
+  }
+  constexpr std::array<int64_t, 9> widths{0, 1, 1, 2, 4, 8, 8, 4, 2};
+  const auto type = read_at<uint8_t>(index, 17);
+  if (type == 0 || type >= widths.size())
+    reject(index_path.string(), ": unknown token type ", +type);
+  const auto sequences = read_at<uint64_t>(index, 18);
+  const auto documents = read_at<uint64_t>(index, 26);
+  if (std::max(sequences, documents) > index.size() ||
+      header + 12 * sequences + 8 * documents > index.size()) {
+    reject(index_path.string(), ": this index is truncated");
+  }
+  type_ = static_cast<Type>(type);
+  int64_t bytes = 0;
+  if (const auto count = static_cast<int64_t>(sequences); count > 0) {
+    const auto length = read_at<uint32_t>(index, header + 4 * (count - 1));
+    const auto offset = read_at<uint64_t>(index, header + 12 * count - 8);
+    if (offset >> 60 != 0) reject(index_path.string(), ": this index is damaged");
+    bytes = static_cast<int64_t>(offset) + length * widths[type];
+  }
+  expect_bytes(bytes, concat(index_path.filename().string(), " describes"));
+  size_ = bytes / widths[type];
+}
+
+void TokenFile::open_nanogpt() {
+  const std::string_view bytes = file_.bytes();
+  size_ = std::ssize(bytes) / 2;
+  if (bytes.size() % 2 != 0) expect_bytes(2 * size_ + 2, "as 16-bit tokens it would have");
+  if (bytes.size() <= sizeof(TokenHeader)) return;
+  const auto header = read_at<TokenHeader>(bytes, 0);
+  if (uint64_t{header.count} * 2 + sizeof header == bytes.size()) {
+    reject(path_.string(), ": this has llm.c's header, but the unknown magic number ",
+           header.magic);
+  }
+}
+
+template <class Id>
+void TokenFile::read_as(int64_t start, std::span<int32_t> out, int64_t vocab_size) const {
+  for (int64_t i = 0; i < std::ssize(out); ++i) {
+    const auto id = read_at<Id>(file_.bytes(), header_bytes_ + (start + i) * int64_t{sizeof(Id)});
+    const auto value = static_cast<double>(id);
+    if (!(value >= 0 && value < static_cast<double>(vocab_size))) {
+      reject(path_.string(), ": the token at offset ", start + i, " has id ", +id,
+             ", but model.vocab_size is ", vocab_size);
+    }
+    out[i] = static_cast<int32_t>(value);
+  }
 }
 
 void TokenFile::read(int64_t start, std::span<int32_t> out, int64_t vocab_size) const {
-  for (int64_t i = 0; i < std::ssize(out); ++i) {
-    const int64_t id = token_bytes_ == 2 ? read_at<uint16_t>(data_, start + i)
-                                         : read_at<uint32_t>(data_, start + i);
-    if (id >= vocab_size) {
-      reject(path_.string(), ": the token at offset ", start + i, " has id ", id,
-             ", but model.vocab_size is ", vocab_size);
-    }
-    out[i] = static_cast<int32_t>(id);
-  }
+  static constexpr std::array readers{
+      &TokenFile::read_as<uint8_t>, &TokenFile::read_as<int8_t>,   &TokenFile::read_as<int16_t>,
+      &TokenFile::read_as<int32_t>, &TokenFile::read_as<int64_t>,  &TokenFile::read_as<double>,
+      &TokenFile::read_as<float>,   &TokenFile::read_as<uint16_t>, &TokenFile::read_as<uint32_t>};
+  (this->*readers[static_cast<size_t>(type_) - 1])(start, out, vocab_size);
 }
 
 }  // namespace conclave

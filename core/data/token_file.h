@@ -8,34 +8,56 @@
 
 namespace conclave {
 
-// The tokens of one file: an llm.c token file, mapped, or a text file as bytes.
+// llm.c's header of 256 int32, which our shards share. They also keep the tokenizer's fingerprint
+// in words that llm.c leaves zero.
+struct TokenHeader {
+  int32_t magic;
+  int32_t version;
+  uint32_t count;
+  uint32_t shard_version;  // 0 in llm.c's own files
+  uint64_t fingerprint;
+  char unused[1000];
+
+  static TokenHeader for_shard(int64_t token_bytes, int64_t count, uint64_t fingerprint);
+};
+
+// The tokens of one file, mapped: one of our shards, or llm.c's, nanoGPT's or Megatron's.
+// Every fault is an InputError that names the file.
 class TokenFile {
  public:
-  enum class Kind : std::uint8_t { text, tokens, wide_text, other };
+  // By llm.c's magic number, or else by the name: a .bin is Megatron's if it has an .idx beside it,
+  // and otherwise nanoGPT's.
+  static bool is_one(const Path& path);
 
-  // Judged by the contents. `wide_text` is UTF-16 or UTF-32.
-  static Kind kind_of(const Path& path);
-
-  // Refuses what is neither text nor tokens. Text loses its byte-order mark, has CRLF turned into
-  // LF, and ends with an end-of-text token unless it is empty.
   explicit TokenFile(Path path);
 
+  [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
-  [[nodiscard]] bool is_text() const { return is_text_; }
+  // Of the tokenizer that made it, or zero if the file does not say.
+  [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
 
-  // Refuses an id that is not below `vocab_size`, naming the file and the offset.
+  // Refuses an id that is not below `vocab_size`, naming the offset.
   void read(int64_t start, std::span<int32_t> out, int64_t vocab_size) const;
+  void release_pages() const { file_.release_pages(); }
 
  private:
-  void open_tokens();
-  void open_text();
+  // Numbered as in Megatron's index.
+  enum class Type : std::uint8_t { u8 = 1, i8, i16, i32, i64, f64, f32, u16, u32 };
+
+  void open_llmc();
+  void open_megatron(const Path& index_path);
+  void open_nanogpt();
+  void expect_bytes(int64_t expected, const std::string& reason) const;
+
+  template <class Id>
+  void read_as(int64_t start, std::span<int32_t> out, int64_t vocab_size) const;
 
   Path path_;
-  bool is_text_ = false;
-  std::shared_ptr<const void> owner_;
-  const char* data_ = nullptr;
-  int64_t token_bytes_ = 2;
+  MappedFile file_;
+  int64_t header_bytes_ = 0;
+  Type type_ = Type::u16;
   int64_t size_ = 0;
+  uint64_t fingerprint_ = 0;
 };
 
 }  // namespace conclave

@@ -3,17 +3,15 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <iomanip>
-#include <nlohmann/json.hpp>
+
+#include "core/tokenizer/tokenizer_files.h"
+#include "core/util/json.h"
 
 namespace conclave {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr const char* format_name = "conclave-checkpoint";
 constexpr const char* draft_extension = ".partial";
-constexpr int64_t largest_manifest = int64_t{256} << 20;
 
 uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
   return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
@@ -41,19 +39,27 @@ std::vector<CheckpointFile> files_from_json(const Json& list) {
     files.push_back({entry.at("name"),
                      entry.at("holds") == "optimizer",
                      {},
-                     entry.at("bytes"),
-                     entry.at("crc32")});
+                     whole_number(entry.at("bytes")),
+                     static_cast<uint32_t>(whole_number(entry.at("crc32")))});
     for (const Json& slice : entry.at("slices")) {
-      files.back().slices.push_back({slice.at("tensor"), slice.at("start"), slice.at("size")});
+      files.back().slices.push_back(
+          {slice.at("tensor"), whole_number(slice.at("start")), whole_number(slice.at("size"))});
     }
   }
   return files;
 }
 
-Manifest read_manifest(const Path& path) try {
-  const Json fields = Json::parse(read_file(path, largest_manifest));
+SharedTokenizer read_tokenizer(const Path& path, const Json& record) {
+  std::string text = read_file(path, largest_json_file);
+  if (record.at("crc32") != extend_crc(0, text)) {
+    reject(path.string(), ": this file is corrupt: its checksum is wrong");
+  }
+  return parse_tokenizer(std::move(text), path.string(), whole_number(record.at("end_of_text")));
+}
+
+Manifest parse_manifest(const Path& path, const Json& fields) {
   if (fields.at("format") != format_name) reject(path.string(), ": not a Conclave checkpoint");
-  if (const int64_t version = fields.at("version"); version > checkpoint_version) {
+  if (const int64_t version = whole_number(fields.at("version")); version > checkpoint_version) {
     throw NewerFormat(concat(path.string(), ": this checkpoint has format version ", version,
                              ", and this program reads up to ", checkpoint_version,
                              "; use a newer Conclave"));
@@ -63,13 +69,23 @@ Manifest read_manifest(const Path& path) try {
   if (fields.at("crc32") != extend_crc(0, covered.dump())) {
     reject(path.string(), ": the manifest is damaged: its checksum does not match");
   }
-  return {.progress = {fields.at("step"), fields.at("data").at("sequences")},
-          .config_json = fields.at("config").dump(),
-          .tokenizer = fields.at("tokenizer").at("type"),
-          .shapes = fields.at("parameters"),
-          .files = files_from_json(fields.at("files"))};
-} catch (const Json::exception& error) {
-  reject(path.string(), ": the manifest is damaged: ", error.what());
+  Manifest manifest{
+      .progress = {whole_number(fields.at("step")),
+                   whole_number(fields.at("data").at("sequences"))},
+      .config_json = fields.at("config").dump(),
+      .tokenizer = read_tokenizer(path.parent_path() / "tokenizer.json", fields.at("tokenizer")),
+      .files = files_from_json(fields.at("files"))};
+  for (const auto& [name, shape] : fields.at("parameters").items()) {
+    if (!StoredTensor{name, manifest.shapes[name] = whole_numbers(shape)}.has_possible_shape()) {
+      reject(path.string(), ": ", name, " has an impossible shape");
+    }
+  }
+  return manifest;
+}
+
+Manifest read_manifest(const Path& path) {
+  return with_json_file<Json>(path,
+                              [&](const Json& fields) { return parse_manifest(path, fields); });
 }
 
 }  // namespace
@@ -95,12 +111,15 @@ void write_checkpoint_file(const Path& folder, CheckpointFile& file,
 }
 
 void write_manifest(const Path& folder, const Manifest& manifest) {
+  write_file(folder / "tokenizer.json", manifest.tokenizer->json());
   Json fields = {{"format", format_name},
                  {"version", checkpoint_version},
                  {"step", manifest.progress.step},
                  {"data", {{"sequences", manifest.progress.sequences}}},
                  {"config", Json::parse(manifest.config_json)},
-                 {"tokenizer", {{"type", manifest.tokenizer}}},
+                 {"tokenizer",
+                  {{"end_of_text", manifest.tokenizer->end_of_text()},
+                   {"crc32", extend_crc(0, manifest.tokenizer->json())}}},
                  {"parameters", manifest.shapes},
                  {"files", files_to_json(manifest.files)}};
   const uint32_t crc = extend_crc(0, fields.dump());
@@ -183,7 +202,7 @@ void Checkpoint::read(const std::string& name, int64_t start, std::span<float> o
 }
 
 Path checkpoint_folder(const Path& run, int64_t step) {
-  return run / "checkpoints" / concat("step-", std::setfill('0'), std::setw(8), step);
+  return run / "checkpoints" / ("step-" + zero_padded(step, 8));
 }
 
 Path draft_of(const Path& checkpoint) { return checkpoint.string() + draft_extension; }

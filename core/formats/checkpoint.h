@@ -5,6 +5,7 @@
 
 #include "core/formats/safetensors.h"
 #include "core/model/catalogue.h"
+#include "core/tokenizer/tokenizer.h"
 #include "core/util/error.h"
 
 namespace conclave {
@@ -39,7 +40,7 @@ struct Progress {
 struct Manifest {
   Progress progress;
   std::string config_json;
-  std::string tokenizer;
+  SharedTokenizer tokenizer;
   std::map<std::string, std::vector<int64_t>> shapes;  // by parameter
   std::vector<CheckpointFile> files;
 };
@@ -48,6 +49,7 @@ struct Manifest {
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
                            const std::vector<const float*>& data);
 
+// Also writes the tokenizer.
 void write_manifest(const Path& folder, const Manifest& manifest);
 
 // For sending a rank's files to the rank that writes the manifest.

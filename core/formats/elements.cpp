@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstring>
+#include <vector>
 
 namespace conclave {
 namespace {
@@ -21,7 +22,19 @@ void decode_as(const char* bytes, std::span<float> out) {
   }
 }
 
+template <class Element>
+std::string encode_as(std::span<const float> values) {
+  const std::vector<Element> elements(values.begin(), values.end());
+  return {reinterpret_cast<const char*>(elements.data()), elements.size() * sizeof(Element)};
+}
+
 }  // namespace
+
+std::string encode_elements(std::span<const float> values, ElementType type) {
+  if (type == ElementType::fp32) return encode_as<float>(values);
+  return type == ElementType::fp16 ? encode_as<c10::Half>(values)
+                                   : encode_as<c10::BFloat16>(values);
+}
 
 void decode_elements(const char* bytes, ElementType type, std::span<float> out) {
   if (type == ElementType::fp32) decode_as<float>(bytes, out);

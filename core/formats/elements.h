@@ -12,5 +12,6 @@ enum class ElementType : std::uint8_t { fp32, fp16, bf16 };
 constexpr int64_t bytes_of(ElementType type) { return type == ElementType::fp32 ? 4 : 2; }
 
 void decode_elements(const char* bytes, ElementType type, std::span<float> out);
+std::string encode_elements(std::span<const float> values, ElementType type);
 
 }  // namespace conclave

@@ -2,10 +2,9 @@
 
 #include <array>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "core/util/error.h"
+#include "core/util/json.h"
 #include "core/util/portable.h"
 
 namespace conclave {
@@ -23,25 +22,28 @@ SafetensorsFile::Entry parse_entry(const Path& path, const std::string& name, co
   const auto type_name = fields.at("dtype").get<std::string>();
   const auto* type = std::ranges::find(type_names, type_name);
   if (type == type_names.end()) reject(where, " is ", type_name, "; expected F32, F16 or BF16");
-  const StoredTensor tensor{name, fields.at("shape").get<std::vector<int64_t>>(),
+  const StoredTensor tensor{name, whole_numbers(fields.at("shape")),
                             static_cast<ElementType>(type - type_names.begin())};
-  const auto [begin, end] = fields.at("data_offsets").get<std::array<int64_t, 2>>();
-  if (begin < 0 || end < begin || end > file_size - data_start) {
+  const int64_t begin = whole_number(fields.at("data_offsets").at(0));
+  const int64_t end = whole_number(fields.at("data_offsets").at(1));
+  if (end < begin || end > file_size - data_start) {
     reject(where, " lies outside the file's ", file_size, " bytes; the file may be truncated");
   }
-  int64_t bytes = bytes_of(tensor.type);
-  for (const int64_t extent : tensor.shape) {
-    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) {
-      reject(where, " has an impossible shape");
-    }
-  }
-  if (bytes != end - begin) {
-    reject(where, " takes ", end - begin, " bytes, but its shape needs ", bytes);
+  if (!tensor.has_possible_shape()) reject(where, " has an impossible shape");
+  if (tensor.bytes() != end - begin) {
+    reject(where, " takes ", end - begin, " bytes, but its shape needs ", tensor.bytes());
   }
   return {tensor, data_start + begin};
 }
 
 }  // namespace
+
+bool StoredTensor::has_possible_shape() const {
+  int64_t bound = 8;  // bytes for each element, with room to add an offset
+  return std::ranges::none_of(shape, [&](int64_t extent) {
+    return extent < 0 || __builtin_mul_overflow(bound, extent, &bound);
+  });
+}
 
 int64_t StoredTensor::size() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
@@ -73,15 +75,13 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
   }
   std::string text(length, ' ');
   file.read(length_bytes, text);
-  try {
-    for (const auto& [name, fields] : json::parse(text).get<json::object_t>()) {
+  with_json(text, path_.string(), [&](const json& header) {
+    for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
       if (name == "__metadata__") continue;
       entries_[name] =
           parse_entry(path_, name, fields, length_bytes + std::ssize(text), file.size());
     }
-  } catch (const json::exception& error) {
-    reject(path_.string(), ": the safetensors header is damaged: ", error.what());
-  }
+  });
 }
 
 void SafetensorsFile::read(const std::string& name, int64_t start, std::span<float> out) const {

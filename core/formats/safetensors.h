@@ -13,6 +13,8 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   ElementType type = ElementType::fp32;
 
+  // Whether `size` and `bytes` are safe to compute, for a shape that came from a file.
+  [[nodiscard]] bool has_possible_shape() const;
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] int64_t bytes() const { return size() * bytes_of(type); }
 };

@@ -68,8 +68,7 @@ ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe)
 void RandomWeights::read(const std::string& name, int64_t start, std::span<float> out) const {
   constexpr float deviation = 0.02F;
   const ParameterInfo& info = *std::ranges::find(catalogue_, name, &ParameterInfo::name);
-  uint64_t key = random_key(seed_, RandomUse::weights);
-  for (const char letter : name) key = random_bits(key, static_cast<unsigned char>(letter));
+  const uint64_t key = hash_text(random_key(seed_, RandomUse::weights), name);
   const int64_t count = std::ssize(out);
 #pragma omp parallel for default(none) shared(out, info, key, start, count, deviation)
   for (int64_t i = 0; i < count; ++i) {

@@ -4,7 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <random>
 #include <system_error>
 
 #include "core/util/error.h"
@@ -55,9 +57,12 @@ MappedFile::MappedFile(const Path& path) {
   mapping_ = {static_cast<char*>(address), [size = size_](char* start) { munmap(start, size); }};
 }
 
+void MappedFile::release_pages() const { madvise(mapping_.get(), size_, MADV_DONTNEED); }
+
 OutputFile::OutputFile(Path path, Mode mode)
     : path_(std::move(path)),
-      file_(std::fopen(path_.c_str(), mode == Mode::append ? "abe" : "wbe"), std::fclose) {
+      file_(std::fopen(path_.c_str(), std::array{"wbe", "abe", "r+be"}[static_cast<size_t>(mode)]),
+            std::fclose) {
   check(file_ != nullptr);
 }
 
@@ -65,6 +70,10 @@ void OutputFile::write(std::string_view bytes) {
   if (bytes.empty()) return;
   check(std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size());
   check(std::fflush(file_.get()) == 0);
+}
+
+void OutputFile::overwrite(int64_t position, std::string_view bytes) {
+  check(pwrite(fileno(file_.get()), bytes.data(), bytes.size(), position) == std::ssize(bytes));
 }
 
 void OutputFile::sync() { check(fsync(fileno(file_.get())) == 0); }
@@ -79,6 +88,33 @@ void write_file(const Path& path, std::string_view contents) {
   file.write(contents);
   file.sync();
   std::filesystem::rename(draft, path);
+}
+
+Draft::Draft(const Path& target, const std::string& option) {
+  namespace fs = std::filesystem;
+  try {
+    target_ = fs::weakly_canonical(fs::absolute(target));
+    if (!target_.has_filename()) target_ = target_.parent_path();
+    if (fs::exists(target_) && !fs::is_empty(target_)) {
+      reject(option, ": ", target.string(), " exists already; remove it, or choose another name");
+    }
+    fs::create_directories(target_.parent_path());
+  } catch (const fs::filesystem_error& error) {
+    reject(option, ": cannot write to ", target.string(), ": ", error.code().message());
+  }
+  path_ = concat(target_.string(), ".", std::hex, std::random_device()(), ".partial");
+}
+
+Draft::~Draft() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+void Draft::publish() const {
+  std::error_code ignored;
+  if (std::filesystem::is_empty(target_, ignored)) std::filesystem::remove(target_);
+  std::filesystem::rename(path_, target_);
+  sync_folder(target_.parent_path());
 }
 
 void sync_folder(const Path& folder) {

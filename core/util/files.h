@@ -36,6 +36,9 @@ class MappedFile {
   explicit MappedFile(const Path& path);
   [[nodiscard]] std::string_view bytes() const { return {mapping_.get(), size_}; }
 
+  // Takes the pages that have been read off this process's account. They stay readable.
+  void release_pages() const;
+
  private:
   std::shared_ptr<char> mapping_;
   size_t size_ = 0;
@@ -44,9 +47,10 @@ class MappedFile {
 // A file being written. Every failure, a full disk included, is an error that names it.
 class OutputFile {
  public:
-  enum class Mode : std::uint8_t { replace, append };
+  enum class Mode : std::uint8_t { replace, append, update };
   explicit OutputFile(Path path, Mode mode = Mode::replace);
   void write(std::string_view bytes);
+  void overwrite(int64_t position, std::string_view bytes);
   void sync();  // returns once the bytes are on the disk
 
  private:
@@ -61,5 +65,23 @@ void write_file(const Path& path, std::string_view contents);
 
 // Makes the creations and renamings within a folder durable.
 void sync_folder(const Path& folder);
+
+// A file or folder that appears under its name only once it is whole. It is built beside that
+// name, and removed if it is never published.
+class Draft {
+ public:
+  // Refuses a target that holds anything already. `option` names it in that message.
+  Draft(const Path& target, const std::string& option);
+  ~Draft();
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+
+  [[nodiscard]] const Path& path() const { return path_; }
+  void publish() const;
+
+ private:
+  Path target_;
+  Path path_;
+};
 
 }  // namespace conclave

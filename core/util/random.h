@@ -18,6 +18,13 @@ CONCLAVE_PORTABLE constexpr uint64_t random_bits(uint64_t key, uint64_t counter)
   return bits ^ (bits >> 31);
 }
 
+// Derives a key from a key and a text.
+template <class Text>
+constexpr uint64_t hash_text(uint64_t key, const Text& text) {
+  for (const unsigned char letter : text) key = random_bits(key, letter);
+  return random_bits(key, 256);
+}
+
 enum class RandomUse : std::uint8_t { weights, step, data_order, sampling };
 
 CONCLAVE_PORTABLE constexpr uint64_t random_key(uint64_t seed, RandomUse use) {

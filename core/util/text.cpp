@@ -36,6 +36,14 @@ std::string lower_case(std::string text) {
   return text;
 }
 
+std::string zero_padded(int64_t value, int digits) {
+  return concat(std::setfill('0'), std::setw(digits), value);
+}
+
+std::string_view without_bom(std::string_view text) {
+  return text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0);
+}
+
 int edit_distance(const std::string& from, const std::string& to) {
   std::vector<int> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);

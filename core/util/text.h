@@ -18,6 +18,8 @@ std::string with_commas(int64_t value);         // 158,604,800
 std::string as_duration(double seconds);        // 1h02m, 3m05s, 12s
 std::string plural(int64_t count, const std::string& noun);
 std::string lower_case(std::string text);
+std::string zero_padded(int64_t value, int digits);
+std::string_view without_bom(std::string_view text);
 
 // Insertions, deletions and replacements that turn one word into the other.
 int edit_distance(const std::string& from, const std::string& to);

@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "core/model/moe_layer.h"
+#include "core/util/json.h"
 #include "core/util/stopwatch.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
 #include "launch/job.h"
-#include "launch/json.h"
 #include "parallel/all_to_all_dispatcher.h"
 
 namespace conclave {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/data/shards.h"
 #include "core/model/sampler.h"
 
 namespace conclave {
@@ -47,10 +48,43 @@ struct GenerateOptions {
   ModelOptions model;
   std::string prompt;
   int64_t max_tokens = 200;
+  bool logits = false;
   SamplingOptions sampling{.temperature = 0.8};
 };
 
 void generate(Job& job, const GenerateOptions& options);
+
+struct ExportOptions {
+  std::string model;
+  std::string format;
+  std::string type = "fp32";
+  std::string output;
+  int64_t shard_bytes = 5'000'000'000;
+  bool json = false;
+};
+
+void export_model(Job& job, const ExportOptions& options);
+
+// Whether it found a whole model.
+bool inspect(Job& job, const std::string& path, bool json);
+
+// For commands that read documents and write a folder.
+struct CorpusOptions {
+  std::vector<std::string> inputs;
+  std::string output;
+  DocumentOptions documents;
+  bool json = false;
+};
+
+struct PrepareOptions {
+  CorpusOptions corpus;
+  std::string tokenizer;
+  ShardOptions shards{.validation_fraction = 0.01};
+};
+
+void prepare(Job& job, const PrepareOptions& options);
+void train_tokenizer(Job& job, const CorpusOptions& options, int64_t vocab_size);
+void encode_file(Job& job, const std::string& tokenizer, const std::string& file, bool json);
 
 struct DoctorOptions {
   std::string device = "auto";

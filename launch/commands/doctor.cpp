@@ -3,10 +3,10 @@
 #include <iomanip>
 
 #include "core/kernels/comparison.h"
+#include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
 #include "launch/job.h"
-#include "launch/json.h"
 #include "parallel/backends/nccl.h"
 #include "parallel/collective_check.h"
 

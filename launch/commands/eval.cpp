@@ -1,5 +1,5 @@
+#include "core/util/json.h"
 #include "launch/datasets.h"
-#include "launch/json.h"
 #include "launch/stored_model.h"
 #include "parallel/sharded_model.h"
 
@@ -8,22 +8,18 @@ namespace conclave {
 void eval(Job& job, const EvalOptions& options) {
   const StoredModel stored = open_model(job, options.model);
   const Config& config = stored.config;
+  DataConfig source = config.data;
+  if (!options.data.empty()) source = {.validation = options.data};
+  if (!source.validation.empty()) source.train.clear();
+  const Datasets datasets(job, source, stored.tokenizer,
+                          options.data.empty() ? "data.validation" : "--data");
   std::optional<Sequences> data;
-  job.together([&] {
-    if (!options.data.empty()) {
-      data = evaluation_sequences(open_corpus(options.data, "--data"), config.model, "--data");
-    } else if (!config.data.validation.empty()) {
-      data = evaluation_sequences(open_corpus(config.data.validation, "data.validation"),
-                                  config.model, "data.validation");
-    } else if (!config.data.train.empty()) {
-      data = Datasets(config.data).validation_sequences(config);
-    }
-  });
+  job.together([&] { data = datasets.validation_sequences(config.model); });
   if (!data) throw AgreedError(options.model.path + " has no validation set; name one with --data");
 
   const Hardware hardware = job.connect(config);
   const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
-  job.together([&] { model.parameters().load(*stored.weights); });
+  job.together([&] { model.parameters().load(*stored.weights(config)); });
   const Evaluation result = model.evaluate(*data);
 
   if (options.model.json) {

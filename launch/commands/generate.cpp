@@ -1,8 +1,9 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 
-#include "core/data/tokenizer.h"
-#include "launch/json.h"
+#include "core/tokenizer/encoder.h"
+#include "core/tokenizer/unicode.h"
+#include "core/util/json.h"
 #include "launch/log.h"
 #include "launch/stored_model.h"
 #include "parallel/sharded_model.h"
@@ -40,16 +41,18 @@ class Decoder {
 
 std::vector<int32_t> encode_prompt(const std::string& prompt, const StoredModel& stored) {
   const ModelConfig& model = stored.config.model;
-  std::vector<int32_t> tokens = ByteTokenizer::encode(prompt);
-  if (tokens.empty()) tokens.push_back(ByteTokenizer::end_of_text);
+  if (find_invalid_utf8(prompt) != std::string::npos) throw AgreedError("--prompt is not UTF-8");
+  std::vector<int32_t> tokens;
+  Encoder(stored.tokenizer).encode(prompt, tokens);
+  if (tokens.empty()) tokens.push_back(stored.tokenizer->end_of_text());
   if (std::ranges::max(tokens) >= model.vocab_size) {
     throw AgreedError(concat("--prompt needs token ", std::ranges::max(tokens),
                              ", but the model in ", stored.path.string(), " has a vocabulary of ",
                              model.vocab_size));
   }
-  if (model.vocab_size > ByteTokenizer::vocab_size) {
+  if (stored.tokenizer->is_bytes() && model.vocab_size > stored.tokenizer->size()) {
     log::warn(concat("the model has ", plural(model.vocab_size, "token"), ", of which only the ",
-                     ByteTokenizer::vocab_size, " of the bytes tokenizer are drawn"));
+                     stored.tokenizer->size(), " of the bytes tokenizer are drawn"));
   }
   if (std::ssize(tokens) > model.context_length) {
     log::warn(
@@ -73,12 +76,13 @@ void generate(Job& job, const GenerateOptions& options) {
   const std::vector<int32_t> prompt = encode_prompt(options.prompt, stored);
   const Hardware hardware = job.connect(config);
   const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
-  job.together([&] { model.parameters().load(*stored.weights); });
+  job.together([&] { model.parameters().load(*stored.weights(config)); });
 
   Decoder decoder(model.transformer(), config.model.context_length, hardware.device->location(),
                   prompt);
-  const int64_t choices = std::min(config.model.vocab_size, ByteTokenizer::vocab_size);
+  const int64_t choices = std::min(config.model.vocab_size, stored.tokenizer->size());
   std::vector<int32_t> tokens;
+  Json all_logits = Json::array();
   std::string text;
   Utf8Stream stream;
   const auto emit = [&](const std::string& piece) {
@@ -88,17 +92,20 @@ void generate(Job& job, const GenerateOptions& options) {
   if (!options.model.json) job.print(options.prompt);
   while (std::ssize(tokens) < options.max_tokens) {
     const Tensor logits = decoder.next_logits();
+    if (options.logits) all_logits.push_back(std::span(pointer<float>(logits), logits.numel()));
     const int32_t token =
         leaders_choice(job, sample_token(std::span(pointer<float>(logits), choices),
                                          options.sampling, std::ssize(tokens)));
-    if (token == ByteTokenizer::end_of_text) break;
+    if (token == stored.tokenizer->end_of_text()) break;
     tokens.push_back(token);
     decoder.append(token);
-    emit(stream.push(static_cast<char>(token)));
+    emit(stream.push(stored.tokenizer->vocabulary().tokens[token]));
   }
   emit(stream.finish());
   if (options.model.json) {
-    job.print(to_line({{"prompt", options.prompt}, {"text", text}, {"tokens", tokens}}));
+    Json result = {{"prompt", options.prompt}, {"text", text}, {"tokens", tokens}};
+    if (options.logits) result["logits"] = all_logits;
+    job.print(to_line(result));
   }
   job.print("\n");
 }

@@ -4,7 +4,6 @@
 #include "launch/config/resolve.h"
 #include "launch/log.h"
 #include "launch/reporter.h"
-#include "launch/run_folder.h"
 #include "launch/run_setup.h"
 #include "parallel/checkpoint_writer.h"
 
@@ -40,20 +39,26 @@ class Pause {
   Stopwatch since_start_;
 };
 
-Manifest describe(const Config& config) {
-  Manifest manifest{.config_json = to_json(config), .tokenizer = config.data.tokenizer};
+Manifest describe(const Config& config, const SharedTokenizer& tokenizer) {
+  Manifest manifest{.config_json = to_json(config), .tokenizer = tokenizer};
   for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
     manifest.shapes[info.name] = info.shape;
   }
   return manifest;
 }
 
-// `folder` is null except on the leader. Returns the last line of metrics.
-Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, Trainer& trainer,
-               RunFolder* folder) {
+void log_save(const SaveReport& report) {
+  log::info(concat("saved ", report.checkpoint.filename().string(), ": paused ",
+                   fixed(report.pause_seconds, 3), " s, then wrote for ",
+                   fixed(report.writing_seconds, 3), " s"));
+}
+
+// Returns the last line of metrics.
+Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, Trainer& trainer) {
   const Config& config = setup.config;
-  CheckpointWriter checkpoints(config.output, config.checkpoint.keep, describe(config),
-                               job.world());
+  RunFolder* folder = setup.folder.get();
+  CheckpointWriter checkpoints(config.output, config.checkpoint.keep,
+                               describe(config, setup.tokenizer), job.world(), log_save);
   Reporter reporter(config, trainer.progress().step);
   Json line = Json::object();
   bool pausing = pause.has_passed(trainer.progress().step);
@@ -120,34 +125,27 @@ void train(Job& job, const TrainOptions& options) {
   const Hardware hardware = job.connect(config);
   const bool bf16 = hardware.device->compute_type(config.train.precision) == at::kBFloat16;
   // With `auto` on unlike hosts, the leader's choice holds for all.
-  const bool agreed = gather_texts(*job.world(), bf16 ? "bf16" : "")[0] == "bf16";
+  const bool agreed = broadcast_text(*job.world(), bf16 ? "bf16" : "") == "bf16";
   config.train.precision = agreed ? Precision::bf16 : Precision::fp32;
 
-  std::unique_ptr<RunFolder> folder;
   job.together([&] {
-    if (job.is_leader()) folder = std::make_unique<RunFolder>(config.output);
-  });
-  const auto [checkpoint, damaged] =
-      newest_whole_checkpoint(job, config.output, Needed::everything);
-  job.together([&] {
-    if (!checkpoint) return;
-    check_same_model(config, config_of(*checkpoint), checkpoint->folder().string(),
-                     Continuation::resume);
+    if (job.is_leader() && !setup.folder) setup.folder = std::make_unique<RunFolder>(config.output);
   });
 
   Trainer trainer(config, hardware.mesh, *hardware.device, setup.training);
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
-  if (checkpoint) {
+  if (const auto& checkpoint = setup.checkpoints.found) {
     log::info("resuming from " + checkpoint->folder().string());
     trainer.resume_from(*checkpoint);
   } else {
     trainer.start_from(*setup.initial_weights);
   }
   job.together([&] {
-    if (folder) folder->begin(config, trainer.progress().step, damaged);
+    if (setup.folder)
+      setup.folder->begin(config, trainer.progress().step, setup.checkpoints.damaged);
   });
 
-  const Json line = run_steps(job, setup, pause, trainer, folder.get());
+  const Json line = run_steps(job, setup, pause, trainer);
   print_result(job, config, trainer.progress().step, line, *hardware.device, options.json);
 }
 

@@ -58,6 +58,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("moe.z_loss_weight", c.moe.z_loss_weight, weight);
 
   visit("data.train", c.data.train);
+  visit("data.weights", c.data.weights, positive);
   visit("data.validation", c.data.validation);
   visit("data.validation_fraction", c.data.validation_fraction, fraction);
   visit("data.tokenizer", c.data.tokenizer);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "core/util/json.h"
 #include "core/util/text.h"
 #include "launch/config/fields.h"
-#include "launch/json.h"
 
 namespace conclave {
 namespace {
@@ -15,7 +15,11 @@ Json value_of(const Value& field) {
 }
 
 Json value_of(const std::string& field) { return field.empty() ? Json() : Json(field); }
-Json value_of(double field, const Real& /*rule*/) { return field; }
+
+template <class Numbers>
+Json value_of(const Numbers& field, const Real& /*rule*/) {
+  return field;
+}
 
 Json value_of(int64_t field, const Whole& rule) {
   return rule.may_be_auto && field == 0 ? Json("auto") : Json(field);

@@ -71,6 +71,12 @@ class Reader {
     if (!in_range) expected(wanted);
   }
 
+  void read(std::vector<double>& field, const Real& rule) const {
+    for (const std::string& value : setting_.values) {
+      Reader(key_, {{value}, false, setting_.origin}).read(field.emplace_back(), rule);
+    }
+  }
+
   template <class Enum>
   void read(Enum& field, const Names& names) const {
     std::string wanted;
@@ -159,10 +165,10 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "optimizer.min_lr", "is ", config.optimizer.min_lr,
              ", more than optimizer.lr (", config.optimizer.lr, ")");
   }
-  if (config.data.tokenizer != "bytes") {
-    conflict(settings, "data.tokenizer", "is \"", config.data.tokenizer,
-             "\", but this version has ",
-             "only bytes. For another vocabulary, train on llm.c token files");
+  if (const size_t count = config.data.weights.size();
+      count > 0 && count != config.data.train.size()) {
+    conflict(settings, "data.weights", "needs one number for each of the ",
+             config.data.train.size(), " entries of data.train, but it has ", count);
   }
   if (config.parallel.reproducible) {
     conflict(settings, "parallel.reproducible", "is not available in this version. Layouts agree ",
@@ -187,26 +193,29 @@ Config resolve(const Settings& settings) {
       Reader(key, given->second).read(field, rule...);
     }
   });
-  config.data.tokenizer =
-      lower_case(config.data.tokenizer) == "bytes" ? "bytes" : config.data.tokenizer;
   derive_defaults(config, settings);
   check_consistency(config, settings);
   return config;
 }
 
-void inherit_model(Settings& settings, const Config& base, const std::string& source) {
+void inherit_model(Settings& settings, const Config& base, const std::string& source,
+                   Origin origin) {
   for (auto& [key, setting] : parse_settings(to_json(base), source)) {
-    if (describes_model(key)) settings.try_emplace(key, Setting{setting.values, false, source});
+    const bool counts_experts = key == "moe.num_experts" || key == "moe.top_k";
+    if (!describes_model(key) || (origin == Origin::dense && counts_experts)) continue;
+    settings.try_emplace(key, Setting{setting.values, false, source});
   }
 }
 
 void check_same_model(const Config& config, const Config& base, const std::string& source,
-                      Continuation continuation) {
+                      Origin origin) {
   std::set<std::string> adjustable;
-  if (continuation == Continuation::fresh_start) {
+  if (origin >= Origin::checkpoint) {
     adjustable = {"moe.top_k", "moe.normalize_top_k", "model.rope_theta"};
     if (base.model.positions == Positions::rope) adjustable.insert("model.context_length");
   }
+  if (origin >= Origin::imported) adjustable.insert("moe.use_noisy_top_k");
+  if (origin == Origin::dense) adjustable.insert("moe.num_experts");
   const Settings ours = parse_settings(to_json(config), source);
   const Settings theirs = parse_settings(to_json(base), source);
   const auto compare = [&](const char* key, const auto&...) {
@@ -214,8 +223,8 @@ void check_same_model(const Config& config, const Config& base, const std::strin
     if (ours.at(key).values == theirs.at(key).values) return;
     reject(key, " is ", ours.at(key).values[0], ", but the model in ", source, " has ",
            theirs.at(key).values[0], ". ",
-           continuation == Continuation::resume ? "Change it back, or choose another output folder"
-                                                : "Leave the key out to take the model's value");
+           origin == Origin::same_run ? "Change it back, or choose another output folder"
+                                      : "Leave the key out to take the model's value");
   };
   for_each_field(config, compare);  // in the list's order, so a cause is named before its effects
 }

@@ -89,8 +89,7 @@ class NcclCommunicator final : public Communicator {
       : bootstrap_(std::move(bootstrap)), timeout_seconds_(timeout_seconds), stream_(stream) {
     ncclUniqueId id{};
     if (rank() == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    const std::string own(id.internal, rank() == 0 ? sizeof id.internal : 0);
-    std::ranges::copy(gather_texts(*bootstrap_, own)[0], id.internal);
+    std::ranges::copy(broadcast_text(*bootstrap_, {id.internal, sizeof id.internal}), id.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // or a lost rank could block a call for ever
     settle(ncclCommInitRankConfig(&comm_, size(), id, rank(), &config), "connecting with NCCL");

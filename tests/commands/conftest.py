@@ -1,6 +1,7 @@
 """Runs the real program, alone or under mpirun, always with a time limit."""
 
 import json
+import os
 import random
 import re
 import struct
@@ -11,6 +12,10 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+
+# Before transformers is imported, by any test.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_MODULES_CACHE"] = str(Path(__file__).resolve().parents[2] / "build" / "hf_modules")
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data"
@@ -128,6 +133,11 @@ class Project:
 
     def refusal(self, name, *overrides, **options):
         return refusal(*self.arguments(name, *overrides), **options)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["CONCLAVE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

@@ -15,8 +15,10 @@ Sequences make_data(const Config& config, int64_t sequences) {
   for (size_t i = 0; i < tokens.size(); ++i)
     tokens[i] = random_bits(1, i % 50) % config.model.vocab_size;
   const Folder folder;
-  return {Corpus({folder.write("tokens", token_file(tokens))}, "data.train"),
-          config.model.context_length, config.model.vocab_size, 1};
+  return {{{Corpus({folder.write("tokens", token_file(tokens))})}},
+          config.model.context_length,
+          config.model.vocab_size,
+          1};
 }
 
 struct Training {

@@ -51,7 +51,8 @@ class BufferPool final : public c10::Allocator {
   void* take(int64_t size) {
     const std::scoped_lock lock(mutex_);
     const auto found = free_.lower_bound(size);
-    if (found != free_.end() && found->first <= size + size / 2) return free_.extract(found).mapped();
+    if (found != free_.end() && found->first <= size + size / 2)
+      return free_.extract(found).mapped();
     const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)) / 8);
     const int64_t rounded = round_up(size, step);
     void* data = obtain(rounded, size >= huge_page ? huge_page : 4096);

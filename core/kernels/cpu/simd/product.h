@@ -212,7 +212,8 @@ void multiply_strip(const float* left, const Packed& right, const Matrix& addend
 constexpr int group_rows = 48;  // of a transposed left operand: whole tiles and whole cache lines
 constexpr int strip_size = max_depth_words * tile_rows + 16;
 
-// Packs a group of rows as strips of [word][tile_rows], each small enough for the first-level cache.
+// Packs a group of rows as strips of [word][tile_rows], each small enough for the first-level
+// cache.
 template <Type Precision>
 CONCLAVE_PORTABLE void pack_group(const Matrix& left, int64_t row, const Extent& extent,
                                   float* strips) {

@@ -1,0 +1,28 @@
+#pragma once
+
+// GGUF version 3, which llama.cpp reads. export.h declares the writer.
+
+#include <map>
+
+#include "core/formats/safetensors.h"
+
+namespace conclave {
+
+constexpr int64_t gguf_alignment = 32;
+
+enum class GgufValue : std::uint8_t { u32 = 4, i32 = 5, f32 = 6, boolean = 7, text = 8, list = 9 };
+
+constexpr uint32_t gguf_type(ElementType type) {
+  return type == ElementType::bf16 ? 30 : type == ElementType::fp16 ? 1 : 0;
+}
+
+struct GgufHeader {
+  std::string architecture;
+  std::map<std::string, int64_t> numbers;  // the 32-bit whole ones, by key
+  std::vector<StoredTensor> tensors;
+};
+
+// For a file that is not quantised. Checks that every tensor lies within it.
+GgufHeader read_gguf_header(const Path& path);
+
+}  // namespace conclave

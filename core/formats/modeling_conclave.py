@@ -1,0 +1,159 @@
+"""A Mixture-of-Experts language model from Conclave, for transformers' trust_remote_code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+
+class ConclaveConfig(PretrainedConfig):
+    model_type = "conclave"
+
+    def __init__(self, rope_theta: float = 10000.0, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.rope_theta = rope_theta
+
+
+def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
+    """RoPE on [batch, heads, tokens, head size], pairing element i with i + half."""
+    half = x.shape[-1] // 2
+    angles = positions[:, None, :, None] * theta ** (-torch.arange(half, device=x.device) / half)
+    low, high, cosine, sine = x[..., :half], x[..., half:], angles.cos(), angles.sin()
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Any, layer: int) -> None:
+        super().__init__()
+        self.config, self.layer = config, layer
+        width, size = config.hidden_size, config.head_dim
+        self.q_proj = nn.Linear(width, config.num_attention_heads * size, config.qkv_bias)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * size, config.qkv_bias)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * size, config.qkv_bias)
+        self.o_proj = nn.Linear(config.num_attention_heads * size, width, bias=False)
+        self.q_norm = nn.RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Any:
+        q, k, v = (
+            projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = self.q_norm(q), self.k_norm(k)
+        if self.config.positions == "rope":
+            q, k = (rotate(part, positions, self.config.rope_theta) for part in (q, k))
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer)
+        mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Expert(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.activation = getattr(functional, config.hidden_act)
+        sizes = config.hidden_size, config.moe_intermediate_size
+        self.gate_proj = nn.Linear(*sizes, bias=False) if config.hidden_act == "silu" else None
+        self.up_proj = nn.Linear(*sizes, bias=False)
+        self.down_proj = nn.Linear(sizes[1], sizes[0], bias=False)
+
+    def forward(self, x: Tensor) -> Any:
+        if self.gate_proj is None:
+            return self.down_proj(self.activation(self.up_proj(x)))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Mixture(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.top_k, self.normalize = config.num_experts_per_tok, config.norm_topk_prob
+        self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
+        self.experts = nn.ModuleList(Expert(config) for _ in range(config.num_experts))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        scores = functional.linear(rows.float(), self.gate.weight.float())
+        chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : self.top_k]
+        gates = scores.softmax(-1).gather(1, chosen)
+        if self.normalize:
+            gates = gates / gates.sum(-1, keepdim=True)
+        total = torch.zeros_like(rows, dtype=torch.float32)
+        for number, expert in enumerate(self.experts):
+            row, choice = torch.where(chosen == number)
+            total.index_add_(0, row, expert(rows[row]) * gates[row, choice, None])
+        return total.to(x.dtype).view_as(x)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Any, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = Mixture(config)
+
+    def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Any:
+        x = x + self.self_attn(self.input_layernorm(x), positions, visible, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Backbone(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_positions = None
+        if config.positions == "learned":
+            self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, ids: Tensor, mask: Tensor | None, cache: Any) -> Any:
+        """`mask` is [batch, cached and new tokens], and zero at padding."""
+        known = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
+        real = ids.new_ones(len(ids), known).bool() if mask is None else mask.bool()
+        positions = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        keys = torch.arange(known, device=ids.device)
+        queries = keys[-ids.shape[1] :, None]
+        visible = (keys < queries) & real[:, None, None, :] | (keys == queries)
+        x = self.embed_tokens(ids)
+        if self.embed_positions is not None:
+            if positions.max() >= (limit := self.embed_positions.num_embeddings):
+                raise ValueError(f"this model has learned positions for only {limit} tokens")
+            x = x + self.embed_positions(positions)
+        for block in self.layers:
+            x = block(x, positions, visible, cache)
+        return self.norm(x)
+
+
+class ConclaveForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = ConclaveConfig
+    base_model_prefix = "model"
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.model = Backbone(config)
+        self.lm_head = None
+        if not config.tie_word_embeddings:
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool = False,
+        **_: Any,
+    ) -> CausalLMOutputWithPast:
+        if use_cache and past_key_values is None:
+            past_key_values = DynamicCache()
+        x = self.model(input_ids, attention_mask, past_key_values)
+        logits: Any = functional.linear(x, (self.lm_head or self.model.embed_tokens).weight)
+        loss: Any = None
+        if labels is not None:
+            loss = functional.cross_entropy(logits[:, :-1].float().transpose(1, 2), labels[:, 1:])
+        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past_key_values)

@@ -1,0 +1,161 @@
+#include "core/tokenizer/encoder.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/tokenizer/unicode.h"
+#include "core/util/error.h"
+#include "core/util/random.h"
+
+namespace conclave {
+namespace {
+
+constexpr size_t cache_size = size_t{1} << 17;
+
+bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+bool is_ascii(char c) { return static_cast<unsigned char>(c) < 0x80; }
+bool continues_character(char c) { return (c & 0xc0) == 0x80; }
+
+}  // namespace
+
+Encoder::Encoder(SharedTokenizer tokenizer)
+    : tokenizer_(std::move(tokenizer)), cache_(tokenizer_->is_bytes() ? 0 : cache_size) {}
+
+void Encoder::encode(std::string_view text, std::vector<int32_t>& ids) {
+  if (tokenizer_->is_bytes()) {
+    for (const unsigned char byte : text) ids.push_back(byte);
+    return;
+  }
+  around_added(text, false, ids, [&](std::string_view gap) {
+    const bool normalizes = tokenizer_->vocabulary().nfc && !std::ranges::all_of(gap, is_ascii);
+    const std::string normal = normalizes ? to_nfc(gap) : "";
+    around_added(normalizes ? normal : gap, true, ids,
+                 [&](std::string_view words) { encode_words(words, ids); });
+  });
+}
+
+// Split patterns start afresh at the edges of white space. Which edges depends on the pattern, so
+// each is tried: the text around it must give the same ids whole as in two parts.
+size_t Encoder::find_cut(std::string_view text) {
+  constexpr size_t reach = 512;
+  if (tokenizer_->is_bytes()) return text.size();
+  if (text.size() < 2 * reach) return 0;
+  int tries = 1000;
+  for (size_t cut = text.size() - reach - 1; cut > reach && tries > 0; --cut) {
+    if (is_space(text[cut]) ? is_space(text[cut - 1]) : text[cut - 1] != '\n') continue;
+    size_t begin = cut - reach;
+    size_t end = cut + reach;
+    while (begin < cut && continues_character(text[begin])) ++begin;
+    while (end > cut && continues_character(text[end])) --end;
+    const std::string_view window = text.substr(begin, end - begin);
+    // The reader of the part before the cut reports this.
+    if (find_invalid_utf8(window) != std::string_view::npos) return end;
+    std::vector<int32_t> whole;
+    std::vector<int32_t> parts;
+    encode(window, whole);
+    encode(window.substr(0, cut - begin), parts);
+    encode(window.substr(cut - begin), parts);
+    if (whole == parts) return cut;
+    --tries;
+  }
+  return 0;
+}
+
+void Encoder::around_added(std::string_view text, bool after_normalizing, std::vector<int32_t>& ids,
+                           const std::function<void(std::string_view)>& encode_gap) const {
+  const Tokenizer& tokenizer = *tokenizer_;
+  size_t done = 0;
+  for (size_t at = 0; at < text.size(); at = std::max(at + 1, done)) {
+    for (const AddedToken& added :
+         tokenizer.added_by_first_byte_[static_cast<unsigned char>(text[at])]) {
+      const std::string& content = tokenizer.vocabulary().tokens[added.id];
+      if (added.after_normalizing != after_normalizing || !text.substr(at).starts_with(content))
+        continue;
+      encode_gap(text.substr(done, at - done));
+      ids.push_back(added.id);
+      done = at + content.size();
+      break;
+    }
+  }
+  encode_gap(text.substr(done));
+}
+
+void Encoder::encode_words(std::string_view text, std::vector<int32_t>& ids) {
+  if (text.empty()) return;
+  words_.assign(1, text);
+  for (const Splitter& splitter : tokenizer_->splitters_) {
+    finer_words_.clear();
+    for (const std::string_view word : words_) splitter.split(word, finer_words_);
+    words_.swap(finer_words_);
+  }
+  for (const std::string_view word : words_) encode_word(word, ids);
+}
+
+void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
+  std::array<uint64_t, 2> key{};
+  if (word.size() >= sizeof key) return merge_bytes(word, ids);
+  for (size_t i = 0; i < word.size(); ++i) {
+    key[i / 8] |= uint64_t{static_cast<unsigned char>(word[i])} << (i % 8 * 8);
+  }
+  key[1] |= uint64_t{word.size()} << 56;
+  CachedWord& cached = cache_[random_bits(key[0], key[1]) % cache_size];
+  if (cached.key[0] == key[0] && cached.key[1] == key[1]) {
+    for (size_t i = 0; i < cached.ids.size() && cached.ids[i] >= 0; ++i)
+      ids.push_back(cached.ids[i]);
+    return;
+  }
+  const auto before = std::ssize(ids);
+  merge_bytes(word, ids);
+  if (std::ssize(ids) - before > std::ssize(cached.ids)) return;
+  cached = {key, {-1, -1, -1, -1}};
+  std::copy(ids.begin() + before, ids.end(), cached.ids.begin());
+}
+
+// Always the pair of lowest rank, leftmost first. The heap makes a word of n bytes cost n log n.
+void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
+  const Tokenizer& tokenizer = *tokenizer_;
+  if (tokenizer.vocabulary().prefers_whole_words) {
+    if (const auto found = tokenizer.ids_.find(std::string(word)); found != tokenizer.ids_.end()) {
+      return ids.push_back(found->second);
+    }
+  }
+  const auto size = static_cast<int32_t>(word.size());
+  symbols_.clear();
+  for (int32_t i = 0; i < size; ++i) {
+    const int byte = static_cast<unsigned char>(word[i]);
+    if (tokenizer.byte_ids_[byte] < 0) reject(tokenizer.source(), " has no token for byte ", byte);
+    symbols_.push_back({tokenizer.byte_ids_[byte], i - 1, i + 1});
+  }
+  const auto merge_at = [&](int32_t at) -> const Tokenizer::Merge* {
+    if (at < 0 || symbols_[at].id < 0 || symbols_[at].next == size) return nullptr;
+    const auto found =
+        tokenizer.merges_.find(pair_key(symbols_[at].id, symbols_[symbols_[at].next].id));
+    return found == tokenizer.merges_.end() ? nullptr : &found->second;
+  };
+  const auto propose = [&](int32_t at) {
+    if (const Tokenizer::Merge* merge = merge_at(at)) {
+      candidates_.push_back(uint64_t{merge->rank} << 32 | static_cast<uint32_t>(at));
+      std::ranges::push_heap(candidates_, std::greater<>());
+    }
+  };
+  for (int32_t at = 0; at < size; ++at) propose(at);
+  while (!candidates_.empty()) {
+    std::ranges::pop_heap(candidates_, std::greater<>());
+    const uint64_t candidate = candidates_.back();
+    candidates_.pop_back();
+    const auto at = static_cast<int32_t>(candidate & 0xffffffff);
+    const Tokenizer::Merge* merge = merge_at(at);
+    if (!merge || merge->rank != candidate >> 32) continue;  // a neighbour has changed since
+    Symbol& left = symbols_[at];
+    Symbol& right = symbols_[left.next];
+    left.id = merge->result;
+    left.next = right.next;
+    right.id = -1;
+    if (left.next < size) symbols_[left.next].previous = at;
+    propose(left.previous);
+    propose(at);
+  }
+  for (int32_t at = 0; at < size; at = symbols_[at].next) ids.push_back(symbols_[at].id);
+}
+
+}  // namespace conclave

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+
+#include "core/tokenizer/tokenizer.h"
+
+namespace conclave {
+
+// Turns text into ids, as Hugging Face's tokenizers library does. One for each thread.
+class Encoder {
+ public:
+  explicit Encoder(SharedTokenizer tokenizer);
+
+  // Appends to `ids`. Unless the tokenizer is bytes, `text` must be valid UTF-8.
+  void encode(std::string_view text, std::vector<int32_t>& ids);
+
+  // A place near the end of `text` where it can be cut without changing its ids, whatever follows
+  // it; or zero. `text` may end within a character.
+  [[nodiscard]] size_t find_cut(std::string_view text);
+
+ private:
+  // A short word and its ids. Most words of real text are found here.
+  struct CachedWord {
+    std::array<uint64_t, 2> key;  // up to 15 bytes, and their number
+    std::array<int32_t, 4> ids;   // padded with -1
+  };
+
+  struct Symbol {
+    int32_t id;  // -1 once it has been merged into the one before it
+    int32_t previous;
+    int32_t next;
+  };
+
+  void around_added(std::string_view text, bool after_normalizing, std::vector<int32_t>& ids,
+                    const std::function<void(std::string_view)>& encode_gap) const;
+  void encode_words(std::string_view text, std::vector<int32_t>& ids);
+  void encode_word(std::string_view word, std::vector<int32_t>& ids);
+  void merge_bytes(std::string_view word, std::vector<int32_t>& ids);
+
+  SharedTokenizer tokenizer_;
+  std::vector<CachedWord> cache_;
+  std::vector<std::string_view> words_;
+  std::vector<std::string_view> finer_words_;
+  std::vector<Symbol> symbols_;
+  std::vector<uint64_t> candidates_;  // a heap of (rank, position)
+};
+
+}  // namespace conclave

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace conclave {
+
+// The offset of the first byte that is not valid UTF-8, or npos.
+size_t find_invalid_utf8(std::string_view text);
+
+std::string to_nfc(std::string_view text);
+
+// Byte-level vocabularies write each byte as one printable character: a space is "Ġ".
+std::string to_printable(std::string_view bytes);
+std::optional<std::string> from_printable(std::string_view text);
+
+// Turns a stream of bytes into valid UTF-8: it holds back a character until it is whole, and
+// replaces bytes that cannot be part of one.
+class Utf8Stream {
+ public:
+  std::string push(std::string_view bytes);
+  std::string finish();
+
+ private:
+  std::string pending_;
+};
+
+}  // namespace conclave

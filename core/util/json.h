@@ -1,0 +1,67 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "core/util/error.h"
+#include "core/util/files.h"
+
+namespace conclave {
+
+// Keeps keys in order, for what we write.
+using Json = nlohmann::ordered_json;
+
+// One line, with numbers at full precision. A number that is not finite becomes null.
+inline std::string to_line(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// Returns use(the parsed text). Bad syntax, a missing key or a wrong type is an InputError that
+// names `source`. Nesting is limited, because copying and printing a value recurse.
+template <class Parsed = nlohmann::json, class Use>
+auto with_json(std::string_view text, const std::string& source, Use use) try {
+  constexpr int deepest = 64;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (in_string) {
+      i += text[i] == '\\' ? 1 : 0;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --depth;
+    } else if ((text[i] == '[' || text[i] == '{') && ++depth > deepest) {
+      reject(source, ": this JSON is nested more than ", deepest, " levels deep");
+    }
+  }
+  const Parsed parsed = Parsed::parse(text);
+  return use(parsed);
+} catch (const nlohmann::json::exception& error) {
+  const std::string_view message = error.what();
+  reject(source, ": this JSON is damaged, or not what was expected:",
+         message.substr(message.find(']') + 1, 200));
+}
+
+constexpr int64_t largest_json_file = int64_t{256} << 20;
+
+template <class Parsed = nlohmann::json, class Use>
+auto with_json_file(const Path& path, Use use) {
+  return with_json<Parsed>(read_file(path, largest_json_file), path.string(), use);
+}
+
+// The library would silently round or wrap a number that does not fit.
+template <class Parsed>
+int64_t whole_number(const Parsed& value) {
+  if (!value.is_number_unsigned() || value.template get<uint64_t>() > uint64_t{1} << 62) {
+    throw nlohmann::json::type_error::create(
+        302, "expected a whole number, but found " + value.dump().substr(0, 40), nullptr);
+  }
+  return value.template get<int64_t>();
+}
+
+template <class Parsed>
+std::vector<int64_t> whole_numbers(const Parsed& list) {
+  std::vector<int64_t> numbers;
+  for (const Parsed& value : list) numbers.push_back(whole_number(value));
+  return numbers;
+}
+
+}  // namespace conclave

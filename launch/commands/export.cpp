@@ -1,0 +1,40 @@
+#include "core/formats/export.h"
+
+#include "core/util/json.h"
+#include "launch/log.h"
+#include "launch/stored_model.h"
+
+namespace conclave {
+
+void export_model(Job& job, const ExportOptions& options) {
+  const StoredModel stored = open_model(job, options.model);
+  const Config& config = stored.config;
+  if (stored.tokenizer->is_bytes() && config.model.vocab_size != stored.tokenizer->size()) {
+    log::warn(concat("the model has ", plural(config.model.vocab_size, "token"),
+                     ", but names no tokenizer other than bytes"));
+  }
+  job.patiently([&] {
+    if (!job.is_leader()) return;
+    const auto weights = stored.weights(config);
+    const ExportedModel exported{
+        config.model, config.moe,
+        *weights,     *stored.tokenizer,
+        stored.step,  options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
+    const Draft draft(options.output, "--output");
+    options.format == "gguf" ? write_gguf(exported, draft.path())
+                             : write_hugging_face(exported, draft.path(), options.shard_bytes);
+    draft.publish();
+  });
+  const bool own_code =
+      options.format == "hf" && !departure_from_qwen3(config.model, config.moe).empty();
+  const Json result = {{"output", options.output},
+                       {"format", options.format},
+                       {"dtype", options.type},
+                       {"step", stored.step},
+                       {"trust_remote_code", own_code}};
+  job.print(options.json ? to_line(result) + "\n"
+                         : concat("wrote ", options.output,
+                                  own_code ? "; load it with trust_remote_code=True" : "", "\n"));
+}
+
+}  // namespace conclave

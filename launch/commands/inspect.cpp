@@ -1,0 +1,129 @@
+#include <iomanip>
+
+#include "core/formats/gguf.h"
+#include "core/util/json.h"
+#include "launch/config/print.h"
+#include "launch/stored_model.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+
+Json describe(const StoredModel& stored) {
+  const Config& config = stored.config;
+  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const Json settings = Json::parse(to_json(config));
+  // A dense model is run with a router of one row, which its files do not have.
+  const int64_t added =
+      stored.origin == Origin::dense ? config.model.num_layers * config.model.emb_dim : 0;
+  return {{"step", stored.step},
+          {"parameters", counts.total - added},
+          {"active_parameters", counts.active - added},
+          {"model", settings["model"]},
+          {"moe", settings["moe"]},
+          {"tokenizer", config.data.tokenizer},
+          {"integrity", "ok"}};
+}
+
+Json describe_checkpoint(const Path& folder) {
+  try {
+    return describe(
+        stored_model(open_checked(*single_rank(), folder, Needed::everything), Origin::same_run));
+  } catch (const NewerFormat&) {
+    throw;
+  } catch (const InputError& error) {
+    return {{"integrity", "damaged"}, {"fault", error.what()}};
+  }
+}
+
+// The newest whole checkpoint speaks for the run.
+Json describe_run(const Path& run) {
+  Json result = {{"integrity", "no whole checkpoint"}};
+  Json checkpoints = Json::object();
+  for (const Path& folder : list_checkpoints(run)) {
+    const Json found = describe_checkpoint(folder);
+    checkpoints[folder.filename().string()] = found.value("fault", "ok");
+    if (result["integrity"] != "ok" && found["integrity"] == "ok") result = found;
+  }
+  result["checkpoints"] = checkpoints;
+  return result;
+}
+
+Json describe_gguf(const Path& path) {
+  GgufHeader header = read_gguf_header(path);
+  const auto number = [&](const char* key) {
+    return header.numbers[header.architecture + "." + key];
+  };
+  int64_t total = 0;
+  int64_t idle = 0;
+  for (const StoredTensor& tensor : header.tensors) {
+    total += tensor.size();
+    if (tensor.shape.size() != 3 || tensor.size() == 0) continue;
+    idle += tensor.size() / tensor.shape[0] *
+            std::max<int64_t>(0, tensor.shape[0] - number("expert_used_count"));
+  }
+  return {{"step", header.numbers["conclave.step"]},
+          {"parameters", total},
+          {"active_parameters", total - idle},
+          {"model",
+           {{"vocab_size", number("vocab_size")},
+            {"context_length", number("context_length")},
+            {"emb_dim", number("embedding_length")},
+            {"num_layers", number("block_count")},
+            {"num_heads", number("attention.head_count")},
+            {"num_kv_heads", number("attention.head_count_kv")},
+            {"head_dim", number("attention.key_length")}}},
+          {"moe",
+           {{"num_experts", number("expert_count")},
+            {"top_k", number("expert_used_count")},
+            {"expert_dim", number("expert_feed_forward_length")}}},
+          {"integrity", "ok"}};
+}
+
+std::string as_text(const Json& fields, const std::string& indent) {
+  std::string text;
+  for (const auto& [key, value] : fields.items()) {
+    if (value.is_object()) {
+      text += concat(indent, key, "\n", as_text(value, indent + "  "));
+      continue;
+    }
+    text += concat(std::left, std::setw(20), indent + key + " ",
+                   value.is_string()           ? value.get<std::string>()
+                   : value.is_number_integer() ? with_commas(value)
+                                               : to_line(value),
+                   "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+bool inspect(Job& job, const std::string& path, bool json) {
+  const Path given = path;
+  Json result = {{"path", path}, {"kind", "hugging_face"}};
+  if (fs::exists(given / "config.json")) {
+    result.update(describe(open_model(job, given)));
+  } else {
+    job.patiently([&] {
+      if (fs::is_regular_file(given)) {
+        result["kind"] = "gguf";
+        result.update(describe_gguf(given));
+      } else if (fs::exists(given / "run.json") || fs::exists(given / "checkpoints")) {
+        result["kind"] = "run";
+        result.update(describe_run(given));
+      } else if (fs::exists(given / "manifest.json") ||
+                 fs::exists(given / "weights-00000.safetensors")) {
+        result["kind"] = "checkpoint";
+        result.update(describe_checkpoint(given));
+      } else {
+        reject(path, fs::exists(given) ? ": this is not a run, a checkpoint or an export"
+                                       : ": no such file or folder");
+      }
+    });
+  }
+  job.print(json ? to_line(result) + "\n" : as_text(result, ""));
+  return result["integrity"] == "ok";
+}
+
+}  // namespace conclave
