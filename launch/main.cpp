@@ -86,7 +86,8 @@ void add_generate(CLI::App& app, Job& job) {
       ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
   command.add_option("--seed", sampling.seed, "The same seed gives the same text")
       ->check(at_least(0));
-  command.add_flag("--logits", options->logits, "Add each step's logits to the JSON")->needs("--json");
+  command.add_flag("--logits", options->logits, "Add each step's logits to the JSON")
+      ->needs("--json");
   command.callback([&job, options] { generate(job, *options); });
 }
 

@@ -36,3 +36,7 @@ set_tests_properties(gpu_kernels gpu_2_ranks PROPERTIES SKIP_REGULAR_EXPRESSION 
 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)
+
+# Only so that it is compiled and linted; scripts/fuzz makes the program.
+add_library(fuzz_readers OBJECT fuzz/readers.cpp)
+target_link_libraries(fuzz_readers PRIVATE core)

@@ -179,7 +179,8 @@ SharedTokenizer assemble(std::string text, const std::string& source, const json
   std::vector<std::string> names{"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
   if (wanted.is_string()) names = {wanted};
   if (wanted.is_number_unsigned()) {
-    vocabulary.end_of_text = static_cast<int32_t>(std::min<uint64_t>(wanted.get<uint64_t>(), INT32_MAX));
+    vocabulary.end_of_text =
+        static_cast<int32_t>(std::min<uint64_t>(wanted.get<uint64_t>(), INT32_MAX));
   } else {
     const auto found = std::ranges::find_first_of(vocabulary.tokens, names);
     if (found == vocabulary.tokens.end()) {

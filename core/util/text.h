@@ -6,12 +6,12 @@
 
 namespace conclave {
 
-template <class... Parts>
-std::string concat(const Parts&... parts) {
+// An object, so that argument-dependent lookup cannot prefer nlohmann's function of this name.
+inline constexpr auto concat = [](const auto&... parts) -> std::string {
   std::ostringstream text;
   (text << ... << parts);
   return text.str();
-}
+};
 
 std::string fixed(double value, int decimals);  // 3.14
 std::string with_commas(int64_t value);         // 158,604,800

@@ -87,7 +87,8 @@ def peer_precisions() -> list[str]:
     return ["fp32"] if seconds(torch.bfloat16) > 2 * seconds(torch.float32) else ["fp32", "bf16"]
 
 
-def list_forms(config: Path, steps: int, device: str) -> tuple[Forms, Forms]:
+def list_forms(config: Path, args: argparse.Namespace) -> tuple[Forms, Forms]:
+    steps, device, ranks = args.steps, args.device, args.ranks
     ours, peer = partial(time_conclave, config, steps), partial(time_peer, config, steps)
     on_device = [f"parallel.device={device}"]
     if device == "cuda":
@@ -103,8 +104,9 @@ def list_forms(config: Path, steps: int, device: str) -> tuple[Forms, Forms]:
         options = [f"--precision={precision}"]
         peers[f"{precision} eager"] = partial(peer, 1, options)
         peers[f"{precision} compiled"] = partial(peer, 1, [*options, "--compile"])
-        peers[f"{precision} DDP"] = partial(peer, 2, options)
-    return {"1 rank": partial(ours, 1, on_device), "2 ranks": partial(ours, 2, on_device)}, peers
+        if ranks > 1:
+            peers[f"{precision} DDP"] = partial(peer, ranks, options)
+    return {f"ranks: {n}": partial(ours, n, on_device) for n in sorted({1, ranks})}, peers
 
 
 def fastest(forms: Forms, side: str) -> str:
@@ -118,7 +120,7 @@ def fastest(forms: Forms, side: str) -> str:
 
 
 def compare(shape: str, config: Path, args: argparse.Namespace) -> str:
-    our_forms, peer_forms = list_forms(config, args.steps, args.device)
+    our_forms, peer_forms = list_forms(config, args)
     names = fastest(our_forms, f"{shape}, Conclave"), fastest(peer_forms, f"{shape}, peer")
     rounds = [(our_forms[names[0]](), peer_forms[names[1]]()) for _ in range(args.rounds)]
     if rounds[0][0].parameters != rounds[0][1].parameters:
@@ -141,13 +143,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", help=", ".join(shapes))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--ranks", type=int, default=2, help="tried beside one rank, on the CPU")
     parser.add_argument("--rounds", type=int, default=2, help="turns of each side")
     parser.add_argument("--steps", type=int, default=6, help="timed steps in a turn")
     args = parser.parse_args()
     if unknown := set(args.shapes) - set(shapes):
         parser.error(f"unknown shape {', '.join(unknown)}; expected {', '.join(shapes)}")
-    if min(args.rounds, args.steps) < 1:
-        parser.error("--rounds and --steps must be at least 1")
+    if min(args.ranks, args.rounds, args.steps) < 1:
+        parser.error("--ranks, --rounds and --steps must be at least 1")
     rows = [compare(s, shapes[s], args) for s in args.shapes or ["coarse", "fine", "vocab"]]
     print("| Shape | Conclave, tokens/s | Peer, tokens/s | Ratio |\n| --- | --- | --- | --- |")
     print("\n".join(rows))

@@ -52,8 +52,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "run.yaml").write_text(CONFIG)
-        (folder / "tokens.bin").write_bytes(bytes(b for _ in range(9999) for b in (draw.randrange(99), 0)))
-        train = ["mpirun", "-n", "2", "conclave", "train", f"{folder}/run.yaml", "model.vocab_size=99"]
+        (folder / "tokens.bin").write_bytes(
+            bytes(b for _ in range(9999) for b in (draw.randrange(99), 0))
+        )
+        train = [
+            "mpirun",
+            "-n",
+            "2",
+            "conclave",
+            "train",
+            f"{folder}/run.yaml",
+            "model.vocab_size=99",
+        ]
         train += [f"data.train={folder}/tokens.bin", f"train.steps={100 + 20 * args.kills}"]
         killed, within_saves = [*train, f"output={folder}/killed"], 0
         for _ in range(args.kills):

@@ -30,7 +30,9 @@ def prepare(source: Path, tokenizer: Path, output: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tokenizer", type=Path, help="a folder with GPT-2's vocab.json and merges.txt")
+    parser.add_argument(
+        "tokenizer", type=Path, help="a folder with GPT-2's vocab.json and merges.txt"
+    )
     parser.add_argument("texts", type=Path, nargs="+", help="UTF-8 files, repeated to make 100 MB")
     args = parser.parse_args()
     text = "".join(path.read_text() for path in args.texts)
@@ -52,18 +54,25 @@ def main() -> None:
         lines = "".join(json.dumps({"text": document}) + "\n" for document in documents)
         (folder / "small.jsonl").write_text(lines)
         seconds, memory = prepare(folder / "small.jsonl", args.tokenizer, folder / "small")
-        ours = [np.fromfile(shard, "<u2", offset=1024) for shard in sorted(folder.glob("small/*.bin"))]
-        if not np.array_equal(np.concatenate(ours), np.concatenate([[*ids, 50256] for ids in encoded])):
+        ours = [
+            np.fromfile(shard, "<u2", offset=1024) for shard in sorted(folder.glob("small/*.bin"))
+        ]
+        if not np.array_equal(
+            np.concatenate(ours), np.concatenate([[*ids, 50256] for ids in encoded])
+        ):
             sys.exit("error: the ids differ from tiktoken's")
         print(f"tiktoken, from memory: {megabytes / peer_seconds:.1f} MB/s")
-        print(f"prepare, file to shards: {megabytes / seconds:.1f} MB/s, {peer_seconds / seconds:.1f}x")
+        print(
+            f"prepare, from a file: {megabytes / seconds:.1f} MB/s, {peer_seconds / seconds:.1f}x"
+        )
 
         with (folder / "large.jsonl").open("w") as large:
             large.writelines([lines] * 10)
         more_memory = prepare(folder / "large.jsonl", args.tokenizer, folder / "large")[1]
         print(f"peak memory: {memory:.0f} MB, and {more_memory:.0f} MB for ten times the input")
         (folder / "run.txt").write_text("a" * 10**7)
-        print(f"10 MB of one letter: {prepare(folder / 'run.txt', args.tokenizer, folder / 'run')[0]:.1f} s")
+        seconds = prepare(folder / "run.txt", args.tokenizer, folder / "run")[0]
+        print(f"10 MB of one letter: {seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -119,7 +119,9 @@ def test_a_full_disk_is_named_and_leaves_earlier_checkpoints_whole(project):
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode != 0:
         pytest.skip("cannot make a mount namespace here")
     (project.folder / "small").mkdir()
-    script = """mount -t tmpfs -o size=1m none small && "$@"; echo $? >status; cp -r small/run kept"""
+    script = (
+        """mount -t tmpfs -o size=1m none small && "$@"; echo $? >status; cp -r small/run kept"""
+    )
     train = command_line(*project.arguments("small/run", "checkpoint.every=1"))
     done = subprocess.run(
         ["unshare", "-rm", "sh", "-c", script, "sh", *train],

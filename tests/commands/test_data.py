@@ -19,7 +19,14 @@ import pytest
 import tokenizers
 import transformers
 from conftest import (
-    ROOT, conclave, metrics, refusal, result_of, sample_text, shared_file, write_tokens,
+    ROOT,
+    conclave,
+    metrics,
+    refusal,
+    result_of,
+    sample_text,
+    shared_file,
+    write_tokens,
 )
 from tokenizers import pre_tokenizers
 
@@ -33,18 +40,46 @@ def random_unicode(seed, pieces):
     """Characters of every script, among the sequences that split patterns treat specially."""
     draw = random.Random(seed)
     assigned = [
-        chr(c) for c in range(1, 0x30000) if unicodedata.ucd_3_2_0.category(chr(c)) not in ("Cn", "Cs")
+        chr(c)
+        for c in range(1, 0x30000)
+        if unicodedata.ucd_3_2_0.category(chr(c)) not in ("Cn", "Cs")
     ]
-    special = [" ", "  ", "\n", "\n\n", "\r\n", "\t", "'s", "'LL", "'", ".", "123", "e\u0301", "\u180e",
-               "\xa0", "\x85", "\x1c", "<|endoftext|>", "<|im", "<think>", "😀", " the", "ing"]
-    return "a" + "".join(draw.choice(draw.choice([assigned, special, special])) for _ in range(pieces))
+    special = [
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        "'s",
+        "'LL",
+        "'",
+        ".",
+        "123",
+        "e\u0301",
+        "\u180e",
+        "\xa0",
+        "\x85",
+        "\x1c",
+        "<|endoftext|>",
+        "<|im",
+        "<think>",
+        "😀",
+        " the",
+        "ing",
+    ]
+    return "a" + "".join(
+        draw.choice(draw.choice([assigned, special, special])) for _ in range(pieces)
+    )
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     (folder / "text").write_bytes((sample_text(500) + random_unicode(1, 30_000)).encode())
-    conclave("tokenizer", "train", folder / "text", "--vocab-size", 1500, "--output", folder / "ours")
+    conclave(
+        "tokenizer", "train", folder / "text", "--vocab-size", 1500, "--output", folder / "ours"
+    )
     return folder / "ours"
 
 
@@ -55,15 +90,18 @@ def pair(request, trained, tmp_path):
         return trained, tokenizers.Tokenizer.from_file(str(trained / "tokenizer.json"))
     if request.param == "gpt2":
         folder = shared_file("gpt2")
-        theirs = tokenizers.ByteLevelBPETokenizer(f"{folder}/vocab.json", f"{folder}/merges.txt")
+        files = tokenizers.models.BPE.read_file(f"{folder}/vocab.json", f"{folder}/merges.txt")
+        theirs = tokenizers.ByteLevelBPETokenizer(*files)
         theirs.add_special_tokens(["<|endoftext|>"])
         return folder, theirs
     theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
     theirs.normalizer = tokenizers.normalizers.NFC()
-    theirs.pre_tokenizer = pre_tokenizers.Sequence([
-        pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated"),
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-    ])
+    theirs.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     theirs.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=1500, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
@@ -76,7 +114,10 @@ def pair(request, trained, tmp_path):
 
 
 def encode(tokenizer, file, **options):
-    return [int(word) for word in conclave("tokenizer", "encode", tokenizer, file, **options).stdout.split()]
+    return [
+        int(word)
+        for word in conclave("tokenizer", "encode", tokenizer, file, **options).stdout.split()
+    ]
 
 
 def prepare(inputs, output, *options, tokenizer="bytes"):
@@ -109,7 +150,10 @@ def test_a_long_text_is_cut_into_blocks_without_changing_an_id(pair, tmp_path):
     expected = [*encode(ours, tmp_path / "text"), theirs.token_to_id("<|endoftext|>")]
     for threads in (1, 3):
         options = ["--threads", threads, "--shard-tokens", 100_000, "--validation-fraction", 0.3]
-        assert prepare([tmp_path / "text"], tmp_path / str(threads), *options, tokenizer=ours) == expected
+        assert (
+            prepare([tmp_path / "text"], tmp_path / str(threads), *options, tokenizer=ours)
+            == expected
+        )
 
 
 def test_a_trained_tokenizer_loads_in_transformers_and_compresses_as_well_as_theirs(trained):
@@ -140,7 +184,9 @@ def zstd(data):
 
 def test_json_lines_give_the_same_shards_however_they_are_saved(tmp_path):
     texts = [sample_text(20, seed) for seed in range(2500)]
-    lines = [json.dumps({"id": i, "body": text}, ensure_ascii=i % 2) for i, text in enumerate(texts)]
+    lines = [
+        json.dumps({"id": i, "body": text}, ensure_ascii=i % 2) for i, text in enumerate(texts)
+    ]
     clean = "".join(line + "\n" for line in lines).encode()
     half = len(clean) // 2
     forms = {
@@ -176,30 +222,47 @@ def test_input_that_is_not_text_is_refused_by_name(tmp_path, trained):
         (b"", "no text"),
     ]:
         (tmp_path / "input").write_bytes(contents)
-        message = refusal("prepare", tmp_path / "input", "--tokenizer", trained, "--output", tmp_path / "out")
+        message = refusal(
+            "prepare", tmp_path / "input", "--tokenizer", trained, "--output", tmp_path / "out"
+        )
         assert cause in message
         assert str(tmp_path / "input") in message
 
 
 def test_prepared_data_brings_its_tokenizer_and_validation_set_to_the_run(project, trained):
     data = project.folder / "data"
-    counts = result_of("prepare", project.text, "--tokenizer", trained, "--output", data, "--validation-fraction", 0.2)
+    counts = result_of(
+        "prepare",
+        project.text,
+        "--tokenizer",
+        trained,
+        "--output",
+        data,
+        "--validation-fraction",
+        0.2,
+    )
     run = project.train("run", f"data.train={data}", "train.steps=60", ranks=2)
     assert result_of("inspect", run)["model"]["vocab_size"] == 1500
     assert result_of("eval", run)["tokens"] == (counts["validation_tokens"] - 1) // 16 * 16
     direct = [f"data.tokenizer={trained}", "data.validation_fraction=0.2", "train.steps=60"]
     assert metrics(project.train("direct", *direct, ranks=2), "loss") == metrics(run, "loss")
 
-    assert "another tokenizer" in project.refusal("other", f"data.train={data}", "data.tokenizer=bytes")
+    assert "another tokenizer" in project.refusal(
+        "other", f"data.train={data}", "data.tokenizer=bytes"
+    )
     assert "data.tokenizer" in project.refusal("run", "data.tokenizer=bytes")
     os.truncate(data / "train-00000.bin", 2000)
     assert "train-00000.bin" in project.refusal("other", f"data.train={data}")
     shutil.rmtree(data)
 
     conclave("export", run, "--format", "hf", "--output", project.folder / "hf")
-    theirs = transformers.AutoTokenizer.from_pretrained(project.folder / "hf", trust_remote_code=True)
+    theirs = transformers.AutoTokenizer.from_pretrained(
+        project.folder / "hf", trust_remote_code=True
+    )
     for model in (run, project.folder / "hf"):
-        sample = result_of("generate", model, "--prompt", "Zoë", "--max-tokens", 9, "--temperature", 0)
+        sample = result_of(
+            "generate", model, "--prompt", "Zoë", "--max-tokens", 9, "--temperature", 0
+        )
         assert sample["text"] == theirs.decode(sample["tokens"])
         assert sample["text"].split()[0] in ("sees", "likes", "follows", ".")
 
@@ -232,7 +295,9 @@ def test_the_token_files_of_other_trainers_give_the_same_run(project):
     write_megatron(at / "megatron", ids, "<i4", 4)
 
     def losses(name, path):
-        return metrics(project.train(name, f"data.train={at}/{path}", "model.vocab_size=400"), "loss")
+        return metrics(
+            project.train(name, f"data.train={at}/{path}", "model.vocab_size=400"), "loss"
+        )
 
     expected = losses("llmc", "llmc.bin")
     for number, path in enumerate(["parts", "parts/nano-*.bin", "megatron", "megatron.idx"]):
@@ -248,8 +313,12 @@ def test_a_mixture_is_the_same_on_any_layout_and_after_a_resume(project):
     options = [f"data.train=[{project.text}, {project.folder}/short.txt]", "data.weights=[1, 3]"]
     whole = metrics(project.train("whole", *options), "loss")
     project.train("split", *options, "--stop-at-step", 4, ranks=3)
-    assert metrics(project.train("split", *options, ranks=2), "loss") == pytest.approx(whole, abs=1e-4)
-    assert whole[-1] < metrics(project.train("unweighted", options[0]), "loss")[-1]
+    assert metrics(project.train("split", *options, ranks=2), "loss") == pytest.approx(
+        whole, abs=1e-4
+    )
+    lopsided = project.train("lopsided", options[0], "data.weights=[1e-9, 1]", "data.shuffle=false")
+    alone = project.train("alone", f"data.train={project.folder}/short.txt", "data.shuffle=false")
+    assert metrics(lopsided, "loss") == metrics(alone, "loss")
     assert "data.weights" in project.refusal("bad", "data.weights=[1, 2]")
 
 
@@ -258,7 +327,7 @@ def test_ten_billion_tokens_take_no_more_memory_than_a_few(project):
         with open(project.folder / f"{name}.bin", "wb") as file:
             file.truncate(2 * tokens)
         options = [f"data.train={file.name}", "model.vocab_size=300", "data.validation_fraction=0"]
-        spawn = "import os, sys; print(os.wait4(os.spawnvp(1, 'conclave', sys.argv[1:]), 0)[2].ru_maxrss)"
+        spawn = "import os, sys; print(os.wait4(os.spawnvp(1, 'conclave', sys.argv[1:]), 0)[2][2])"
         command = [sys.executable, "-c", spawn, "conclave", *project.arguments(name, *options)]
         return int(subprocess.check_output(command, timeout=120).split()[-1])
 
@@ -269,7 +338,8 @@ def test_ten_billion_tokens_take_no_more_memory_than_a_few(project):
 def test_the_default_model_trains_on_gpt2_tokens_and_generates(project):
     run = project.folder / "run"
     result = result_of(
-        "train", ROOT / "configs" / "default.yaml",
+        "train",
+        ROOT / "configs" / "default.yaml",
         *[f"data.train={project.text}", f"data.tokenizer={shared_file('gpt2')}", f"output={run}"],
         *["train.steps=2", "train.batch_size=2", "train.micro_batch_size=1"],
         ranks=2,
@@ -292,13 +362,19 @@ def test_a_hub_name_is_fetched_once_or_taken_from_the_cache(project, trained):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1",
-            "HF_HUB_CACHE": str(project.folder / "hf"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": "",
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "no_proxy": "127.0.0.1",
+            "HF_HUB_CACHE": str(project.folder / "hf"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
             "CONCLAVE_CACHE": str(project.folder / "cache"),
         }
         for name in ("first", "second"):
             project.train(name, "data.tokenizer=gpt2", "train.steps=1", ranks=2, env=env)
-        assert [path.split("/")[-1] for path in requests] == ["tokenizer.json", "tokenizer_config.json"]
+        assert [path.split("/")[-1] for path in requests] == [
+            "tokenizer.json",
+            "tokenizer_config.json",
+        ]
         assert "no such tokenizer" in project.refusal("bad", "data.tokenizer=some/one", env=env)
         server.shutdown()
 

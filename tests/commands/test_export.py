@@ -35,8 +35,17 @@ def greedy(model, prompt, count):
     ("options", "is_stock"),
     [
         (QWEN3, True),
-        ([*QWEN3, "moe.normalize_top_k=false", "model.tie_embeddings=true", "model.rope_theta=77",
-          "model.head_dim=12", "model.norm_eps=0.001"], True),
+        (
+            [
+                *QWEN3,
+                "moe.normalize_top_k=false",
+                "model.tie_embeddings=true",
+                "model.rope_theta=77",
+                "model.head_dim=12",
+                "model.norm_eps=0.001",
+            ],
+            True,
+        ),
         (["model.qkv_bias=true"], False),
         (["model.num_kv_heads=1", "model.tie_embeddings=true", "moe.normalize_top_k=false"], False),
         ([*QWEN3, "model.qk_norm=false", "moe.activation=relu", "model.rope_theta=77"], False),
@@ -105,8 +114,13 @@ def test_llama_cpp_gives_our_greedy_continuation(project, options, dtype, learns
 
 @pytest.mark.parametrize(
     "option",
-    ["model.positions=learned", "model.qk_norm=false", "model.qkv_bias=true", "moe.activation=gelu",
-     "moe.normalize_top_k=false"],
+    [
+        "model.positions=learned",
+        "model.qk_norm=false",
+        "model.qkv_bias=true",
+        "moe.activation=gelu",
+        "moe.normalize_top_k=false",
+    ],
 )
 def test_gguf_refuses_what_llama_cpp_cannot_run(project, option):
     run = project.train("run", *QWEN3, option, "train.steps=1")
@@ -123,9 +137,15 @@ def test_export_does_not_overwrite(project):
 def make_foreign(folder, dense=False, **settings):
     torch.manual_seed(1)
     settings = {
-        "vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
-        "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 16,
-        "intermediate_size": 24, "initializer_range": 0.1,
+        "vocab_size": 300,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "max_position_embeddings": 16,
+        "intermediate_size": 24,
+        "initializer_range": 0.1,
     } | settings
     if dense:
         model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**settings))
@@ -158,10 +178,14 @@ def loss_of(model, sequences):
 
 
 @pytest.mark.parametrize(("ranks", "expert", "normalize"), [(3, 3, False), (4, 2, True)])
-def test_ranks_fine_tune_a_transformers_model_as_pytorch_does(project, tokens, ranks, expert, normalize):
+def test_ranks_fine_tune_a_transformers_model_as_pytorch_does(
+    project, tokens, ranks, expert, normalize
+):
     folder = project.folder / "hf"
     model = make_foreign(folder, norm_topk_prob=normalize, tie_word_embeddings=normalize)
-    run = project.train("run", f"train.init_from={folder}", f"parallel.expert={expert}", ranks=ranks)
+    run = project.train(
+        "run", f"train.init_from={folder}", f"parallel.expert={expert}", ranks=ranks
+    )
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=0.003, betas=(0.9, 0.95))
     for line, batch in zip(metrics(run), tokens.split(6), strict=True):
@@ -170,10 +194,14 @@ def test_ranks_fine_tune_a_transformers_model_as_pytorch_does(project, tokens, r
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        assert [line["loss"], line["grad_norm"]] == pytest.approx([loss.item(), norm.item()], abs=1e-4)
+        assert [line["loss"], line["grad_norm"]] == pytest.approx(
+            [loss.item(), norm.item()], abs=1e-4
+        )
 
 
-@pytest.mark.parametrize("options", [[], ["moe.num_experts=3", "moe.top_k=1", "moe.use_noisy_top_k=true"]])
+@pytest.mark.parametrize(
+    "options", [[], ["moe.num_experts=3", "moe.top_k=1", "moe.use_noisy_top_k=true"]]
+)
 def test_an_upcycled_model_starts_at_its_parents_loss(project, tokens, options):
     parent = make_foreign(project.folder / "hf", dense=True, tie_word_embeddings=True)
     run = project.train("run", f"train.init_from={project.folder}/hf", *options, ranks=2)
@@ -215,9 +243,14 @@ def test_nothing_in_a_foreign_model_is_skipped(project):
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     config = json.loads(config_file.read_text())
     for key, value in [
-        ("model_type", "qwen2_moe"), ("attention_bias", True), ("mlp_only_layers", [0]),
-        ("rope_parameters", {"rope_type": "yarn"}), ("hidden_act", "gelu"),
-        ("use_sliding_window", True), ("hidden_size", 2**40), ("tie_word_embeddings", True),
+        ("model_type", "qwen2_moe"),
+        ("attention_bias", True),
+        ("mlp_only_layers", [0]),
+        ("rope_parameters", {"rope_type": "yarn"}),
+        ("hidden_act", "gelu"),
+        ("use_sliding_window", True),
+        ("hidden_size", 2**40),
+        ("tie_word_embeddings", True),
     ]:
         config_file.write_text(json.dumps(config | {key: value}))
         assert key in refusal("inspect", folder)

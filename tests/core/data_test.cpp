@@ -129,7 +129,9 @@ TEST(Tokenizer, LearnsTheCommonestPairsFirst) {
 }
 
 // Shards store this number.
-TEST(Tokenizer, KeepsItsFingerprint) { EXPECT_EQ(bytes_tokenizer()->fingerprint(), 10079919183136796149U); }
+TEST(Tokenizer, KeepsItsFingerprint) {
+  EXPECT_EQ(bytes_tokenizer()->fingerprint(), 10079919183136796149U);
+}
 
 TEST(Utf8Stream, HoldsBackHalfACharacterAndReplacesStrayBytes) {
   Utf8Stream stream;
