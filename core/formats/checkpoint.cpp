@@ -76,7 +76,8 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
       .tokenizer = read_tokenizer(path.parent_path() / "tokenizer.json", fields.at("tokenizer")),
       .files = files_from_json(fields.at("files"))};
   for (const auto& [name, shape] : fields.at("parameters").items()) {
-    if (!StoredTensor{name, manifest.shapes[name] = whole_numbers(shape)}.has_possible_shape()) {
+    manifest.shapes[name] = whole_numbers(shape);
+    if (!StoredTensor{name, manifest.shapes[name]}.has_possible_shape()) {
       reject(path.string(), ": ", name, " has an impossible shape");
     }
   }

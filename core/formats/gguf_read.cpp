@@ -1,5 +1,4 @@
 #include <array>
-#include <cstring>
 
 #include "core/formats/gguf.h"
 #include "core/util/error.h"
@@ -28,7 +27,7 @@ class Cursor {
   template <class Number>
   Number number() {
     Number value;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 

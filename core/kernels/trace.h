@@ -6,7 +6,7 @@ namespace conclave {
 class TraceRange {
  public:
   explicit TraceRange(const char* name);
-  ~TraceRange();
+  ~TraceRange();  // NOLINT(performance-trivially-destructible): not in the CUDA build
   TraceRange(const TraceRange&) = delete;
   TraceRange& operator=(const TraceRange&) = delete;
 };

@@ -12,8 +12,9 @@ using nlohmann::json;
 constexpr int64_t most_tokens = int64_t{1} << 24;
 
 bool is_set(const json& fields, const char* key) {
-  return fields.contains(key) && !fields[key].is_null() && fields[key] != false &&
-         fields[key] != "" && fields[key] != 0;
+  const json value = fields.value(key, json());
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !value.is_null() && value != false && value != 0;
 }
 
 class Parser {

@@ -8,7 +8,7 @@
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t most_chunk_rows = 1024;  // bounds a task's working memory
+constexpr int64_t most_chunk_rows = 2048;  // bounds a task's working memory
 constexpr int64_t activation_rows = 32;
 
 // A batch's assignments in order of expert, then of row. A place in that order is a slot.

@@ -8,7 +8,8 @@
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t chunk_tokens = 512;
+constexpr int64_t chunk_tokens = 1024;
+constexpr int64_t block_tokens = 96;  // whose logits are still in the cache when exponentiated
 constexpr int64_t tile_width = 256;
 // Tiles are dealt to this many partial sums of d_x, however many threads there are.
 constexpr int64_t most_partial_sums = 16;
@@ -75,15 +76,20 @@ class Head final : public HeadKernel {
     for (int64_t i = 0; i < tiles.count; ++i) work[i] = tiles.words(i).size();
     parallel_uneven(work, [&](int64_t index) {
       const Range words = tiles.words(index);
-      float* row = tiles.tile(index);
-      with.multiply(chunk.x, matrix(weight).from(words.begin).t(), dense(row, tile_width),
-                    {chunk.tokens, words.size(), weight.size(1)});
-      for (int64_t token = 0; token < chunk.tokens; ++token, row += tile_width) {
-        const int64_t target = chunk.targets[token] - words.begin;
-        if (target >= 0 && target < words.size()) target_logits[token] = row[target];
-        const int64_t at = index * tiles.tokens + token;
-        tiles.sums[at] = simd_.exponentiate(row, words.size(), &tiles.maxima[at]);
-      }
+      thread_local Scratch storage;
+      const Packed packed =
+          with.pack(matrix(weight).from(words.begin).t(), weight.size(1), words.size(), storage);
+      parallel_blocks(chunk.tokens, block_tokens, [&](Range block) {
+        float* row = tiles.tile(index) + block.begin * tile_width;
+        with.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
+                      {block.size(), words.size(), weight.size(1)});
+        for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
+          const int64_t target = chunk.targets[token] - words.begin;
+          if (target >= 0 && target < words.size()) target_logits[token] = row[target];
+          const int64_t at = index * tiles.tokens + token;
+          tiles.sums[at] = simd_.exponentiate(row, words.size(), &tiles.maxima[at]);
+        }
+      });
     });
     parallel_blocks(chunk.tokens, 64, [&](Range block) {
       const int64_t end = tiles.count * tiles.tokens;
@@ -108,6 +114,8 @@ class Head final : public HeadKernel {
     const int64_t dim = d_x.size(1);
     const int64_t parts = std::min(most_partial_sums, tiles.count);
     const Tensor partial_sums = d_x.new_empty({parts, chunk.tokens * dim});
+    thread_local Scratch storage;
+    const Packed x = with.pack(chunk.x, chunk.tokens, dim, storage);
     std::vector<int64_t> work(parts);
     for (int64_t i = 0; i < tiles.count; ++i) work[i % parts] += tiles.words(i).size();
     parallel_uneven(work, [&](int64_t part) {
@@ -122,8 +130,12 @@ class Head final : public HeadKernel {
           const int64_t target = chunk.targets[token] - words.begin;
           if (target >= 0 && target < words.size()) row[target] -= scale;
         }
-        with.multiply(d_logits.t(), chunk.x, matrix(weight.grad).from(words.begin),
-                      {words.size(), dim, chunk.tokens}, Write::add);
+        parallel_blocks(words.size(), ceil_div(words.size(), available_threads()),
+                        [&](Range block) {
+                          with.multiply(d_logits.t().from(block.begin), x,
+                                        matrix(weight.grad).from(words.begin + block.begin),
+                                        {block.size(), dim, chunk.tokens}, Write::add);
+                        });
         with.multiply(d_logits, matrix(weight.value).from(words.begin), sum,
                       {chunk.tokens, dim, words.size()},
                       index == part ? Write::replace : Write::add);

@@ -51,6 +51,10 @@ void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packe
   };
   if (!source.transposed) {
     for (int64_t word = 0; word < words; ++word) {
+      for (int64_t part = 0; part < values_per_word(Precision); ++part) {
+        const int64_t ahead = (word + 4) * values_per_word(Precision) + part;
+        prefetch(source.row(smaller(ahead, depth - 1)), columns * size_of(source.type));
+      }
       for (int64_t column = 0; column < padded; column += lanes) {
         store(slot(word, column), 0,
               words_across<Precision>(source, depth, word, column, columns - column));
@@ -63,6 +67,12 @@ void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packe
     for (int i = 0; i < lanes; ++i) rows[i] = source.row(smaller(column + i, columns - 1));
     for (int64_t word = 0; word < words; word += lanes) {
       const int64_t remaining = depth - word * values_per_word(Precision);
+      // The next rows are fetched in the order of memory, a share for each block of these.
+      const int64_t blocks = ceil_div(words, lanes);
+      for (int64_t i = word / blocks; i < (word + lanes) / blocks; ++i) {
+        prefetch(source.row(smaller(column + lanes + i, columns - 1)),
+                 depth * size_of(source.type));
+      }
       Vec block[lanes];
 #pragma GCC unroll 16
       for (int i = 0; i < lanes; ++i) {
@@ -79,8 +89,8 @@ void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packe
 }
 
 // sums += left x right for one step in depth.
-template <Type Precision, int Rows, int RowStep>
-CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const float* left,
+template <Type Precision, int Rows, class Left>
+CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const Left& left,
                                   const float* right) {
   const auto pass = [&](auto value_of, auto multiply_add) {
     Vec columns[tile_vectors];
@@ -88,7 +98,7 @@ CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const float* 
     for (int64_t v = 0; v < tile_vectors; ++v) columns[v] = value_of(load(right, v * lanes));
 #pragma GCC unroll 16
     for (int64_t r = 0; r < Rows; ++r) {
-      const Vec factor = value_of(splat(left[r * RowStep]));
+      const Vec factor = value_of(splat(left.word(r)));
 #pragma GCC unroll 4
       for (int v = 0; v < tile_vectors; ++v) {
         sums[r][v] = multiply_add(sums[r][v], factor, columns[v]);
@@ -112,8 +122,46 @@ CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const float* 
   }
 }
 
+// A tile's left operand, as rows that run along depth, wherever each of them is.
+struct ScatteredRows {
+  const char* rows[tile_rows];
+  int64_t offset = 0;
+
+  [[nodiscard]] CONCLAVE_PORTABLE float word(int64_t row) const {
+    float value;
+    std::memcpy(&value, rows[row] + offset, sizeof value);
+    return value;
+  }
+  CONCLAVE_PORTABLE void advance() { offset += sizeof(float); }
+};
+
+// The same, as [word][tile_rows].
+struct InterleavedRows {
+  const float* words;
+
+  [[nodiscard]] CONCLAVE_PORTABLE float word(int64_t row) const { return words[row]; }
+  CONCLAVE_PORTABLE void advance() { words += tile_rows; }
+};
+
+// Stored rows that will be needed next. A few are asked for before each tile, so that they arrive
+// while it is being multiplied.
+struct Upcoming {
+  const Matrix& matrix;
+  int64_t row;
+  int64_t end;
+  int64_t first_column;
+  int64_t columns;
+  int64_t rows_per_tile;
+
+  CONCLAVE_PORTABLE void fetch_some() {
+    for (const int64_t stop = smaller(end, row + rows_per_tile); row < stop; ++row) {
+      prefetch(matrix.row(row) + first_column * size_of(matrix.type),
+               columns * size_of(matrix.type));
+    }
+  }
+};
+
 struct Tile {
-  const float* left;
   const float* right;
   int64_t words;
   const char* addend;  // may be null
@@ -126,10 +174,10 @@ struct Tile {
   int64_t columns;
 };
 
-template <Type Precision, int Rows, int RowStep, int WordStep>
-[[gnu::noinline]] void multiply_tile(const Tile& tile) {
+template <Type Precision, int Rows, class Left>
+[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile) {
   Vec sums[Rows][tile_vectors] = {};
-  const float* left = tile.left;
+  Left left = start;
   const float* right = tile.right;
   const float* const end = right + tile.words * panel_width;
 
@@ -143,15 +191,15 @@ template <Type Precision, int Rows, int RowStep, int WordStep>
       for (int64_t line = 0; line < lines; ++line) {
         __builtin_prefetch(wanted + line * cache_line, 1);
 #pragma GCC unroll 2
-        for (int i = 0; i < 2; ++i, left += WordStep, right += panel_width) {
-          accumulate<Precision, Rows, RowStep>(sums, left, right);
+        for (int i = 0; i < 2; ++i, left.advance(), right += panel_width) {
+          accumulate<Precision>(sums, left, right);
         }
       }
     }
   }
 #pragma GCC unroll 2
-  for (; right != end; left += WordStep, right += panel_width) {
-    accumulate<Precision, Rows, RowStep>(sums, left, right);
+  for (; right != end; left.advance(), right += panel_width) {
+    accumulate<Precision>(sums, left, right);
   }
 
   const auto finish = [&](int64_t rows, int64_t columns, Type addend_type,
@@ -180,12 +228,11 @@ template <Type Precision, int Rows, int RowStep, int WordStep>
   }
 }
 
-// Multiplies packed left rows, starting at `row`, by every panel.
-template <Type Precision, int RowStep, int WordStep>
-void multiply_strip(const float* left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    int64_t row, const Extent& extent) {
-  Tile tile{.left = left,
-            .right = right.words,
+// Multiplies one tile's rows of the left operand, starting at `row`, by every panel.
+template <Type Precision, class Left>
+void multiply_strip(const Left& left, const Packed& right, const Matrix& addend, const Matrix& out,
+                    int64_t row, const Extent& extent, Upcoming& upcoming) {
+  Tile tile{.right = right.words,
             .words = words_for<Precision>(extent.depth),
             .addend = addend.data ? addend.row(row) : nullptr,
             .out = out.row(row),
@@ -196,12 +243,13 @@ void multiply_strip(const float* left, const Packed& right, const Matrix& addend
             .rows = extent.rows - row,
             .columns = extent.columns};
   for (; tile.columns > 0; tile.columns -= panel_width) {
+    upcoming.fetch_some();
     if (tile.rows > tile_rows * 2 / 3) {
-      multiply_tile<Precision, tile_rows, RowStep, WordStep>(tile);
+      multiply_tile<Precision, tile_rows>(left, tile);
     } else if (tile.rows > tile_rows / 3) {
-      multiply_tile<Precision, tile_rows * 2 / 3, RowStep, WordStep>(tile);
+      multiply_tile<Precision, tile_rows * 2 / 3>(left, tile);
     } else {
-      multiply_tile<Precision, tile_rows / 3, RowStep, WordStep>(tile);
+      multiply_tile<Precision, tile_rows / 3>(left, tile);
     }
     tile.right += right.panel_stride;
     tile.out += panel_width * size_of(out.type);
@@ -224,11 +272,6 @@ CONCLAVE_PORTABLE void pack_group(const Matrix& left, int64_t row, const Extent&
   for (int64_t first = 0; first < words; first += batch) {
     const int64_t count = smaller(batch, words - first);
     for (int64_t i = 0; i < count; ++i) {
-      for (int64_t part = 0; part < values_per_word(Precision); ++part) {
-        const int64_t ahead = (first + i + batch) * values_per_word(Precision) + part;
-        prefetch(left.row(smaller(ahead, extent.depth - 1)) + row * size_of(left.type),
-                 group_rows * size_of(left.type));
-      }
 #pragma GCC unroll 6
       for (int64_t line = 0; line < group_rows; line += lanes) {
         store(staged[i], line,
@@ -247,33 +290,48 @@ CONCLAVE_PORTABLE void pack_group(const Matrix& left, int64_t row, const Extent&
 }
 
 template <Type Precision>
+void multiply_transposed(const Matrix left, const Packed& right, const Matrix& addend,
+                         const Matrix& out, const Extent extent) {
+  const int64_t tiles = group_rows / tile_rows * ceil_div(extent.columns, panel_width);
+  alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
+  for (int64_t row = 0; row < extent.rows; row += group_rows) {
+    pack_group<Precision>(left, row, extent, strips);
+    const int64_t next = row + group_rows;
+    Upcoming upcoming{left,
+                      0,
+                      next < extent.rows ? extent.depth : 0,
+                      next,
+                      smaller(group_rows, extent.rows - next),
+                      ceil_div(extent.depth, tiles)};
+    for (int64_t r = 0; r < smaller(group_rows, extent.rows - row); r += tile_rows) {
+      multiply_strip<Precision>(InterleavedRows{strips + r / tile_rows * strip_size}, right, addend,
+                                out, row + r, extent, upcoming);
+    }
+  }
+}
+
+// Rows that already consist of whole words are read where they are.
+template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
                     const Extent extent) {
+  if (left.transposed) return multiply_transposed<Precision>(left, right, addend, out, extent);
   const int64_t words = words_for<Precision>(extent.depth);
-  if (left.transposed) {
-    alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
-    for (int64_t row = 0; row < extent.rows; row += group_rows) {
-      pack_group<Precision>(left, row, extent, strips);
-      for (int64_t r = 0; r < smaller(group_rows, extent.rows - row); r += tile_rows) {
-        multiply_strip<Precision, 1, tile_rows>(strips + r / tile_rows * strip_size, right, addend,
-                                                out, row + r, extent);
-      }
-    }
-    return;
-  }
-  alignas(cache_line) float packed[tile_rows * left_stride];
+  const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
+  const int64_t rows_per_tile = ceil_div(tile_rows, ceil_div(extent.columns, panel_width));
+  alignas(cache_line) float converted[tile_rows][left_stride];
   for (int64_t row = 0; row < extent.rows; row += tile_rows) {
+    ScatteredRows strip;
     for (int64_t r = 0; r < tile_rows; ++r) {
       const char* source = left.row(smaller(row + r, extent.rows - 1));
-      const char* upcoming = left.row(smaller(row + r + tile_rows, extent.rows - 1));
-      for (int64_t word = 0; word < words; word += lanes) {
-        const int64_t done = word * values_per_word(Precision);
-        __builtin_prefetch(upcoming + done * size_of(left.type), 0, 2);
-        store(packed, r * left_stride + word,
-              words_along<Precision>(source, left.type, word, extent.depth - done));
+      strip.rows[r] = in_place ? source : reinterpret_cast<const char*>(converted[r]);
+      for (int64_t word = 0; !in_place && word < words; word += lanes) {
+        const int64_t remaining = extent.depth - word * values_per_word(Precision);
+        store(converted[r], word, words_along<Precision>(source, left.type, word, remaining));
       }
     }
-    multiply_strip<Precision, left_stride, 1>(packed, right, addend, out, row, extent);
+    Upcoming upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
+                      0,    extent.depth,    rows_per_tile};
+    multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming);
   }
 }
 
