@@ -6,7 +6,7 @@
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t query_block = 64;
+constexpr int64_t query_block = 48;  // whole tiles
 
 // Addresses the heads of one task within tensors of shape [N, some heads · h].
 class HeadGroup {

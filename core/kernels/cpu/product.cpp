@@ -57,7 +57,8 @@ void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix&
 
 Packed Multiplier::pack(const Matrix& right, int64_t depth, int64_t columns,
                         Scratch& storage) const {
-  const int64_t panel_stride = ceil_div(depth, values_per_word(precision)) * simd.panel_width;
+  // An odd number of words, so that the panels start in different cache sets.
+  const int64_t panel_stride = (ceil_div(depth, values_per_word(precision)) | 1) * simd.panel_width;
   const Packed packed{storage.reserve(ceil_div(columns, simd.panel_width) * panel_stride),
                       panel_stride, precision};
   simd.pack(right, depth, columns, packed);

@@ -1,11 +1,24 @@
 #include "core/kernels/cpu/threads.h"
 
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <numeric>
 #include <vector>
 
 namespace conclave::cpu {
+
+// In a huge page, a packed block spreads evenly over the cache's sets. In small ones it may not.
+void Scratch::grow(int64_t count) {
+  constexpr int64_t huge_page = int64_t{2} << 20;
+  const int64_t wanted = std::max(count, capacity_ + capacity_ / 2) * int64_t{sizeof(float)};
+  const int64_t alignment = wanted >= huge_page / 16 ? huge_page : 64;
+  const int64_t bytes = round_up(wanted, alignment);
+  data_.reset(static_cast<float*>(std::aligned_alloc(alignment, bytes)));
+  if (!data_) throw std::bad_alloc();
+  if (alignment == huge_page) madvise(data_.get(), bytes, MADV_HUGEPAGE);
+  capacity_ = bytes / int64_t{sizeof(float)};
+}
 
 int64_t available_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 

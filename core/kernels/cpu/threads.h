@@ -1,9 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 #include <functional>
 #include <memory>
-#include <new>
 #include <span>
 
 #include "core/kernels/cpu/routines.h"
@@ -27,19 +27,14 @@ void parallel_uneven(std::span<const int64_t> work, const std::function<void(int
 class Scratch {
  public:
   float* reserve(int64_t count) {
-    if (count > capacity_) {
-      capacity_ = std::max(count, capacity_ + capacity_ / 2);
-      data_.reset(static_cast<float*>(::operator new(capacity_ * sizeof(float), alignment)));
-    }
+    if (count > capacity_) grow(count);
     return data_.get();
   }
 
  private:
-  static constexpr std::align_val_t alignment{64};
-  struct Free {
-    void operator()(float* data) const { ::operator delete(data, alignment); }
-  };
-  std::unique_ptr<float, Free> data_;
+  void grow(int64_t count);
+
+  std::unique_ptr<float, void (*)(void*)> data_{nullptr, std::free};
   int64_t capacity_ = 0;
 };
 
