@@ -24,11 +24,13 @@ add_library(core STATIC
   kernels/cpu/product.cpp
   kernels/cpu/threads.cpp
   kernels/comparison.cpp
+  kernels/experts_in_pieces.cpp
   kernels/gpu/attention.cpp
   kernels/gpu/experts.cpp
   kernels/gpu/kernels.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
+  kernels/trace.cpp
   kernels/warp/router_kernel.cpp
   model/attention_layer.cpp
   model/block.cpp

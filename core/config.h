@@ -60,6 +60,7 @@ struct TrainConfig {
   std::string init_from;  // empty: random weights
   int64_t log_every = 10;
   int64_t eval_every = 250;
+  int64_t stop_after_skips = 5;
 };
 
 struct OptimizerConfig {
@@ -80,6 +81,8 @@ struct ParallelConfig {
   DeviceChoice device = DeviceChoice::automatic;
   Backend backend = Backend::automatic;
   double timeout_seconds = 300;
+  bool overlap = true;
+  int64_t rebalance_every = 100;
   bool reproducible = false;
 };
 

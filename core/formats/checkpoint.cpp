@@ -75,6 +75,9 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
       .config_json = fields.at("config").dump(),
       .tokenizer = read_tokenizer(path.parent_path() / "tokenizer.json", fields.at("tokenizer")),
       .files = files_from_json(fields.at("files"))};
+  for (const Json& owners : fields.at("placement")) {
+    manifest.placement.push_back(whole_numbers(owners));
+  }
   for (const auto& [name, shape] : fields.at("parameters").items()) {
     manifest.shapes[name] = whole_numbers(shape);
     if (!StoredTensor{name, manifest.shapes[name]}.has_possible_shape()) {
@@ -122,6 +125,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
                   {{"end_of_text", manifest.tokenizer->end_of_text()},
                    {"crc32", extend_crc(0, manifest.tokenizer->json())}}},
                  {"parameters", manifest.shapes},
+                 {"placement", manifest.placement},
                  {"files", files_to_json(manifest.files)}};
   const uint32_t crc = extend_crc(0, fields.dump());
   fields["crc32"] = crc;

@@ -43,6 +43,8 @@ struct Manifest {
   SharedTokenizer tokenizer;
   std::map<std::string, std::vector<int64_t>> shapes;  // by parameter
   std::vector<CheckpointFile> files;
+  // By layer and expert, its owner in the expert group: for the same layout to go on bit for bit.
+  std::vector<std::vector<int64_t>> placement;
 };
 
 // Writes and syncs one file, data[i] holding slice i, and fills in its size and checksum.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 
 #include "core/kernels/kernels.h"
 
@@ -29,8 +28,10 @@ class Device {
   // `work` must have run once already, and must not wait for the device.
   [[nodiscard]] virtual std::function<void()> record(std::function<void()> work) const = 0;
 
-  // The most that tensors have taken at once, for a device with memory of its own.
-  [[nodiscard]] virtual std::optional<int64_t> peak_bytes() const = 0;
+  [[nodiscard]] virtual int64_t memory_bytes() const = 0;
+
+  // The most that has been in use at once: by tensors on a GPU, and by the process on the CPU.
+  [[nodiscard]] virtual int64_t peak_bytes() const = 0;
 
   [[nodiscard]] Kernels kernels(KernelChoice choice) const {
     return choice == KernelChoice::tuned ? tuned_kernels() : reference_kernels();

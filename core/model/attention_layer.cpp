@@ -47,7 +47,7 @@ AttentionSpec AttentionLayer::spec_for(int64_t length) const {
 }
 
 Tensor AttentionLayer::forward(const Tensor& x, int64_t length, Tape& tape) const {
-  const TraceRange range("attention");
+  const TraceRange range(Phase::attention);
   tape.qkv = kernels_.linear->forward(x, qkv_.value, qkv_bias_.value);
   tape.attended = kernels_.attention->forward(tape.qkv, spec_for(length));
   return kernels_.linear->forward(tape.attended.output, output_.value, {});
@@ -55,7 +55,7 @@ Tensor AttentionLayer::forward(const Tensor& x, int64_t length, Tape& tape) cons
 
 Tensor AttentionLayer::backward(const Tensor& d_y, const Tensor& x, int64_t length,
                                 const Tape& tape) const {
-  const TraceRange range("attention backward");
+  const TraceRange range(Phase::attention);
   Tensor d_attended;
   kernels_.linear->backward(d_y, tape.attended.output, output_, {}, d_attended);
   const Tensor d_qkv =

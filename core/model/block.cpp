@@ -3,7 +3,7 @@
 namespace conclave {
 
 Block::Block(const Config& config, const Parameters& parameters, int64_t layer, const Tensor& rope,
-             const Kernels& kernels, const Dispatcher& dispatcher)
+             const Kernels& kernels, SharedDispatcher dispatcher)
     : kernels_(kernels),
       layer_(layer),
       dropout_(config.model.dropout),
@@ -11,25 +11,28 @@ Block::Block(const Config& config, const Parameters& parameters, int64_t layer, 
       attention_norm_(parameters[layer_prefix(layer) + "attention_norm"]),
       moe_norm_(parameters[layer_prefix(layer) + "moe_norm"]),
       attention_(config.model, parameters, layer_prefix(layer) + "attention.", rope, kernels),
-      moe_(config.moe, parameters, layer, kernels, dispatcher) {}
+      moe_(config.moe, parameters, layer, kernels, std::move(dispatcher)) {}
 
-Stream Block::forward(const Stream& input, const Pass& pass, Tape& tape) const {
-  if (input.branch.size(0) == 0) return {.branch = moe_.forward(input.branch, pass, tape.moe)};
+void Block::send(const Stream& input, const Pass& pass, Tape& tape) const {
+  if (input.branch.size(0) == 0) return moe_.send(input.branch, pass, tape.moe);
 
   tape.attention_input = kernels_.norm->forward(input, attention_norm_.value, eps_);
   const Stream middle{tape.attention_input.residual,
                       attention_.forward(tape.attention_input.output, pass.length, tape.attention),
                       pass.dropout(dropout_, layer_, Pass::Use::attention_dropout)};
   tape.moe_input = kernels_.norm->forward(middle, moe_norm_.value, eps_);
-  return {tape.moe_input.residual, moe_.forward(tape.moe_input.output, pass, tape.moe),
+  moe_.send(tape.moe_input.output, pass, tape.moe);
+}
+
+Stream Block::receive(const Pass& pass, Tape& tape) const {
+  return {tape.moe_input.residual, moe_.receive(tape.moe),
           pass.dropout(dropout_, layer_, Pass::Use::moe_dropout)};
 }
 
-Tensor Block::backward(const Tensor& d_branch, const Tensor& d_residual, const Pass& pass,
-                       const Tape& tape) const {
-  if (d_branch.size(0) == 0) return moe_.backward(d_branch, d_branch, pass, tape.moe);
+Tensor Block::receive_backward(const Tensor& d_residual, const Pass& pass, Tape& tape) const {
+  Tensor gradient = moe_.receive_backward(pass, tape.moe);
+  if (gradient.size(0) == 0) return gradient;
 
-  Tensor gradient = moe_.backward(d_branch, tape.moe_input.output, pass, tape.moe);
   gradient = kernels_.norm->backward(gradient, tape.moe_input, moe_norm_, eps_, d_residual);
   gradient =
       attention_.backward(gradient, tape.attention_input.output, pass.length, tape.attention);

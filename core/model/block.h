@@ -9,7 +9,7 @@ namespace conclave {
 class Block {
  public:
   Block(const Config& config, const Parameters& parameters, int64_t layer, const Tensor& rope,
-        const Kernels& kernels, const Dispatcher& dispatcher);
+        const Kernels& kernels, SharedDispatcher dispatcher);
 
   struct Tape {
     Normed attention_input;
@@ -18,12 +18,16 @@ class Block {
     MoeLayer::Tape moe;
   };
 
-  [[nodiscard]] Stream forward(const Stream& input, const Pass& pass, Tape& tape) const;
+  // The forward pass is `send`, then the MoE layer's `serve`, then `receive`.
+  void send(const Stream& input, const Pass& pass, Tape& tape) const;
+  [[nodiscard]] Stream receive(const Pass& pass, Tape& tape) const;
 
-  // From the gradient of the output stream's branch to that of the input stream's.
-  // Adds to `d_residual` on the way.
-  [[nodiscard]] Tensor backward(const Tensor& d_branch, const Tensor& d_residual, const Pass& pass,
-                                const Tape& tape) const;
+  // The backward pass starts in the MoE layer, with the gradient of the output stream's branch.
+  // This ends it: it adds to `d_residual`, and returns the gradient of the input stream's branch.
+  [[nodiscard]] Tensor receive_backward(const Tensor& d_residual, const Pass& pass,
+                                        Tape& tape) const;
+
+  [[nodiscard]] const MoeLayer& moe() const { return moe_; }
 
   [[nodiscard]] Stream extend(const Stream& input, int64_t position, KeyValueCache& cache) const;
 

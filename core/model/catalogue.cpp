@@ -16,13 +16,14 @@ std::string layer_prefix(int64_t layer) { return concat("layers.", layer, "."); 
 
 Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
   Catalogue all;
+  int64_t stage = 0;
   const auto random = [&](std::string name, std::vector<int64_t> shape,
                           ParameterKind kind = ParameterKind::matrix) {
-    all.push_back({std::move(name), std::move(shape), kind, 0, 0});
+    all.push_back({std::move(name), std::move(shape), kind, 0, 0, kind == ParameterKind::router ? 0 : stage});
     all.back().random_count = all.back().size();
   };
   const auto vector = [&](std::string name, int64_t size, float value) {
-    all.push_back({std::move(name), {size}, ParameterKind::vector, 0, value});
+    all.push_back({std::move(name), {size}, ParameterKind::vector, 0, value, 0});
   };
   const int64_t dim = model.emb_dim;
   const int64_t experts = moe.num_experts;
@@ -35,6 +36,7 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
   }
   for (int64_t layer = 0; layer < model.num_layers; ++layer) {
     const std::string prefix = layer_prefix(layer);
+    stage = layer_stage(layer);
     vector(prefix + "attention_norm", dim, 1);
     random(prefix + "attention.qkv", {qkv_width, dim});
     if (model.qkv_bias) vector(prefix + "attention.qkv_bias", qkv_width, 0);
@@ -50,6 +52,7 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
     random(prefix + "moe.experts.up", {experts, up_width, dim}, ParameterKind::expert);
     random(prefix + "moe.experts.down", {experts, dim, moe.expert_dim}, ParameterKind::expert);
   }
+  stage = layer_stage(model.num_layers);
   vector("final_norm", dim, 1);
   if (!model.tie_embeddings) random("head", {model.vocab_size, dim});
   return all;
@@ -59,10 +62,21 @@ ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe)
   ParameterCounts counts;
   for (const ParameterInfo& info : list_parameters(model, moe)) {
     counts.total += info.size();
-    counts.active += info.kind == ParameterKind::expert ? info.size() / moe.num_experts * moe.top_k
-                                                        : info.size();
+    if (info.kind == ParameterKind::expert) counts.in_experts += info.size();
   }
+  counts.active = counts.total - counts.in_experts / moe.num_experts * (moe.num_experts - moe.top_k);
   return counts;
+}
+
+int64_t flops_per_token(const ModelConfig& model, const MoeConfig& moe) {
+  int64_t products = model.vocab_size * model.emb_dim +  // the head, tied or not
+                     model.num_layers * model.num_heads * model.head_dim * model.context_length;
+  for (const ParameterInfo& info : list_parameters(model, moe)) {
+    if (!info.name.starts_with("layers.") || info.kind == ParameterKind::vector) continue;
+    products +=
+        info.kind == ParameterKind::expert ? info.size() / moe.num_experts * moe.top_k : info.size();
+  }
+  return 6 * products;
 }
 
 void RandomWeights::read(const std::string& name, int64_t start, std::span<float> out) const {

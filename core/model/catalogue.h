@@ -16,6 +16,10 @@ enum class ParameterKind : std::uint8_t {
   expert,  // compute type; the first dimension is the expert, and is sharded
 };
 
+// The forward pass needs parameters in order of stage. Stage 0 has the embeddings, and all routers
+// and vectors, which are small. Each layer's matrices follow, and then the head, as one more layer.
+constexpr int64_t layer_stage(int64_t layer) { return layer + 1; }
+
 struct ParameterInfo {
   std::string name;
   std::vector<int64_t> shape;
@@ -23,6 +27,7 @@ struct ParameterInfo {
   // At the start, the first `random_count` elements are random and the others are `constant`.
   int64_t random_count;
   float constant;
+  int64_t stage;
 
   [[nodiscard]] int64_t size() const;
 };
@@ -36,9 +41,14 @@ std::string layer_prefix(int64_t layer);  // "layers.3."
 struct ParameterCounts {
   int64_t total = 0;
   int64_t active = 0;  // per token: everything but the experts that it does not visit
+  int64_t in_experts = 0;
 };
 
 ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe);
+
+// The arithmetic of a token's matrix products, forward and backward, with attention's masked half
+// and recomputing left out.
+int64_t flops_per_token(const ModelConfig& model, const MoeConfig& moe);
 
 // Somewhere that parameter values can be read from, in any pieces.
 class TensorSource {

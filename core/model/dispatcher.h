@@ -1,34 +1,38 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "core/kernels/tensor.h"
 
 namespace conclave {
 
+// Rows that are on their way. Calling it, once, waits for them.
+using Arrival = std::function<Tensor()>;
+
+// What reaches this process: R rows, one for each token with an expert here.
+struct Workload {
+  Tensor experts;       // [R, k] int32: local numbers, or -1 for a choice that is served elsewhere
+  int64_t assignments;  // entries that are not -1
+};
+
 // How one micro-batch's tokens reach their experts in one layer. `dispatch` and `combine` are each
 // other's backward pass. Whoever shares the experts must make the same calls in the same order.
 class Route {
  public:
-  Route(Tensor experts, int64_t assignments)
-      : experts_(std::move(experts)), assignments_(assignments) {}
   virtual ~Route() = default;
 
-  // [N, any width] by token, to [R, that width]: one row for each token with an expert here.
-  [[nodiscard]] virtual Tensor dispatch(const Tensor& by_token) const = 0;
+  // [N, any width] by token, to [R, that width]. The route must outlive the arrival.
+  [[nodiscard]] virtual Arrival dispatch(const Tensor& by_token) = 0;
 
   // The reverse. Rows that came from one token are added up.
-  [[nodiscard]] virtual Tensor combine(const Tensor& by_row) const = 0;
+  [[nodiscard]] virtual Arrival combine(const Tensor& by_row) = 0;
 
-  // [R, k] int32: local expert numbers, or -1 for a choice that is served elsewhere.
-  [[nodiscard]] const Tensor& experts() const { return experts_; }
-  [[nodiscard]] int64_t assignments() const { return assignments_; }
-
- private:
-  Tensor experts_;
-  int64_t assignments_;
+  // The first call waits for it.
+  [[nodiscard]] virtual const Workload& workload() = 0;
 };
 
+// One layer's.
 class Dispatcher {
  public:
   virtual ~Dispatcher() = default;
@@ -37,18 +41,28 @@ class Dispatcher {
   [[nodiscard]] virtual std::unique_ptr<Route> plan(const Tensor& experts) const = 0;
 };
 
+using SharedDispatcher = std::shared_ptr<const Dispatcher>;
+
 // For a process that holds every expert: nothing moves.
 class LocalDispatcher final : public Dispatcher {
  public:
   [[nodiscard]] std::unique_ptr<Route> plan(const Tensor& experts) const override {
-    return std::make_unique<InPlace>(experts, experts.numel());
+    return std::make_unique<InPlace>(experts);
   }
 
  private:
-  struct InPlace final : Route {
-    using Route::Route;
-    [[nodiscard]] Tensor dispatch(const Tensor& by_token) const override { return by_token; }
-    [[nodiscard]] Tensor combine(const Tensor& by_row) const override { return by_row; }
+  class InPlace final : public Route {
+   public:
+    explicit InPlace(const Tensor& experts) : workload_{experts, experts.numel()} {}
+
+    Arrival dispatch(const Tensor& by_token) override {
+      return [by_token] { return by_token; };
+    }
+    Arrival combine(const Tensor& by_row) override { return dispatch(by_row); }
+    const Workload& workload() override { return workload_; }
+
+   private:
+    Workload workload_;
   };
 };
 

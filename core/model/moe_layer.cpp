@@ -3,6 +3,14 @@
 #include "core/kernels/trace.h"
 
 namespace conclave {
+namespace {
+
+Tensor await(Arrival& arrival, Phase phase) {
+  const TraceRange range(phase);
+  return std::exchange(arrival, {})();
+}
+
+}  // namespace
 
 ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters, int64_t layer) {
   const std::string prefix = layer_prefix(layer) + "moe.experts.";
@@ -10,11 +18,11 @@ ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters,
 }
 
 MoeLayer::MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
-                   const Kernels& kernels, const Dispatcher& dispatcher)
+                   const Kernels& kernels, SharedDispatcher dispatcher)
     : config_(moe),
       layer_(layer),
       kernels_(kernels),
-      dispatcher_(dispatcher),
+      dispatcher_(std::move(dispatcher)),
       router_(parameters[layer_prefix(layer) + "moe.router"]),
       experts_(expert_weights(moe, parameters, layer)) {}
 
@@ -29,44 +37,84 @@ RouterSpec MoeLayer::router_spec(const Pass& pass) const {
           .z_weight = static_cast<float>(config_.z_loss_weight) * pass.layer_loss_share};
 }
 
-Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Tape& tape) const {
-  const TraceRange range("moe");
+void MoeLayer::send(const Tensor& x, const Pass& pass, Tape& tape) const {
+  tape.input = x;
   if (x.size(0) > 0) {
+    const TraceRange range(Phase::router);
     tape.logits = kernels_.linear->forward(x, router_.value, {});
     tape.routing = kernels_.router->forward(tape.logits, router_spec(pass));
   } else {
     tape.routing = {.experts = allocate(x, {0, config_.top_k}, at::kInt),
                     .gates = allocate(x, {0, config_.top_k}, at::kFloat)};
   }
-
-  tape.route = dispatcher_.plan(tape.routing.experts);
-  tape.batch = {.rows = tape.route->dispatch(x),
-                .experts = tape.route->experts(),
-                .gates = tape.route->dispatch(tape.routing.gates),
-                .assignments = tape.route->assignments()};
-  ExpertOutput output{.rows = tape.batch.rows};  // stands for the result if no token came here
-  if (tape.batch.assignments > 0) output = kernels_.experts->forward(tape.batch, experts_);
-  tape.saved = std::move(output.saved);
-  return tape.route->combine(output.rows);
+  const TraceRange range(Phase::dispatch);
+  tape.route = dispatcher_->plan(tape.routing.experts);
+  tape.gates = tape.route->dispatch(tape.routing.gates);
+  tape.rows = tape.route->dispatch(x);
 }
 
-Tensor MoeLayer::backward(const Tensor& d_y, const Tensor& x, const Pass& pass,
-                          const Tape& tape) const {
-  const TraceRange range("moe backward");
-  const Tensor d_output = tape.route->dispatch(d_y);
+Tensor MoeLayer::run_experts(Tape& tape) const {
+  const Tensor gates = await(tape.gates, Phase::dispatch);
+  const Tensor rows = await(tape.rows, Phase::dispatch);
+  const Workload& workload = tape.route->workload();
+  tape.batch = {rows, workload.experts, gates, workload.assignments};
+  if (workload.assignments == 0) return rows;  // there are none, and they stand for the result
+
+  const TraceRange range(Phase::experts);
+  ExpertOutput output = kernels_.experts->forward(tape.batch, experts_);
+  tape.saved = std::move(output.saved);
+  return output.rows;
+}
+
+void MoeLayer::serve(Tape& tape) const {
+  const Tensor output = run_experts(tape);
+  const TraceRange range(Phase::combine);
+  tape.rows = tape.route->combine(output);
+}
+
+Tensor MoeLayer::receive(Tape& tape) const { return await(tape.rows, Phase::combine); }
+
+void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
+  const TraceRange range(Phase::dispatch);
+  tape.d_output = tape.route->dispatch(d_y);
+}
+
+void MoeLayer::serve_backward(Tape& tape) const {
+  if (!tape.batch.rows.defined()) run_experts(tape);
+  const Tensor d_output = await(tape.d_output, Phase::dispatch);
   ExpertGradients gradients{tape.batch.rows, tape.batch.gates};
   if (tape.batch.assignments > 0) {
-    gradients = kernels_.experts->backward(d_output, tape.batch, tape.saved, experts_);
+    const TraceRange range(Phase::experts);
+    gradients = kernels_.experts->backward(d_output, std::exchange(tape.batch, {}),
+                                           std::exchange(tape.saved, {}), experts_);
   }
-  Tensor d_x = tape.route->combine(gradients.rows);
-  const Tensor d_gates = tape.route->combine(gradients.gates);
+  const TraceRange range(Phase::combine);
+  tape.gates = tape.route->combine(gradients.gates);
+  tape.rows = tape.route->combine(gradients.rows);
+}
 
-  if (x.size(0) > 0) {
+Tensor MoeLayer::receive_backward(const Pass& pass, Tape& tape) const {
+  const Tensor d_gates = await(tape.gates, Phase::combine);
+  Tensor d_x = await(tape.rows, Phase::combine);
+  if (d_x.size(0) > 0) {
+    const TraceRange range(Phase::router);
     const Tensor d_logits =
         kernels_.router->backward(d_gates, tape.logits, tape.routing, router_spec(pass));
-    kernels_.linear->backward(d_logits, x, router_, {}, d_x);
+    kernels_.linear->backward(d_logits, tape.input, router_, {}, d_x);
   }
   return d_x;
+}
+
+Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Tape& tape) const {
+  send(x, pass, tape);
+  serve(tape);
+  return receive(tape);
+}
+
+Tensor MoeLayer::backward(const Tensor& d_y, const Pass& pass, Tape& tape) const {
+  send_backward(d_y, tape);
+  serve_backward(tape);
+  return receive_backward(pass, tape);
 }
 
 }  // namespace conclave

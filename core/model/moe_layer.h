@@ -11,30 +11,48 @@ ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters,
 
 // Router, dispatch, experts, combine. With an input of no rows it only serves other processes'
 // tokens, and still takes part in every exchange.
+//
+// Each direction has three parts: `send` starts the dispatch, `serve` runs the experts and starts
+// the combine, and `receive` takes its result. Between them the caller can do other work.
 class MoeLayer {
  public:
   MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
-           const Kernels& kernels, const Dispatcher& dispatcher);
+           const Kernels& kernels, SharedDispatcher dispatcher);
 
   struct Tape {
+    Tensor input;
     Tensor logits;
     Routing routing;
     std::unique_ptr<Route> route;
     ExpertBatch batch;
     std::vector<Tensor> saved;
+    // Under way, outwards or back: rows and gates, or their gradients; the output's gradient.
+    Arrival rows;
+    Arrival gates;
+    Arrival d_output;
   };
 
+  void send(const Tensor& x, const Pass& pass, Tape& tape) const;
+  void serve(Tape& tape) const;
+  [[nodiscard]] Tensor receive(Tape& tape) const;
+
+  // These follow `receive`, or follow `send` to compute the experts' forward pass again.
+  void send_backward(const Tensor& d_y, Tape& tape) const;
+  void serve_backward(Tape& tape) const;
+  [[nodiscard]] Tensor receive_backward(const Pass& pass, Tape& tape) const;
+
+  // All three parts.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, Tape& tape) const;
-  [[nodiscard]] Tensor backward(const Tensor& d_y, const Tensor& x, const Pass& pass,
-                                const Tape& tape) const;
+  [[nodiscard]] Tensor backward(const Tensor& d_y, const Pass& pass, Tape& tape) const;
 
  private:
   [[nodiscard]] RouterSpec router_spec(const Pass& pass) const;
+  Tensor run_experts(Tape& tape) const;
 
   MoeConfig config_;
   int64_t layer_;
   const Kernels& kernels_;
-  const Dispatcher& dispatcher_;
+  SharedDispatcher dispatcher_;
   Weight router_;
   ExpertWeights experts_;
 };

@@ -2,6 +2,9 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
+
+#include <set>
 
 #include "core/util/portable.h"
 
@@ -10,34 +13,31 @@ namespace {
 
 constexpr int64_t alignment = 64;  // elements
 
-struct View {
-  std::string name;
-  int64_t offset;
-  std::vector<int64_t> shape;
-  int64_t size;
-};
-
-// Appends the local part of a parameter at `offset`.
-View place(const ParameterInfo& info, int64_t offset, const std::vector<int64_t>& experts,
-           std::vector<Segment>& segments) {
+// Appends the local part of a parameter at `offset`, and returns its size.
+int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage, Bucket& bucket) {
+  View& view = bucket.views.emplace_back(View{info.name, offset, info.shape});
   if (info.kind != ParameterKind::expert) {
-    segments.push_back({info.name, 0, offset, info.size()});
-    return {info.name, offset, info.shape, info.size()};
+    bucket.segments.push_back({info.name, 0, offset, info.size()});
+    return info.size();
   }
+  const std::vector<int64_t>& experts = storage.experts[info.stage - layer_stage(0)];
   const int64_t each = info.size() / info.shape[0];
-  View view{info.name, offset, info.shape, each * std::ssize(experts)};
   view.shape[0] = std::ssize(experts);
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
     if (i > 0 && experts[i] == experts[i - 1] + 1) {
-      segments.back().size += each;
+      bucket.segments.back().size += each;
     } else {
-      segments.push_back({info.name, experts[i] * each, offset + i * each, each});
+      bucket.segments.push_back({info.name, experts[i] * each, offset + i * each, each});
     }
   }
-  return view;
+  return each * std::ssize(experts);
 }
 
 }  // namespace
+
+Tensor View::in(const Tensor& flat) const {
+  return flat.defined() ? flat.narrow(0, offset, c10::multiply_integers(shape)).view(shape) : flat;
+}
 
 std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t size) const {
   std::vector<Segment> parts;
@@ -51,29 +51,37 @@ std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t size) const {
   return parts;
 }
 
-Parameters::Parameters(const Catalogue& catalogue, const Storage& storage) {
-  using enum ParameterKind;
-  for (const ParameterKind kind : {matrix, router, vector, expert}) {
-    Bucket& bucket = buckets_.emplace_back(Bucket{.kind = kind});
-    std::vector<View> views;
-    int64_t size = 0;
-    for (const ParameterInfo& info : catalogue) {
-      if (info.kind != kind) continue;
-      views.push_back(place(info, size, storage.experts, bucket.segments));
-      size = round_up(size + views.back().size, alignment);
-    }
-    size = round_up(size, alignment * storage.divisible_by);
-    const at::TensorOptions fp32 = at::device(storage.device).dtype(at::kFloat);
-    const bool narrow = kind == matrix || kind == expert;
-    bucket.value = at::zeros({size}, narrow ? fp32.dtype(storage.compute_type) : fp32);
-    if (storage.trainable) bucket.grad = at::zeros({size}, fp32);
-    for (const View& view : views) {
-      const auto part = [&](const Tensor& flat) {
-        return flat.defined() ? flat.narrow(0, view.offset, view.size).view(view.shape) : Tensor();
-      };
-      weights_[view.name] = {part(bucket.value), part(bucket.grad)};
-    }
+Parameters::Parameters(Catalogue catalogue, Storage storage)
+    : catalogue_(std::move(catalogue)), storage_(std::move(storage)) {
+  std::set<std::pair<int64_t, ParameterKind>> groups;
+  for (const ParameterInfo& info : catalogue_) groups.emplace(info.stage, info.kind);
+  for (const auto& [stage, kind] : groups) buckets_.push_back(allocate_bucket(stage, kind));
+}
+
+Bucket Parameters::allocate_bucket(int64_t stage, ParameterKind kind) {
+  Bucket bucket{.stage = stage, .kind = kind};
+  int64_t size = 0;
+  for (const ParameterInfo& info : catalogue_) {
+    if (info.stage != stage || info.kind != kind) continue;
+    size += round_up(place(info, size, storage_, bucket), alignment);
   }
+  size = round_up(size, alignment * storage_.divisible_by);
+  const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
+  const bool narrow = kind == ParameterKind::matrix || kind == ParameterKind::expert;
+  bucket.value = at::zeros({size}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
+  if (storage_.trainable) bucket.grad = at::zeros({size}, fp32);
+  for (const View& view : bucket.views) {
+    weights_[view.name] = {view.in(bucket.value), view.in(bucket.grad)};
+  }
+  return bucket;
+}
+
+const Bucket& Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts) {
+  storage_.experts[layer] = std::move(experts);
+  Bucket& bucket = *std::ranges::find_if(buckets_, [&](const Bucket& candidate) {
+    return candidate.stage == layer_stage(layer) && candidate.kind == ParameterKind::expert;
+  });
+  return bucket = allocate_bucket(bucket.stage, bucket.kind);
 }
 
 Weight Parameters::operator[](const std::string& name) const {

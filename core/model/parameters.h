@@ -15,11 +15,23 @@ struct Segment {
   int64_t size;
 };
 
-// All parameters of one kind, end to end. The gaps that align them stay zero.
+// The part of a parameter that this process holds.
+struct View {
+  std::string name;
+  int64_t offset;
+  std::vector<int64_t> shape;
+
+  // In a tensor that is laid out like its bucket; undefined if that is.
+  [[nodiscard]] Tensor in(const Tensor& flat) const;
+};
+
+// All parameters of one stage and kind, end to end. The gaps that align them stay zero.
 struct Bucket {
+  int64_t stage;
   ParameterKind kind;
   Tensor value;
   Tensor grad;  // fp32; undefined unless the parameters are trainable
+  std::vector<View> views;
   std::vector<Segment> segments;
 
   // The segments' parts within [begin, begin + size), with offsets counted from `begin`.
@@ -29,23 +41,31 @@ struct Bucket {
 struct Storage {
   at::Device device;
   at::ScalarType compute_type;
-  std::vector<int64_t> experts;  // global numbers of the experts to allocate, in local order
+  std::vector<std::vector<int64_t>> experts;  // by layer: global numbers, in local order
   bool trainable;
   int64_t divisible_by = 1;  // every bucket can be cut into this many equal, aligned parts
 };
 
-// The parameters that this process holds, as views of a few flat buffers. They start at zero.
+// The parameters that this process holds, as views of flat buffers. They start at zero.
 class Parameters {
  public:
-  Parameters(const Catalogue& catalogue, const Storage& storage);
+  Parameters(Catalogue catalogue, Storage storage);
 
   // Undefined if the model has no such parameter.
   [[nodiscard]] Weight operator[](const std::string& name) const;
+  // In order of stage.
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
   void load(const TensorSource& source) const;
 
+  // Makes a layer's expert bucket anew, for other experts. Earlier views keep the old one.
+  const Bucket& replace_experts(int64_t layer, std::vector<int64_t> experts);
+
  private:
+  Bucket allocate_bucket(int64_t stage, ParameterKind kind);
+
+  Catalogue catalogue_;
+  Storage storage_;
   std::vector<Bucket> buckets_;
   std::map<std::string, Weight> weights_;
 };

@@ -25,7 +25,7 @@ Totals::Totals(int64_t layers, int64_t experts, at::Device device)
       expert_tokens(all.slice(0, 3).view({layers, experts})) {}
 
 Transformer::Transformer(const Config& config, const Parameters& parameters, const Kernels& kernels,
-                         const Dispatcher& dispatcher)
+                         const std::vector<SharedDispatcher>& dispatchers)
     : kernels_(kernels),
       dropout_(config.model.dropout),
       eps_(static_cast<float>(config.model.norm_eps)),
@@ -36,45 +36,85 @@ Transformer::Transformer(const Config& config, const Parameters& parameters, con
       head_(config.model.tie_embeddings ? token_embedding_ : parameters["head"]) {
   const Tensor rope = make_rope_table(config.model, head_.value.device());
   for (int64_t layer = 0; layer < config.model.num_layers; ++layer) {
-    blocks_.emplace_back(config, parameters, layer, rope, kernels, dispatcher);
+    blocks_.emplace_back(config, parameters, layer, rope, kernels, dispatchers[layer]);
   }
 }
 
-void Transformer::train(const Tensor& tokens, const Pass& pass, float loss_scale,
-                        const Totals& totals) const {
-  const Tensor inputs = inputs_of(tokens);
-  const bool has_tokens = inputs.numel() > 0;
-  std::vector<Block::Tape> tapes(blocks_.size());
-  std::vector<Stream> block_inputs(blocks_.size());  // kept instead of the tapes, to recompute them
+// One micro-batch on its way through the model and back.
+struct Transformer::Trip : TrainingBatch {
+  std::vector<Block::Tape> tapes;
+  std::vector<Stream> block_inputs;  // kept instead of the tapes, to recompute them
+  Tensor d_residual;
+};
 
-  Stream stream{.branch = embed(inputs, 0),
-                .dropout = pass.dropout(dropout_, 0, Pass::Use::embedding_dropout)};
-  for (int64_t layer = 0; layer < std::ssize(blocks_); ++layer) {
-    if (recompute_) block_inputs[layer] = stream;
-    stream = blocks_[layer].forward(stream, pass, tapes[layer]);
-    record(tapes[layer].moe.routing, layer, totals);
-    if (recompute_) tapes[layer] = {};
+// Each inner loop takes a trip as far as its next exchange, which it starts.
+void Transformer::train(std::span<const TrainingBatch> batches, float loss_scale,
+                        const Totals& totals, const StageHooks& hooks) const {
+  const int64_t last = std::ssize(blocks_) - 1;
+  std::vector<Trip> trips;
+  hooks.needs_weights(layer_stage(0));
+  for (const auto& [tokens, pass] : batches) {
+    trips.push_back({{tokens, pass}, std::vector<Block::Tape>(last + 1)});
+    const Dropout dropout = pass.dropout(dropout_, 0, Pass::Use::embedding_dropout);
+    enter(0, {.branch = embed(inputs_of(tokens), 0), .dropout = dropout}, totals, trips.back());
   }
 
-  Tensor d_branch = stream.branch;
-  const Tensor d_residual = d_branch.new_zeros(d_branch.sizes(), at::kFloat);
-  if (has_tokens) {
-    const TraceRange range("head");
-    const Normed normed = kernels_.norm->forward(stream, final_norm_.value, eps_);
-    stream = {};
-    const HeadResult head =
-        kernels_.head->run(normed.output, head_, targets_of(tokens), loss_scale);
-    totals.cross_entropy.add_(head.losses.sum(at::kDouble));
-    d_branch = kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, d_residual);
+  for (int64_t layer = 0; layer <= last; ++layer) {
+    for (Trip& trip : trips) blocks_[layer].moe().serve(trip.tapes[layer].moe);
+    hooks.needs_weights(layer_stage(layer + 1));
+    for (Trip& trip : trips) {
+      Stream stream = blocks_[layer].receive(trip.pass, trip.tapes[layer]);
+      if (recompute_) trip.tapes[layer] = {};
+      if (layer < last) {
+        enter(layer + 1, stream, totals, trip);
+      } else {
+        enter_backward(last, turn_back(std::move(stream), loss_scale, totals, trip), trip);
+      }
+    }
   }
 
-  for (int64_t layer = std::ssize(blocks_) - 1; layer >= 0; --layer) {
-    Block::Tape tape = std::move(tapes[layer]);
-    if (recompute_)
-      stream = blocks_[layer].forward(std::exchange(block_inputs[layer], {}), pass, tape);
-    d_branch = blocks_[layer].backward(d_branch, d_residual, pass, tape);
+  for (int64_t layer = last; layer >= 0; --layer) {
+    hooks.has_gradients(layer_stage(layer + 1));
+    for (Trip& trip : trips) blocks_[layer].moe().serve_backward(trip.tapes[layer].moe);
+    for (Trip& trip : trips) {
+      const Tensor d_branch =
+          blocks_[layer].receive_backward(trip.d_residual, trip.pass, trip.tapes[layer]);
+      trip.tapes[layer] = {};
+      if (layer > 0) {
+        enter_backward(layer - 1, d_branch, trip);
+      } else if (d_branch.size(0) > 0) {
+        embed_backward(d_branch, inputs_of(trip.tokens));
+      }
+    }
   }
-  if (has_tokens) embed_backward(d_branch, inputs);
+  hooks.has_gradients(0);
+}
+
+void Transformer::enter(int64_t layer, const Stream& input, const Totals& totals,
+                        Trip& trip) const {
+  if (recompute_) trip.block_inputs.push_back(input);
+  blocks_[layer].send(input, trip.pass, trip.tapes[layer]);
+  record(trip.tapes[layer].moe.routing, layer, totals);
+}
+
+// The head and its loss. Returns the gradient of the stream's branch.
+Tensor Transformer::turn_back(Stream stream, float loss_scale, const Totals& totals,
+                              Trip& trip) const {
+  if (stream.branch.size(0) == 0) return stream.branch;
+  const TraceRange range(Phase::head);
+  const Normed normed = kernels_.norm->forward(std::exchange(stream, {}), final_norm_.value, eps_);
+  const HeadResult head =
+      kernels_.head->run(normed.output, head_, targets_of(trip.tokens), loss_scale);
+  totals.cross_entropy.add_(head.losses.sum(at::kDouble));
+  trip.d_residual = normed.residual.new_zeros(normed.residual.sizes());
+  return kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, trip.d_residual);
+}
+
+void Transformer::enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const {
+  if (recompute_) {
+    blocks_[layer].send(std::exchange(trip.block_inputs[layer], {}), trip.pass, trip.tapes[layer]);
+  }
+  blocks_[layer].moe().send_backward(d_branch, trip.tapes[layer].moe);
 }
 
 void Transformer::evaluate(const Tensor& tokens, const Totals& totals) const {
@@ -82,7 +122,9 @@ void Transformer::evaluate(const Tensor& tokens, const Totals& totals) const {
   Stream stream{.branch = embed(inputs_of(tokens), 0)};
   for (int64_t layer = 0; layer < std::ssize(blocks_); ++layer) {
     Block::Tape tape;
-    stream = blocks_[layer].forward(stream, pass, tape);
+    blocks_[layer].send(stream, pass, tape);
+    blocks_[layer].moe().serve(tape.moe);
+    stream = blocks_[layer].receive(pass, tape);
     record(tape.moe.routing, layer, totals);
   }
   if (tokens.size(0) == 0) return;

@@ -14,18 +14,31 @@ struct Totals {
   Tensor expert_tokens;  // [layers, E]
 };
 
+struct TrainingBatch {
+  Tensor tokens;
+  Pass pass;
+};
+
+// Called with stages of the catalogue, so that their parameters can travel while others compute.
+struct StageHooks {
+  std::function<void(int64_t)> needs_weights = [](int64_t) {};  // of all stages up to this one
+  std::function<void(int64_t)> has_gradients = [](int64_t) {};  // of all from this one on
+};
+
 // The forward and backward passes are written out, not recorded by autograd, so every exchange
 // between processes is made by the calling thread, in an order that can be read here.
 // `tokens` is always [sequences, T + 1] int32: inputs, and one step later their targets.
 // A call with no sequences serves the experts that this process holds.
 class Transformer {
  public:
-  // Keeps references to the kernels and the dispatcher, and views of the parameters.
+  // Keeps references to the kernels, and views of the parameters. Each layer has a dispatcher.
   Transformer(const Config& config, const Parameters& parameters, const Kernels& kernels,
-              const Dispatcher& dispatcher);
+              const std::vector<SharedDispatcher>& dispatchers);
 
   // Adds the gradient of `loss_scale` × the summed cross-entropy, and of the router losses.
-  void train(const Tensor& tokens, const Pass& pass, float loss_scale, const Totals& totals) const;
+  // The batches take turns, so that one computes while another's tokens travel.
+  void train(std::span<const TrainingBatch> batches, float loss_scale, const Totals& totals,
+             const StageHooks& hooks = {}) const;
 
   void evaluate(const Tensor& tokens, const Totals& totals) const;
 
@@ -38,6 +51,13 @@ class Transformer {
   [[nodiscard]] Tensor extend(const Tensor& tokens, Cache& cache) const;
 
  private:
+  struct Trip;
+
+  void enter(int64_t layer, const Stream& input, const Totals& totals, Trip& trip) const;
+  [[nodiscard]] Tensor turn_back(Stream stream, float loss_scale, const Totals& totals,
+                                 Trip& trip) const;
+  void enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const;
+
   // `inputs` is [sequences, T], starting at `position`.
   [[nodiscard]] Tensor embed(const Tensor& inputs, int64_t position) const;
   void embed_backward(const Tensor& d_embedded, const Tensor& inputs) const;

@@ -74,6 +74,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("train.init_from", c.train.init_from);
   visit("train.log_every", c.train.log_every, Whole{1, INT64_MAX});
   visit("train.eval_every", c.train.eval_every, Whole{0, INT64_MAX});
+  visit("train.stop_after_skips", c.train.stop_after_skips, Whole{1, INT64_MAX});
 
   visit("optimizer.lr", c.optimizer.lr, weight);
   visit("optimizer.min_lr", c.optimizer.min_lr, weight);
@@ -90,6 +91,8 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("parallel.device", c.parallel.device, Names{"auto", "cpu", "cuda"});
   visit("parallel.backend", c.parallel.backend, Names{"auto", "mpi", "nccl"});
   visit("parallel.timeout_seconds", c.parallel.timeout_seconds, positive);
+  visit("parallel.overlap", c.parallel.overlap);
+  visit("parallel.rebalance_every", c.parallel.rebalance_every, Whole{0, INT64_MAX});
   visit("parallel.reproducible", c.parallel.reproducible);
 
   visit("checkpoint.every", c.checkpoint.every, Whole{0, INT64_MAX});

@@ -1,5 +1,9 @@
 #include "core/kernels/device.h"
 
+#include <unistd.h>
+
+#include <fstream>
+
 #include "core/kernels/cpu/instruction_sets.h"
 #include "core/kernels/cpu/kernels.h"
 #include "core/util/text.h"
@@ -25,7 +29,18 @@ class Cpu final : public Device {
   void upload(const Tensor& host, const Tensor& target) const override { target.copy_(host); }
   void synchronize() const override {}
   std::function<void()> record(std::function<void()> work) const override { return work; }
-  std::optional<int64_t> peak_bytes() const override { return {}; }
+
+  int64_t memory_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+  // getrusage would give the parent's peak, if that was higher.
+  int64_t peak_bytes() const override {
+    std::ifstream status("/proc/self/status");
+    for (std::string word; status >> word && word != "VmHWM:";) {
+    }
+    int64_t kibibytes = 0;
+    status >> kibibytes;
+    return kibibytes << 10;
+  }
 };
 
 }  // namespace

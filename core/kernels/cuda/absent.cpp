@@ -15,7 +15,7 @@ std::unique_ptr<Device> open_gpu(int /*index*/) {
 
 std::string cuda_version() { return "not built in"; }
 
-TraceRange::TraceRange(const char* /*name*/) {}
-TraceRange::~TraceRange() = default;
+void push_profiler_range(const char* /*name*/) {}
+void pop_profiler_range() {}
 
 }  // namespace conclave

@@ -110,7 +110,9 @@ class Gpu final : public Device {
     return [graph] { graph->replay(); };
   }
 
-  std::optional<int64_t> peak_bytes() const override {
+  int64_t memory_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
+
+  int64_t peak_bytes() const override {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(index_).allocated_bytes[0].peak;
   }
 
@@ -139,7 +141,7 @@ std::string cuda_version() {
   return concat(CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10);
 }
 
-TraceRange::TraceRange(const char* name) { nvtxRangePushA(name); }
-TraceRange::~TraceRange() { nvtxRangePop(); }
+void push_profiler_range(const char* name) { nvtxRangePushA(name); }
+void pop_profiler_range() { nvtxRangePop(); }
 
 }  // namespace conclave
