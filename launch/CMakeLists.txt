@@ -4,7 +4,9 @@ add_library(logging OBJECT log.cpp)
 target_link_libraries(logging PRIVATE spdlog::spdlog)
 
 add_library(launch STATIC
+  chrome_trace.cpp
   commands/bench_moe.cpp
+  commands/bench_step.cpp
   commands/doctor.cpp
   commands/eval.cpp
   commands/export.cpp
@@ -18,6 +20,7 @@ add_library(launch STATIC
   datasets.cpp
   hub.cpp
   job.cpp
+  pause.cpp
   reporter.cpp
   run_folder.cpp
   run_setup.cpp

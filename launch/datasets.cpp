@@ -44,6 +44,10 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
 Datasets::Entry Datasets::open(const Job& job, const std::string& path, const std::string& key) {
   InputFiles files;
   job.together([&] { files = list_inputs(path, key); });
+  const std::string name = concat(key, " (", path, ")");
+  job.expect_same({{name, concat(plural(std::ssize(files.documents), "document file"), ", ",
+                                 plural(std::ssize(files.token_files), "token file"), " and ",
+                                 plural(std::ssize(files.prepared), "prepared folder"))}});
   Entry entry;
   if (!files.documents.empty()) entry.corpus = cached_tokens(job, files.documents, tokenizer_);
   job.together([&] {
@@ -88,8 +92,7 @@ void Datasets::check_ids(const Corpus& corpus, const ModelConfig& model) const {
 Sequences Datasets::training_sequences(const Config& config) const {
   for (size_t i = 0; i < training_.size(); ++i) {
     if (const int64_t size = training_[i].corpus.size(); size <= config.model.context_length) {
-      reject("data.train (", config.data.train[i],
-             config.data.train.size() > training_.size() ? ", ..." : "", ") is too short: it has ",
+      reject(name_of_source(config.data, i), " is too short: it has ",
              plural(size, "token"),
              " to train on, and one sequence needs model.context_length + 1 = ",
              config.model.context_length + 1);
@@ -109,6 +112,27 @@ std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model
   }
   check_ids(*validation_, model);
   return Sequences({{*validation_}}, model.context_length, model.vocab_size);
+}
+
+void Datasets::compare_ranks(const Job& job, const Config& config) const {
+  if (job.world()->size() == 1) return;
+  std::map<std::string, std::string> facts;
+  const auto describe = [&](const std::string& name, const Corpus& corpus) {
+    facts[name] = concat(plural(corpus.size(), "token"), " with checksum ", std::hex,
+                         corpus.sampled_checksum(config.model.vocab_size));
+  };
+  job.together([&] {
+    for (size_t i = 0; i < training_.size(); ++i) {
+      describe(name_of_source(config.data, i), training_[i].corpus);
+    }
+    if (validation_) describe("the validation data", *validation_);
+  });
+  job.expect_same(facts);
+}
+
+std::string Datasets::name_of_source(const DataConfig& config, size_t index) const {
+  return concat("data.train (", config.train[index],
+                config.train.size() > training_.size() ? ", ..." : "", ")");
 }
 
 std::optional<Path> first_prepared_folder(const DataConfig& config) {

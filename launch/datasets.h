@@ -23,6 +23,9 @@ class Datasets {
   [[nodiscard]] Sequences training_sequences(const Config& config) const;
   [[nodiscard]] std::optional<Sequences> validation_sequences(const ModelConfig& model) const;
 
+  // Collective. Refuses data that differs from rank to rank.
+  void compare_ranks(const Job& job, const Config& config) const;
+
  private:
   // What one path stands for.
   struct Entry {
@@ -31,6 +34,7 @@ class Datasets {
   };
 
   Entry open(const Job& job, const std::string& path, const std::string& key);
+  [[nodiscard]] std::string name_of_source(const DataConfig& config, size_t index) const;
   void check_ids(const Corpus& corpus, const ModelConfig& model) const;
 
   SharedTokenizer tokenizer_;

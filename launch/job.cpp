@@ -4,13 +4,14 @@
 #include <iostream>
 
 #include "core/kernels/cpu/buffer_pool.h"
+#include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/log.h"
 
 namespace conclave {
 
 Job::Job(const MpiSession& session)
-    : session_(session), world_(session.world({})), host_(settle_on_host(*world_)) {}
+    : session_(session), world_(session.world(limits_)), host_(settle_on_host(*world_)) {}
 
 void Job::together(const std::function<void()>& action) const {
   std::string complaint;
@@ -28,7 +29,7 @@ void Job::patiently(const std::function<void()>& action) const {
   const std::shared_future<void> task = std::async(std::launch::async, action);
   for (bool anyone_busy = true; anyone_busy;) {
     const bool busy = task.wait_for(20ms) != std::future_status::ready;
-    anyone_busy = !first_complaint(busy ? "busy" : "").empty();
+    anyone_busy = on_any_rank(*world_, busy);
     if (anyone_busy && !busy) std::this_thread::sleep_for(20ms);
   }
   together([&] { task.get(); });
@@ -41,27 +42,55 @@ std::string Job::first_complaint(const std::string& own) const {
   return first == all.begin() ? *first : concat(*first, " (on rank ", first - all.begin(), ")");
 }
 
+void Job::expect_same(const std::map<std::string, std::string>& facts) const {
+  const Json own = Json::parse(to_line(facts));
+  const Json leaders = Json::parse(broadcast_text(*world_, to_line({host_.name, own})));
+  Json either = own;
+  either.update(leaders[1]);
+  std::string complaint;
+  for (const auto& [name, ignored] : either.items()) {
+    const std::string here = own.value(name, "nothing");
+    const std::string there = leaders[1].value(name, "nothing");
+    if (here == there) continue;
+    complaint = concat("the ranks differ in ", name, ": rank ", world_->rank(), " on ", host_.name,
+                       " has ", here, ", but rank 0 on ", leaders[0].get<std::string>(), " has ", there);
+    break;
+  }
+  for (const std::string& first : gather_texts(*world_, complaint)) {
+    if (!first.empty()) throw AgreedError(first);
+  }
+}
+
+void Job::set_timeout(double seconds) {
+  limits_.timeout_seconds = seconds;
+  world_ = session_.world(limits_);
+}
+
 Hardware Job::connect(const Config& config) {
-  world_ = session_.world({.timeout_seconds = config.parallel.timeout_seconds});
+  set_timeout(config.parallel.timeout_seconds);
   cpu::reuse_tensor_buffers();
   std::unique_ptr<Device> device;
-  int group_size = 1;
-  together([&] {
-    group_size = choose_expert_group_size(config.parallel.expert, world_->size(),
-                                          host_.fewest_ranks_per_host, config.moe.num_experts);
-    device = open_device(config.parallel.device, host_);
-  });
+  together([&] { device = open_device(config.parallel.device, host_); });
+  GroupChoice group;
   Link link;
-  together([&] { link = connect_devices(world_, host_, *device, config.parallel); });
-  return {std::move(device), link.remark,
-          Mesh(link.communicator, group_size, config.moe.num_experts)};
+  together([&] {
+    group = choose_expert_group(config.parallel.expert, host_.numbers, config.moe.num_experts,
+                                [&](int size) { return model_fits(*world_, host_, *device, config, size); });
+    link = connect_devices(world_, host_, *device, config.parallel);
+  });
+  const bool bf16 = device->compute_type(config.train.precision) == at::kBFloat16;
+  return {.device = std::move(device),
+          .precision = on_any_rank(*world_, is_leader() && bf16) ? Precision::bf16 : Precision::fp32,
+          .link_remark = link.remark,
+          .group_reason = group.reason,
+          .mesh = Mesh(link.communicator, group.size, host_.numbers)};
 }
 
 void Job::print(const std::string& text) const {
   if (is_leader()) std::cout << text << std::flush;
 }
 
-int run_job(const std::function<int(Job&, bool)>& command) {
+int run_job(const std::string& version, const std::function<int(Job&, bool)>& command) {
   MpiSession session;
   Job job(session);
   log::start(job.is_leader());
@@ -76,10 +105,14 @@ int run_job(const std::function<int(Job&, bool)>& command) {
   };
   int status = 0;
   try {
+    job.expect_same({{"Conclave's version", version}});
     status = command(job, job.is_leader());
   } catch (const AgreedError& error) {
     if (job.is_leader()) log::error(error.what());
     status = 2;
+  } catch (const AgreedFailure& error) {
+    if (job.is_leader()) log::error(error.what());
+    status = 1;
   } catch (const InputError& error) {
     give_up(error.what(), 2);
   } catch (const c10::OutOfMemoryError& error) {
@@ -92,7 +125,7 @@ int run_job(const std::function<int(Job&, bool)>& command) {
   } catch (const std::exception& error) {
     give_up(error.what(), 1);
   }
-  session.finish();
+  session.finish(job.limits());
   return status;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "core/util/error.h"
 #include "parallel/backends/mpi.h"
@@ -15,10 +16,18 @@ class AgreedError : public InputError {
   using InputError::InputError;
 };
 
+// Any other failure that every rank is raising at the same point.
+class AgreedFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 // What a rank computes with, once the configuration is known.
 struct Hardware {
   std::unique_ptr<Device> device;
+  Precision precision;  // never automatic: on unlike hosts, the leader's choice holds for all
   std::string link_remark;
+  std::string group_reason;  // why expert groups have their size
   Mesh mesh;
 };
 
@@ -43,6 +52,16 @@ class Job {
   // Collective. The first message that is not empty, if there is one.
   [[nodiscard]] std::string first_complaint(const std::string& own) const;
 
+  // Collective. Raises an AgreedError that names the first fact on which a rank differs from rank 0.
+  void expect_same(const std::map<std::string, std::string>& facts) const;
+
+  // Collective. For every later wait.
+  void set_timeout(double seconds);
+  [[nodiscard]] const LinkLimits& limits() const { return limits_; }
+
+  // For the message when a deadline passes.
+  void note_step(int64_t step) const { session_.note_step(step); }
+
   // Collective. Applies the `parallel` section.
   [[nodiscard]] Hardware connect(const Config& config);
 
@@ -51,6 +70,7 @@ class Job {
 
  private:
   const MpiSession& session_;
+  LinkLimits limits_;
   std::shared_ptr<Communicator> world_;
   Host host_;
 };

@@ -57,6 +57,7 @@ void add_train(CLI::App& app, Job& job) {
   command.add_option("--stop-at-step", options->stop_at_step, "Save and exit after this step")
       ->check(at_least(1));
   command.add_option("--time-limit", options->time_limit, "Save and exit after, say, 4h or 30m");
+  command.add_option("--trace", options->trace, "Write a Chrome trace of the first 10 steps here");
   add_json_flag(command, options->json);
   command.callback([&job, options] { train(job, *options); });
 }
@@ -168,10 +169,27 @@ void add_doctor(CLI::App& app, Job& job, int& status) {
   command.callback([&job, &status, options] { status = doctor(job, *options) ? 0 : 1; });
 }
 
-void add_bench(CLI::App& app, Job& job) {
+void add_bench_step(CLI::App& bench, Job& job) {
+  const auto options = std::make_shared<BenchStepOptions>();
+  CLI::App& command = *bench.add_subcommand("step", "Training steps on random tokens, by phase");
+  command.option_defaults()->always_capture_default();
+  command.add_option("CONFIG", options->config, "A YAML file")->required();
+  command.add_option("OVERRIDES", options->overrides, "key=value, such as moe.top_k=4");
+  command.add_option("--steps", options->steps, "How many to time")->check(at_least(1));
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { bench_step(job, *options); });
+}
+
+void add_bench_matmul(CLI::App& bench, Job& job) {
+  const auto options = std::make_shared<ModelOptions>();
+  CLI::App& command = *bench.add_subcommand("matmul", "The ceiling: one large matrix product");
+  command.add_option("--device", options->device, "auto, cpu or cuda");
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { bench_matmul(job, options->device, options->json); });
+}
+
+void add_bench_moe(CLI::App& bench, Job& job) {
   const auto options = std::make_shared<BenchMoeOptions>();
-  CLI::App& bench =
-      *app.add_subcommand("bench", "Time a part of the trainer")->require_subcommand(1);
   CLI::App& command = *bench.add_subcommand("moe", "One SwiGLU MoE layer, forward and backward");
   command
       .add_option("--shape", options->shapes,
@@ -197,7 +215,11 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_prepare(app, job);
   add_tokenizer(app, job);
   add_doctor(app, job, status);
-  add_bench(app, job);
+  CLI::App& bench =
+      *app.add_subcommand("bench", "Time the trainer, or a part of it")->require_subcommand(1);
+  add_bench_step(bench, job);
+  add_bench_moe(bench, job);
+  add_bench_matmul(bench, job);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -211,7 +233,7 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
 }  // namespace conclave
 
 int main(int argc, char** argv) {
-  return conclave::run_job([&](conclave::Job& job, bool is_leader) {
+  return conclave::run_job(CONCLAVE_VERSION, [&](conclave::Job& job, bool is_leader) {
     return conclave::run_command_line(job, is_leader, argc, argv);
   });
 }

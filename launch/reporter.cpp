@@ -18,6 +18,16 @@ double imbalance(const std::vector<std::vector<int64_t>>& expert_tokens) {
   return worst;
 }
 
+// The same for the members of an expert group.
+double rank_imbalance(const std::vector<Placement>& placements,
+                      const std::vector<std::vector<int64_t>>& expert_tokens) {
+  double worst = 1;
+  for (size_t layer = 0; layer < placements.size(); ++layer) {
+    worst = std::max(worst, placements[layer].imbalance(expert_tokens[layer]));
+  }
+  return worst;
+}
+
 }  // namespace
 
 void log_summary(const Config& config, const Job& job, const Hardware& hardware,
@@ -41,6 +51,10 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                    plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
                    " x data ", mesh.replicas->size(), "; micro-batches per step: ", micro_batches,
                    mesh.world->size() > 1 ? "; " + mesh.world->backend() : ""));
+  if (!hardware.group_reason.empty()) {
+    log::info(concat("        parallel.expert is auto: ", mesh.expert_group->size(), " is ",
+                     hardware.group_reason));
+  }
   log::info(concat("device  ", hardware.device->description(), "; ",
                    config.train.precision == Precision::bf16 ? "bf16" : "fp32", "; ",
                    config.train.kernels == KernelChoice::tuned ? "tuned " : "",
@@ -50,6 +64,10 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   if (micro_batches < mesh.world->size()) {
     log::warn(concat("there are fewer micro-batches than ranks, so some ranks only serve experts; ",
                      "lower train.micro_batch_size or raise train.batch_size to use them all"));
+  } else if (micro_batches == mesh.world->size() && config.parallel.overlap &&
+             mesh.member_hosts.front() != mesh.member_hosts.back()) {
+    log::warn(concat("each rank has one micro-batch, and so nothing to compute while its tokens ",
+                     "cross between hosts; halve train.micro_batch_size to overlap the two"));
   }
 }
 
@@ -72,10 +90,10 @@ Json Reporter::measure(const Trainer& trainer) {
                {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
                {"step_seconds", seconds},
                {"imbalance", imbalance(metrics.expert_tokens)},
+               {"rank_imbalance", rank_imbalance(trainer.model().placements(), metrics.expert_tokens)},
                {"expert_tokens", metrics.expert_tokens}};
-  if (metrics.skipped_updates > reported_skips_) {
-    line["skipped_updates"] = metrics.skipped_updates - reported_skips_;
-    reported_skips_ = metrics.skipped_updates;
+  if (const int64_t skips = trainer.skips().total; skips > reported_skips_) {
+    line["skipped_updates"] = skips - std::exchange(reported_skips_, skips);
   }
   return line;
 }
@@ -90,7 +108,7 @@ void Reporter::announce(const Json& line) {
                    line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
   if (line.contains("skipped_updates")) {
     log::warn(concat("skipped ", plural(line["skipped_updates"], "update"),
-                     " for a gradient that was not finite; optimizer.lr may be too high"));
+                     " for a loss or gradient that was not finite; optimizer.lr may be too high"));
   }
   since_report_ = {};
 }

@@ -1,11 +1,15 @@
 #include "launch/run_folder.h"
 
 #include <sys/file.h>
+#include <unistd.h>
 
 #include <fstream>
+#include <random>
+#include <thread>
 
 #include "core/formats/checkpoint.h"
 #include "core/util/json.h"
+#include "core/util/stopwatch.h"
 #include "launch/config/print.h"
 #include "launch/log.h"
 
@@ -83,5 +87,26 @@ void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path
 void RunFolder::append_metrics(const std::string& line) { metrics_->write(line + "\n"); }
 
 void RunFolder::sync_metrics() { metrics_->sync(); }
+
+void check_shared(const Job& job, const Path& run) {
+  constexpr double patience = 3;  // seconds: a network file system may show a new file late
+  const Path probe = run / broadcast_text(*job.world(), concat(".probe-", std::random_device()()));
+  std::optional<OutputFile> written;
+  job.together([&] {
+    if (job.is_leader()) written.emplace(probe).sync();
+  });
+  std::string complaint;
+  job.patiently([&] {
+    for (const Stopwatch waiting; access(probe.c_str(), F_OK) != 0 && waiting.seconds() < patience;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+    if (access(probe.c_str(), F_OK) == 0 && access(run.c_str(), W_OK) == 0) return;
+    complaint = concat("output: ", run.string(), " is not shared with host ", job.host().name,
+                       ". Put the run folder on a file system that all hosts can write to");
+  });
+  if (written) fs::remove(probe);
+  complaint = job.first_complaint(complaint);
+  if (!complaint.empty()) throw AgreedError(complaint);
+}
 
 }  // namespace conclave

@@ -2,6 +2,7 @@
 
 #include "core/config.h"
 #include "core/util/files.h"
+#include "launch/job.h"
 
 namespace conclave {
 
@@ -23,5 +24,8 @@ class RunFolder {
   FileHandle lock_;
   std::unique_ptr<OutputFile> metrics_;
 };
+
+// Collective. Refuses a run folder, made by the leader, that some rank cannot see or write to.
+void check_shared(const Job& job, const Path& run);
 
 }  // namespace conclave

@@ -18,6 +18,16 @@ Config resolve_only(const Settings& settings, const std::string& key) {
   return resolve(settings.contains(key) ? Settings{{key, settings.at(key)}} : Settings{});
 }
 
+std::map<std::string, std::string> as_written(const Settings& settings) {
+  std::map<std::string, std::string> texts;
+  for (const auto& [key, setting] : settings) {
+    for (const std::string& value : setting.values) {
+      texts[key] += concat(texts[key].empty() ? "" : ", ", value);
+    }
+  }
+  return texts;
+}
+
 // Only the leader looks for it, so that a Hub name is fetched once.
 SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
   SharedTokenizer found;
@@ -58,11 +68,12 @@ SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
 
 }  // namespace
 
-RunSetup set_up_run(const Job& job, const Path& config_file,
+RunSetup set_up_run(Job& job, const Path& config_file,
                     const std::vector<std::string>& overrides) {
   Settings settings;
   std::string output;
   std::string init_from;
+  double timeout = 0;
   std::unique_ptr<RunFolder> folder;
   job.together([&] {
     settings = read_settings(config_file);
@@ -70,8 +81,11 @@ RunSetup set_up_run(const Job& job, const Path& config_file,
     settings.try_emplace("output", Setting{{"runs/" + config_file.stem().string()}});
     output = resolve_only(settings, "output").output;
     init_from = resolve_only(settings, "train.init_from").train.init_from;
+    timeout = resolve_only(settings, "parallel.timeout_seconds").parallel.timeout_seconds;
     if (job.is_leader() && fs::exists(output)) folder = std::make_unique<RunFolder>(output);
   });
+  job.set_timeout(timeout);
+  job.expect_same(as_written(settings));
 
   // Once the run has a checkpoint, that supplies the model's shape, and init_from may be gone.
   const CheckpointSearch checkpoints = newest_whole_checkpoint(job, output, Needed::everything);
@@ -105,6 +119,7 @@ RunSetup set_up_run(const Job& job, const Path& config_file,
              std::move(folder),
              checkpoints};
   });
+  data.compare_ranks(job, config);
   setup->initial_weights = base ? base->weights(config)
                                 : std::make_shared<RandomWeights>(
                                       list_parameters(config.model, config.moe), config.seed);

@@ -18,7 +18,7 @@ struct RunSetup {
 };
 
 // Collective.
-RunSetup set_up_run(const Job& job, const Path& config_file,
+RunSetup set_up_run(Job& job, const Path& config_file,
                     const std::vector<std::string>& overrides);
 
 }  // namespace conclave

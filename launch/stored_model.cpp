@@ -38,7 +38,12 @@ std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const 
   for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
     shapes[info.name] = info.shape;
   }
-  if (shapes != checkpoint->manifest().shapes) {
+  const auto& placement = checkpoint->manifest().placement;
+  const auto places_all = [&](const auto& owners) {
+    return std::ssize(owners) == config.moe.num_experts;
+  };
+  if (shapes != checkpoint->manifest().shapes || std::ssize(placement) != config.model.num_layers ||
+      !std::ranges::all_of(placement, places_all)) {
     reject(folder.string(), ": the manifest's parameters do not match its configuration");
   }
   // A rank's two files are neighbours in the list, and differ in size.

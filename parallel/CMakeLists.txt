@@ -1,12 +1,16 @@
 add_library(parallel STATIC
   all_to_all_dispatcher.cpp
   backends/mpi.cpp
+  backends/mpi_engine.cpp
   backends/watchdog.cpp
   checkpoint_writer.cpp
   collective_check.cpp
   communicator.cpp
+  expert_move.cpp
   host.cpp
   layout.cpp
+  mesh.cpp
+  placement.cpp
   sharded_model.cpp
   sharded_optimizer.cpp
   trainer.cpp)

@@ -1,4 +1,4 @@
-// P is the size of the expert group, and S the number of rows that this rank sends.
+// P is the size of a group, and S the number of rows that this rank sends within it.
 
 #include "parallel/all_to_all_dispatcher.h"
 
@@ -10,117 +10,144 @@
 namespace conclave {
 namespace {
 
-struct Traffic {
+Tensor look_up(const Tensor& table, const Tensor& experts) {
+  return table.index_select(0, experts.flatten()).view(experts.sizes());
+}
+
+// One all-to-all on the way to the experts.
+struct Hop {
   std::shared_ptr<Communicator> group;
-  std::vector<int64_t> sent_rows;  // by member
-  std::vector<int64_t> received_rows;
-
-  [[nodiscard]] Tensor outwards(const Tensor& rows) const {
-    return exchange(rows, sent_rows, received_rows);
-  }
-
-  [[nodiscard]] Tensor back(const Tensor& rows) const {
-    return exchange(rows, received_rows, sent_rows);
-  }
-
-  [[nodiscard]] Tensor exchange(const Tensor& rows, const std::vector<int64_t>& to,
-                                const std::vector<int64_t>& from) const {
-    Tensor arrived = rows.new_empty({std::reduce(from.begin(), from.end()), rows.size(1)});
-    group->all_to_all(rows, to, arrived, from)->wait();
-    return arrived;
-  }
+  std::shared_ptr<const RowsKernel> rows;
+  Tensor targets;  // [E] int64: the member that each expert's tokens go to, or P for none
+  Tensor numbers;  // [E] int32: what each expert is called on arrival
 };
 
-class AllToAllRoute final : public Route {
+class HopRoute final : public Route {
  public:
-  struct Order {
-    Tensor tokens;  // [S, 1]: the token in each row that is sent
-    Tensor slots;   // [N, P]: the row in which each token goes to each member, or -1
-  };
+  HopRoute(Hop hop, const Tensor& experts) : hop_(std::move(hop)) {
+    const int64_t members = hop_.group->size();
+    const Tensor targets = look_up(hop_.targets, experts).t();
+    // [P, N]: how many of each token's experts lie with each member.
+    const Tensor visits = targets.new_zeros({members + 1, experts.size(0)})
+                              .scatter_add_(0, targets, targets.new_ones(targets.sizes()))
+                              .narrow(0, 0, members);
+    const Tensor goes = visits.gt(0);
+    exchange_counts(at::stack({goes.sum(1), visits.sum(1)}, 1));
 
-  AllToAllRoute(Tensor experts, int64_t assignments, Order order, Traffic traffic,
-                const RowsKernel& rows)
-      : Route(std::move(experts), assignments),
-        order_(std::move(order)),
-        traffic_(std::move(traffic)),
-        rows_(rows) {}
-
-  Tensor dispatch(const Tensor& by_token) const override {
-    return traffic_.outwards(rows_.collect(by_token, order_.tokens));
+    const int64_t sent = std::reduce(sent_rows_.begin(), sent_rows_.end());
+    tokens_ = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous();
+    slots_ = goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous();
+    experts_ = exchange(experts.index_select(0, tokens_.flatten()), sent_rows_, received_rows_);
   }
 
-  Tensor combine(const Tensor& by_row) const override {
-    return rows_.collect(traffic_.back(by_row), order_.slots);
+  Arrival dispatch(const Tensor& by_token) override {
+    return exchange(hop_.rows->collect(by_token, tokens_), sent_rows_, received_rows_);
+  }
+
+  Arrival combine(const Tensor& by_row) override {
+    return [this, returned = exchange(by_row, received_rows_, sent_rows_)] {
+      return hop_.rows->collect(returned(), slots_);
+    };
+  }
+
+  const Workload& workload() override {
+    if (experts_) workload_.experts = look_up(hop_.numbers, std::exchange(experts_, {})());
+    return workload_;
   }
 
  private:
-  Order order_;
-  Traffic traffic_;
-  const RowsKernel& rows_;
+  // `outgoing` is [P, 2]: rows and assignments, by member.
+  void exchange_counts(const Tensor& outgoing) {
+    const std::vector<int64_t> one_each(outgoing.size(0), 1);
+    const Tensor incoming = exchange(outgoing, one_each, one_each)();
+    const Tensor on_host = at::stack({outgoing, incoming}).cpu();  // the one host synchronisation
+    const auto counts = on_host.accessor<int64_t, 3>();
+    for (int64_t member = 0; member < outgoing.size(0); ++member) {
+      sent_rows_.push_back(counts[0][member][0]);
+      received_rows_.push_back(counts[1][member][0]);
+      workload_.assignments += counts[1][member][1];
+    }
+  }
+
+  [[nodiscard]] Arrival exchange(const Tensor& rows, const std::vector<int64_t>& to,
+                                 const std::vector<int64_t>& from) const {
+    const Tensor arrived = rows.new_empty({std::reduce(from.begin(), from.end()), rows.size(1)});
+    return [arrived, work = std::shared_ptr(hop_.group->all_to_all(rows, to, arrived, from))] {
+      work->wait();
+      return arrived;
+    };
+  }
+
+  Hop hop_;
+  std::vector<int64_t> sent_rows_;  // by member
+  std::vector<int64_t> received_rows_;
+  Tensor tokens_;  // [S, 1]: the token in each row that is sent
+  Tensor slots_;   // [N, P]: the row in which each token goes to each member, or -1
+  Arrival experts_;
+  Workload workload_{};
+};
+
+// Between hosts, then within one. Only the first hop, the slow one, runs behind the caller's work.
+class RelayedRoute final : public Route {
+ public:
+  RelayedRoute(Hop between, Hop within, const Tensor& experts)
+      : between_(std::move(between), experts), second_hop_(std::move(within)) {}
+
+  Arrival dispatch(const Tensor& by_token) override {
+    return [this, relayed = between_.dispatch(by_token)] { return within().dispatch(relayed())(); };
+  }
+
+  Arrival combine(const Tensor& by_row) override {
+    return between_.combine(within().combine(by_row)());
+  }
+
+  const Workload& workload() override { return within().workload(); }
+
+ private:
+  HopRoute& within() {
+    if (!within_) within_.emplace(second_hop_, between_.workload().experts);
+    return *within_;
+  }
+
+  HopRoute between_;
+  Hop second_hop_;
+  std::optional<HopRoute> within_;
 };
 
 class AllToAllDispatcher final : public Dispatcher {
  public:
-  AllToAllDispatcher(const Mesh& mesh, std::shared_ptr<const RowsKernel> rows, at::Device device)
-      : group_(mesh.expert_group),
-        rows_(std::move(rows)),
-        owners_(at::tensor(mesh.placement.owners(), at::kLong).to(device)),
-        numbers_here_(at::tensor(mesh.placement.local_numbers(), at::kInt)
-                          .to(device)
-                          .masked_fill(owners_.ne(group_->rank()), -1)) {}
+  explicit AllToAllDispatcher(std::vector<Hop> hops) : hops_(std::move(hops)) {}
 
   std::unique_ptr<Route> plan(const Tensor& experts) const override {
-    const int64_t tokens = experts.size(0);
-    const int64_t members = group_->size();
-    const Tensor owners = look_up(owners_, experts).t();
-    // [P, N]: how many of each token's experts each member holds.
-    const Tensor visits = owners.new_zeros({members, tokens})
-                              .scatter_add_(0, owners, owners.new_ones(owners.sizes()));
-    const Tensor goes = visits.gt(0);
-
-    // [2, P, 2]: outgoing and incoming, by member, rows and assignments.
-    const Tensor outgoing = at::stack({goes.sum(1), visits.sum(1)}, 1);
-    const Tensor incoming = outgoing.new_empty(outgoing.sizes());
-    const std::vector<int64_t> one_each(members, 1);
-    group_->all_to_all(outgoing, one_each, incoming, one_each)->wait();
-    const Tensor on_host = at::stack({outgoing, incoming}).cpu();  // the one host synchronisation
-    const auto counts = on_host.accessor<int64_t, 3>();
-    Traffic traffic{.group = group_};
-    int64_t sent = 0;
-    int64_t assignments = 0;
-    for (int64_t member = 0; member < members; ++member) {
-      sent += traffic.sent_rows.emplace_back(counts[0][member][0]);
-      traffic.received_rows.push_back(counts[1][member][0]);
-      assignments += counts[1][member][1];
-    }
-
-    AllToAllRoute::Order order{
-        .tokens = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous(),
-        .slots =
-            goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous()};
-    const Tensor arrived = traffic.outwards(experts.index_select(0, order.tokens.flatten()));
-    return std::make_unique<AllToAllRoute>(look_up(numbers_here_, arrived), assignments,
-                                           std::move(order), std::move(traffic), *rows_);
+    if (hops_.size() == 1) return std::make_unique<HopRoute>(hops_[0], experts);
+    return std::make_unique<RelayedRoute>(hops_[0], hops_[1], experts);
   }
 
  private:
-  static Tensor look_up(const Tensor& table, const Tensor& experts) {
-    return table.index_select(0, experts.flatten()).view(experts.sizes());
-  }
-
-  std::shared_ptr<Communicator> group_;
-  std::shared_ptr<const RowsKernel> rows_;
-  Tensor owners_;        // [E] int64
-  Tensor numbers_here_;  // [E] int32: the local number, or -1
+  std::vector<Hop> hops_;
 };
 
 }  // namespace
 
-std::unique_ptr<Dispatcher> make_dispatcher(const Mesh& mesh,
-                                            std::shared_ptr<const RowsKernel> rows,
-                                            at::Device device) {
-  if (mesh.expert_group->size() == 1) return std::make_unique<LocalDispatcher>();
-  return std::make_unique<AllToAllDispatcher>(mesh, std::move(rows), device);
+SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
+                                 const std::shared_ptr<const RowsKernel>& rows, at::Device device) {
+  if (mesh.expert_group->size() == 1) return std::make_shared<LocalDispatcher>();
+  const auto table = [&](const std::vector<int64_t>& values) {
+    return at::tensor(values, at::kLong).to(device);
+  };
+  const int member = mesh.expert_group->rank();
+  const Tensor owners = table(placement.owners());
+  const Tensor local_numbers =
+      table(placement.local_numbers()).masked_fill(owners.ne(member), -1).to(at::kInt);
+  if (!mesh.neighbours) {
+    return std::make_shared<AllToAllDispatcher>(
+        std::vector{Hop{mesh.expert_group, rows, owners, local_numbers}});
+  }
+  const Relays relays = plan_relays(mesh.member_hosts, member);
+  const Tensor global_numbers = owners.new_ones(owners.sizes()).cumsum(0, at::kInt).sub_(1);
+  return std::make_shared<AllToAllDispatcher>(std::vector{
+      Hop{mesh.expert_group, rows, look_up(table(relays.between_hosts), owners), global_numbers},
+      Hop{mesh.neighbours, rows, look_up(table(relays.within_host), owners), local_numbers}});
 }
 
 }  // namespace conclave

@@ -7,9 +7,9 @@
 namespace conclave {
 
 // Sends each token once to every member of the expert group that holds one of its experts, and
-// gets one partial sum back from each. For a group of one this is the local dispatcher.
-std::unique_ptr<Dispatcher> make_dispatcher(const Mesh& mesh,
-                                            std::shared_ptr<const RowsKernel> rows,
-                                            at::Device device);
+// gets one partial sum back from each. Where several members share a host, the token crosses to
+// that host once, and is passed on there. For a group of one this is the local dispatcher.
+SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
+                                 const std::shared_ptr<const RowsKernel>& rows, at::Device device);
 
 }  // namespace conclave

@@ -1,7 +1,6 @@
 #include "parallel/checkpoint_writer.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/scalar_tensor.h>
 
 #include "core/util/stopwatch.h"
 
@@ -59,15 +58,19 @@ CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
       world_(std::move(world)),
       on_saved_(std::move(on_saved)) {}
 
-void CheckpointWriter::save(const Progress& progress, const ShardedOptimizer& optimizer) {
+void CheckpointWriter::save(const Trainer& trainer) {
   finish();
   const Stopwatch pause;
-  manifest_.progress = progress;
+  manifest_.progress = trainer.progress();
+  manifest_.placement.clear();
+  for (const Placement& placement : trainer.model().placements()) {
+    manifest_.placement.push_back(placement.owners());
+  }
   const auto suffix = concat("-", zero_padded(world_->rank(), 5), ".safetensors");
   Contents weights{.file = {"weights" + suffix, false}};
   Contents moments{.file = {"optimizer" + suffix, true}};
   size_t used = 0;
-  for (const ShardedOptimizer::Shard& shard : optimizer.shards()) {
+  for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
     const auto add = [&](Contents& contents, const Tensor& state, const std::string& prefix) {
       if (used == snapshot_.size()) snapshot_.push_back(at::empty(state.sizes(), at::kFloat));
       const float* copy = pointer<float>(snapshot_[used++].copy_(state));
@@ -80,7 +83,7 @@ void CheckpointWriter::save(const Progress& progress, const ShardedOptimizer& op
     add(moments, shard.state.first_moment, first_moment_prefix);
     add(moments, shard.state.second_moment, second_moment_prefix);
   }
-  report_ = {checkpoint_folder(run_, progress.step), pause.seconds(), 0};
+  report_ = {checkpoint_folder(run_, trainer.progress().step), pause.seconds(), 0};
   writing_ = std::async(std::launch::async, [this, files = std::vector{weights, moments}] {
     const Stopwatch writing;
     std::vector<CheckpointFile> written = write_files(draft_of(report_.checkpoint), files);
@@ -98,11 +101,11 @@ void CheckpointWriter::poll() {
 
 void CheckpointWriter::finish() {
   // Ranks keep answering each other while they wait, so a slow disk is not taken for a lost rank.
-  while (writing_.valid()) {
-    writing_.wait_for(100ms);
+  while (writing_.valid() || on_any_rank(*world_, publishing_.valid())) {
+    if (writing_.valid()) writing_.wait_for(100ms);
+    if (publishing_.valid()) publishing_.wait_for(100ms);
     poll();
   }
-  if (publishing_.valid()) conclude();
 }
 
 void CheckpointWriter::conclude() {
@@ -113,9 +116,7 @@ void CheckpointWriter::conclude() {
 bool CheckpointWriter::written_everywhere() {
   const bool done = writing_.wait_for(0s) == std::future_status::ready;
   if (done) writing_.get();
-  const Tensor unfinished = at::scalar_tensor(done ? 0 : 1, at::kLong);
-  world_->all_reduce(unfinished)->wait();
-  return unfinished.item<int64_t>() == 0;
+  return !on_any_rank(*world_, !done);
 }
 
 void CheckpointWriter::publish() {
@@ -126,9 +127,9 @@ void CheckpointWriter::publish() {
   for (const std::string& list : lists) {
     std::ranges::move(decode_files(list), std::back_inserter(manifest_.files));
   }
-  publishing_ = std::async(std::launch::async, [this] {
+  publishing_ = std::async(std::launch::async, [this, keep = keeps_all_ ? INT64_MAX : keep_] {
     const Stopwatch writing;
-    put_in_place(run_, manifest_, keep_);
+    put_in_place(run_, manifest_, keep);
     report_.writing_seconds += writing.seconds();
   });
 }

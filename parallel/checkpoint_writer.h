@@ -3,7 +3,7 @@
 #include <future>
 
 #include "core/formats/checkpoint.h"
-#include "parallel/sharded_optimizer.h"
+#include "parallel/trainer.h"
 
 namespace conclave {
 
@@ -19,17 +19,20 @@ struct SaveReport {
 // error that this rank's thread has met.
 class CheckpointWriter {
  public:
-  // `description` gives the manifest's fields other than progress and files.
+  // `description` gives the manifest's fields other than progress, placement and files.
   // `world` takes host tensors. `on_saved` is called on rank 0, from `poll` or `finish`.
   CheckpointWriter(Path run, int64_t keep, Manifest description,
                    std::shared_ptr<Communicator> world,
                    std::function<void(const SaveReport&)> on_saved);
 
   // Returns once the state has been copied. It first waits for the previous save.
-  void save(const Progress& progress, const ShardedOptimizer& optimizer);
+  void save(const Trainer& trainer);
 
   // Moves a save along without waiting. Call it between steps.
   void poll();
+
+  // While this is set, no checkpoint is removed: the newest may hold a model that has diverged.
+  void keep_all(bool keeps_all) { keeps_all_ = keeps_all; }
 
   // Returns once the last save is in place.
   void finish();
@@ -41,6 +44,7 @@ class CheckpointWriter {
 
   Path run_;
   int64_t keep_;
+  bool keeps_all_ = false;
   Manifest manifest_;
   std::shared_ptr<Communicator> world_;
   std::function<void(const SaveReport&)> on_saved_;

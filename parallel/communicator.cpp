@@ -26,12 +26,22 @@ class SingleRank final : public Communicator {
     return std::make_unique<Finished>();
   }
 
+  std::string explain_stall(const std::string& operation) override {
+    return operation + " took longer than parallel.timeout_seconds";
+  }
+
   [[noreturn]] void abort(int status) override { std::_Exit(status); }
 };
 
 }  // namespace
 
 std::shared_ptr<Communicator> single_rank() { return std::make_shared<SingleRank>(); }
+
+bool on_any_rank(Communicator& group, bool condition) {
+  const Tensor count = at::zeros({}, at::kLong).fill_(condition);
+  group.all_reduce(count)->wait();
+  return count.item<int64_t>() > 0;
+}
 
 std::string broadcast_text(Communicator& group, const std::string& text) {
   const bool sends = group.rank() == 0;

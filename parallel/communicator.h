@@ -19,8 +19,8 @@ class Work {
 
 using Pending = std::unique_ptr<Work>;
 
-// A group of ranks. All of them start, and wait for, the same collectives in the same order,
-// from one thread. Tensors are contiguous. Every rank gets the same bits from a reduction.
+// A group of ranks. All of them start the same collectives in the same order, from one thread.
+// Those run on while the caller computes. Tensors are contiguous. Every rank gets the same bits from a reduction.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -45,6 +45,10 @@ class Communicator {
                                            const Tensor& received,
                                            std::span<const int64_t> received_rows) = 0;
 
+  // The message for an operation whose deadline has passed, with the missing ranks as far as they
+  // can be found. It takes a moment, and any thread may call it.
+  [[nodiscard]] virtual std::string explain_stall(const std::string& operation) = 0;
+
   // Ends every rank of the job.
   [[noreturn]] virtual void abort(int status) = 0;
 };
@@ -54,6 +58,9 @@ std::shared_ptr<Communicator> single_rank();
 
 // Every rank's text, in order of rank. For a communicator that takes host tensors.
 std::vector<std::string> gather_texts(Communicator& group, const std::string& text);
+
+// Whether it holds on any rank, likewise.
+bool on_any_rank(Communicator& group, bool condition);
 
 // Rank 0's text, likewise.
 std::string broadcast_text(Communicator& group, const std::string& text);

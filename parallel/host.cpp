@@ -9,7 +9,9 @@
 #include <map>
 #include <set>
 
+#include "core/model/catalogue.h"
 #include "core/util/error.h"
+#include "core/util/portable.h"
 #include "parallel/backends/nccl.h"
 #include "parallel/layout.h"
 
@@ -38,20 +40,17 @@ Host settle_on_host(Communicator& world) {
   Host host{.name = host_name()};
   const std::vector<std::string> names = gather_texts(world, host.name);
   const std::vector<std::string> cpu_lists = gather_texts(world, allowed_cpus());
-  std::map<std::string, int> ranks_by_host;
+  std::map<std::string, int> numbers;
   std::vector<std::vector<int>> local_cpus;
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (rank == world.rank()) host.local_rank = ranks_by_host[host.name];
-    ++ranks_by_host[names[rank]];
+    host.numbers.push_back(numbers.try_emplace(names[rank], numbers.size()).first->second);
     if (names[rank] != host.name) continue;
+    if (rank == world.rank()) host.local_rank = host.local_ranks;
+    ++host.local_ranks;
     std::istringstream list(cpu_lists[rank]);
     local_cpus.emplace_back(std::istream_iterator<int>(list), std::istream_iterator<int>());
   }
-  host.count = static_cast<int>(ranks_by_host.size());
-  host.fewest_ranks_per_host = world.size();
-  for (const auto& [name, ranks] : ranks_by_host) {
-    host.fewest_ranks_per_host = std::min(host.fewest_ranks_per_host, ranks);
-  }
+  host.count = static_cast<int>(numbers.size());
   if (!std::getenv("OMP_NUM_THREADS"))
     at::set_num_threads(threads_for(local_cpus, host.local_rank));
   return host;
@@ -62,6 +61,19 @@ std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host) {
   const int gpus = gpu_count();
   if (choice == DeviceChoice::automatic && gpus == 0) return open_cpu();
   return open_gpu(host.local_rank % std::max(gpus, 1));
+}
+
+bool model_fits(Communicator& world, const Host& host, const Device& device, const Config& config,
+                int expert_group_size) {
+  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const int64_t experts = config.moe.num_experts;
+  const int64_t held = counts.total - counts.in_experts +
+                       counts.in_experts / experts * ceil_div(experts, expert_group_size);
+  const bool bf16 = device.compute_type(config.train.precision) == at::kBFloat16;
+  const int64_t bytes = held * (bf16 ? 6 : 8) + counts.total / world.size() * (bf16 ? 12 : 8);
+  const int64_t devices = device.location().is_cpu() ? 1 : gpu_count();
+  const int64_t memory = device.memory_bytes() / ceil_div(host.local_ranks, devices);
+  return !on_any_rank(world, bytes > memory / 4 * 3);
 }
 
 Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& host,

@@ -2,44 +2,63 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "core/util/error.h"
 
 namespace conclave {
 
-int choose_expert_group_size(int64_t requested, int ranks, int ranks_per_host, int64_t experts) {
-  if (requested > 0) {
-    if (ranks % requested != 0) {
-      reject("parallel.expert is ", requested, ", which does not divide the job's ",
-             plural(ranks, "rank"));
-    }
-    return static_cast<int>(requested);
+GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts, int64_t experts,
+                                const std::function<bool(int size)>& fits) {
+  const auto ranks = static_cast<int>(hosts.size());
+  if (requested > 0 && ranks % requested != 0) {
+    reject("parallel.expert is ", requested, ", which does not divide the job's ",
+           plural(ranks, "rank"));
   }
-  auto size = static_cast<int>(std::min<int64_t>(ranks_per_host, experts));
-  while (ranks % size != 0 || ranks_per_host % size != 0) --size;
-  return size;
+  if (requested > 0 || ranks == 1) return {std::max(1, static_cast<int>(requested)), ""};
+
+  std::map<int, int> ranks_by_host;
+  for (const int host : hosts) ++ranks_by_host[host];
+  int within_hosts = 0;
+  for (const auto& [host, count] : ranks_by_host) within_hosts = std::gcd(within_hosts, count);
+  auto local = static_cast<int>(std::min<int64_t>(within_hosts, experts));
+  while (within_hosts % local != 0) --local;
+  if (fits(local)) {
+    return {local, concat("the largest group that stays within a host",
+                          local < within_hosts ? " and gives each rank an expert" : "")};
+  }
+  int largest = local;
+  for (int size = local + 1; size <= std::min<int64_t>(ranks, experts); ++size) {
+    if (ranks % size != 0) continue;
+    if (fits(size)) return {size, "the smallest group in whose memory the experts fit"};
+    largest = size;
+  }
+  return {largest, "the largest possible group, and memory may still be short"};
 }
 
-Placement::Placement(int64_t experts, int members) {
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    owners_.push_back(static_cast<int32_t>(expert * members / experts));
-  }
+std::vector<int> form_groups(const std::vector<int>& hosts, int size) {
+  std::vector<int> by_host(hosts.size());
+  std::iota(by_host.begin(), by_host.end(), 0);
+  std::ranges::stable_sort(by_host, {}, [&](int rank) { return hosts[rank]; });
+  std::vector<int> groups(hosts.size());
+  for (int place = 0; place < std::ssize(hosts); ++place) groups[by_host[place]] = place / size;
+  return groups;
 }
 
-std::vector<int64_t> Placement::experts_of(int member) const {
-  std::vector<int64_t> experts;
-  for (int64_t expert = 0; expert < std::ssize(owners_); ++expert) {
-    if (owners_[expert] == member) experts.push_back(expert);
+Relays plan_relays(const std::vector<int>& hosts, int member) {
+  std::map<int, std::vector<int>> members_by_host;
+  for (int other = 0; other < std::ssize(hosts); ++other) {
+    members_by_host[hosts[other]].push_back(other);
   }
-  return experts;
-}
-
-std::vector<int32_t> Placement::local_numbers() const {
-  std::map<int32_t, int32_t> held;
-  std::vector<int32_t> numbers;
-  numbers.reserve(owners_.size());
-  for (const int32_t owner : owners_) numbers.push_back(held[owner]++);
-  return numbers;
+  const std::vector<int>& here = members_by_host[hosts[member]];
+  const auto place = [&](int other) { return std::ranges::find(here, other) - here.begin(); };
+  Relays relays;
+  for (int other = 0; other < std::ssize(hosts); ++other) {
+    const std::vector<int>& there = members_by_host[hosts[other]];
+    relays.between_hosts.push_back(there[place(member) % std::ssize(there)]);
+    relays.within_host.push_back(place(other));
+  }
+  return relays;
 }
 
 std::vector<MicroBatch> share_of_batch(int64_t batch_size, int64_t micro_batch_size, int rank,

@@ -3,29 +3,36 @@
 // The arithmetic of who holds and does what. Nothing here communicates.
 
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <vector>
 
 namespace conclave {
 
-// Ranks in an expert group. A request of 0 picks the largest size that divides the rank count,
-// stays within a host and leaves no rank without an expert.
-int choose_expert_group_size(int64_t requested, int ranks, int ranks_per_host, int64_t experts);
+// `hosts` is always a number for each rank's host.
 
-// Which member of an expert group holds each expert.
-class Placement {
- public:
-  // Consecutive experts, in shares that differ by at most one.
-  Placement(int64_t experts, int members);
-
-  [[nodiscard]] const std::vector<int32_t>& owners() const { return owners_; }
-  [[nodiscard]] std::vector<int64_t> experts_of(int member) const;
-
-  // Each expert's index among those of its owner.
-  [[nodiscard]] std::vector<int32_t> local_numbers() const;
-
- private:
-  std::vector<int32_t> owners_;
+struct GroupChoice {
+  int size;
+  std::string reason;  // empty if the user chose it, or if there is no choice
 };
+
+// Ranks in an expert group. A request of 0 picks the largest size that stays within each host and
+// leaves no rank without an expert; or, if the model does not fit at that, the first at which it does.
+GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts, int64_t experts,
+                                const std::function<bool(int size)>& fits);
+
+// Each rank's expert group. Groups are filled host by host, however the launcher numbered the ranks.
+std::vector<int> form_groups(const std::vector<int>& hosts, int size);
+
+// How one member's tokens reach each member of a group that spans hosts.
+struct Relays {
+  // The member on that host who takes them first: the one at the sender's own place there.
+  std::vector<int64_t> between_hosts;
+  // That member's place on the sender's host, or the number of places if it is on another.
+  std::vector<int64_t> within_host;
+};
+
+Relays plan_relays(const std::vector<int>& hosts, int member);
 
 struct MicroBatch {
   int64_t first;  // sequence, counted from the start of the batch

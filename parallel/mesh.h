@@ -2,27 +2,23 @@
 
 #include "parallel/communicator.h"
 #include "parallel/layout.h"
+#include "parallel/placement.h"
 
 namespace conclave {
 
-// The ranks as a grid. Consecutive ranks form an expert group, which holds every expert once; the
-// ranks at one place in each group hold the same experts.
+// The ranks as a grid. Taken host by host, consecutive ranks form an expert group, which holds
+// every expert once. The ranks at one place in each group hold the same experts.
 struct Mesh {
-  // Collective.
-  Mesh(std::shared_ptr<Communicator> all, int expert_group_size, int64_t experts)
-      : world(std::move(all)),
-        expert_group(world->split(world->rank() / expert_group_size)),
-        replicas(world->split(world->rank() % expert_group_size)),
-        placement(experts, expert_group_size) {}
-
-  [[nodiscard]] std::vector<int64_t> local_experts() const {
-    return placement.experts_of(expert_group->rank());
-  }
+  // Collective. `hosts` numbers each rank's host; without it they all share one.
+  Mesh(std::shared_ptr<Communicator> all, int expert_group_size, std::vector<int> hosts = {});
 
   std::shared_ptr<Communicator> world;
   std::shared_ptr<Communicator> expert_group;
   std::shared_ptr<Communicator> replicas;
-  Placement placement;
+  std::vector<int> member_hosts;  // of the expert group
+  // The group's members on this host. Null unless tokens are relayed, which they are if the group
+  // spans hosts and has several members on some.
+  std::shared_ptr<Communicator> neighbours;
 };
 
 }  // namespace conclave

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "core/kernels/experts_in_pieces.h"
 #include "parallel/all_to_all_dispatcher.h"
 
 namespace conclave {
@@ -11,14 +12,42 @@ ShardedModel::ShardedModel(const Config& config, const Mesh& mesh, const Device&
       mesh_(mesh),
       device_(device),
       kernels_(device.kernels(config.train.kernels)),
+      placements_(config.model.num_layers, Placement(config.moe.num_experts, mesh.expert_group->size())),
       parameters_(list_parameters(config.model, config.moe),
                   {.device = device.location(),
                    .compute_type = device.compute_type(config.train.precision),
-                   .experts = mesh.local_experts(),
+                   .experts = std::vector(placements_.size(), placements_[0].experts_of(mesh.expert_group->rank())),
                    .trainable = use == Use::training,
-                   .divisible_by = mesh.world->size()}),
-      dispatcher_(make_dispatcher(mesh, kernels_.rows, device.location())),
-      transformer_(config, parameters_, kernels_, *dispatcher_) {}
+                   .divisible_by = mesh.world->size()}) {
+  if (mesh.expert_group->size() > 1) {
+    const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
+    kernels_.experts = experts_in_pieces(
+        kernels_.experts, sequences * config.model.context_length * config.moe.top_k);
+  }
+  assemble();
+}
+
+void ShardedModel::assemble() {
+  std::vector<SharedDispatcher> dispatchers;
+  dispatchers.reserve(placements_.size());
+  for (const Placement& placement : placements_) {
+    dispatchers.push_back(make_dispatcher(mesh_, placement, kernels_.rows, device_.location()));
+  }
+  transformer_.emplace(config_, parameters_, kernels_, dispatchers);
+}
+
+void ShardedModel::place_experts(const std::vector<Placement>& placements, const Fill& fill) {
+  if (placements == placements_) return;
+  transformer_.reset();  // or its views would keep every old bucket
+  for (int64_t layer = 0; layer < std::ssize(placements); ++layer) {
+    const Placement& after = placements[layer];
+    if (after == placements_[layer]) continue;
+    fill(parameters_.replace_experts(layer, after.experts_of(mesh_.expert_group->rank())),
+         placements_[layer], after);
+  }
+  placements_ = placements;
+  assemble();
+}
 
 Evaluation ShardedModel::evaluate(const Sequences& data) const {
   Communicator& world = *mesh_.world;
@@ -27,7 +56,7 @@ Evaluation ShardedModel::evaluate(const Sequences& data) const {
                                                 world.rank(), world.size())) {
     const Tensor tokens = at::empty({batch.size, data.length() + 1}, at::kInt);
     data.read(batch.first, batch.size, pointer<int32_t>(tokens));
-    transformer_.evaluate(tokens.to(device_.location()), totals);
+    transformer_->evaluate(tokens.to(device_.location()), totals);
   }
   world.all_reduce(totals.all)->wait();
   const int64_t tokens = data.per_epoch() * data.length();

@@ -25,19 +25,26 @@ class ShardedModel {
 
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
-  [[nodiscard]] const Transformer& transformer() const { return transformer_; }
+  [[nodiscard]] const Transformer& transformer() const { return *transformer_; }
+  [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }  // by layer
+
+  // Takes up other placements, a layer at a time. `fill` is given each new bucket of experts.
+  using Fill = std::function<void(const Bucket&, const Placement& before, const Placement& after)>;
+  void place_experts(const std::vector<Placement>& placements, const Fill& fill);
 
   // Collective. Every sequence of one epoch counts once.
   [[nodiscard]] Evaluation evaluate(const Sequences& data) const;
 
  private:
+  void assemble();
+
   Config config_;
   const Mesh& mesh_;
   const Device& device_;
   Kernels kernels_;
+  std::vector<Placement> placements_;
   Parameters parameters_;
-  std::unique_ptr<Dispatcher> dispatcher_;
-  Transformer transformer_;
+  std::optional<Transformer> transformer_;
 };
 
 // Totals::expert_tokens on the host. It waits for the device.

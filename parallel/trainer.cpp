@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
+#include <set>
+
 #include "core/kernels/trace.h"
 #include "core/optim/schedule.h"
 
@@ -23,9 +25,20 @@ void check_recordable(const ShardedModel& model, const MoeConfig& moe) {
       "multiples of 8. Set it to false");
 }
 
+// The checkpoint's placements, if they give every member of a group of this size an expert.
+std::optional<std::vector<Placement>> stored_placements(const Manifest& manifest, int members) {
+  std::vector<Placement> placements;
+  for (const std::vector<int64_t>& owners : manifest.placement) {
+    const std::set used(owners.begin(), owners.end());
+    if (std::ssize(used) != members || *used.rbegin() != members - 1) return {};
+    placements.emplace_back(owners, members);
+  }
+  return placements;
+}
+
 }  // namespace
 
-Trainer::Trainer(const Config& config, const Mesh& mesh, const Device& device, Sequences data)
+Trainer::Trainer(const Config& config, const Mesh& mesh, const Device& device, TokenReader data)
     : config_(config),
       mesh_(mesh),
       device_(device),
@@ -37,17 +50,20 @@ Trainer::Trainer(const Config& config, const Mesh& mesh, const Device& device, S
       totals_(config.model.num_layers, config.moe.num_experts, device.location()) {
   int64_t sequences = 0;
   for (const MicroBatch& batch : share_) sequences += batch.size;
-  tokens_ = allocate(totals_.all, {sequences, data_.length() + 1}, at::kInt);
+  tokens_ = allocate(totals_.all, {sequences, config_.model.context_length + 1}, at::kInt);
   step_key_ = allocate(totals_.all, {1}, at::kLong);
   adamw_step_ = allocate(totals_.all, {sizeof(AdamWStep) / sizeof(float)}, at::kFloat);
   grad_norm_ = allocate(totals_.all, {}, at::kFloat);
-  skipped_updates_ = allocate(totals_.all, {}, at::kLong).zero_();
+  skips_ = allocate(totals_.all, {2}, at::kLong).zero_();
   if (config.train.cuda_graph) check_recordable(model_, config.moe);
 }
 
 void Trainer::start_from(const TensorSource& weights) { optimizer_.load_weights(weights); }
 
 void Trainer::resume_from(const Checkpoint& checkpoint) {
+  if (const auto stored = stored_placements(checkpoint.manifest(), mesh_.expert_group->size())) {
+    place_experts(*stored);
+  }
   optimizer_.load_weights(checkpoint);
   optimizer_.load_moments(checkpoint);
   next_tokens_ = {};
@@ -55,7 +71,7 @@ void Trainer::resume_from(const Checkpoint& checkpoint) {
 }
 
 void Trainer::step() {
-  const TraceRange range("step");
+  const TraceRange range(Phase::step);
   upload_inputs();
   const auto work = [this] {
     run_micro_batches();
@@ -78,7 +94,7 @@ Tensor Trainer::read_tokens(int64_t first_sequence) const {
   Tensor tokens = at::empty(tokens_.sizes(), at::kInt);
   int32_t* next = pointer<int32_t>(tokens);
   for (const MicroBatch& batch : share_) {
-    data_.read(first_sequence + batch.first, batch.size, next);
+    data_(first_sequence + batch.first, batch.size, next);
     next += batch.size * tokens.size(1);
   }
   return tokens;
@@ -98,39 +114,77 @@ void Trainer::upload_inputs() {
 }
 
 // Losses are scaled by global counts, so the gradients of all ranks and rounds are a plain sum.
-void Trainer::run_micro_batches() const {
-  const int64_t length = data_.length();
-  const float per_token = 1.0F / static_cast<float>(config_.train.batch_size * length);
-  totals_.all.zero_();
+void Trainer::run_micro_batches() {
+  const int64_t length = config_.model.context_length;
+  std::vector<TrainingBatch> batches;
   int64_t done = 0;
   for (const MicroBatch& batch : share_) {
-    const Pass pass{.length = length,
-                    .step_key = pointer<int64_t>(step_key_),
-                    .first_token = batch.first * length,
-                    .layer_loss_share = 1.0F / static_cast<float>(router_passes(config_))};
-    model_.transformer().train(tokens_.narrow(0, done, batch.size), pass, per_token, totals_);
+    batches.push_back({tokens_.narrow(0, done, batch.size),
+                       {.length = length,
+                        .step_key = pointer<int64_t>(step_key_),
+                        .first_token = batch.first * length,
+                        .layer_loss_share = 1.0F / static_cast<float>(router_passes(config_))}});
     done += batch.size;
   }
-  grad_norm_.copy_(optimizer_.reduce_gradients());
+
+  const bool overlaps = config_.parallel.overlap;
+  const size_t at_once = overlaps && mesh_.expert_group->size() > 1 ? 2 : 1;
+  const float per_token = 1.0F / static_cast<float>(config_.train.batch_size * length);
+  totals_.all.zero_();
+  StageHooks hooks{.needs_weights = [this](int64_t stage) { optimizer_.fetch_weights(stage); }};
+  for (std::span left(batches); !left.empty();) {
+    const size_t count = std::min(at_once, left.size());
+    if (overlaps && count == left.size()) {
+      hooks.has_gradients = [this](int64_t stage) { optimizer_.start_reduction(stage); };
+    }
+    model_.transformer().train(left.first(count), per_token, totals_, hooks);
+    left = left.subspan(count);
+  }
+  grad_norm_.copy_(optimizer_.reduce_gradients(totals_.all.sum()));
 }
 
-void Trainer::apply_gradients() const {
+void Trainer::apply_gradients() {
   optimizer_.update(adamw_step_, grad_norm_);
-  skipped_updates_.add_(grad_norm_.isfinite().logical_not());
+  if (!config_.parallel.overlap) settle();
+  const Tensor skipped = grad_norm_.isfinite().logical_not();
+  skips_.add_(skipped)[1].mul_(skipped);
+}
+
+Evaluation Trainer::evaluate(const Sequences& data) {
+  settle();
+  return model_.evaluate(data);
+}
+
+// One step's load is used, not an average, so that a resumed run makes the same moves.
+bool Trainer::rebalance() {
+  const int members = mesh_.expert_group->size();
+  if (members == 1 || config_.moe.num_experts <= members) return false;
+  const std::vector<Placement> wanted = follow_load(model_.placements(), metrics().expert_tokens);
+  if (wanted == model_.placements()) return false;
+  place_experts(wanted);
+  return true;
+}
+
+void Trainer::place_experts(const std::vector<Placement>& placements) {
+  model_.place_experts(placements, std::bind_front(&ShardedOptimizer::move_experts, &optimizer_));
+}
+
+Skips Trainer::skips() const {
+  const Tensor counts = skips_.cpu();
+  return {pointer<int64_t>(counts)[0], pointer<int64_t>(counts)[1]};
 }
 
 StepMetrics Trainer::metrics() const {
   const Totals sums(config_.model.num_layers, config_.moe.num_experts, device_.location());
   sums.all.copy_(totals_.all);
   mesh_.world->all_reduce(sums.all)->wait();
-  const auto tokens = static_cast<double>(config_.train.batch_size * data_.length());
+  const auto tokens = static_cast<double>(config_.train.batch_size * config_.model.context_length);
   const auto passes = static_cast<double>(router_passes(config_));
   return {.loss = sums.cross_entropy.item<double>() / tokens,
           .balance_loss = sums.router_losses[0].item<double>() / passes,
           .z_loss = sums.router_losses[1].item<double>() / passes,
           .grad_norm = grad_norm_.item<double>(),
           .lr = learning_rate(config_.optimizer, progress_.step, config_.train.steps),
-          .skipped_updates = skipped_updates_.item<int64_t>(),
           .expert_tokens = read_expert_tokens(sums)};
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/util/random.h"
+
 namespace conclave {
 
 Corpus::Corpus(const std::vector<Path>& token_files) {
@@ -55,6 +57,17 @@ void Corpus::check_ids(int64_t vocab_size) const {
       part.file->release_pages();
     }
   }
+}
+
+uint64_t Corpus::sampled_checksum(int64_t vocab_size) const {
+  constexpr int64_t pieces = 256;
+  std::vector<int32_t> piece(std::min<int64_t>(ceil_div(size(), pieces), 1 << 14));
+  uint64_t checksum = 0;
+  for (int64_t i = 0; i < pieces; ++i) {
+    read((size() - std::ssize(piece)) * i / (pieces - 1), piece, vocab_size);
+    for (const int32_t token : piece) checksum = random_bits(checksum, token);
+  }
+  return checksum;
 }
 
 }  // namespace conclave

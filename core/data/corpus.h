@@ -22,6 +22,9 @@ class Corpus {
   // Looks for such ids ahead of training, as far as a fraction of a second allows.
   void check_ids(int64_t vocab_size) const;
 
+  // Of up to 4 million tokens, in pieces spread evenly from the first to the last.
+  [[nodiscard]] uint64_t sampled_checksum(int64_t vocab_size) const;
+
  private:
   struct Part {
     std::shared_ptr<const TokenFile> file;

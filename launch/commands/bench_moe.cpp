@@ -45,12 +45,13 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
   std::erase_if(catalogue, [](const ParameterInfo& info) {
     return info.kind != ParameterKind::expert && info.kind != ParameterKind::router;
   });
-  const Parameters parameters(catalogue,
-                              {device.location(), type, hardware.mesh.local_experts(), true});
+  const Communicator& group = *hardware.mesh.expert_group;
+  const Placement placement(config.moe.num_experts, group.size());
+  const Parameters parameters(catalogue, {device.location(), type, {placement.experts_of(group.rank())}, true});
   for (const Bucket& bucket : parameters.buckets()) bucket.value.normal_(0, 0.02);
   const Kernels kernels = device.tuned_kernels();
-  const auto dispatcher = make_dispatcher(hardware.mesh, kernels.rows, device.location());
-  const MoeLayer layer(config.moe, parameters, 0, kernels, *dispatcher);
+  const auto dispatcher = make_dispatcher(hardware.mesh, placement, kernels.rows, device.location());
+  const MoeLayer layer(config.moe, parameters, 0, kernels, dispatcher);
 
   const Pass pass{.length = config.model.context_length, .layer_loss_share = 1};
   const Tensor x =
@@ -61,7 +62,7 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
     const Stopwatch stopwatch;
     for (int i = 0; i < passes; ++i) {
       MoeLayer::Tape tape;
-      std::ignore = layer.backward(layer.forward(x, pass, tape), x, pass, tape);
+      std::ignore = layer.backward(layer.forward(x, pass, tape), pass, tape);
     }
     device.synchronize();
     if (timing > 0) seconds.push_back(stopwatch.seconds() / passes);

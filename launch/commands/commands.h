@@ -15,15 +15,16 @@ namespace conclave {
 
 class Job;
 
-// Starts the job, calls command(job, is_leader), and turns any failure into a message and an exit
-// status for all ranks.
-int run_job(const std::function<int(Job&, bool)>& command);
+// Starts the job, checks that all ranks have this version, and calls command(job, is_leader).
+// Any failure becomes a message, and an exit status for all ranks.
+int run_job(const std::string& version, const std::function<int(Job&, bool)>& command);
 
 struct TrainOptions {
   std::string config;
   std::vector<std::string> overrides;
   std::optional<int64_t> stop_at_step;
   std::optional<std::string> time_limit;
+  std::string trace;
   bool json = false;
 };
 
@@ -103,5 +104,15 @@ struct BenchMoeOptions {
 };
 
 void bench_moe(Job& job, const BenchMoeOptions& options);
+
+struct BenchStepOptions {
+  std::string config;
+  std::vector<std::string> overrides;
+  int64_t steps = 10;
+  bool json = false;
+};
+
+void bench_step(Job& job, const BenchStepOptions& options);
+void bench_matmul(Job& job, const std::string& device, bool json);
 
 }  // namespace conclave

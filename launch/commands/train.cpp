@@ -1,8 +1,7 @@
-#include <ATen/ops/scalar_tensor.h>
-
+#include "launch/chrome_trace.h"
 #include "launch/config/print.h"
-#include "launch/config/resolve.h"
 #include "launch/log.h"
+#include "launch/pause.h"
 #include "launch/reporter.h"
 #include "launch/run_setup.h"
 #include "parallel/checkpoint_writer.h"
@@ -11,33 +10,6 @@ namespace conclave {
 namespace {
 
 bool is_multiple(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
-
-// When the user has asked the run to pause.
-class Pause {
- public:
-  Pause(const Job& job, const TrainOptions& options) : job_(job), step_(options.stop_at_step) {
-    job.together([&] {
-      if (options.time_limit) seconds_ = parse_duration(*options.time_limit, "--time-limit");
-    });
-  }
-
-  [[nodiscard]] bool has_passed(int64_t step) const { return step_ && step >= *step_; }
-
-  // Collective: clocks differ, so one rank's is enough for all.
-  [[nodiscard]] bool is_due(int64_t step) const {
-    if (has_passed(step)) return true;
-    if (!seconds_) return false;
-    const Tensor late = at::scalar_tensor(since_start_.seconds() >= *seconds_ ? 1 : 0, at::kLong);
-    job_.world()->all_reduce(late)->wait();
-    return late.item<int64_t>() > 0;
-  }
-
- private:
-  const Job& job_;
-  std::optional<int64_t> step_;
-  std::optional<double> seconds_;
-  Stopwatch since_start_;
-};
 
 Manifest describe(const Config& config, const SharedTokenizer& tokenizer) {
   Manifest manifest{.config_json = to_json(config), .tokenizer = tokenizer};
@@ -53,37 +25,59 @@ void log_save(const SaveReport& report) {
                    fixed(report.writing_seconds, 3), " s"));
 }
 
+[[noreturn]] void give_up_on_skips(int64_t step, int64_t skips) {
+  throw AgreedFailure(concat(
+      "stopping at step ", step, ": the loss or gradient was not finite for ", plural(skips, "step"),
+      " in a row (train.stop_after_skips). No checkpoint has been removed since. Lower ",
+      "optimizer.lr, or remove the newest checkpoint to go on from an earlier one"));
+}
+
 // Returns the last line of metrics.
-Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, Trainer& trainer) {
+Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const Device& device,
+               ChromeTrace& trace, Trainer& trainer) {
   const Config& config = setup.config;
   RunFolder* folder = setup.folder.get();
   CheckpointWriter checkpoints(config.output, config.checkpoint.keep,
                                describe(config, setup.tokenizer), job.world(), log_save);
   Reporter reporter(config, trainer.progress().step);
   Json line = Json::object();
+  Pause::catch_interrupts();
   bool pausing = pause.has_passed(trainer.progress().step);
-  while (!pausing && trainer.progress().step < config.train.steps) {
+  for (int64_t step = trainer.progress().step + 1; !pausing && step <= config.train.steps; ++step) {
+    job.note_step(step);
     trainer.step();
-    const int64_t step = trainer.progress().step;
-    const bool last = step == config.train.steps;
     pausing = pause.is_due(step);
+    const bool last = step == config.train.steps;
+    const bool validating = setup.validation && (last || is_multiple(step, config.train.eval_every));
+    const bool logging = step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every);
+    const bool saving = is_multiple(step, config.checkpoint.every);
+    // Looking at every step would keep the host from running ahead of a GPU.
+    const int64_t skips = logging || saving || device.location().is_cpu() ? trainer.skips().in_a_row : 0;
+    checkpoints.keep_all(skips > 0);
 
-    const bool validating =
-        setup.validation && (last || is_multiple(step, config.train.eval_every));
-    if (step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every)) {
+    if (logging || skips > 0) {
       line = reporter.measure(trainer);
-      if (validating) line["val_loss"] = trainer.model().evaluate(*setup.validation).loss;
+      if (validating) line["val_loss"] = trainer.evaluate(*setup.validation).loss;
       if (folder) folder->append_metrics(to_line(line));
       reporter.announce(line);
     }
-    if (pausing || is_multiple(step, config.checkpoint.every) ||
-        (last && config.checkpoint.every > 0)) {
-      if (folder) folder->sync_metrics();
-      checkpoints.save(trainer.progress(), trainer.optimizer());
+    if (skips >= config.train.stop_after_skips) {
+      checkpoints.finish();
+      trace.finish();
+      give_up_on_skips(step, skips);
+    }
+    if (is_multiple(step, config.parallel.rebalance_every) && trainer.rebalance()) {
+      log::info("moved experts between ranks, to even out their load");
     }
     checkpoints.poll();
+    if (pausing || (saving && skips == 0) || (last && config.checkpoint.every > 0)) {
+      if (folder) folder->sync_metrics();
+      checkpoints.save(trainer);
+    }
+    trace.after_step();
   }
   checkpoints.finish();
+  trace.finish();
   return line;
 }
 
@@ -100,14 +94,13 @@ void print_result(const Job& job, const Config& config, int64_t step, const Json
     return;
   }
   const ParameterCounts counts = count_parameters(config.model, config.moe);
-  const std::optional<int64_t> peak = device.peak_bytes();
   job.print(to_line({{"step", step},
                      {"finished", finished},
                      {"loss", line.value("loss", Json())},
                      {"val_loss", line.value("val_loss", Json())},
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
-                     {"peak_device_bytes", peak ? Json(*peak) : Json()},
+                     {"peak_device_bytes", device.peak_bytes()},
                      {"output", config.output},
                      {"checkpoint", saved ? Json(checkpoint.string()) : Json()}}) +
             "\n");
@@ -122,17 +115,20 @@ void train(Job& job, const TrainOptions& options) {
   if (config.train.cuda_graph && job.world()->size() > 1) {
     throw AgreedError("train.cuda_graph is for a job of one rank; set it to false");
   }
+  if (config.train.cuda_graph && !options.trace.empty()) {
+    throw AgreedError("--trace cannot see into a CUDA graph; set train.cuda_graph to false");
+  }
+  job.expect_same({{"--trace", options.trace}});
   const Hardware hardware = job.connect(config);
-  const bool bf16 = hardware.device->compute_type(config.train.precision) == at::kBFloat16;
-  // With `auto` on unlike hosts, the leader's choice holds for all.
-  const bool agreed = broadcast_text(*job.world(), bf16 ? "bf16" : "") == "bf16";
-  config.train.precision = agreed ? Precision::bf16 : Precision::fp32;
+  config.train.precision = hardware.precision;
 
   job.together([&] {
     if (job.is_leader() && !setup.folder) setup.folder = std::make_unique<RunFolder>(config.output);
   });
+  check_shared(job, config.output);
+  ChromeTrace trace(job, *hardware.device, options.trace);
 
-  Trainer trainer(config, hardware.mesh, *hardware.device, setup.training);
+  Trainer trainer(config, hardware.mesh, *hardware.device, std::bind_front(&Sequences::read, setup.training));
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
   if (const auto& checkpoint = setup.checkpoints.found) {
     log::info("resuming from " + checkpoint->folder().string());
@@ -145,7 +141,7 @@ void train(Job& job, const TrainOptions& options) {
       setup.folder->begin(config, trainer.progress().step, setup.checkpoints.damaged);
   });
 
-  const Json line = run_steps(job, setup, pause, trainer);
+  const Json line = run_steps(job, setup, pause, *hardware.device, trace, trainer);
   print_result(job, config, trainer.progress().step, line, *hardware.device, options.json);
 }
 

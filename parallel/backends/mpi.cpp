@@ -3,19 +3,14 @@
 
 #include "parallel/backends/mpi.h"
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdlib>
-#include <functional>
 #include <numeric>
-#include <set>
-#include <thread>
 
 #include "core/util/error.h"
-#include "core/util/stopwatch.h"
+#include "parallel/backends/deadline.h"
+#include "parallel/backends/mpi_engine.h"
 
 namespace conclave {
 namespace {
@@ -24,122 +19,24 @@ namespace {
 constexpr int64_t reduction_bytes = int64_t{1} << 20;
 constexpr int tag_count = 32767;  // the least that MPI guarantees
 
-void check(int status, const char* call) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  fail(call, " failed: ", text.data());
+Deadline deadline_for(const char* call, const LinkLimits& limits) {
+  return {limits.timeout_seconds,
+          concat("error: ", call, " waited for another rank for longer than ",
+                 "parallel.timeout_seconds (", limits.timeout_seconds, ")\n")};
 }
 
-struct Group {
-  MPI_Comm comm;
-  std::vector<int> world_ranks;
-  LinkLimits limits;
-};
-
-struct Transfer {
-  int peer;
-  Tensor data;
-};
-
-// Messages that travel together, and what to do once they have all arrived.
-struct Round {
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
-  std::function<void()> then;
-};
-
-// The first round starts at once; `wait` drives the others.
-class Exchange final : public Work {
- public:
-  Exchange(const char* name, std::shared_ptr<const Group> group, int tag, std::vector<Round> rounds)
-      : name_(name), group_(std::move(group)), tag_(tag), rounds_(std::move(rounds)) {
-    start_round();
-  }
-
-  void wait() override {
-    while (current_ < rounds_.size()) {
-      await_messages();
-      if (rounds_[current_].then) rounds_[current_].then();
-      ++current_;
-      start_round();
-    }
-  }
-
- private:
-  void start_round() {
-    requests_.clear();
-    peers_.clear();
-    if (current_ == rounds_.size()) return;
-    for (const Transfer& transfer : rounds_[current_].receives) post(MPI_Irecv, transfer);
-    for (const Transfer& transfer : rounds_[current_].sends) post(MPI_Isend, transfer);
-  }
-
-  template <class Call>
-  void post(Call call, const Transfer& transfer) {
-    const auto bytes = static_cast<int64_t>(transfer.data.nbytes());
-    for (int64_t done = 0; done < bytes; done += group_->limits.piece_bytes) {
-      const auto count = static_cast<int>(std::min(group_->limits.piece_bytes, bytes - done));
-      peers_.push_back(transfer.peer);
-      check(call(static_cast<char*>(transfer.data.data_ptr()) + done, count, MPI_BYTE,
-                 transfer.peer, tag_, group_->comm, &requests_.emplace_back()),
-            name_);
-    }
-  }
-
-  void await_messages() {
-    std::vector<int> completed(requests_.size());
-    for (Stopwatch idle; !requests_.empty();) {
-      int count = 0;
-      check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
-                         completed.data(), MPI_STATUSES_IGNORE),
-            name_);
-      if (count == MPI_UNDEFINED) return;
-      if (count > 0) {
-        idle = {};
-      } else if (idle.seconds() > group_->limits.timeout_seconds) {
-        report_timeout();
-      } else if (idle.seconds() > 0.001) {
-        // Spinning would slow the rank that we wait for, if it shares our core.
-        std::this_thread::sleep_for(std::chrono::microseconds(10));
-      } else {
-        std::this_thread::yield();
-      }
-    }
-  }
-
-  [[noreturn]] void report_timeout() const {
-    std::set<int> missing;
-    for (size_t i = 0; i < requests_.size(); ++i) {
-      if (requests_[i] != MPI_REQUEST_NULL) missing.insert(group_->world_ranks[peers_[i]]);
-    }
-    std::string list;
-    for (const int rank : missing) list += concat(list.empty() ? "" : ", ", rank);
-    fail(name_, " waited for rank ", list, " for longer than parallel.timeout_seconds (",
-         group_->limits.timeout_seconds, ")");
-  }
-
-  const char* name_;
-  std::shared_ptr<const Group> group_;
-  int tag_;
-  std::vector<Round> rounds_;
-  size_t current_ = 0;
-  std::vector<MPI_Request> requests_;
-  std::vector<int> peers_;
-};
-
 // A tensor's stand-in in host memory is the tensor itself if it is there already.
-Round copy_back(const Tensor& host, const Tensor& original) {
-  return {.then = [=] {
-    if (!original.is_cpu()) original.copy_(host);
-  }};
+std::function<void()> copy_back(const Tensor& host, const Tensor& original) {
+  if (original.is_cpu()) return {};
+  return [=] { original.copy_(host); };
 }
 
 class MpiCommunicator final : public Communicator {
  public:
-  explicit MpiCommunicator(Group group) : group_(std::make_shared<Group>(std::move(group))) {
-    check(MPI_Comm_rank(group_->comm, &rank_), "MPI_Comm_rank");
+  MpiCommunicator(MpiEngine& engine, MpiGroup group)
+      : engine_(engine), group_(std::make_shared<MpiGroup>(std::move(group))) {
+    const auto held = engine_.lock();
+    check_mpi(MPI_Comm_rank(group_->comm, &rank_), "MPI_Comm_rank");
   }
 
   std::string backend() const override { return "mpi"; }
@@ -150,13 +47,17 @@ class MpiCommunicator final : public Communicator {
   std::shared_ptr<Communicator> split(int colour) override {
     // This exchange has a deadline, and shows that every rank has reached the blocking call.
     const std::vector<std::string> colours = gather_texts(*this, std::to_string(colour));
-    Group part{.limits = group_->limits};
+    MpiGroup part{.limits = group_->limits};
     for (int other = 0; other < size(); ++other) {
       if (colours[other] == colours[rank_]) part.world_ranks.push_back(group_->world_ranks[other]);
     }
-    check(MPI_Comm_split(group_->comm, colour, rank_, &part.comm), "MPI_Comm_split");
+    {
+      const Deadline deadline = deadline_for("MPI_Comm_split", part.limits);
+      const auto held = engine_.lock();
+      check_mpi(MPI_Comm_split(group_->comm, colour, rank_, &part.comm), "MPI_Comm_split");
+    }
     if (part.world_ranks.size() == 1) return single_rank();
-    return std::make_shared<MpiCommunicator>(std::move(part));
+    return std::make_shared<MpiCommunicator>(engine_, std::move(part));
   }
 
   // Up a binomial tree to rank 0, and down again. Meant for small tensors.
@@ -176,8 +77,7 @@ class MpiCommunicator final : public Communicator {
       rounds.push_back({.receives = {{parent, host}}});
     }
     rounds.push_back(std::move(downwards));
-    rounds.push_back(copy_back(host, values));
-    return start("all-reduce", std::move(rounds));
+    return start("all-reduce", std::move(rounds), copy_back(host, values));
   }
 
   Pending reduce_scatter(const Tensor& flat) override {
@@ -196,19 +96,18 @@ class MpiCommunicator final : public Communicator {
         rounds.push_back({{{to, columns[to]}}, {{from, incoming}}, [=] { sum.add_(incoming); }});
       }
     }
-    rounds.push_back(copy_back(parts[rank_], as_parts(flat)[rank_]));
-    return start("reduce-scatter", std::move(rounds));
+    return start("reduce-scatter", std::move(rounds), copy_back(parts[rank_], as_parts(flat)[rank_]));
   }
 
   Pending all_gather(const Tensor& flat) override {
     const Tensor parts = as_parts(flat.cpu());
-    Round round = copy_back(parts, as_parts(flat));
+    Round round;
     for (int distance = 1; distance < size(); ++distance) {
       const int peer = (rank_ + distance) % size();
       round.sends.push_back({peer, parts[rank_]});
       round.receives.push_back({peer, parts[peer]});
     }
-    return start("all-gather", {std::move(round)});
+    return start("all-gather", {std::move(round)}, copy_back(parts, as_parts(flat)));
   }
 
   Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows, const Tensor& received,
@@ -218,18 +117,24 @@ class MpiCommunicator final : public Communicator {
                                                                received.options().device(at::kCPU));
     const auto outgoing = sent.cpu().split_with_sizes({sent_rows.data(), sent_rows.size()});
     const auto incoming = host.split_with_sizes({received_rows.data(), received_rows.size()});
-    Round round = copy_back(host, received);
+    Round round;
     for (int distance = 1; distance < size(); ++distance) {
       const int peer = (rank_ + distance) % size();
       round.sends.push_back({peer, outgoing[peer]});
       round.receives.push_back({peer, incoming[peer]});
     }
-    Pending pending = start("all-to-all", {std::move(round)});
+    Pending pending = start("all-to-all", {std::move(round)}, copy_back(host, received));
     incoming[rank_].copy_(outgoing[rank_]);
     return pending;
   }
 
+  std::string explain_stall(const std::string& operation) override {
+    return engine_.explain_stall(operation, group_->limits.timeout_seconds, {});
+  }
+
   [[noreturn]] void abort(int status) override {
+    const Deadline deadline(2, "", status);  // the launcher may be out of reach
+    const auto held = engine_.lock();
     MPI_Abort(MPI_COMM_WORLD, status);
     std::_Exit(status);
   }
@@ -239,12 +144,13 @@ class MpiCommunicator final : public Communicator {
     return flat.view({size(), flat.numel() / size()});
   }
 
-  Pending start(const char* name, std::vector<Round> rounds) {
+  Pending start(const char* name, std::vector<Round> rounds, std::function<void()> on_arrival) {
     tag_ = (tag_ + 1) % tag_count;
-    return std::make_unique<Exchange>(name, group_, tag_, std::move(rounds));
+    return engine_.start({name, group_, tag_, std::move(rounds)}, std::move(on_arrival));
   }
 
-  std::shared_ptr<const Group> group_;
+  MpiEngine& engine_;
+  std::shared_ptr<const MpiGroup> group_;
   int rank_ = 0;
   int tag_ = 0;
 };
@@ -254,30 +160,38 @@ class MpiCommunicator final : public Communicator {
 MpiSession::MpiSession() {
   // Without a launcher, MPI_Init would start a daemon and probe the network, for nothing.
   const std::array variables{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
-  started_ = std::ranges::any_of(variables, [](const char* name) { return std::getenv(name); });
-  if (!started_) return;
+  if (std::ranges::none_of(variables, [](const char* name) { return std::getenv(name); })) return;
+  const Deadline deadline = deadline_for("MPI_Init", {});
   int provided = 0;
-  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
-  check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
+  if (provided < MPI_THREAD_SERIALIZED) fail("this MPI was built without support for threads");
+  check_mpi(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  engine_ = std::make_unique<MpiEngine>();
 }
 
-void MpiSession::finish() {
-  if (std::exchange(started_, false)) check(MPI_Finalize(), "MPI_Finalize");
+MpiSession::~MpiSession() = default;
+
+void MpiSession::finish(const LinkLimits& limits) {
+  if (!std::exchange(engine_, {})) return;
+  const Deadline deadline = deadline_for("MPI_Finalize", limits);
+  check_mpi(MPI_Finalize(), "MPI_Finalize");
 }
 
 std::shared_ptr<Communicator> MpiSession::world(const LinkLimits& limits) const {
-  int size = 1;
-  if (started_) check(MPI_Comm_size(MPI_COMM_WORLD, &size), "MPI_Comm_size");
-  if (size == 1) return single_rank();
-  Group group{MPI_COMM_WORLD, std::vector<int>(size), limits};
+  if (!engine_ || engine_->ranks() == 1) return single_rank();
+  MpiGroup group{MPI_COMM_WORLD, std::vector<int>(engine_->ranks()), limits};
   std::iota(group.world_ranks.begin(), group.world_ranks.end(), 0);
-  return std::make_shared<MpiCommunicator>(std::move(group));
+  return std::make_shared<MpiCommunicator>(*engine_, std::move(group));
+}
+
+void MpiSession::note_step(int64_t step) const {
+  if (engine_) engine_->note_step(step);
 }
 
 std::string MpiSession::library_version() {
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
-  check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
+  check_mpi(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
   const std::string version = text.data();
   return version.substr(0, version.find_first_of(",\n"));
 }

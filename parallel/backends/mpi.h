@@ -4,6 +4,8 @@
 
 namespace conclave {
 
+class MpiEngine;
+
 struct LinkLimits {
   double timeout_seconds = 300;
   int64_t piece_bytes = int64_t{1} << 30;  // MPI counts are 32-bit, so larger messages are split
@@ -14,15 +16,19 @@ struct LinkLimits {
 class MpiSession {
  public:
   MpiSession();
-  void finish();
+  ~MpiSession();
+  void finish(const LinkLimits& limits);
 
   // All ranks. It takes tensors on any device, and carries them through host memory.
   [[nodiscard]] std::shared_ptr<Communicator> world(const LinkLimits& limits) const;
 
+  // For the message when a deadline passes.
+  void note_step(int64_t step) const;
+
   static std::string library_version();
 
  private:
-  bool started_ = false;
+  std::unique_ptr<MpiEngine> engine_;  // null without MPI
 };
 
 }  // namespace conclave

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "core/util/error.h"
+#include "parallel/backends/deadline.h"
 #include "parallel/backends/watchdog.h"
 
 namespace conclave {
@@ -93,7 +94,7 @@ class NcclCommunicator final : public Communicator {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // or a lost rank could block a call for ever
     settle(ncclCommInitRankConfig(&comm_, size(), id, rank(), &config), "connecting with NCCL");
-    watchdog_.emplace(timeout_seconds, [this](const std::string& message) { give_up(message); });
+    watchdog_.emplace(timeout_seconds, [this](const std::string& name) { return bootstrap_->explain_stall(name); }, [this](const std::string& message) { give_up(message); });
   }
 
   // Closing waits for the other ranks, which is no use while the job is failing.
@@ -162,6 +163,10 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  std::string explain_stall(const std::string& operation) override {
+    return bootstrap_->explain_stall(operation);
+  }
+
   [[noreturn]] void abort(int status) override {
     bootstrap_->abort(status);
     std::_Exit(status);
@@ -190,9 +195,7 @@ class NcclCommunicator final : public Communicator {
   void settle(ncclResult_t result, const char* action) const {
     check(result, action);
     for (const Stopwatch waiting; is_busy(action); std::this_thread::yield()) {
-      if (waiting.seconds() <= timeout_seconds_) continue;
-      fail(action, " waited for another rank for longer than parallel.timeout_seconds (",
-           timeout_seconds_, ")");
+      if (waiting.seconds() > timeout_seconds_) fail(bootstrap_->explain_stall(action));
     }
   }
 
@@ -215,15 +218,11 @@ class NcclCommunicator final : public Communicator {
     return std::make_unique<Queued>(end, computing, std::move(tensors));
   }
 
-  // The main thread may be blocked on the GPU, and only it may call MPI. So this process just ends,
-  // and the launcher ends the others.
+  // The main thread may be blocked on the GPU. So this process just ends, and the launcher ends
+  // the others.
   [[noreturn]] void give_up(const std::string& message) {
-    using namespace std::chrono_literals;
     std::fputs(concat("error: ", message, "\n").c_str(), stderr);
-    std::thread([] {
-      std::this_thread::sleep_for(5s);  // in case the abort itself hangs
-      std::_Exit(1);
-    }).detach();
+    const Deadline deadline(3, "");  // in case the abort itself hangs
     const std::scoped_lock lock(calling_);
     ncclCommAbort(comm_);
     std::_Exit(1);

@@ -4,8 +4,9 @@
 
 namespace conclave {
 
-Watchdog::Watchdog(double timeout_seconds, std::function<void(const std::string&)> on_failure)
+Watchdog::Watchdog(double timeout_seconds, std::function<std::string(const std::string&)> explain_stall, std::function<void(const std::string&)> on_failure)
     : timeout_seconds_(timeout_seconds),
+      explain_stall_(std::move(explain_stall)),
       thread_([this, on_failure = std::move(on_failure)](const std::stop_token& stop) {
         try {
           while (!stop.stop_requested()) {
@@ -29,8 +30,7 @@ void Watchdog::poll_oldest() {
     const State state = oldest.poll();
     if (state == State::queued) oldest.running_for = {};
     if (state == State::running && oldest.running_for.seconds() > timeout_seconds_) {
-      fail(oldest.name, " waited for another rank for longer than parallel.timeout_seconds (",
-           timeout_seconds_, ")");
+      fail(explain_stall_(oldest.name));
     }
     if (state != State::finished) return;
     watched_.pop_front();

@@ -16,8 +16,8 @@ struct Local {
   explicit Local(const Config& config, Kernels chosen = open_cpu()->tuned_kernels())
       : kernels(std::move(chosen)),
         parameters(list_parameters(config.model, config.moe),
-                   {at::kCPU, at::kFloat, {0, 1, 2, 3, 4}, true}),
-        model(config, parameters, kernels, dispatcher),
+                   {at::kCPU, at::kFloat, {2, {0, 1, 2, 3, 4}}, true}),
+        model(config, parameters, kernels, {2, std::make_shared<LocalDispatcher>()}),
         totals(config.model.num_layers, config.moe.num_experts, at::kCPU) {
     parameters.load(RandomWeights(list_parameters(config.model, config.moe), 1));
   }
@@ -25,7 +25,7 @@ struct Local {
   // All gradients, end to end.
   [[nodiscard]] Tensor train() const {
     const int64_t key = 7;
-    model.train(tokens, {9, &key, 18, 0.5F}, 1.0F / 27, totals);
+    model.train(std::array{TrainingBatch{tokens, {9, &key, 18, 0.5F}}}, 1.0F / 27, totals);
     std::vector<Tensor> gradients;
     for (const Bucket& bucket : parameters.buckets()) gradients.push_back(bucket.grad);
     return at::cat(gradients);
@@ -33,7 +33,6 @@ struct Local {
 
   Tensor tokens = at::arange(30, at::kInt).square().remainder(67).view({3, 10});
   Kernels kernels;
-  LocalDispatcher dispatcher;
   Parameters parameters;
   Transformer model;
   Totals totals;
@@ -113,7 +112,7 @@ TEST(Router, LayersThatCollapseOnOppositeExpertsDoNotCancel) {
 TEST(Weights, ExpertsDifferAndDoNotDependOnWhoHoldsThem) {
   const Config config = tiny_config(false);
   const Catalogue catalogue = list_parameters(config.model, config.moe);
-  const Parameters some(catalogue, {at::kCPU, at::kFloat, {1, 3, 4}, false, 3});
+  const Parameters some(catalogue, {at::kCPU, at::kFloat, {{0}, {1, 3, 4}}, false, 3});
   some.load(RandomWeights(catalogue, 1));
   const Tensor all = Local(config).parameters["layers.1.moe.experts.up"].value;
   EXPECT_TRUE(

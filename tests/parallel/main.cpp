@@ -37,6 +37,6 @@ int main(int argc, char** argv) {
   conclave::MpiSession session;
   const int status =
       conclave::run_tests(session, argc > 1, argc > 2 ? Backend::nccl : Backend::automatic);
-  session.finish();
+  session.finish({});
   return status;
 }

@@ -23,9 +23,9 @@ Sequences make_data(const Config& config, int64_t sequences) {
 
 struct Training {
   Training(const Config& config, std::shared_ptr<Communicator> group, int expert_group_size,
-           const Device& device = ranks().device)
-      : mesh(std::move(group), expert_group_size, config.moe.num_experts),
-        trainer(config, mesh, device, make_data(config, 40)) {
+           const Device& device = ranks().device, const std::vector<int>& hosts = {})
+      : mesh(std::move(group), expert_group_size, hosts),
+        trainer(config, mesh, device, std::bind_front(&Sequences::read, make_data(config, 40))) {
     trainer.start_from(RandomWeights(list_parameters(config.model, config.moe), config.seed));
   }
 
@@ -37,14 +37,20 @@ struct Training {
   Trainer trainer;
 };
 
-// Calls test(the job, one rank alone) for each expert-group size.
+// Calls test(the job, one rank alone) for each expert-group size. From 3 ranks on, they also stand
+// for two hosts that take turns, so that tokens are relayed.
 void for_each_layout(const Config& config, const std::function<void(Training&, Training&)>& test) {
   for (int size = 1; size <= ranks().link->size(); ++size) {
     if (ranks().link->size() % size != 0) continue;
     SCOPED_TRACE(concat("expert groups of ", size, ", ", config.moe.num_experts, " experts"));
-    Training job(config, ranks().link, size);
-    Training alone(config, single_rank(), 1);
-    test(job, alone);
+    for (int host_count = 1; host_count <= (size > 1 && ranks().link->size() > 2 ? 2 : 1); ++host_count) {
+      SCOPED_TRACE(plural(host_count, "host"));
+      std::vector<int> hosts(ranks().link->size());
+      for (int rank = 0; rank < std::ssize(hosts); ++rank) hosts[rank] = rank % host_count;
+      Training job(config, ranks().link, size, ranks().device, hosts);
+      Training alone(config, single_rank(), 1);
+      test(job, alone);
+    }
   }
 }
 
@@ -114,6 +120,32 @@ TEST(Layouts, GiveOneRanksLossesAndNormsForADozenSteps) {
   }
 }
 
+TEST(Layouts, GiveThemWhileExpertsMove) {
+  Config config = tiny_config(true);
+  config.moe.num_experts = 9;
+  config.moe.balance_loss = BalanceLoss::none;
+  config.moe.use_noisy_top_k = false;
+  for_each_layout(config, [](Training& job, Training& alone) {
+    int moves = 0;
+    for (int step = 1; step <= 8; ++step) {
+      job.trainer.step();
+      alone.trainer.step();
+      EXPECT_NEAR(job.trainer.metrics().loss, alone.trainer.metrics().loss, 1e-4) << step;
+      EXPECT_NEAR(job.trainer.metrics().grad_norm, alone.trainer.metrics().grad_norm, 1e-4) << step;
+      moves += job.trainer.rebalance() ? 1 : 0;
+    }
+    EXPECT_EQ(moves > 0, job.mesh.expert_group->size() > 1);
+  });
+}
+
+TEST(Layouts, GiveTheSameBitsWithAndWithoutOverlap) {
+  Config config = tiny_config(false);
+  Training overlapping(config, ranks().link, ranks().link->size());
+  config.parallel.overlap = false;
+  Training waiting(config, ranks().link, ranks().link->size());
+  expect_same_steps(overlapping, waiting, ranks().device.location().is_cpu() ? 0 : 1e-5);
+}
+
 TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
   Config config = tiny_config(true);
   config.moe.num_experts = 24;  // more than a micro-batch's 18 choices
@@ -122,6 +154,7 @@ TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
   config.train.precision = Precision::bf16;
   for_each_layout(config, [](Training& job, Training& /*alone*/) {
     for (int step = 0; step < 3; ++step) job.trainer.step();
+    job.trainer.settle();
     for (const ShardedOptimizer::Shard& shard : job.trainer.optimizer().shards()) {
       const Tensor copies = shard.bucket.value.repeat({shard.group->size(), 1});
       shard.group->all_gather(copies.flatten())->wait();
@@ -146,7 +179,11 @@ TEST(Clipping, CountsEachShardOnce) {
     if (job.mesh.world->rank() == 0) job["final_norm"].grad[0].fill_(std::sqrt(20.0));
     if (job.mesh.world->rank() == 1) job["layers.0.moe.experts.up"].grad[0][0][0].fill_(10);
     const double expected = job.mesh.world->size() > 1 ? 10.954 : 4.472;
-    EXPECT_NEAR(job.trainer.optimizer().reduce_gradients().item<float>(), expected, 1e-3);
+    const Tensor loss = job["final_norm"].grad.new_ones({});
+    ShardedOptimizer optimizer({}, job.trainer.model().parameters(), job.mesh, *job.trainer.model().kernels().adamw);
+    EXPECT_NEAR(optimizer.reduce_gradients(loss).item<float>(), expected, 1e-3);
+    if (job.mesh.world->rank() == 0) loss.fill_(INFINITY);
+    EXPECT_TRUE(optimizer.reduce_gradients(loss).isnan().item<bool>());
   });
 }
 
@@ -159,7 +196,8 @@ TEST(Clipping, InfinityInOneExpertStopsTheUpdateOnEveryRank) {
     job.trainer.step();
     EXPECT_TRUE(job["token_embedding"].value.equal(before));
     job.trainer.step();
-    EXPECT_EQ(job.trainer.metrics().skipped_updates, 1);
+    EXPECT_EQ(job.trainer.skips().total, 1);
+    EXPECT_EQ(job.trainer.skips().in_a_row, 0);
     EXPECT_FALSE(job["token_embedding"].value.equal(before));
     EXPECT_TRUE(job["layers.1.moe.experts.down"].value.isfinite().all().item<bool>());
   });
