@@ -2,7 +2,6 @@ import math
 import os
 import re
 import shutil
-import signal
 import subprocess
 
 import plain_model
@@ -145,16 +144,6 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_message(project):
     assert job.returncode == 1
 
 
-def test_a_frozen_rank_ends_the_job_at_the_deadline(project):
-    job = start_long_run(project, "parallel.timeout_seconds=2")
-    ranks = subprocess.check_output(["pgrep", "-P", str(job.pid)], text=True).split()
-    os.kill(int(ranks[-1]), signal.SIGSTOP)
-    assert re.search(
-        r"waited for rank \d .*parallel.timeout_seconds", job.communicate(timeout=60)[1]
-    )
-    assert job.returncode == 1
-
-
 def test_the_default_model_takes_steps_on_two_ranks(project):
     result = result_of(
         "train",
@@ -192,6 +181,17 @@ def test_bench_moe_counts_the_layers_work():
     result = result_of("bench", "moe", "--shape", "64,32,16,4,2")
     assert result["tflops"] * result["seconds"] == pytest.approx(18e-12 * 64 * 32 * 16 * 2)
     assert "moe.top_k" in refusal("bench", "moe", "--shape", "64,32,16,4,5")
+
+
+def test_bench_step_accounts_for_the_work_and_every_phase(project):
+    result = result_of("bench", "step", project.config, "model.vocab_size=100", ranks=2)
+    products = 100 * 32 + 2 * (4 * 32 * 32 + 16 * 32 + 10 * 32 + 2 * 2 * 32 * 24)
+    assert result["gflops"] == pytest.approx(6e-9 * products * result["tokens_per_second"])
+    assert result["share_of_ceiling"] == result["gflops"] / result["ceiling_gflops"]
+    assert len(result["phase_seconds"]) == 10
+    assert min(result["phase_seconds"].values()) > 0
+    assert result["peak_bytes"] > 10**7
+    assert result_of("bench", "matmul")["fp32"]["gflops"] > 0
 
 
 def test_a_processor_without_avx512_can_train(project):

@@ -1,0 +1,240 @@
+"""Jobs on two hosts that are namespaces of this machine, and the failures that befall jobs."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+from conftest import (
+    QWEN3,
+    ROOT,
+    assert_same_state,
+    command_line,
+    conclave,
+    metrics,
+    newest_checkpoint,
+    read_checkpoint,
+    result_of,
+    write_tokens,
+)
+from safetensors.torch import load_file, save_file
+
+TWO_HOSTS = ROOT / "scripts" / "two-hosts"
+MPIRUN = "mpirun -x OMP_NUM_THREADS=1 --host host-a:2,host-b:2"
+# Long enough to be interrupted, and slow to drift with the layout.
+LONG_RUN = ["train.steps=300", "optimizer.lr=1e-4", "optimizer.eps=1e-3", "checkpoint.every=5"]
+
+
+@pytest.fixture
+def two_hosts():
+    probe = subprocess.run([TWO_HOSTS, "true"], capture_output=True, text=True)
+    if probe.returncode == 77:
+        pytest.skip(probe.stderr.strip())
+    return [TWO_HOSTS, "bash", "-c"]
+
+
+def run(command, status=0):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == status, done.stderr
+    return done.stderr
+
+
+def shell(*arguments):
+    return shlex.join(map(str, arguments))
+
+
+def start(command, until):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    job = subprocess.Popen(command, text=True, **pipes)
+    assert any(until in line for line in job.stderr)
+    return job
+
+
+def finish(job, typed=None):
+    try:
+        return job.communicate(typed, timeout=90)[1]
+    finally:
+        job.kill()
+
+
+def children(pid):
+    return [int(child) for child in subprocess.check_output(["pgrep", "-P", str(pid)]).split()]
+
+
+@pytest.mark.parametrize(
+    ("mapping", "expert", "summary"),
+    [("slot", 4, "expert 4 x data 1"), ("node", "auto", "2 is the largest group that stays")],
+)
+def test_two_hosts_of_two_ranks_match_one_rank(project, two_hosts, mapping, expert, summary):
+    options = [*QWEN3, "optimizer.eps=1e-4", "train.batch_size=18", "moe.top_k=3"]
+    alone = project.train("alone", *options)
+    train = shell(*project.arguments("run", *options, f"parallel.expert={expert}"))
+    log = run([*two_hosts, f"{MPIRUN} --map-by {mapping} conclave {train}"])
+    assert "4 ranks on 2 hosts" in log
+    assert summary in log
+    assert metrics(project.folder / "run", "loss") == pytest.approx(metrics(alone, "loss"), 1e-5)
+    assert_same_state(project.folder / "run", alone, 1e-5)
+
+
+def test_a_token_crosses_the_link_once(project, two_hosts):
+    config = yaml.safe_load((ROOT / "configs" / "bench-fine.yaml").read_text())
+    config["model"] |= {"num_layers": 1, "context_length": 64, "vocab_size": 64}
+    config["moe"]["expert_dim"] = 8
+    project.config.write_text(yaml.safe_dump(config))
+    script = [sys.executable, ROOT / "scripts/bench/link.py", "--only=bytes", "--config"]
+    log = run([*two_hosts, f"{shell(*script, project.config)} >&2"])
+    assert [float(ratio) > 3 for ratio in re.findall(r"or ([\d.]+)x", log)] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("kill -KILL $last", r"rank 3 .*host-b"),
+        ("kill -STOP $last", r"at step \d+ waited for rank 3 on host-b .*timeout_seconds \(3\)"),
+        ("ip link set wire down", r"at step \d+ waited for rank 2 on host-b, rank 3 on host-b for"),
+    ],
+    ids=["killed", "frozen", "cut off"],
+)
+def test_a_lost_rank_ends_the_job_and_fewer_ranks_finish_it(project, two_hosts, failure, message):
+    options = [*LONG_RUN, "parallel.timeout_seconds=3"]
+    train = shell(*project.arguments("run", *options, "parallel.expert=4"))
+    script = f"""
+        {MPIRUN} conclave {train} </dev/null &
+        read -r
+        last=$(grep -lsxz OMPI_COMM_WORLD_RANK=3 /proc/*/environ | cut -d/ -f3)
+        {failure}
+        wait $!
+        status=$?
+        while pgrep -x conclave; do sleep 0.2; done
+        exit $status"""
+    job = start([*two_hosts, script], until="saved step")
+    assert re.search(message, finish(job, "now\n"))
+    assert job.returncode != 0
+    resumed = project.train("run", *options, ranks=2)
+    assert "resuming from" in project.log
+    assert metrics(resumed, "step") == list(range(1, 301))
+    assert_same_state(resumed, project.train("whole", *options), 1e-4)
+
+
+def test_a_run_folder_that_is_not_shared_is_refused_at_the_start(project, two_hosts):
+    (project.folder / "local").mkdir()
+    hide = f'[ "$(hostname)" = host-a ] || mount -t tmpfs none {project.folder}/local; exec "$@"'
+    train = shell("sh", "-c", hide, "sh", "conclave", *project.arguments("local/run"))
+    log = run([*two_hosts, f"{MPIRUN} {train}"], status=2)
+    assert "local/run is not shared with host host-b" in log
+    assert "step 1" not in log
+
+
+def test_ranks_that_differ_are_named(project):
+    for folder, last in [("one", 1), ("other", 2)]:
+        (project.folder / folder).mkdir()
+        write_tokens(project.folder / folder / "tokens.bin", [1] * 500 + [last])
+    train = command_line(*project.arguments("run", "data.train=tokens.bin", "model.vocab_size=9"))
+    for folder, extra, expected in [
+        ("one", ["optimizer.lr=0.5"], r"differ in optimizer.lr: rank 1 on \S+ has 0.5, but .*0.01"),
+        ("one", ["seed=7"], r"differ in seed: rank 1 on \S+ has 7, but .* nothing"),
+        ("one", ["--stop-at-step=2"], r"differ in --stop-at-step"),
+        ("other", [], r"differ in the validation data: rank 1 .* 50 tokens"),
+    ]:
+        first = ["-n", "1", "--wdir", project.folder / "one", *train]
+        second = ["-n", "1", "--wdir", project.folder / folder, *train, *extra]
+        assert re.search(expected, run(["mpirun", *first, ":", *second], status=2))
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("SIGUSR1", "mpirun"), ("SIGUSR1", "rank"), ("SIGTERM", "rank"), ("SIGINT", "rank")],
+)
+def test_a_signal_makes_all_ranks_save_the_same_step(project, name, target):
+    arguments = project.arguments("run", "train.steps=9999999", "checkpoint.every=0")
+    job = start(command_line(*arguments, ranks=3), until="step 2/")
+    os.kill(job.pid if target == "mpirun" else children(job.pid)[-1], signal.Signals[name])
+    step = int(re.search(rf"stopping at step (\d+): got {name}", finish(job))[1])
+    assert job.returncode == 0
+    assert result_of("inspect", project.folder / "run")["step"] == step
+    assert metrics(project.folder / "run", "step")[-1] == step
+
+
+def test_a_step_with_nan_is_skipped_and_logged(project):
+    """Only the third step has the token whose embedding is NaN."""
+    model = project.folder / "model"
+    conclave("export", project.train("base", *QWEN3), "--format=hf", "--output", model)
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][0] = float("nan")
+    save_file(weights, model / "model.safetensors")
+    project.text.write_text("abc " * 50 + "\0" + "abc " * 400)
+    tokens = write_tokens(project.folder / "tokens.bin", project.text.read_bytes())
+    options = [f"train.init_from={model}", f"data.train={tokens}", "data.shuffle=false"]
+    run = project.train("run", *options, "train.log_every=100", ranks=3)
+    assert [line.get("skipped_updates") for line in metrics(run)] == [None, 1, None]
+    assert metrics(run, "step") == [1, 3, 10]
+    assert metrics(run)[-1]["loss"] < metrics(run)[0]["loss"]
+    state = read_checkpoint(newest_checkpoint(run))
+    state["token_embedding"][0] = 0
+    assert all(tensor.isfinite().all() for tensor in state.values())
+
+
+def test_several_skipped_steps_stop_the_run_and_keep_the_last_good_checkpoint(project):
+    options = ["checkpoint.every=1", "checkpoint.keep=1", "train.steps=50"]
+    run = project.train("run", *options, "--stop-at-step=3")
+    project.train("run", *options, "optimizer.lr=1e30", ranks=2, status=1)
+    assert project.log.count("not finite for 5 steps in a row (train.stop_after_skips)") == 1
+    assert sorted(os.listdir(run / "checkpoints")) == ["step-00000003", "step-00000004"]
+    assert result_of("eval", run / "checkpoints" / "step-00000003")["loss"] < 6
+
+
+def test_moving_experts_evens_out_the_load_and_resumes_bit_for_bit(project):
+    options = [
+        *["moe.num_experts=16", "moe.balance_loss=none", "moe.use_noisy_top_k=false"],
+        *["train.batch_size=64", "train.micro_batch_size=8", "train.steps=24", "model.dropout=0"],
+        *["optimizer.schedule=constant", "optimizer.lr=1e-4", "optimizer.eps=1e-4"],
+        f"train.init_from={project.folder}/base",
+    ]
+    project.train("base", *options[:-1], "optimizer.lr=0.01", "optimizer.eps=1e-8")
+    still = project.train("still", *options, "parallel.rebalance_every=0", ranks=4)
+    options.append("parallel.rebalance_every=8")
+    moved = project.train("moved", *options, ranks=4)
+    assert min(metrics(still, "rank_imbalance")) > 1.3
+    assert sum(metrics(moved, "rank_imbalance")[8:]) / 16 < 1.15
+    assert_same_state(moved, still, 1e-5)
+    project.train("resumed", *options, "--stop-at-step=11", ranks=4)
+    assert_same_state(moved, project.train("resumed", *options, ranks=4))
+
+
+def test_launch_restarts_from_the_checkpoint_and_stops_on_a_signal(project, two_hosts):
+    hosts = project.folder / "hosts"
+    hosts.write_bytes(b"\xef\xbb\xbfhost-a slots=1\r\n\r\n# spare\r\nhost-b slots=2")
+    arguments = project.arguments("run", "train.steps=9999999", "checkpoint.every=5")[1:]
+    launch = shell(ROOT / "scripts" / "launch", "--hostfile", hosts, *arguments)
+    script = f"""
+        OMP_NUM_THREADS=1 {launch} </dev/null &
+        read -r; echo host-a slots=2 >{hosts}; pkill -KILL -n -x conclave
+        read -r; kill -TERM $!; wait $!"""
+    job = start([*two_hosts, script], until="saved step")
+    print(file=job.stdin, flush=True)
+    for expected in ("restart 1 of 3", "2 ranks on 1 host", "resuming from", "saved step"):
+        assert any(expected in line for line in job.stderr)
+    assert "got SIGUSR1" in finish(job, "\n")
+    assert job.returncode == 0
+
+
+def test_launch_gives_up_after_its_restarts_and_at_once_on_bad_input(project):
+    launch = [ROOT / "scripts" / "launch", "--restarts", "1", *project.arguments("run")[1:]]
+    assert run([*launch, "optimizer.lr=1e30"], status=1).count("error: stopping at step") == 2
+    assert run([*launch, "moe.topk=1"], status=2).count("did you mean") == 1
+
+
+def test_a_trace_has_a_row_for_each_rank(project):
+    trace = project.folder / "trace.json"
+    project.train("run", "train.steps=12", "--trace", trace, ranks=2)
+    events = json.loads(trace.read_text())["traceEvents"]
+    for rank in (0, 1):
+        names = [event["name"] for event in events if event["tid"] == rank]
+        assert names.count("step") == 10
+        assert {"thread_name", "attention", "dispatch", "experts", "waiting"} < set(names)
+    assert "--trace" in project.refusal("other", "--trace", project.folder / "absent" / "t.json")
