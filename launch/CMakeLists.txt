@@ -44,6 +44,7 @@ target_compile_definitions(conclave PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}
 target_link_libraries(conclave PRIVATE launch CLI11::CLI11)
 install(TARGETS conclave)
 
-# Parsing and bookkeeping gain little from optimisation, and compile much faster without it.
+# Parsing and bookkeeping gain little from full optimisation. With none at all, the linker would
+# hand their slow copies of std::string and the like to the whole program.
 target_compile_options(launch PRIVATE -O1)
-target_compile_options(conclave PRIVATE -O0)
+target_compile_options(conclave PRIVATE -O1)
