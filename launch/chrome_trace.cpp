@@ -27,11 +27,12 @@ void ChromeTrace::after_step() {
 void ChromeTrace::finish() {
   if (!timeline_) return;
   const int rank = job_.world()->rank();
-  std::string events = to_line({{"name", "thread_name"},
-                                {"ph", "M"},
-                                {"pid", 0},
-                                {"tid", rank},
-                                {"args", {{"name", concat("rank ", rank, " on ", job_.host().name)}}}});
+  std::string events =
+      to_line({{"name", "thread_name"},
+               {"ph", "M"},
+               {"pid", 0},
+               {"tid", rank},
+               {"args", {{"name", concat("rank ", rank, " on ", job_.host().name)}}}});
   for (const Timeline::Span& span : timeline_->spans()) {
     events += ",\n" + to_line({{"name", phase_names[static_cast<size_t>(span.phase)]},
                                {"ph", "X"},

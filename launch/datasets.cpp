@@ -92,8 +92,7 @@ void Datasets::check_ids(const Corpus& corpus, const ModelConfig& model) const {
 Sequences Datasets::training_sequences(const Config& config) const {
   for (size_t i = 0; i < training_.size(); ++i) {
     if (const int64_t size = training_[i].corpus.size(); size <= config.model.context_length) {
-      reject(name_of_source(config.data, i), " is too short: it has ",
-             plural(size, "token"),
+      reject(name_of_source(config.data, i), " is too short: it has ", plural(size, "token"),
              " to train on, and one sequence needs model.context_length + 1 = ",
              config.model.context_length + 1);
     }

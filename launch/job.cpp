@@ -52,8 +52,9 @@ void Job::expect_same(const std::map<std::string, std::string>& facts) const {
     const std::string here = own.value(name, "nothing");
     const std::string there = leaders[1].value(name, "nothing");
     if (here == there) continue;
-    complaint = concat("the ranks differ in ", name, ": rank ", world_->rank(), " on ", host_.name,
-                       " has ", here, ", but rank 0 on ", leaders[0].get<std::string>(), " has ", there);
+    complaint =
+        concat("the ranks differ in ", name, ": rank ", world_->rank(), " on ", host_.name, " has ",
+               here, ", but rank 0 on ", leaders[0].get<std::string>(), " has ", there);
     break;
   }
   for (const std::string& first : gather_texts(*world_, complaint)) {
@@ -74,16 +75,18 @@ Hardware Job::connect(const Config& config) {
   GroupChoice group;
   Link link;
   together([&] {
-    group = choose_expert_group(config.parallel.expert, host_.numbers, config.moe.num_experts,
-                                [&](int size) { return model_fits(*world_, host_, *device, config, size); });
+    group = choose_expert_group(
+        config.parallel.expert, host_.numbers, config.moe.num_experts,
+        [&](int size) { return model_fits(*world_, host_, *device, config, size); });
     link = connect_devices(world_, host_, *device, config.parallel);
   });
   const bool bf16 = device->compute_type(config.train.precision) == at::kBFloat16;
-  return {.device = std::move(device),
-          .precision = on_any_rank(*world_, is_leader() && bf16) ? Precision::bf16 : Precision::fp32,
-          .link_remark = link.remark,
-          .group_reason = group.reason,
-          .mesh = Mesh(link.communicator, group.size, host_.numbers)};
+  return {
+      .device = std::move(device),
+      .precision = on_any_rank(*world_, is_leader() && bf16) ? Precision::bf16 : Precision::fp32,
+      .link_remark = link.remark,
+      .group_reason = group.reason,
+      .mesh = Mesh(link.communicator, group.size, host_.numbers)};
 }
 
 void Job::print(const std::string& text) const {

@@ -52,7 +52,8 @@ class Job {
   // Collective. The first message that is not empty, if there is one.
   [[nodiscard]] std::string first_complaint(const std::string& own) const;
 
-  // Collective. Raises an AgreedError that names the first fact on which a rank differs from rank 0.
+  // Collective. Raises an AgreedError that names the first fact on which a rank differs from rank
+  // 0.
   void expect_same(const std::map<std::string, std::string>& facts) const;
 
   // Collective. For every later wait.

@@ -38,7 +38,9 @@ bool Pause::is_due(int64_t step) const {
   std::string reason;
   if (seconds_ && since_start_.seconds() >= *seconds_) reason = "the time limit has passed";
   if (const int number = caught_signal) {
-    reason = concat("got ", number == SIGUSR1 ? "SIGUSR1" : number == SIGINT ? "SIGINT" : "SIGTERM");
+    reason = concat("got ", number == SIGUSR1  ? "SIGUSR1"
+                            : number == SIGINT ? "SIGINT"
+                                               : "SIGTERM");
   }
   if (!on_any_rank(*job_.world(), !reason.empty())) return false;
   log::info(concat("saving and stopping at step ", step, ": ", job_.first_complaint(reason)));

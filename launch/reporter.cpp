@@ -81,17 +81,18 @@ Json Reporter::measure(const Trainer& trainer) {
   const int64_t step = trainer.progress().step;
   const double seconds =
       since_report_.seconds() / static_cast<double>(step - std::exchange(reported_step_, step));
-  Json line = {{"step", step},
-               {"loss", metrics.loss},
-               {"balance_loss", metrics.balance_loss},
-               {"z_loss", metrics.z_loss},
-               {"grad_norm", metrics.grad_norm},
-               {"lr", metrics.lr},
-               {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
-               {"step_seconds", seconds},
-               {"imbalance", imbalance(metrics.expert_tokens)},
-               {"rank_imbalance", rank_imbalance(trainer.model().placements(), metrics.expert_tokens)},
-               {"expert_tokens", metrics.expert_tokens}};
+  Json line = {
+      {"step", step},
+      {"loss", metrics.loss},
+      {"balance_loss", metrics.balance_loss},
+      {"z_loss", metrics.z_loss},
+      {"grad_norm", metrics.grad_norm},
+      {"lr", metrics.lr},
+      {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
+      {"step_seconds", seconds},
+      {"imbalance", imbalance(metrics.expert_tokens)},
+      {"rank_imbalance", rank_imbalance(trainer.model().placements(), metrics.expert_tokens)},
+      {"expert_tokens", metrics.expert_tokens}};
   if (const int64_t skips = trainer.skips().total; skips > reported_skips_) {
     line["skipped_updates"] = skips - std::exchange(reported_skips_, skips);
   }

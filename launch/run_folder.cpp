@@ -97,7 +97,8 @@ void check_shared(const Job& job, const Path& run) {
   });
   std::string complaint;
   job.patiently([&] {
-    for (const Stopwatch waiting; access(probe.c_str(), F_OK) != 0 && waiting.seconds() < patience;) {
+    for (const Stopwatch waiting;
+         access(probe.c_str(), F_OK) != 0 && waiting.seconds() < patience;) {
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
     }
     if (access(probe.c_str(), F_OK) == 0 && access(run.c_str(), W_OK) == 0) return;

@@ -68,8 +68,7 @@ SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
 
 }  // namespace
 
-RunSetup set_up_run(Job& job, const Path& config_file,
-                    const std::vector<std::string>& overrides) {
+RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides) {
   Settings settings;
   std::string output;
   std::string init_from;

@@ -18,7 +18,6 @@ struct RunSetup {
 };
 
 // Collective.
-RunSetup set_up_run(Job& job, const Path& config_file,
-                    const std::vector<std::string>& overrides);
+RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides);
 
 }  // namespace conclave

@@ -20,7 +20,8 @@ class Work {
 using Pending = std::unique_ptr<Work>;
 
 // A group of ranks. All of them start the same collectives in the same order, from one thread.
-// Those run on while the caller computes. Tensors are contiguous. Every rank gets the same bits from a reduction.
+// Those run on while the caller computes. Tensors are contiguous. Every rank gets the same bits
+// from a reduction.
 class Communicator {
  public:
   virtual ~Communicator() = default;

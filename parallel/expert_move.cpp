@@ -11,7 +11,8 @@ ExpertMove::Rows::Rows(int member, const Placement& own, const Placement& other)
   const std::vector<int64_t> experts = own.experts_of(member);
   local_numbers.resize(experts.size());
   std::iota(local_numbers.begin(), local_numbers.end(), 0);
-  std::ranges::stable_sort(local_numbers, {}, [&](int64_t i) { return other.owners()[experts[i]]; });
+  std::ranges::stable_sort(local_numbers, {},
+                           [&](int64_t i) { return other.owners()[experts[i]]; });
   for (const int64_t expert : experts) ++counts[other.owners()[expert]];
 }
 

@@ -9,8 +9,8 @@ namespace conclave {
 // A rank's place among the machines of the job.
 struct Host {
   std::string name;
-  int count;                 // of hosts in the job
-  int local_rank;            // among the ranks on this host
+  int count;       // of hosts in the job
+  int local_rank;  // among the ranks on this host
   int local_ranks;
   std::vector<int> numbers;  // of each rank's host, from 0 in order of appearance
 };

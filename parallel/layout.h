@@ -17,11 +17,13 @@ struct GroupChoice {
 };
 
 // Ranks in an expert group. A request of 0 picks the largest size that stays within each host and
-// leaves no rank without an expert; or, if the model does not fit at that, the first at which it does.
+// leaves no rank without an expert; or, if the model does not fit at that, the first at which it
+// does.
 GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts, int64_t experts,
                                 const std::function<bool(int size)>& fits);
 
-// Each rank's expert group. Groups are filled host by host, however the launcher numbered the ranks.
+// Each rank's expert group. Groups are filled host by host, however the launcher numbered the
+// ranks.
 std::vector<int> form_groups(const std::vector<int>& hosts, int size);
 
 // How one member's tokens reach each member of a group that spans hosts.

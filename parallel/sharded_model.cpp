@@ -12,11 +12,13 @@ ShardedModel::ShardedModel(const Config& config, const Mesh& mesh, const Device&
       mesh_(mesh),
       device_(device),
       kernels_(device.kernels(config.train.kernels)),
-      placements_(config.model.num_layers, Placement(config.moe.num_experts, mesh.expert_group->size())),
+      placements_(config.model.num_layers,
+                  Placement(config.moe.num_experts, mesh.expert_group->size())),
       parameters_(list_parameters(config.model, config.moe),
                   {.device = device.location(),
                    .compute_type = device.compute_type(config.train.precision),
-                   .experts = std::vector(placements_.size(), placements_[0].experts_of(mesh.expert_group->rank())),
+                   .experts = std::vector(placements_.size(),
+                                          placements_[0].experts_of(mesh.expert_group->rank())),
                    .trainable = use == Use::training,
                    .divisible_by = mesh.world->size()}) {
   if (mesh.expert_group->size() > 1) {

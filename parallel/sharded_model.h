@@ -26,7 +26,9 @@ class ShardedModel {
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const Transformer& transformer() const { return *transformer_; }
-  [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }  // by layer
+  [[nodiscard]] const std::vector<Placement>& placements() const {
+    return placements_;
+  }  // by layer
 
   // Takes up other placements, a layer at a time. `fill` is given each new bucket of experts.
   using Fill = std::function<void(const Bucket&, const Placement& before, const Placement& after)>;

@@ -19,7 +19,8 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
   int64_t stage = 0;
   const auto random = [&](std::string name, std::vector<int64_t> shape,
                           ParameterKind kind = ParameterKind::matrix) {
-    all.push_back({std::move(name), std::move(shape), kind, 0, 0, kind == ParameterKind::router ? 0 : stage});
+    all.push_back(
+        {std::move(name), std::move(shape), kind, 0, 0, kind == ParameterKind::router ? 0 : stage});
     all.back().random_count = all.back().size();
   };
   const auto vector = [&](std::string name, int64_t size, float value) {
@@ -64,7 +65,8 @@ ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe)
     counts.total += info.size();
     if (info.kind == ParameterKind::expert) counts.in_experts += info.size();
   }
-  counts.active = counts.total - counts.in_experts / moe.num_experts * (moe.num_experts - moe.top_k);
+  counts.active =
+      counts.total - counts.in_experts / moe.num_experts * (moe.num_experts - moe.top_k);
   return counts;
 }
 
@@ -73,8 +75,8 @@ int64_t flops_per_token(const ModelConfig& model, const MoeConfig& moe) {
                      model.num_layers * model.num_heads * model.head_dim * model.context_length;
   for (const ParameterInfo& info : list_parameters(model, moe)) {
     if (!info.name.starts_with("layers.") || info.kind == ParameterKind::vector) continue;
-    products +=
-        info.kind == ParameterKind::expert ? info.size() / moe.num_experts * moe.top_k : info.size();
+    products += info.kind == ParameterKind::expert ? info.size() / moe.num_experts * moe.top_k
+                                                   : info.size();
   }
   return 6 * products;
 }

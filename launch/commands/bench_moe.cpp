@@ -47,10 +47,12 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
   });
   const Communicator& group = *hardware.mesh.expert_group;
   const Placement placement(config.moe.num_experts, group.size());
-  const Parameters parameters(catalogue, {device.location(), type, {placement.experts_of(group.rank())}, true});
+  const Parameters parameters(
+      catalogue, {device.location(), type, {placement.experts_of(group.rank())}, true});
   for (const Bucket& bucket : parameters.buckets()) bucket.value.normal_(0, 0.02);
   const Kernels kernels = device.tuned_kernels();
-  const auto dispatcher = make_dispatcher(hardware.mesh, placement, kernels.rows, device.location());
+  const auto dispatcher =
+      make_dispatcher(hardware.mesh, placement, kernels.rows, device.location());
   const MoeLayer layer(config.moe, parameters, 0, kernels, dispatcher);
 
   const Pass pass{.length = config.model.context_length, .layer_loss_share = 1};

@@ -35,7 +35,8 @@ struct Ceiling {
 // Each form's fastest large square product within half a second.
 Ceiling measure_ceiling(const Job& job, const Device& device, at::ScalarType type) {
   const int64_t side = device.location().is_cpu() ? 1536 : 8192;
-  const Tensor square = at::empty({side, side}, at::device(device.location()).dtype(type)).normal_();
+  const Tensor square =
+      at::empty({side, side}, at::device(device.location()).dtype(type)).normal_();
   const auto rate = [&](const std::function<Tensor()>& multiply) {
     sum_over_ranks(job, 0);  // so that all start together
     double fastest = INFINITY;
@@ -138,7 +139,8 @@ void bench_step(Job& job, const BenchStepOptions& options) {
   Json result = time_steps(job, config, hardware, options.steps);
 
   const Device& device = *hardware.device;
-  const double ceiling = measure_ceiling(job, device, device.compute_type(hardware.precision)).best();
+  const double ceiling =
+      measure_ceiling(job, device, device.compute_type(hardware.precision)).best();
   const double gflops = 1e-9 * result["tokens_per_second"].get<double>() *
                         static_cast<double>(flops_per_token(config.model, config.moe));
   result.update({{"gflops", gflops},

@@ -26,10 +26,11 @@ void log_save(const SaveReport& report) {
 }
 
 [[noreturn]] void give_up_on_skips(int64_t step, int64_t skips) {
-  throw AgreedFailure(concat(
-      "stopping at step ", step, ": the loss or gradient was not finite for ", plural(skips, "step"),
-      " in a row (train.stop_after_skips). No checkpoint has been removed since. Lower ",
-      "optimizer.lr, or remove the newest checkpoint to go on from an earlier one"));
+  throw AgreedFailure(
+      concat("stopping at step ", step, ": the loss or gradient was not finite for ",
+             plural(skips, "step"),
+             " in a row (train.stop_after_skips). No checkpoint has been removed since. Lower ",
+             "optimizer.lr, or remove the newest checkpoint to go on from an earlier one"));
 }
 
 // Returns the last line of metrics.
@@ -48,11 +49,14 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
     trainer.step();
     pausing = pause.is_due(step);
     const bool last = step == config.train.steps;
-    const bool validating = setup.validation && (last || is_multiple(step, config.train.eval_every));
-    const bool logging = step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every);
+    const bool validating =
+        setup.validation && (last || is_multiple(step, config.train.eval_every));
+    const bool logging =
+        step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every);
     const bool saving = is_multiple(step, config.checkpoint.every);
     // Looking at every step would keep the host from running ahead of a GPU.
-    const int64_t skips = logging || saving || device.location().is_cpu() ? trainer.skips().in_a_row : 0;
+    const int64_t skips =
+        logging || saving || device.location().is_cpu() ? trainer.skips().in_a_row : 0;
     checkpoints.keep_all(skips > 0);
 
     if (logging || skips > 0) {
@@ -128,7 +132,8 @@ void train(Job& job, const TrainOptions& options) {
   check_shared(job, config.output);
   ChromeTrace trace(job, *hardware.device, options.trace);
 
-  Trainer trainer(config, hardware.mesh, *hardware.device, std::bind_front(&Sequences::read, setup.training));
+  Trainer trainer(config, hardware.mesh, *hardware.device,
+                  std::bind_front(&Sequences::read, setup.training));
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
   if (const auto& checkpoint = setup.checkpoints.found) {
     log::info("resuming from " + checkpoint->folder().string());

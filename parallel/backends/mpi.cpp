@@ -96,7 +96,8 @@ class MpiCommunicator final : public Communicator {
         rounds.push_back({{{to, columns[to]}}, {{from, incoming}}, [=] { sum.add_(incoming); }});
       }
     }
-    return start("reduce-scatter", std::move(rounds), copy_back(parts[rank_], as_parts(flat)[rank_]));
+    return start("reduce-scatter", std::move(rounds),
+                 copy_back(parts[rank_], as_parts(flat)[rank_]));
   }
 
   Pending all_gather(const Tensor& flat) override {

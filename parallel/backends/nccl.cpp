@@ -94,7 +94,10 @@ class NcclCommunicator final : public Communicator {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // or a lost rank could block a call for ever
     settle(ncclCommInitRankConfig(&comm_, size(), id, rank(), &config), "connecting with NCCL");
-    watchdog_.emplace(timeout_seconds, [this](const std::string& name) { return bootstrap_->explain_stall(name); }, [this](const std::string& message) { give_up(message); });
+    watchdog_.emplace(
+        timeout_seconds,
+        [this](const std::string& name) { return bootstrap_->explain_stall(name); },
+        [this](const std::string& message) { give_up(message); });
   }
 
   // Closing waits for the other ranks, which is no use while the job is failing.

@@ -4,7 +4,9 @@
 
 namespace conclave {
 
-Watchdog::Watchdog(double timeout_seconds, std::function<std::string(const std::string&)> explain_stall, std::function<void(const std::string&)> on_failure)
+Watchdog::Watchdog(double timeout_seconds,
+                   std::function<std::string(const std::string&)> explain_stall,
+                   std::function<void(const std::string&)> on_failure)
     : timeout_seconds_(timeout_seconds),
       explain_stall_(std::move(explain_stall)),
       thread_([this, on_failure = std::move(on_failure)](const std::stop_token& stop) {

@@ -190,7 +190,12 @@ def test_several_skipped_steps_stop_the_run_and_keep_the_last_good_checkpoint(pr
 
 def test_moving_experts_evens_out_the_load_and_resumes_bit_for_bit(project):
     options = [
-        *["moe.num_experts=16", "moe.top_k=4", "moe.balance_loss=none", "moe.use_noisy_top_k=false"],
+        *[
+            "moe.num_experts=16",
+            "moe.top_k=4",
+            "moe.balance_loss=none",
+            "moe.use_noisy_top_k=false",
+        ],
         *["train.batch_size=64", "train.micro_batch_size=8", "train.steps=24", "model.dropout=0"],
         *["optimizer.schedule=constant", "optimizer.lr=1e-4", "optimizer.eps=1e-4"],
         f"train.init_from={project.folder}/base",

@@ -18,7 +18,8 @@ using testing::ElementsAre;
 int group_size(int64_t requested, const std::vector<int>& ranks, int64_t experts, int needed = 1) {
   std::vector<int> hosts;
   for (int host = 0; host < std::ssize(ranks); ++host) hosts.insert(hosts.end(), ranks[host], host);
-  return choose_expert_group(requested, hosts, experts, [&](int size) { return size >= needed; }).size;
+  return choose_expert_group(requested, hosts, experts, [&](int size) { return size >= needed; })
+      .size;
 }
 
 TEST(Layout, ExpertGroupsStayWithinAHostWhenTheyFit) {
@@ -46,7 +47,8 @@ TEST(Placement, FollowsSkewedLoadAndKeepsMemoryEven) {
     for (size_t layer = 0; layer < loads.size(); ++layer) {
       std::vector<int64_t>& load = loads[layer];
       for (int64_t e = 0; e < experts; ++e) {  // Zipf's law, with noise
-        load.push_back(std::llround(1e4 * (0.5 + to_uniform(random_bits(seed, layer * 999 + e))) / (e + 1)));
+        load.push_back(
+            std::llround(1e4 * (0.5 + to_uniform(random_bits(seed, layer * 999 + e))) / (e + 1)));
       }
       while (std::ranges::max(load) * members > std::reduce(load.begin(), load.end())) {
         *std::ranges::max_element(load) -= 100;

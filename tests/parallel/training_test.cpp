@@ -43,7 +43,8 @@ void for_each_layout(const Config& config, const std::function<void(Training&, T
   for (int size = 1; size <= ranks().link->size(); ++size) {
     if (ranks().link->size() % size != 0) continue;
     SCOPED_TRACE(concat("expert groups of ", size, ", ", config.moe.num_experts, " experts"));
-    for (int host_count = 1; host_count <= (size > 1 && ranks().link->size() > 2 ? 2 : 1); ++host_count) {
+    for (int host_count = 1; host_count <= (size > 1 && ranks().link->size() > 2 ? 2 : 1);
+         ++host_count) {
       SCOPED_TRACE(plural(host_count, "host"));
       std::vector<int> hosts(ranks().link->size());
       for (int rank = 0; rank < std::ssize(hosts); ++rank) hosts[rank] = rank % host_count;
@@ -180,7 +181,8 @@ TEST(Clipping, CountsEachShardOnce) {
     if (job.mesh.world->rank() == 1) job["layers.0.moe.experts.up"].grad[0][0][0].fill_(10);
     const double expected = job.mesh.world->size() > 1 ? 10.954 : 4.472;
     const Tensor loss = job["final_norm"].grad.new_ones({});
-    ShardedOptimizer optimizer({}, job.trainer.model().parameters(), job.mesh, *job.trainer.model().kernels().adamw);
+    ShardedOptimizer optimizer({}, job.trainer.model().parameters(), job.mesh,
+                               *job.trainer.model().kernels().adamw);
     EXPECT_NEAR(optimizer.reduce_gradients(loss).item<float>(), expected, 1e-3);
     if (job.mesh.world->rank() == 0) loss.fill_(INFINITY);
     EXPECT_TRUE(optimizer.reduce_gradients(loss).isnan().item<bool>());
