@@ -28,6 +28,7 @@ add_library(core STATIC
   kernels/gpu/attention.cpp
   kernels/gpu/experts.cpp
   kernels/gpu/kernels.cpp
+  kernels/gradients.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
   kernels/trace.cpp

@@ -14,6 +14,7 @@ add_library(launch STATIC
   commands/inspect.cpp
   commands/prepare.cpp
   commands/train.cpp
+  commands/verify.cpp
   config/print.cpp
   config/resolve.cpp
   config/settings.cpp

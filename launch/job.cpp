@@ -76,8 +76,10 @@ Hardware Job::connect(const Config& config) {
   Link link;
   together([&] {
     group = choose_expert_group(
-        config.parallel.expert, host_.numbers, config.moe.num_experts,
-        [&](int size) { return model_fits(*world_, host_, *device, config, size); });
+        config.parallel.expert, host_.numbers, config.moe.num_experts, [&](int size) {
+          return fits_in_memory(*world_, host_, *device,
+                                state_bytes(config, *device, world_->size(), size));
+        });
     link = connect_devices(world_, host_, *device, config.parallel);
   });
   const bool bf16 = device->compute_type(config.train.precision) == at::kBFloat16;

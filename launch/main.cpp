@@ -62,6 +62,22 @@ void add_train(CLI::App& app, Job& job) {
   command.callback([&job, options] { train(job, *options); });
 }
 
+void add_verify(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<VerifyOptions>();
+  CLI::App& command =
+      *app.add_subcommand("verify", "Compare a few steps in this layout with one rank's");
+  command.option_defaults()->always_capture_default();
+  command.add_option("CONFIG", options->config, "A YAML file")->required();
+  command.add_option("OVERRIDES", options->overrides, "key=value, such as moe.top_k=4");
+  command.add_option("--steps", options->steps, "How many to compare")->check(at_least(1));
+  command.add_option("--layers", options->layers, "The most to keep; default: as many as fit")
+      ->check(at_least(1));
+  command.add_option("--distort", options->distort,
+                     "Halve this parameter's gradient, to see the check fail");
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { verify(job, *options); });
+}
+
 void add_eval(CLI::App& app, Job& job) {
   const auto options = std::make_shared<EvalOptions>();
   CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss");
@@ -207,6 +223,7 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
   app.require_subcommand(1);
   add_train(app, job);
+  add_verify(app, job);
   add_eval(app, job);
   add_generate(app, job);
   int status = 0;

@@ -1,6 +1,7 @@
 #include "launch/run_setup.h"
 
 #include "core/tokenizer/tokenizer_files.h"
+#include "launch/config/print.h"
 #include "launch/hub.h"
 
 namespace conclave {
@@ -68,7 +69,16 @@ SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
 
 }  // namespace
 
-RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides) {
+Manifest RunSetup::manifest() const {
+  Manifest common{.config_json = to_json(config), .tokenizer = tokenizer};
+  for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
+    common.shapes[info.name] = info.shape;
+  }
+  return common;
+}
+
+RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides,
+                    const std::string& suffix) {
   Settings settings;
   std::string output;
   std::string init_from;
@@ -78,7 +88,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     settings = read_settings(config_file);
     for (const std::string& assignment : overrides) apply_override(settings, assignment);
     settings.try_emplace("output", Setting{{"runs/" + config_file.stem().string()}});
-    output = resolve_only(settings, "output").output;
+    output = resolve_only(settings, "output").output + suffix;
     init_from = resolve_only(settings, "train.init_from").train.init_from;
     timeout = resolve_only(settings, "parallel.timeout_seconds").parallel.timeout_seconds;
     if (job.is_leader() && fs::exists(output)) folder = std::make_unique<RunFolder>(output);
@@ -98,6 +108,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   Config config;
   job.together([&] {
     config = resolve(settings);
+    config.output = output;
     if (config.data.train.empty())
       reject("data.train is required: name a text file, a folder or a token file");
   });

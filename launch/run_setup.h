@@ -15,9 +15,13 @@ struct RunSetup {
   std::unique_ptr<RunFolder> folder;  // on the leader, if the folder was there already
   CheckpointSearch checkpoints;
   std::shared_ptr<const TensorSource> initial_weights;  // unless there is a checkpoint to resume
+
+  // What all checkpoints of the run have in common.
+  [[nodiscard]] Manifest manifest() const;
 };
 
-// Collective.
-RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides);
+// Collective. `suffix` is added to the run folder's name.
+RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides,
+                    const std::string& suffix = "");
 
 }  // namespace conclave

@@ -11,6 +11,7 @@ add_library(parallel STATIC
   layout.cpp
   mesh.cpp
   placement.cpp
+  shard_comparison.cpp
   sharded_model.cpp
   sharded_optimizer.cpp
   trainer.cpp)

@@ -2,6 +2,7 @@
 
 #include "parallel/all_to_all_dispatcher.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -18,8 +19,9 @@ Tensor look_up(const Tensor& table, const Tensor& experts) {
 struct Hop {
   std::shared_ptr<Communicator> group;
   std::shared_ptr<const RowsKernel> rows;
-  Tensor targets;  // [E] int64: the member that each expert's tokens go to, or P for none
-  Tensor numbers;  // [E] int32: what each expert is called on arrival
+  Tensor targets;            // [E] int64: the member that each expert's tokens go to, or P for none
+  Tensor numbers;            // [E] int32: what each expert is called on arrival
+  bool keeps_apart = false;  // each source's rows, and each expert's result
 };
 
 class HopRoute final : public Route {
@@ -38,6 +40,7 @@ class HopRoute final : public Route {
     tokens_ = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous();
     slots_ = goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous();
     experts_ = exchange(experts.index_select(0, tokens_.flatten()), sent_rows_, received_rows_);
+    if (hop_.keeps_apart) result_slots_ = place_results(experts);
   }
 
   Arrival dispatch(const Tensor& by_token) override {
@@ -47,6 +50,13 @@ class HopRoute final : public Route {
   Arrival combine(const Tensor& by_row) override {
     return [this, returned = exchange(by_row, received_rows_, sent_rows_)] {
       return hop_.rows->collect(returned(), slots_);
+    };
+  }
+
+  Arrival combine_results(const Tensor& results) override {
+    if (!hop_.keeps_apart) return combine(results);
+    return [this, returned = exchange(results, received_assignments_, sent_assignments_)] {
+      return hop_.rows->collect(returned(), result_slots_);
     };
   }
 
@@ -65,8 +75,20 @@ class HopRoute final : public Route {
     for (int64_t member = 0; member < outgoing.size(0); ++member) {
       sent_rows_.push_back(counts[0][member][0]);
       received_rows_.push_back(counts[1][member][0]);
-      workload_.assignments += counts[1][member][1];
+      sent_assignments_.push_back(counts[0][member][1]);
+      received_assignments_.push_back(counts[1][member][1]);
+      workload_.assignments += received_assignments_.back();
+      if (!hop_.keeps_apart || received_rows_.back() == 0) continue;
+      workload_.parts.push_back({received_rows_.back(), received_assignments_.back()});
     }
+  }
+
+  // Results come back in order of member, then of expert, then of token.
+  [[nodiscard]] Tensor place_results(const Tensor& experts) const {
+    const Tensor keys = experts.add(look_up(hop_.targets, experts), hop_.targets.numel());
+    const Tensor order = keys.flatten().argsort(/*stable=*/true, 0);
+    const Tensor places = at::arange(order.numel(), experts.options());
+    return places.scatter(0, order, places).view_as(experts);
   }
 
   [[nodiscard]] Arrival exchange(const Tensor& rows, const std::vector<int64_t>& to,
@@ -81,8 +103,11 @@ class HopRoute final : public Route {
   Hop hop_;
   std::vector<int64_t> sent_rows_;  // by member
   std::vector<int64_t> received_rows_;
-  Tensor tokens_;  // [S, 1]: the token in each row that is sent
-  Tensor slots_;   // [N, P]: the row in which each token goes to each member, or -1
+  std::vector<int64_t> sent_assignments_;
+  std::vector<int64_t> received_assignments_;
+  Tensor result_slots_;  // [N, k]: the row in which each choice's result comes back, if kept apart
+  Tensor tokens_;        // [S, 1]: the token in each row that is sent
+  Tensor slots_;         // [N, P]: the row in which each token goes to each member, or -1
   Arrival experts_;
   Workload workload_{};
 };
@@ -130,7 +155,8 @@ class AllToAllDispatcher final : public Dispatcher {
 }  // namespace
 
 SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
-                                 const std::shared_ptr<const RowsKernel>& rows, at::Device device) {
+                                 const std::shared_ptr<const RowsKernel>& rows, at::Device device,
+                                 bool reproducible) {
   if (mesh.expert_group->size() == 1) return std::make_shared<LocalDispatcher>();
   const auto table = [&](const std::vector<int64_t>& values) {
     return at::tensor(values, at::kLong).to(device);
@@ -139,9 +165,9 @@ SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
   const Tensor owners = table(placement.owners());
   const Tensor local_numbers =
       table(placement.local_numbers()).masked_fill(owners.ne(member), -1).to(at::kInt);
-  if (!mesh.neighbours) {
+  if (!mesh.neighbours || reproducible) {
     return std::make_shared<AllToAllDispatcher>(
-        std::vector{Hop{mesh.expert_group, rows, owners, local_numbers}});
+        std::vector{Hop{mesh.expert_group, rows, owners, local_numbers, reproducible}});
   }
   const Relays relays = plan_relays(mesh.member_hosts, member);
   const Tensor global_numbers = owners.new_ones(owners.sizes()).cumsum(0, at::kInt).sub_(1);

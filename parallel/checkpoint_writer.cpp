@@ -72,7 +72,8 @@ void CheckpointWriter::save(const Trainer& trainer) {
   size_t used = 0;
   for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
     const auto add = [&](Contents& contents, const Tensor& state, const std::string& prefix) {
-      if (used == snapshot_.size()) snapshot_.push_back(at::empty(state.sizes(), at::kFloat));
+      if (used == snapshot_.size()) snapshot_.push_back(at::empty({0}, at::kFloat));
+      snapshot_[used].resize_(state.sizes());  // a shard changes size when experts move
       const float* copy = pointer<float>(snapshot_[used++].copy_(state));
       for (const Segment& segment : shard.segments) {
         contents.file.slices.push_back({prefix + segment.name, segment.start, segment.size});

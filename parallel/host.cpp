@@ -63,17 +63,20 @@ std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host) {
   return open_gpu(host.local_rank % std::max(gpus, 1));
 }
 
-bool model_fits(Communicator& world, const Host& host, const Device& device, const Config& config,
-                int expert_group_size) {
+int64_t state_bytes(const Config& config, const Device& device, int ranks, int expert_group_size) {
   const ParameterCounts counts = count_parameters(config.model, config.moe);
   const int64_t experts = config.moe.num_experts;
   const int64_t held = counts.total - counts.in_experts +
                        counts.in_experts / experts * ceil_div(experts, expert_group_size);
   const bool bf16 = device.compute_type(config.train.precision) == at::kBFloat16;
-  const int64_t bytes = held * (bf16 ? 6 : 8) + counts.total / world.size() * (bf16 ? 12 : 8);
-  const int64_t devices = device.location().is_cpu() ? 1 : gpu_count();
-  const int64_t memory = device.memory_bytes() / ceil_div(host.local_ranks, devices);
-  return !on_any_rank(world, bytes > memory / 4 * 3);
+  return held * ((bf16 ? 2 : 4) + (config.parallel.reproducible ? 8 : 4)) +
+         counts.total / ranks * (bf16 ? 12 : 8);
+}
+
+bool fits_in_memory(Communicator& world, const Host& host, const Device& device, int64_t each_rank,
+                    int64_t extra) {
+  const int64_t sharing = ceil_div(host.local_ranks, device.location().is_cpu() ? 1 : gpu_count());
+  return !on_any_rank(world, each_rank * sharing + extra > device.memory_bytes() / 4 * 3);
 }
 
 Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& host,

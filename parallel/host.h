@@ -22,10 +22,13 @@ Host settle_on_host(Communicator& world);
 // The GPU that goes with the local rank, or the CPU.
 std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);
 
-// Collective. Whether weights, gradients and optimizer state leave every rank a quarter of its
-// memory, with expert groups of this size.
-bool model_fits(Communicator& world, const Host& host, const Device& device, const Config& config,
-                int expert_group_size);
+// One rank's weights, gradients and optimizer state.
+int64_t state_bytes(const Config& config, const Device& device, int ranks, int expert_group_size);
+
+// Collective. Whether every device has a quarter of its memory left, if it holds `each_rank` bytes
+// for each of its ranks, and `extra` once.
+bool fits_in_memory(Communicator& world, const Host& host, const Device& device, int64_t each_rank,
+                    int64_t extra = 0);
 
 struct Link {
   std::shared_ptr<Communicator> communicator;

@@ -20,7 +20,8 @@ ShardedModel::ShardedModel(const Config& config, const Mesh& mesh, const Device&
                    .experts = std::vector(placements_.size(),
                                           placements_[0].experts_of(mesh.expert_group->rank())),
                    .trainable = use == Use::training,
-                   .divisible_by = mesh.world->size()}) {
+                   .divisible_by = mesh.world->size(),
+                   .has_exact_gradients = config.parallel.reproducible}) {
   if (mesh.expert_group->size() > 1) {
     const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
     kernels_.experts = experts_in_pieces(
@@ -33,7 +34,8 @@ void ShardedModel::assemble() {
   std::vector<SharedDispatcher> dispatchers;
   dispatchers.reserve(placements_.size());
   for (const Placement& placement : placements_) {
-    dispatchers.push_back(make_dispatcher(mesh_, placement, kernels_.rows, device_.location()));
+    dispatchers.push_back(make_dispatcher(mesh_, placement, kernels_.rows, device_.location(),
+                                          config_.parallel.reproducible));
   }
   transformer_.emplace(config_, parameters_, kernels_, dispatchers);
 }

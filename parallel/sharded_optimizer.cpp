@@ -1,6 +1,7 @@
 #include "parallel/sharded_optimizer.h"
 
 #include "core/formats/checkpoint.h"
+#include "core/kernels/gradients.h"
 #include "core/kernels/trace.h"
 #include "core/optim/schedule.h"
 #include "parallel/expert_move.h"
@@ -20,7 +21,7 @@ ShardedOptimizer::Shard ShardedOptimizer::make_shard(const Bucket& bucket) const
   const int64_t size = bucket.value.numel() / group->size();
   const int64_t begin = group->rank() * size;
   const Tensor value = bucket.value.narrow(0, begin, size);
-  const auto zeros = [&] { return bucket.grad.new_zeros({size}); };
+  const auto zeros = [&] { return bucket.grad.new_zeros({size}, at::kFloat); };
   return {.bucket = bucket,
           .group = group,
           .spec = adamw_spec(config_, bucket.kind != ParameterKind::vector),
@@ -52,21 +53,26 @@ void ShardedOptimizer::start_reduction(int64_t stage) {
   const TraceRange range(Phase::gradient_sync);
   for (auto shard = shards_.rbegin() + std::ssize(reductions_);
        shard != shards_.rend() && shard->bucket.stage >= stage; ++shard) {
-    reductions_.push_back(shard->group->reduce_scatter(shard->bucket.grad));
+    const Tensor& grad = shard->bucket.grad;
+    // The kernels' limit keeps the sum over a few ranks exact. More ranks need a lower one.
+    const double limit = exact_capacity / shard->group->size();
+    if (is_exact(grad) && limit < exact_limit) grad.masked_fill_(grad.abs().ge(limit), NAN);
+    reductions_.push_back(shard->group->reduce_scatter(grad));
   }
 }
 
 Tensor ShardedOptimizer::reduce_gradients(const Tensor& loss) {
   start_reduction(0);
   const TraceRange range(Phase::gradient_sync);
-  const Tensor squares = loss.to(at::kDouble).mul(0);
+  Tensor squares = loss.to(at::kDouble).mul(0);
   auto shard = shards_.rbegin();
   for (const Pending& reduction : std::exchange(reductions_, {})) {
     reduction->wait();
-    squares.add_(kernel_.squared_norm((shard++)->state.grad));
+    squares = squares.add(kernel_.squared_norm((shard++)->state.grad));
   }
   mesh_.world->all_reduce(squares)->wait();
-  return squares.sqrt().to(at::kFloat);
+  const Tensor norm = squares.sum().sqrt().to(at::kFloat);
+  return is_exact(shards_[0].state.grad) ? norm.masked_fill(norm.ge(exact_limit), NAN) : norm;
 }
 
 void ShardedOptimizer::update(const Tensor& step, const Tensor& norm) {

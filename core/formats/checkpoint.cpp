@@ -3,9 +3,12 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <bit>
+#include <iomanip>
 
 #include "core/tokenizer/tokenizer_files.h"
 #include "core/util/json.h"
+#include "core/util/random.h"
 
 namespace conclave {
 namespace {
@@ -15,6 +18,21 @@ constexpr const char* draft_extension = ".partial";
 
 uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
   return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+// A sum with a term for each element, so that slices can be digested apart.
+uint64_t digest_of(const Slice& slice, const float* values) {
+  const uint64_t key = hash_text(0, slice.tensor);
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < slice.size; ++i) {
+    sum += random_bits(random_bits(key, slice.start + i), std::bit_cast<uint32_t>(values[i]));
+  }
+  return sum;
+}
+
+// As text, since many readers of JSON round numbers past 53 bits.
+std::string in_hex(uint64_t value) {
+  return concat(std::hex, std::setfill('0'), std::setw(16), value);
 }
 
 Json files_to_json(const std::vector<CheckpointFile>& files) {
@@ -28,6 +46,7 @@ Json files_to_json(const std::vector<CheckpointFile>& files) {
                     {"holds", file.is_optimizer_state ? "optimizer" : "weights"},
                     {"bytes", file.bytes},
                     {"crc32", file.crc32},
+                    {"digest", in_hex(file.digest)},
                     {"slices", slices}});
   }
   return list;
@@ -40,7 +59,8 @@ std::vector<CheckpointFile> files_from_json(const Json& list) {
                      entry.at("holds") == "optimizer",
                      {},
                      whole_number(entry.at("bytes")),
-                     static_cast<uint32_t>(whole_number(entry.at("crc32")))});
+                     static_cast<uint32_t>(whole_number(entry.at("crc32"))),
+                     std::strtoull(entry.at("digest").get<std::string>().c_str(), nullptr, 16)});
     for (const Json& slice : entry.at("slices")) {
       files.back().slices.push_back(
           {slice.at("tensor"), whole_number(slice.at("start")), whole_number(slice.at("size"))});
@@ -96,6 +116,12 @@ Manifest read_manifest(const Path& path) {
 
 std::string Slice::key() const { return concat(tensor, "[", start, ":", start + size, "]"); }
 
+std::string Manifest::digest() const {
+  uint64_t sum = 0;
+  for (const CheckpointFile& file : files) sum += file.digest;
+  return in_hex(sum);
+}
+
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
                            const std::vector<const float*>& data) {
   OutputFile output(folder / file.name);
@@ -110,6 +136,7 @@ void write_checkpoint_file(const Path& folder, CheckpointFile& file,
   append(safetensors_header(tensors));
   for (size_t i = 0; i < tensors.size(); ++i) {
     append(std::string_view(reinterpret_cast<const char*>(data[i]), tensors[i].bytes()));
+    if (!file.is_optimizer_state) file.digest += digest_of(file.slices[i], data[i]);
   }
   output.sync();
 }
@@ -125,6 +152,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
                   {{"end_of_text", manifest.tokenizer->end_of_text()},
                    {"crc32", extend_crc(0, manifest.tokenizer->json())}}},
                  {"parameters", manifest.shapes},
+                 {"digest", manifest.digest()},
                  {"placement", manifest.placement},
                  {"files", files_to_json(manifest.files)}};
   const uint32_t crc = extend_crc(0, fields.dump());

@@ -30,6 +30,7 @@ struct CheckpointFile {
   std::vector<Slice> slices;
   int64_t bytes = 0;
   uint32_t crc32 = 0;
+  uint64_t digest = 0;  // its share of the weights' digest
 };
 
 struct Progress {
@@ -45,9 +46,12 @@ struct Manifest {
   std::vector<CheckpointFile> files;
   // By layer and expert, its owner in the expert group: for the same layout to go on bit for bit.
   std::vector<std::vector<int64_t>> placement;
+
+  // Of the weights' names, places and bits, however they are cut into slices: 16 hex digits.
+  [[nodiscard]] std::string digest() const;
 };
 
-// Writes and syncs one file, data[i] holding slice i, and fills in its size and checksum.
+// Writes and syncs one file, data[i] holding slice i, and fills in its size and checksums.
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
                            const std::vector<const float*>& data);
 

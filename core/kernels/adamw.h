@@ -5,7 +5,8 @@
 
 namespace conclave {
 
-// Flat tensors of one length. All are fp32 but `value`, which is `master` itself or its bf16 copy.
+// Flat tensors of one length. All are fp32 but `value`, which is `master` itself or its bf16 copy,
+// and `grad`, which may be an exact sum.
 struct AdamWShard {
   Tensor value;
   Tensor grad;
@@ -18,7 +19,8 @@ class AdamWKernel {
  public:
   virtual ~AdamWKernel() = default;
 
-  // An fp64 scalar on the gradient's device.
+  // In fp64 on the gradient's device: a scalar, or for an exact gradient one for each of
+  // `square_units`, which add up to it.
   [[nodiscard]] virtual Tensor squared_norm(const Tensor& grad) const = 0;
 
   // Clips, updates, refreshes `value` and zeroes `grad`. If `norm`, an fp32 scalar, is not finite

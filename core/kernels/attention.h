@@ -15,6 +15,7 @@ struct AttentionSpec {
   Weight query_norm;  // [h] fp32; optional
   Weight key_norm;
   float eps;
+  bool repeatable;  // the same bits in every run, even where that is slower
 };
 
 struct Attended {

@@ -38,7 +38,7 @@ class Trial {
   Outputs router_projection() {
     const Tensor x = values({tokens_, sizes_.width});
     const Weight weight{floats({sizes_.experts, sizes_.width}),
-                        floats({sizes_.experts, sizes_.width})};
+                        gradient({sizes_.experts, sizes_.width})};
     const Tensor y = kernels_.linear->forward(x, weight.value, {});
     Tensor d_x = values(x.sizes());
     kernels_.linear->backward(floats(y.sizes()), x, weight, {}, d_x);
@@ -121,7 +121,7 @@ class Trial {
   Outputs rows() {
     const Tensor source = values({tokens_, sizes_.width});
     const Tensor slots = indices({tokens_ + 3, sizes_.top_k}, tokens_ + 1).sub_(1);
-    const Tensor target = floats({sizes_.experts, sizes_.width});
+    const Tensor target = gradient({sizes_.experts, sizes_.width});
     kernels_.rows->scatter_add(source, indices({tokens_}, sizes_.experts), target);
     return {{"collected", kernels_.rows->collect(source, slots)}, {"exact scattered", target}};
   }
@@ -139,9 +139,10 @@ class Trial {
 
   Outputs adamw() {
     const int64_t size = tokens_ * sizes_.width + 1;
-    AdamWShard shard{{}, floats({size}), floats({size}), floats({size}), floats({size}).square_()};
+    AdamWShard shard{
+        {}, gradient({size}), floats({size}), floats({size}), floats({size}).square_()};
     shard.value = shard.master.to(type_);
-    const Tensor squares = kernels_.adamw->squared_norm(shard.grad);
+    const Tensor squares = kernels_.adamw->squared_norm(shard.grad).sum();
     kernels_.adamw->update(
         shard, {0.9F, 0.95F, 0.1F, 0.05F, 1e-3F, 0.1F, sizes_.bias ? 2.0F : 0.0F},
         at::tensor({0.1F, 1.5F, 2.5F}, at::kFloat).to(device_), squares.sqrt().to(at::kFloat));
@@ -179,12 +180,16 @@ class Trial {
     return floats(shape).mul_(scale).to(rounding_).to(type_);
   }
 
-  // Gradients start out filled, to show that kernels add to them.
-  Weight matrix(at::IntArrayRef shape) {
-    return {values(shape, 1 / std::sqrt(static_cast<double>(shape.back()))), floats(shape)};
+  // It starts out filled, to show that kernels add to it.
+  Tensor gradient(at::IntArrayRef shape) {
+    return floats(shape).to(sizes_.exact_gradients ? at::kDouble : at::kFloat);
   }
 
-  Weight vector(int64_t size) { return {floats({size}).mul_(0.2).add_(1), floats({size})}; }
+  Weight matrix(at::IntArrayRef shape) {
+    return {values(shape, 1 / std::sqrt(static_cast<double>(shape.back()))), gradient(shape)};
+  }
+
+  Weight vector(int64_t size) { return {floats({size}).mul_(0.2).add_(1), gradient({size})}; }
 
   [[nodiscard]] RandomSite site() const {
     return {pointer<int64_t>(step_key_), 5, int64_t{3} << 32};
@@ -249,6 +254,7 @@ KernelCase KernelCase::random(uint64_t seed) {
   sizes.heads = sizes.kv_heads * between(1, 3);
   sizes.top_k = between(1, std::min<int64_t>(sizes.experts, 5));
   sizes.rope = sizes.head_dim % 2 == 0 && between(0, 3) > 0;
+  sizes.exact_gradients = seed % 3 == 0;
   return sizes;
 }
 
@@ -256,7 +262,9 @@ std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device
                                               at::ScalarType type, const KernelCase& sizes) {
   const Kernels reference = reference_kernels();
   Trial actual(kernels, device, type, type, sizes);
-  Trial expected(reference, at::kCPU, at::kFloat, type, sizes);
+  KernelCase plain = sizes;
+  plain.exact_gradients = false;
+  Trial expected(reference, at::kCPU, at::kFloat, type, plain);
   std::vector<Deviation> deviations;
   const auto compare = [&](const char* name, Outputs (Trial::*operation)()) {
     deviations.push_back(worst_of(name, (actual.*operation)(), (expected.*operation)(), type));

@@ -27,6 +27,7 @@ struct KernelCase {
   bool qk_norm = true;
   bool bias = true;
   float dropout = 0.25F;
+  bool exact_gradients = false;
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);

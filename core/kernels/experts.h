@@ -14,12 +14,23 @@ struct ExpertWeights {
   Activation activation;
 };
 
+// Consecutive rows of a batch that came from one micro-batch. There is at least one.
+struct BatchPart {
+  int64_t rows;
+  int64_t assignments;
+};
+
 // R rows, each with up to k of this rank's experts.
 struct ExpertBatch {
   Tensor rows;          // [R, D] compute type
   Tensor experts;       // [R, k] int32: index into ExpertWeights, or -1 for none
   Tensor gates;         // [R, k] fp32
   int64_t assignments;  // entries of `experts` that are not -1; at least one
+  // If there are parts, each is computed as if it were alone, and results are not added up by row:
+  // they have a row for each assignment, in order of part, then of expert, then of row.
+  std::vector<BatchPart> parts;
+
+  [[nodiscard]] int64_t result_rows() const { return parts.empty() ? rows.size(0) : assignments; }
 };
 
 struct ExpertOutput {

@@ -10,7 +10,8 @@ namespace conclave {
 
 using at::Tensor;
 
-// Backward passes add to `grad`, which is fp32 whatever the type of `value`.
+// Backward passes add to `grad`. Whatever the type of `value` it is fp32, or for the tuned kernels
+// it may be an exact sum (exact_sum.h).
 struct Weight {
   Tensor value;
   Tensor grad;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "core/kernels/gradients.h"
 #include "core/kernels/reference/formulas.h"
 #include "core/kernels/trace.h"
 
@@ -38,7 +39,8 @@ AttentionLayer::AttentionLayer(const ModelConfig& model, const Parameters& param
             .rope = rope,
             .query_norm = parameters[prefix + "query_norm"],
             .key_norm = parameters[prefix + "key_norm"],
-            .eps = static_cast<float>(model.norm_eps)} {}
+            .eps = static_cast<float>(model.norm_eps),
+            .repeatable = is_exact(qkv_.grad)} {}
 
 AttentionSpec AttentionLayer::spec_for(int64_t length) const {
   AttentionSpec spec = spec_;

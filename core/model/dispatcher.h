@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "core/kernels/tensor.h"
+#include "core/kernels/experts.h"
 
 namespace conclave {
 
@@ -14,6 +14,7 @@ using Arrival = std::function<Tensor()>;
 struct Workload {
   Tensor experts;       // [R, k] int32: local numbers, or -1 for a choice that is served elsewhere
   int64_t assignments;  // entries that are not -1
+  std::vector<BatchPart> parts;  // as in ExpertBatch
 };
 
 // How one micro-batch's tokens reach their experts in one layer. `dispatch` and `combine` are each
@@ -27,6 +28,9 @@ class Route {
 
   // The reverse. Rows that came from one token are added up.
   [[nodiscard]] virtual Arrival combine(const Tensor& by_row) = 0;
+
+  // The same for the experts' results, which have a row for each assignment if there are parts.
+  [[nodiscard]] virtual Arrival combine_results(const Tensor& results) { return combine(results); }
 
   // The first call waits for it.
   [[nodiscard]] virtual const Workload& workload() = 0;

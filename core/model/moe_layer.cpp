@@ -57,7 +57,7 @@ Tensor MoeLayer::run_experts(Tape& tape) const {
   const Tensor gates = await(tape.gates, Phase::dispatch);
   const Tensor rows = await(tape.rows, Phase::dispatch);
   const Workload& workload = tape.route->workload();
-  tape.batch = {rows, workload.experts, gates, workload.assignments};
+  tape.batch = {rows, workload.experts, gates, workload.assignments, workload.parts};
   if (workload.assignments == 0) return rows;  // there are none, and they stand for the result
 
   const TraceRange range(Phase::experts);
@@ -69,7 +69,7 @@ Tensor MoeLayer::run_experts(Tape& tape) const {
 void MoeLayer::serve(Tape& tape) const {
   const Tensor output = run_experts(tape);
   const TraceRange range(Phase::combine);
-  tape.rows = tape.route->combine(output);
+  tape.rows = tape.route->combine_results(output);
 }
 
 Tensor MoeLayer::receive(Tape& tape) const { return await(tape.rows, Phase::combine); }
@@ -90,7 +90,7 @@ void MoeLayer::serve_backward(Tape& tape) const {
   }
   const TraceRange range(Phase::combine);
   tape.gates = tape.route->combine(gradients.gates);
-  tape.rows = tape.route->combine(gradients.rows);
+  tape.rows = tape.route->combine_results(gradients.rows);
 }
 
 Tensor MoeLayer::receive_backward(const Pass& pass, Tape& tape) const {

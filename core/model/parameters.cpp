@@ -69,7 +69,9 @@ Bucket Parameters::allocate_bucket(int64_t stage, ParameterKind kind) {
   const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
   const bool narrow = kind == ParameterKind::matrix || kind == ParameterKind::expert;
   bucket.value = at::zeros({size}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
-  if (storage_.trainable) bucket.grad = at::zeros({size}, fp32);
+  if (storage_.trainable) {
+    bucket.grad = at::zeros({size}, storage_.has_exact_gradients ? fp32.dtype(at::kDouble) : fp32);
+  }
   for (const View& view : bucket.views) {
     weights_[view.name] = {view.in(bucket.value), view.in(bucket.grad)};
   }

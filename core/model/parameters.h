@@ -30,7 +30,7 @@ struct Bucket {
   int64_t stage;
   ParameterKind kind;
   Tensor value;
-  Tensor grad;  // fp32; undefined unless the parameters are trainable
+  Tensor grad;  // undefined unless the parameters are trainable
   std::vector<View> views;
   std::vector<Segment> segments;
 
@@ -44,6 +44,7 @@ struct Storage {
   std::vector<std::vector<int64_t>> experts;  // by layer: global numbers, in local order
   bool trainable;
   int64_t divisible_by = 1;  // every bucket can be cut into this many equal, aligned parts
+  bool has_exact_gradients = false;
 };
 
 // The parameters that this process holds, as views of flat buffers. They start at zero.

@@ -1,7 +1,9 @@
 #include "core/model/transformer.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
+#include "core/kernels/gradients.h"
 #include "core/kernels/trace.h"
 
 namespace conclave {
@@ -10,9 +12,16 @@ namespace {
 Tensor inputs_of(const Tensor& tokens) { return tokens.slice(1, 0, -1).contiguous(); }
 Tensor targets_of(const Tensor& tokens) { return tokens.slice(1, 1).contiguous().flatten(); }
 
+// In this unit, totals up to 2^31 do not depend on the order of their terms.
+constexpr double loss_unit = 0x1p-22;
+
+void record(const HeadResult& head, const Totals& totals) {
+  totals.cross_entropy.add_(in_units(head.losses, loss_unit).sum());
+}
+
 void record(const Routing& routing, int64_t layer, const Totals& totals) {
   if (!routing.losses.defined()) return;
-  totals.router_losses.add_(routing.losses);
+  totals.router_losses.add_(in_units(routing.losses, loss_unit));
   totals.expert_tokens[layer].add_(routing.counts);
 }
 
@@ -105,7 +114,7 @@ Tensor Transformer::turn_back(Stream stream, float loss_scale, const Totals& tot
   const Normed normed = kernels_.norm->forward(std::exchange(stream, {}), final_norm_.value, eps_);
   const HeadResult head =
       kernels_.head->run(normed.output, head_, targets_of(trip.tokens), loss_scale);
-  totals.cross_entropy.add_(head.losses.sum(at::kDouble));
+  record(head, totals);
   trip.d_residual = normed.residual.new_zeros(normed.residual.sizes());
   return kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, trip.d_residual);
 }
@@ -129,8 +138,7 @@ void Transformer::evaluate(const Tensor& tokens, const Totals& totals) const {
   }
   if (tokens.size(0) == 0) return;
   const Tensor x = kernels_.norm->forward(stream, final_norm_.value, eps_).output;
-  const HeadResult head = kernels_.head->run(x, {.value = head_.value}, targets_of(tokens), 0);
-  totals.cross_entropy.add_(head.losses.sum(at::kDouble));
+  record(kernels_.head->run(x, {.value = head_.value}, targets_of(tokens), 0), totals);
 }
 
 Tensor Transformer::extend(const Tensor& tokens, Cache& cache) const {
@@ -156,8 +164,8 @@ Tensor Transformer::embed(const Tensor& inputs, int64_t position) const {
 void Transformer::embed_backward(const Tensor& d_embedded, const Tensor& inputs) const {
   kernels_.rows->scatter_add(d_embedded, inputs.flatten(), token_embedding_.grad);
   if (position_embedding_.defined()) {
-    position_embedding_.grad.narrow(0, 0, inputs.size(1))
-        .add_(d_embedded.view({inputs.size(0), inputs.size(1), -1}).sum(0, false, at::kFloat));
+    const Tensor positions = at::arange(inputs.size(1), inputs.options()).repeat({inputs.size(0)});
+    kernels_.rows->scatter_add(d_embedded, positions, position_embedding_.grad);
   }
 }
 

@@ -52,7 +52,7 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
   for (const Bucket& bucket : parameters.buckets()) bucket.value.normal_(0, 0.02);
   const Kernels kernels = device.tuned_kernels();
   const auto dispatcher =
-      make_dispatcher(hardware.mesh, placement, kernels.rows, device.location());
+      make_dispatcher(hardware.mesh, placement, kernels.rows, device.location(), false);
   const MoeLayer layer(config.moe, parameters, 0, kernels, dispatcher);
 
   const Pass pass{.length = config.model.context_length, .layer_loss_share = 1};

@@ -30,6 +30,17 @@ struct TrainOptions {
 
 void train(Job& job, const TrainOptions& options);
 
+struct VerifyOptions {
+  std::string config;
+  std::vector<std::string> overrides;
+  int64_t steps = 3;
+  std::optional<int64_t> layers;
+  std::string distort;
+  bool json = false;
+};
+
+void verify(Job& job, const VerifyOptions& options);
+
 // For commands that run a trained model.
 struct ModelOptions {
   std::string path;

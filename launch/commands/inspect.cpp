@@ -28,8 +28,10 @@ Json describe(const StoredModel& stored) {
 
 Json describe_checkpoint(const Path& folder) {
   try {
-    return describe(
-        stored_model(open_checked(*single_rank(), folder, Needed::everything), Origin::same_run));
+    const auto checkpoint = open_checked(*single_rank(), folder, Needed::everything);
+    Json result = describe(stored_model(checkpoint, Origin::same_run));
+    result["digest"] = checkpoint->manifest().digest();
+    return result;
   } catch (const NewerFormat&) {
     throw;
   } catch (const InputError& error) {

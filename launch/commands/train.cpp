@@ -11,14 +11,6 @@ namespace {
 
 bool is_multiple(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
 
-Manifest describe(const Config& config, const SharedTokenizer& tokenizer) {
-  Manifest manifest{.config_json = to_json(config), .tokenizer = tokenizer};
-  for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
-    manifest.shapes[info.name] = info.shape;
-  }
-  return manifest;
-}
-
 void log_save(const SaveReport& report) {
   log::info(concat("saved ", report.checkpoint.filename().string(), ": paused ",
                    fixed(report.pause_seconds, 3), " s, then wrote for ",
@@ -38,8 +30,8 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
                ChromeTrace& trace, Trainer& trainer) {
   const Config& config = setup.config;
   RunFolder* folder = setup.folder.get();
-  CheckpointWriter checkpoints(config.output, config.checkpoint.keep,
-                               describe(config, setup.tokenizer), job.world(), log_save);
+  CheckpointWriter checkpoints(config.output, config.checkpoint.keep, setup.manifest(), job.world(),
+                               log_save);
   Reporter reporter(config, trainer.progress().step);
   Json line = Json::object();
   Pause::catch_interrupts();

@@ -170,9 +170,9 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "data.weights", "needs one number for each of the ",
              config.data.train.size(), " entries of data.train, but it has ", count);
   }
-  if (config.parallel.reproducible) {
-    conflict(settings, "parallel.reproducible", "is not available in this version. Layouts agree ",
-             "to rounding, and each layout repeats bit for bit");
+  if (config.parallel.reproducible && config.train.kernels == KernelChoice::reference) {
+    conflict(settings, "parallel.reproducible", "needs train.kernels: tuned, since the order of ",
+             "LibTorch's own sums changes with the layout");
   }
   if (settings.contains("output") && config.output.empty())
     conflict(settings, "output", "is empty");

@@ -155,6 +155,68 @@ TEST_P(Tuned, AdamWOnlyZeroesAGradientThatIsNotFinite) {
   }
 }
 
+TEST_P(Tuned, APartGivesTheSameBitsInAnyCompany) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    at::manual_seed(1);
+    const Tensor rows = at::randn({48, 16}).to(device, type);
+    const Tensor chosen = at::rand({48, 3}).argsort(1).narrow(1, 0, 2).to(device, at::kInt);
+    const Tensor gates = at::rand({48, 2}).to(device);
+    const Tensor values = at::randn({3, 16, 16}).div(4).to(device, type);
+    const auto fresh = [&](at::ScalarType sums) {
+      return ExpertWeights{{values, at::zeros_like(values, sums)},
+                           {values, at::zeros_like(values, sums)},
+                           Activation::gelu};
+    };
+    const auto run = [&](int64_t begin, int64_t end, const std::vector<BatchPart>& parts,
+                         const ExpertWeights& weights) {
+      const ExpertBatch batch{rows.slice(0, begin, end), chosen.slice(0, begin, end),
+                              gates.slice(0, begin, end), 2 * (end - begin), parts};
+      const ExpertOutput output = kernels.experts->forward(batch, weights);
+      return at::cat(
+          {output.rows, kernels.experts->backward(batch.rows, batch, output.saved, weights).rows},
+          1);
+    };
+    const ExpertWeights together = fresh(at::kDouble);
+    const ExpertWeights apart = fresh(at::kDouble);
+    const Tensor both = run(0, 48, {{8, 16}, {40, 80}}, together);
+    EXPECT_TRUE(run(8, 48, {{40, 80}}, apart).equal(both.slice(0, 16)));
+    EXPECT_TRUE(run(0, 8, {{8, 16}}, apart).equal(both.slice(0, 0, 16)));
+    EXPECT_TRUE(together.up.grad.equal(apart.up.grad) && together.down.grad.equal(apart.down.grad));
+
+    const ExpertWeights plain = fresh(at::kFloat);
+    const Tensor by_row = run(0, 48, {}, plain).to(at::kFloat);
+    const double tolerance = type == at::kFloat ? 1e-4 : 0.2;
+    EXPECT_TRUE(by_row.sum(0).allclose(both.to(at::kFloat).sum(0), 0, tolerance));
+    EXPECT_TRUE(plain.up.grad.allclose(together.up.grad.to(at::kFloat), 0, tolerance));
+  }
+}
+
+TEST_P(Tuned, ExactSumsKeepSmallTermsAndRefuseLargeOnes) {
+  const Tensor sums = at::zeros({1, 3}, at::device(device).dtype(at::kDouble));
+  for (const float term : {1000.0F, -1000.0F}) {
+    for (const Tensor& row :
+         {at::tensor({term, 2 * term, 0.0F}), at::tensor({0x1.4p-40F, 0.0F, NAN})}) {
+      kernels.rows->scatter_add(row.view({1, 3}).to(device), at::zeros({1}, at::kInt).to(device),
+                                sums);
+    }
+  }
+  EXPECT_EQ(sums[0][0].item<double>(), 0x1p-39);
+  EXPECT_TRUE(sums[0].slice(0, 1).isnan().all().item<bool>());
+}
+
+TEST_P(Tuned, AnExactNormDoesNotDependOnTheCut) {
+  at::manual_seed(1);
+  const Tensor grad = (at::randn({999}) * at::logspace(-9, 1, 999)).to(device, at::kDouble);
+  const auto squares = [&](int64_t begin, int64_t end) {
+    return kernels.adamw->squared_norm(grad.slice(0, begin, end));
+  };
+  EXPECT_TRUE(squares(0, 999).equal(squares(320, 999) + squares(0, 320)));
+  for (const int64_t end : {320, 999}) {
+    const auto plain = grad.slice(0, 0, end).square().sum().item<double>();
+    EXPECT_NEAR(squares(0, end).sum().item<double>(), plain, plain * 1e-5);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, Tuned, testing::ValuesIn(implementations()),
                          [](const auto& named) { return named.param; });
 

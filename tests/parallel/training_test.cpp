@@ -55,7 +55,7 @@ void for_each_layout(const Config& config, const std::function<void(Training&, T
   }
 }
 
-// Each parameter is held to 1e-5 of its own largest gradient.
+// Each parameter is held to 1e-5 of its own largest gradient, and an exact one to every bit.
 void expect_same_gradients(Training& job, Training& alone) {
   job.trainer.compute_gradients();
   alone.trainer.compute_gradients();
@@ -64,7 +64,8 @@ void expect_same_gradients(Training& job, Training& alone) {
       const Tensor whole = alone[segment.name].grad.flatten().cpu();
       const Tensor difference = shard.state.grad.narrow(0, segment.offset, segment.size).cpu() -
                                 whole.narrow(0, segment.start, segment.size);
-      EXPECT_LE(difference.abs().max().item<float>(), 1e-5 * whole.abs().max().item<float>())
+      const double tolerance = whole.scalar_type() == at::kDouble ? 0 : 1e-5;
+      EXPECT_LE(difference.abs().max().item<double>(), tolerance * whole.abs().max().item<float>())
           << segment.name;
     }
   }
@@ -103,7 +104,7 @@ TEST(Layouts, GiveThemWhenEveryTokenGoesToOneRank) {
   Config config = tiny_config(true);
   config.moe.num_experts = 8;
   config.moe.use_noisy_top_k = false;
-  for_each_layout(config, [](Training& job, Training& alone) {
+  const auto test = [](Training& job, Training& alone) {
     for (const Training* training : {&job, &alone}) {  // equal scores choose experts 0 and 1
       for (const char* name : {"layers.0.moe.router", "layers.1.moe.router"})
         (*training)[name].value.zero_();
@@ -111,7 +112,11 @@ TEST(Layouts, GiveThemWhenEveryTokenGoesToOneRank) {
     expect_same_gradients(job, alone);
     EXPECT_THAT(job.trainer.metrics().expert_tokens[1],
                 testing::ElementsAre(81, 81, 0, 0, 0, 0, 0, 0));
-  });
+  };
+  for (const bool reproducible : {false, true}) {
+    config.parallel.reproducible = reproducible;
+    for_each_layout(config, test);
+  }
 }
 
 TEST(Layouts, GiveOneRanksLossesAndNormsForADozenSteps) {
@@ -137,6 +142,19 @@ TEST(Layouts, GiveThemWhileExpertsMove) {
     }
     EXPECT_EQ(moves > 0, job.mesh.expert_group->size() > 1);
   });
+}
+
+TEST(Layouts, GiveOneRanksBitsWhenReproducible) {
+  for (const bool qwen3 : {false, true}) {
+    Config config = tiny_config(qwen3);
+    config.parallel.reproducible = true;
+    config.train.precision = qwen3 ? Precision::bf16 : Precision::fp32;
+    for_each_layout(config, [](Training& job, Training& alone) {
+      expect_same_steps(job, alone, 0);
+      job.trainer.rebalance();
+      expect_same_gradients(job, alone);
+    });
+  }
 }
 
 TEST(Layouts, GiveTheSameBitsWithAndWithoutOverlap) {

@@ -11,45 +11,62 @@ namespace {
 constexpr int64_t most_chunk_rows = 2048;  // bounds a task's working memory
 constexpr int64_t activation_rows = 32;
 
-// A batch's assignments in order of expert, then of row. A place in that order is a slot.
+// A batch's assignments in order of part, then of expert, then of row. A place in that order is a
+// slot, and the slots of one expert in one part are a group.
 struct Sorted {
   Sorted(const ExpertBatch& batch, int64_t experts)
-      : counts(experts),
-        starts(experts),
+      : loads(experts),
+        starts(experts * std::max<size_t>(1, batch.parts.size()) + 1),
         rows(batch.assignments),
         gates(batch.assignments),
-        slots(batch.experts.new_empty(batch.experts.sizes())) {
-    const std::span chosen(pointer<int32_t>(batch.experts), batch.experts.numel());
-    for (const int32_t expert : chosen) {
-      if (expert >= 0) ++counts[expert];
-    }
-    std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), int64_t{0});
-    std::vector<int64_t> next = starts;
+        slots(batch.experts.new_empty(batch.experts.sizes()).fill_(-1)) {
+    const auto* chosen = pointer<int32_t>(batch.experts);
     const auto k = static_cast<int32_t>(batch.experts.size(1));
+    const auto for_each_assignment = [&](const auto& visit) {
+      const std::vector<BatchPart> whole{{batch.rows.size(0), batch.assignments}};
+      int32_t row = 0;
+      for (int64_t first_group = 0;
+           const BatchPart& part : batch.parts.empty() ? whole : batch.parts) {
+        for (const int64_t end = row + part.rows; row < end; ++row) {
+          for (int32_t i = row * k; i < (row + 1) * k; ++i) {
+            if (chosen[i] >= 0) visit(row, i, first_group + chosen[i]);
+          }
+        }
+        first_group += experts;
+      }
+    };
+    for_each_assignment([&](int32_t /*row*/, int32_t i, int64_t group) {
+      ++loads[chosen[i]];
+      ++starts[group];
+    });
+    std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), int64_t{0});
+    std::vector<int64_t> next = starts;
     const auto* gate = pointer<float>(batch.gates);
     auto* slot = pointer<int32_t>(slots);
-    for (int32_t i = 0; i < std::ssize(chosen); ++i) {
-      slot[i] = chosen[i] < 0 ? -1 : static_cast<int32_t>(next[chosen[i]]++);
-      if (slot[i] < 0) continue;
-      rows[slot[i]] = i / k;
+    for_each_assignment([&](int32_t row, int32_t i, int64_t group) {
+      slot[i] = static_cast<int32_t>(next[group]++);
+      rows[slot[i]] = row;
       gates[slot[i]] = gate[i];
-    }
+    });
   }
 
-  // Calls task(expert, slots) for every expert that has rows, in chunks of about equal size.
+  // Calls task(expert, slots) for every group that has rows, in chunks of about equal size.
   void for_each_chunk(const std::function<void(int64_t, Range)>& task) const {
-    parallel_uneven(counts, [&](int64_t expert) {
-      const int64_t size = ceil_div(counts[expert], ceil_div(counts[expert], most_chunk_rows));
-      const int64_t end = starts[expert] + counts[expert];
-      for (int64_t begin = starts[expert]; begin < end; begin += size) {
-        task(expert, {begin, std::min(end, begin + size)});
+    parallel_uneven(loads, [&](int64_t expert) {
+      for (size_t group = expert; group + 1 < starts.size(); group += loads.size()) {
+        const Range all{starts[group], starts[group + 1]};
+        if (all.size() == 0) continue;
+        const int64_t size = ceil_div(all.size(), ceil_div(all.size(), most_chunk_rows));
+        for (int64_t begin = all.begin; begin < all.end; begin += size) {
+          task(expert, {begin, std::min(all.end, begin + size)});
+        }
       }
     });
   }
 
-  std::vector<int64_t> counts;  // by expert
-  std::vector<int64_t> starts;
-  std::vector<int32_t> rows;  // by slot
+  std::vector<int64_t> loads;   // by expert
+  std::vector<int64_t> starts;  // by group, and the end of the last
+  std::vector<int32_t> rows;    // by slot
   std::vector<float> gates;
   Tensor slots;  // [R, k]
 };
@@ -92,7 +109,7 @@ class Experts final : public ExpertsKernel {
       with.multiply(work, of_expert(weights.down.value, expert).t(),
                     matrix(outputs).from(slots.begin), {rows, dim, width});
     });
-    return {rows_->collect(outputs, sorted.slots), {hiddens}};
+    return {batch.parts.empty() ? rows_->collect(outputs, sorted.slots) : outputs, {hiddens}};
   }
 
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
@@ -128,7 +145,7 @@ class Experts final : public ExpertsKernel {
       with.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),
                     {rows, dim, projected});
     });
-    return {rows_->collect(d_inputs, sorted.slots),
+    return {batch.parts.empty() ? rows_->collect(d_inputs, sorted.slots) : d_inputs,
             rows_->collect(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
   }
 

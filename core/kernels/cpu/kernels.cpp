@@ -2,8 +2,7 @@
 
 #include "core/kernels/cpu/kernels.h"
 
-#include <numeric>
-
+#include "core/kernels/gradients.h"
 #include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::cpu {
@@ -103,8 +102,7 @@ class Rows final : public RowsKernel {
     const int64_t count = rows.size(0);
     parallel_blocks(source.stride, 128, [&](Range columns) {
       for (int64_t i = 0; i < count; ++i) {
-        simd_.add(source.from(i, columns.begin).data, source.type, columns.size(),
-                  reinterpret_cast<float*>(sums.row(i)) + columns.begin);
+        simd_.add(source.from(i, columns.begin), sums.from(i, columns.begin), columns.size());
       }
     });
   }
@@ -118,12 +116,15 @@ class AdamW final : public AdamWKernel {
   explicit AdamW(const Routines& simd) : simd_(simd) {}
 
   Tensor squared_norm(const Tensor& grad) const override {
-    std::vector<double> sums(ceil_div(grad.numel(), block_elements));
-    const auto* values = pointer<float>(grad);
+    const int64_t blocks = ceil_div(grad.numel(), block_elements);
+    const int64_t levels = is_exact(grad) ? std::ssize(square_units) : 1;
+    const Tensor sums = grad.new_zeros({blocks, levels}, at::kDouble);
+    const Matrix values = matrix(grad);
     parallel_blocks(grad.numel(), block_elements, [&](Range block) {
-      sums[block.begin / block_elements] = simd_.sum_of_squares(values + block.begin, block.size());
+      simd_.sum_of_squares(values.from(0, block.begin), block.size(),
+                           pointer<double>(sums) + block.begin / block_elements * levels);
     });
-    return grad.new_full({}, std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+    return sums.cumsum(0)[-1].squeeze();  // in order, whatever the number of threads
   }
 
   void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
@@ -136,7 +137,7 @@ class AdamW final : public AdamWKernel {
         .spec = spec,
         .step = *static_cast<const AdamWStep*>(step.data_ptr()),
         .grad_scale = clip_factor(*pointer<float>(norm), spec.clip_norm),
-        .grad = pointer<float>(shard.grad),
+        .grad = matrix(shard.grad),
         .master = pointer<float>(shard.master),
         .first_moment = pointer<float>(shard.first_moment),
         .second_moment = pointer<float>(shard.second_moment),

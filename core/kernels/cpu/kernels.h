@@ -13,9 +13,7 @@ std::shared_ptr<const ExpertsKernel> make_experts(const Routines& simd,
                                                   std::shared_ptr<const RowsKernel> rows);
 std::shared_ptr<const HeadKernel> make_head(const Routines& simd);
 
-inline Type type_of(const Tensor& tensor) {
-  return tensor.scalar_type() == at::kBFloat16 ? Type::bf16 : Type::fp32;
-}
+inline Type type_of(const Tensor& tensor) { return static_cast<Type>(tensor.element_size()); }
 
 // The last dimension as columns, and all others as rows.
 inline Matrix matrix(const Tensor& tensor) {
@@ -26,11 +24,10 @@ inline Matrix matrix(const Tensor& tensor) {
 // target += each row of `rows` in turn: how per-block partial sums are added in a fixed order.
 inline void add_rows(const Routines& simd, const Tensor& rows, const Tensor& target) {
   const Matrix source = matrix(rows);
-  auto* sums = target.data_ptr<float>();
+  const Matrix sums = matrix(target);
   parallel_blocks(target.numel(), 4096, [&](Range columns) {
     for (int64_t row = 0; row < rows.size(0); ++row) {
-      simd.add(source.from(row, columns.begin).data, source.type, columns.size(),
-               sums + columns.begin);
+      simd.add(source.from(row, columns.begin), sums.from(0, columns.begin), columns.size());
     }
   });
 }

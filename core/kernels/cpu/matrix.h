@@ -6,9 +6,10 @@
 
 namespace conclave::cpu {
 
-enum class Type : std::uint8_t { fp32, bf16 };
+// Each is its size in bytes. An exact sum (exact_sum.h) can only be added to.
+enum class Type : std::uint8_t { bf16 = 2, fp32 = 4, exact = 8 };
 
-CONCLAVE_PORTABLE constexpr int64_t size_of(Type type) { return type == Type::fp32 ? 4 : 2; }
+CONCLAVE_PORTABLE constexpr int64_t size_of(Type type) { return static_cast<int64_t>(type); }
 
 // A view of row-major storage. Its extent travels with the call that uses it.
 struct Matrix {

@@ -17,7 +17,7 @@ void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right
   const int64_t step = round_up(ceil_div(extent.depth, steps), 16 * per_word);
   thread_local Scratch partial_sums;
   const Matrix partial =
-      out.type == Type::fp32 || steps == 1
+      out.type != Type::bf16 || steps == 1
           ? out
           : dense(partial_sums.reserve(extent.rows * extent.columns), extent.columns);
   Matrix addend = write == Write::add ? out : Matrix{};

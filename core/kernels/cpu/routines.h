@@ -1,7 +1,7 @@
 #pragma once
 
 // The single-threaded inner loops of the CPU kernels. simd/ implements them once, and is compiled
-// for each instruction set. Unless a comment says otherwise a Matrix may have either type.
+// for each instruction set. Unless a comment says otherwise a Matrix may be fp32 or bf16.
 
 #include "core/kernels/adamw_spec.h"
 #include "core/kernels/cpu/matrix.h"
@@ -54,7 +54,7 @@ struct AdamWArgs {
   AdamWSpec spec;
   AdamWStep step;
   float grad_scale;
-  float* grad;
+  Matrix grad;  // one row, fp32 or exact
   float* master;
   float* first_moment;
   float* second_moment;
@@ -68,6 +68,7 @@ struct Routines {
 
   void (*pack)(const Matrix& right, int64_t depth, int64_t columns, const Packed& target);
   // out = addend + left·right, over at most max_depth_words. `addend.data` may be null.
+  // `out` may also be exact, and is then its own addend.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
                    const Extent& extent);
 
@@ -99,9 +100,11 @@ struct Routines {
   // target = the sum of the rows of `source` at the `count` slots that are not negative.
   void (*collect)(const Matrix& source, const int32_t* slots, int64_t count, int64_t width,
                   void* target);
-  void (*add)(const void* source, Type type, int64_t size, float* target);
+  // Adds the first row of `source` to that of `target`, which is fp32 or exact.
+  void (*add)(const Matrix& source, const Matrix& target, int64_t size);
 
-  double (*sum_of_squares)(const float* values, int64_t size);
+  // Of one row. There is one sum, or for an exact row one for each of `square_units`.
+  void (*sum_of_squares)(const Matrix& values, int64_t size, double* sums);
   void (*adamw)(const AdamWArgs& args, Range range);
 };
 

@@ -1,6 +1,7 @@
 // LibTorch chooses the fused attention kernel that suits the GPU, the type and the head size.
 // Autograd records that one call, so that the backward pass is the one that goes with its choice.
 
+#include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -56,11 +57,24 @@ Tensor attend(const Tensor& queries, Tensor keys, Tensor values) {
                                           /*enable_gqa=*/keys.size(1) != queries.size(1));
 }
 
+// While it lives, LibTorch keeps to kernels that add in a fixed order, if the spec asks for that.
+class Determinism {
+ public:
+  explicit Determinism(const AttentionSpec& spec) {
+    at::globalContext().setDeterministicFillUninitializedMemory(false);
+    at::globalContext().setDeterministicAlgorithms(spec.repeatable, /*warn_only=*/false);
+  }
+  ~Determinism() { at::globalContext().setDeterministicAlgorithms(false, false); }
+  Determinism(const Determinism&) = delete;
+  Determinism& operator=(const Determinism&) = delete;
+};
+
 class Attention final : public AttentionKernel {
  public:
   explicit Attention(SharedRunner runner) : runner_(std::move(runner)) {}
 
   Attended forward(const Tensor& qkv, const AttentionSpec& spec) const override {
+    const Determinism determinism(spec);
     const std::vector<Tensor> raw = split(qkv, spec);
     std::vector<Tensor> saved(saved_count);
     saved[queries] = prepare(raw[queries], spec.query_norm, saved[query_inverses], spec);
@@ -77,6 +91,7 @@ class Attention final : public AttentionKernel {
 
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                   const AttentionSpec& spec) const override {
+    const Determinism determinism(spec);
     const std::vector<Tensor>& saved = attended.saved;
     const std::vector<Tensor> d_prepared = torch::autograd::grad(
         {saved[mixed]}, {saved[queries], saved[keys], saved[values]}, {by_head(d_output, spec)});

@@ -4,6 +4,7 @@
 #include <ATen/ops/_grouped_mm.h>
 
 #include "core/kernels/gpu/kernels.h"
+#include "core/kernels/gradients.h"
 
 namespace conclave::gpu {
 namespace {
@@ -59,6 +60,10 @@ struct Groups {
 
   // grad[e] += d_y[e's slots]ᵀ·x[e's slots].
   void add_gradient(const Tensor& d_y, const Tensor& x, const Tensor& grad) const {
+    add_to_gradient(grad, [&](const Tensor& sum) { add_products(d_y, x, sum); });
+  }
+
+  void add_products(const Tensor& d_y, const Tensor& x, const Tensor& grad) const {
     if (at_once) {
       const Tensor addend = at::_grouped_mm(d_y.t(), x, ends);
       const int64_t size = grad.size(1) * grad.size(2);
@@ -92,7 +97,7 @@ class Experts final : public ExpertsKernel {
         groups.times(rows_->collect(batch.rows, saved[slot_rows]), weights.up.value.mT()));
     const Tensor work = batch.rows.new_empty({batch.assignments, weights.down.value.size(2)});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
-    return {rows_->collect(groups.times(work, weights.down.value.mT()), saved[slots]), saved};
+    return {results(groups.times(work, weights.down.value.mT()), batch, saved), saved};
   }
 
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
@@ -109,7 +114,7 @@ class Experts final : public ExpertsKernel {
     }
     const Tensor& d_hidden = saved[hidden];
     groups.add_gradient(d_hidden, rows_->collect(batch.rows, saved[slot_rows]), weights.up.grad);
-    return {rows_->collect(groups.times(d_hidden, weights.up.value), saved[slots]),
+    return {results(groups.times(d_hidden, weights.up.value), batch, saved),
             rows_->collect(d_gates, saved[slots].view({-1, 1})).view(batch.gates.sizes())};
   }
 
@@ -121,6 +126,11 @@ class Experts final : public ExpertsKernel {
   }
 
  private:
+  [[nodiscard]] Tensor results(const Tensor& by_slot, const ExpertBatch& batch,
+                               const std::vector<Tensor>& saved) const {
+    return batch.parts.empty() ? rows_->collect(by_slot, saved[slots]) : by_slot;
+  }
+
   static warp::ActivationArgs arguments(const ExpertWeights& weights,
                                         const std::vector<Tensor>& saved, const Tensor& work) {
     return {weights.activation, work.size(1), pointer<float>(saved[slot_gates]),

@@ -2,6 +2,8 @@
 
 #include "core/kernels/gpu/kernels.h"
 
+#include "core/kernels/experts_in_pieces.h"
+#include "core/kernels/gradients.h"
 #include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::gpu {
@@ -36,8 +38,10 @@ class Linear final : public OnRunner<LinearKernel> {
     const bool add = d_x.defined();
     if (!add) d_x = x.new_empty(x.sizes());
     runner().multiply(upstream, weight.value.to(x.dtype()), d_x, add);
-    runner().multiply(upstream.t(), x, weight.grad, true);
-    if (bias.defined()) bias.grad.add_(d_y.sum(0, false, at::kFloat));
+    add_to_gradient(weight.grad,
+                    [&](const Tensor& sum) { runner().multiply(upstream.t(), x, sum, true); });
+    if (!bias.defined()) return;
+    add_to_gradient(bias.grad, [&](const Tensor& sum) { sum.add_(d_y.sum(0, false, at::kFloat)); });
   }
 
  private:
@@ -105,10 +109,12 @@ class Rows final : public OnRunner<RowsKernel> {
   }
 
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
-    const auto [sorted, order] = indices.sort(std::optional<bool>(true), 0);
-    runner().run(warp::ScatterAdd{rows.size(0), rows.size(1), pointer<int32_t>(sorted),
-                                  pointer<int64_t>(order), array(rows), array(target)},
-                 rows.size(0) * ceil_div(rows.size(1), warp::column_span));
+    add_to_gradient(target, [&](const Tensor& sum) {
+      const auto [sorted, order] = indices.sort(std::optional<bool>(true), 0);
+      runner().run(warp::ScatterAdd{rows.size(0), rows.size(1), pointer<int32_t>(sorted),
+                                    pointer<int64_t>(order), array(rows), array(sum)},
+                   rows.size(0) * ceil_div(rows.size(1), warp::column_span));
+    });
   }
 };
 
@@ -138,7 +144,8 @@ class Head final : public OnRunner<HeadKernel> {
                    inputs.size(0));
       if (!differentiates) continue;
       runner().multiply(logits, weight.value, result.d_x.slice(0, begin, begin + chunk), false);
-      runner().multiply(logits.t(), inputs, weight.grad, true);
+      add_to_gradient(weight.grad,
+                      [&](const Tensor& sum) { runner().multiply(logits.t(), inputs, sum, true); });
     }
     return result;
   }
@@ -149,6 +156,7 @@ class AdamW final : public OnRunner<AdamWKernel> {
   using OnRunner::OnRunner;
 
   Tensor squared_norm(const Tensor& grad) const override {
+    if (is_exact(grad)) return exact_squares(grad);
     const Tensor sums =
         allocate(grad, {ceil_div(grad.numel(), warp::SquaredNorm::span)}, at::kDouble);
     runner().run(warp::SquaredNorm{grad.numel(), array(grad), pointer<double>(sums)}, sums.numel());
@@ -158,11 +166,13 @@ class AdamW final : public OnRunner<AdamWKernel> {
   void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
               const Tensor& norm) const override {
     const bool has_copy = shard.value.scalar_type() == at::kBFloat16;
+    const Tensor grad = shard.grad.to(at::kFloat);
+    if (is_exact(shard.grad)) shard.grad.zero_();
     runner().run(warp::AdamWUpdate{.size = shard.grad.numel(),
                                    .spec = spec,
                                    .step = static_cast<const AdamWStep*>(step.data_ptr()),
                                    .norm = pointer<float>(norm),
-                                   .grad = array(shard.grad),
+                                   .grad = array(grad),
                                    .master = array(shard.master),
                                    .first_moment = array(shard.first_moment),
                                    .second_moment = array(shard.second_moment),
@@ -180,7 +190,8 @@ void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y
   runner.run(warp::GammaGradient{x.size(0), x.size(1), gamma.grad.numel(), array(x), x.stride(0),
                                  array(d_y), pointer<float>(inverses), array(sums)},
              blocks * ceil_div(x.size(1), warp::column_span));
-  gamma.grad.add_(sums.view({-1, gamma.grad.numel()}).sum(0));
+  add_to_gradient(gamma.grad,
+                  [&](const Tensor& sum) { sum.add_(sums.view({-1, sum.numel()}).sum(0)); });
 }
 
 Kernels make_kernels(const std::string& name, const SharedRunner& runner) {
@@ -194,7 +205,7 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner) {
           .norm = std::make_shared<Norm>(runner),
           .attention = make_attention(runner),
           .router = warp::make_router(run_router, router_tokens_per_warp),
-          .experts = make_experts(runner, rows),
+          .experts = experts_part_by_part(make_experts(runner, rows)),
           .rows = rows,
           .head = std::make_shared<Head>(runner),
           .adamw = std::make_shared<AdamW>(runner)};

@@ -8,6 +8,7 @@ namespace conclave::gpu {
 Kernels make_kernels(const std::string& name, const SharedRunner& runner);
 
 std::shared_ptr<const AttentionKernel> make_attention(SharedRunner runner);
+// For batches of at most one part.
 std::shared_ptr<const ExpertsKernel> make_experts(SharedRunner runner,
                                                   std::shared_ptr<const RowsKernel> rows);
 

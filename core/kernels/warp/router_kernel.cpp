@@ -22,7 +22,8 @@ class Router final : public RouterKernel {
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
     const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.experts});
     run_(RouterForward{args, pointer<float>(statistics)}, warps);
-    const Tensor totals = statistics.sum(0);
+    // On the CPU, the order within `sum` would depend on the number of threads.
+    const Tensor totals = logits.is_cpu() ? statistics.cumsum(0)[-1] : statistics.sum(0);
     run_(RouterLosses{args, pointer<float>(totals), pointer<float>(routing.saved[derivatives]),
                       pointer<int64_t>(routing.counts), pointer<float>(routing.losses)},
          1);

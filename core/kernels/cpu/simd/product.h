@@ -3,7 +3,7 @@
 // The matrix product. One register tile serves every shape, so nothing is generated per group
 // size, and an element's sum runs over depth in order whichever tile or thread it falls in.
 
-#include "core/kernels/cpu/simd/vector.h"
+#include "core/kernels/cpu/simd/exact.h"
 
 namespace conclave::cpu {
 namespace {
@@ -215,6 +215,10 @@ template <Type Precision, int Rows, class Left>
       for (int64_t v = 0; v < tile_vectors; ++v) {
         const int64_t count = columns - v * lanes;
         Vec value = sums[r][v];
+        if (out_type == Type::exact) {
+          add_exactly(out + r * out_stride, v * lanes, value, count);
+          continue;
+        }
         if (addend) value += load(addend + r * addend_stride, addend_type, v * lanes, count);
         store(out + r * out_stride, out_type, v * lanes, value, count);
       }

@@ -3,6 +3,7 @@
 #include "core/kernels/cpu/routines.h"
 
 #include "core/kernels/cpu/simd/activation.h"
+#include "core/kernels/cpu/simd/exact.h"
 #include "core/kernels/cpu/simd/norms.h"
 #include "core/kernels/cpu/simd/product.h"
 #include "core/kernels/cpu/simd/softmax.h"
@@ -22,24 +23,30 @@ namespace {
   });
 }
 
-[[gnu::flatten]] void add(const void* source, Type type, int64_t size, float* target) {
+[[gnu::flatten]] void add(const Matrix& source, const Matrix& target, int64_t size) {
+  const char* row = source.row(0);
+  char* sums = target.row(0);
+  const Type type = source.type;
+  const bool is_exact = target.type == Type::exact;
   for_each_vector(size, [&](int64_t at, int64_t count) {
-    store(target, at, load(target, at, count) + load(source, type, at, count), count);
+    const Vec values = load(row, type, at, count);
+    if (is_exact) return add_exactly(sums, at, values, count);
+    store(sums, Type::fp32, at, load(sums, Type::fp32, at, count) + values, count);
   });
 }
 
-[[gnu::flatten]] double sum_of_squares(const float* values, int64_t size) {
+[[gnu::flatten]] void sum_of_squares(const Matrix& values, int64_t size, double* sums) {
+  if (values.type == Type::exact)
+    return add_exact_squares(static_cast<double*>(values.data), size, sums);
   constexpr int64_t run = 1024;  // short enough for fp32 sums
-  double total = 0;
   for (int64_t start = 0; start < size; start += run) {
     Vec sum{};
     for_each_vector(smaller(run, size - start), [&](int64_t at, int64_t count) {
-      const Vec value = load(values, start + at, count);
+      const Vec value = load(values.data, Type::fp32, start + at, count);
       sum += value * value;
     });
-    total += sum_of(sum);
+    *sums += sum_of(sum);
   }
-  return total;
 }
 
 [[gnu::flatten]] void adamw(const AdamWArgs& shared, Range range) {
@@ -48,7 +55,7 @@ namespace {
   const float step_size = args.step.lr * args.step.first_correction;
   for_each_vector(range.size(), [&](int64_t offset, int64_t count) {
     const int64_t at = range.begin + offset;
-    const Vec grad = load(args.grad, at, count) * args.grad_scale;
+    const Vec grad = take(args.grad.data, args.grad.type, at, count) * args.grad_scale;
     const Vec mean =
         load(args.first_moment, at, count) * args.spec.beta1 + grad * args.spec.one_minus_beta1;
     const Vec square = load(args.second_moment, at, count) * args.spec.beta2 +
@@ -56,7 +63,6 @@ namespace {
     const Vec weight =
         load(args.master, at, count) * kept -
         step_size * mean / (sqrt(square) * args.step.second_correction + args.spec.eps);
-    store(args.grad, at, Vec{}, count);
     store(args.first_moment, at, mean, count);
     store(args.second_moment, at, square, count);
     store(args.master, at, weight, count);

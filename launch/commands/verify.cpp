@@ -1,0 +1,230 @@
+// Rank 0 takes each step once more, alone. It starts each from the job's checkpoint, so rounding
+// does not build up from step to step.
+
+#include <c10/core/DeviceGuard.h>
+
+#include <iomanip>
+#include <random>
+
+#include "launch/log.h"
+#include "launch/reporter.h"
+#include "launch/run_setup.h"
+#include "parallel/checkpoint_writer.h"
+#include "parallel/shard_comparison.h"
+
+namespace conclave {
+namespace {
+
+// Differences are relative.
+struct Check {
+  int64_t step;
+  std::string name;
+  double difference;  // the largest
+  double limit;
+  std::string parameter;  // the first past the limit, or else the one that differs most
+
+  [[nodiscard]] bool passed() const { return difference <= limit; }
+};
+
+// Rounding can flip a token's choice of expert, which changes gradients by far more than itself.
+double gradient_limit(const Config& config, bool routed_alike) {
+  if (config.parallel.reproducible) return 0;
+  if (config.train.precision == Precision::bf16) return 0.25;
+  return routed_alike ? 1e-4 : 0.1;
+}
+
+// The job and, on the leader, the reference.
+class Comparison {
+ public:
+  Comparison(const Job& job, const RunSetup& setup, const Hardware& hardware)
+      : job_(job),
+        config_(setup.config),
+        device_(*hardware.device),
+        catalogue_(list_parameters(config_.model, config_.moe)),
+        trainer_(config_, hardware.mesh, device_,
+                 std::bind_front(&Sequences::read, setup.training)),
+        checkpoints_(config_.output, 1, setup.manifest(), job.world(), [](const SaveReport&) {}) {
+    log_summary(config_, job, hardware, trainer_.model(), setup.training, setup.validation);
+    trainer_.start_from(*setup.initial_weights);
+    on_leader([&] {
+      reference_.emplace(config_, alone_, device_,
+                         std::bind_front(&Sequences::read, setup.training));
+      reference_->start_from(*setup.initial_weights);
+    });
+  }
+
+  // Halves the gradient of the parameter `distorted`, if there is one.
+  std::vector<Check> take_step(const std::string& distorted) {
+    trainer_.compute_gradients();
+    halve_gradient(distorted);
+    const StepMetrics ours = trainer_.metrics();
+    StepMetrics theirs = ours;
+    on_leader([&] {
+      reference_->compute_gradients();
+      theirs = reference_->metrics();
+    });
+    const double limit = gradient_limit(
+        config_, !on_any_rank(*job_.world(), ours.expert_tokens != theirs.expert_tokens));
+    std::vector checks{compare("loss", ours.loss, theirs.loss, limit / 25),
+                       compare("gradients", {&AdamWShard::grad}, limit),
+                       compare("gradient norm", ours.grad_norm, theirs.grad_norm, limit / 5)};
+
+    trainer_.apply_gradients();
+    if (config_.parallel.rebalance_every > 0) trainer_.rebalance();
+    checkpoints_.save(trainer_);
+    checkpoints_.finish();
+    on_leader([&] { reference_->apply_gradients(); });
+    if (config_.parallel.reproducible) checks.push_back(compare_state("update"));
+    on_leader([&] {
+      const Path saved = checkpoint_folder(config_.output, trainer_.progress().step);
+      reference_->resume_from(*open_checked(*single_rank(), saved, Needed::everything));
+    });
+    checks.push_back(compare_state("save and load"));
+    return checks;
+  }
+
+ private:
+  // It runs on another thread, and so on another stream of a GPU.
+  void on_leader(const std::function<void()>& action) const {
+    device_.synchronize();
+    job_.patiently([&] {
+      if (!job_.is_leader()) return;
+      const c10::DeviceGuard guard(device_.location());
+      action();
+      device_.synchronize();
+    });
+  }
+
+  void halve_gradient(const std::string& name) const {
+    for (const ShardedOptimizer::Shard& shard : trainer_.optimizer().shards()) {
+      for (const Segment& segment : shard.segments) {
+        if (segment.name == name) shard.state.grad.narrow(0, segment.offset, segment.size).div_(2);
+      }
+    }
+  }
+
+  [[nodiscard]] Check compare(const char* name, double ours, double theirs, double limit) const {
+    const double difference = std::abs(ours - theirs) / std::max(std::abs(theirs), 1e-6);
+    const std::string leaders = broadcast_text(*job_.world(), concat(std::hexfloat, difference));
+    return {trainer_.progress().step, name, std::stod(leaders), limit};
+  }
+
+  [[nodiscard]] Check compare(const char* name, const std::vector<Tensor AdamWShard::*>& states,
+                              double limit) const {
+    Check check{trainer_.progress().step, name, 0, limit};
+    for (const auto state : states) {
+      const std::vector<double> differences =
+          compare_shards(*job_.world(), catalogue_, state, trainer_.optimizer(),
+                         reference_ ? &reference_->optimizer() : nullptr);
+      for (size_t i = 0; i < differences.size() && !std::isnan(check.difference); ++i) {
+        if (differences[i] <= check.difference) continue;
+        if (check.passed()) check.parameter = catalogue_[i].name;
+        check.difference = differences[i];
+      }
+    }
+    return check;
+  }
+
+  [[nodiscard]] Check compare_state(const char* name) const {
+    return compare(name,
+                   {&AdamWShard::master, &AdamWShard::first_moment, &AdamWShard::second_moment}, 0);
+  }
+
+  const Job& job_;
+  const Config& config_;
+  const Device& device_;
+  Catalogue catalogue_;
+  Trainer trainer_;
+  CheckpointWriter checkpoints_;
+  Mesh alone_{single_rank(), 1};
+  std::optional<Trainer> reference_;
+};
+
+void cut_depth(const Job& job, const Hardware& hardware, std::optional<int64_t> most,
+               Config& config) {
+  const Device& device = *hardware.device;
+  const auto fits = [&] {
+    const int64_t share =
+        state_bytes(config, device, job.world()->size(), hardware.mesh.expert_group->size());
+    return fits_in_memory(*job.world(), job.host(), device, share,
+                          job.is_leader() ? state_bytes(config, device, 1, 1) : 0);
+  };
+  int64_t& layers = config.model.num_layers;
+  const int64_t full = std::exchange(layers, std::min(layers, most.value_or(layers)));
+  while (layers > 1 && !fits()) --layers;
+  if (layers < full) log::info(concat("keeping ", layers, " of the model's ", full, " layers"));
+}
+
+void print_checks(const Job& job, const std::vector<Check>& checks, int64_t layers, bool json) {
+  Json list = Json::array();
+  std::string table = "step  check          difference  limit     result  parameter\n";
+  for (const Check& check : checks) {
+    list.push_back({{"step", check.step},
+                    {"check", check.name},
+                    {"difference", check.difference},
+                    {"limit", check.limit},
+                    {"passed", check.passed()},
+                    {"parameter", check.parameter.empty() ? Json() : Json(check.parameter)}});
+    table += concat(std::left, std::setprecision(2), std::setw(6), check.step, std::setw(15),
+                    check.name, std::setw(12), check.difference, std::setw(10), check.limit,
+                    std::setw(check.parameter.empty() ? 0 : 8), check.passed() ? "ok" : "FAILED",
+                    check.parameter, "\n");
+  }
+  const bool passed = std::ranges::all_of(checks, &Check::passed);
+  job.print(json ? to_line({{"passed", passed}, {"layers", layers}, {"checks", list}}) + "\n"
+                 : table);
+}
+
+// Names a parameter, if any check that failed has one.
+void raise_first_failure(std::vector<Check> checks) {
+  std::erase_if(checks, std::mem_fn(&Check::passed));
+  if (checks.empty()) return;
+  const Check& first = *std::ranges::min_element(
+      checks, {}, [](const Check& check) { return check.parameter.empty(); });
+  throw AgreedFailure(concat("at step ", first.step, " this layout differs from one rank in its ",
+                             first.name, first.parameter.empty() ? "" : ", first in ",
+                             first.parameter));
+}
+
+}  // namespace
+
+void verify(Job& job, const VerifyOptions& options) {
+  job.expect_same(
+      {{"--steps", concat(options.steps)}, {"--layers", concat(options.layers.value_or(0))}});
+  const std::string suffix =
+      broadcast_text(*job.world(), concat(".verify-", std::random_device()()));
+  RunSetup setup = set_up_run(job, options.config, options.overrides, suffix);
+  Config& config = setup.config;
+  const Hardware hardware = job.connect(config);
+  config.train.precision = hardware.precision;
+  config.train.cuda_graph = false;  // a replayed step cannot stop at its gradients
+  cut_depth(job, hardware, options.layers, config);
+  if (!options.distort.empty() && !setup.manifest().shapes.contains(options.distort)) {
+    throw AgreedError(concat("--distort: the model has no parameter \"", options.distort,
+                             "\"; one that it has is layers.0.moe.experts.up"));
+  }
+  if (job.world()->size() == 1)
+    log::warn("this job has one rank; run it under mpirun to compare layouts");
+
+  job.together([&] {
+    if (job.is_leader()) setup.folder = std::make_unique<RunFolder>(config.output);
+  });
+  const std::shared_ptr<void> removal(nullptr, [&](void*) {
+    std::error_code ignored;
+    if (std::exchange(setup.folder, {})) std::filesystem::remove_all(config.output, ignored);
+  });
+  check_shared(job, config.output);
+
+  Comparison comparison(job, setup, hardware);
+  std::vector<Check> checks;
+  for (int64_t step = 1; step <= std::min(options.steps, config.train.steps) &&
+                         std::ranges::all_of(checks, &Check::passed);
+       ++step) {
+    job.note_step(step);
+    std::ranges::move(comparison.take_step(options.distort), std::back_inserter(checks));
+  }
+  print_checks(job, checks, config.model.num_layers, options.json);
+  raise_first_failure(checks);
+}
+
+}  // namespace conclave
