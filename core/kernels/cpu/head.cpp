@@ -19,7 +19,7 @@ struct Tiles {
       : vocabulary(vocabulary),
         count(ceil_div(vocabulary, tile_width)),
         tokens(std::min(chunk_tokens, x.size(0))),
-        powers(allocate(x, {count, tokens, tile_width}, at::kFloat)),
+        powers(x.new_empty({count, tokens, tile_width})),
         maxima(count * tokens),
         sums(count * tokens),
         log_sums(tokens) {}
@@ -28,14 +28,12 @@ struct Tiles {
     return {tile * tile_width, std::min(vocabulary, (tile + 1) * tile_width)};
   }
 
-  [[nodiscard]] float* tile(int64_t index) const {
-    return pointer<float>(powers) + index * tokens * tile_width;
-  }
+  [[nodiscard]] Matrix tile(int64_t index) const { return matrix(powers).from(index * tokens); }
 
   int64_t vocabulary;
   int64_t count;
   int64_t tokens;
-  Tensor powers;
+  Tensor powers;              // compute type
   std::vector<float> maxima;  // [count, tokens]
   std::vector<float> sums;
   std::vector<float> log_sums;  // [tokens]
@@ -45,7 +43,16 @@ struct Chunk {
   Matrix x;
   int64_t tokens;
   const int32_t* targets;
+  float* losses;
 };
+
+void set(const Matrix& element, float value) {
+  if (element.type == Type::bf16) {
+    *static_cast<c10::BFloat16*>(element.data) = value;
+  } else {
+    *static_cast<float*>(element.data) = value;
+  }
+}
 
 class Head final : public HeadKernel {
  public:
@@ -58,8 +65,8 @@ class Head final : public HeadKernel {
     Tiles tiles(x, weight.value.size(0));
     for (int64_t begin = 0; begin < x.size(0); begin += chunk_tokens) {
       const Chunk chunk{matrix(x).from(begin), std::min(chunk_tokens, x.size(0) - begin),
-                        pointer<int32_t>(targets) + begin};
-      forward(chunk, weight.value, tiles, pointer<float>(result.losses) + begin);
+                        pointer<int32_t>(targets) + begin, pointer<float>(result.losses) + begin};
+      forward(chunk, weight.value, tiles);
       if (weight.grad.defined()) {
         backward(chunk, weight, tiles, scale, result.d_x.narrow(0, begin, chunk.tokens));
       }
@@ -69,7 +76,7 @@ class Head final : public HeadKernel {
   }
 
  private:
-  void forward(const Chunk& chunk, const Tensor& weight, Tiles& tiles, float* losses) const {
+  void forward(const Chunk& chunk, const Tensor& weight, Tiles& tiles) const {
     const Multiplier with{simd_, type_of(weight)};
     std::vector<float> target_logits(chunk.tokens);
     std::vector<int64_t> work(tiles.count);
@@ -80,14 +87,17 @@ class Head final : public HeadKernel {
       const Packed packed =
           with.pack(matrix(weight).from(words.begin).t(), weight.size(1), words.size(), storage);
       parallel_blocks(chunk.tokens, block_tokens, [&](Range block) {
-        float* row = tiles.tile(index) + block.begin * tile_width;
+        thread_local Scratch logits;
+        float* row = logits.reserve(block_tokens * tile_width);
+        const Matrix powers = tiles.tile(index);
         with.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
                       {block.size(), words.size(), weight.size(1)});
         for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
           const int64_t target = chunk.targets[token] - words.begin;
           if (target >= 0 && target < words.size()) target_logits[token] = row[target];
           const int64_t at = index * tiles.tokens + token;
-          tiles.sums[at] = simd_.exponentiate(row, words.size(), &tiles.maxima[at]);
+          tiles.sums[at] = simd_.exponentiate(row, words.size(), powers.row(token), powers.type,
+                                              &tiles.maxima[at]);
         }
       });
     });
@@ -103,7 +113,7 @@ class Head final : public HeadKernel {
           sum += tiles.sums[at] * std::exp(tiles.maxima[at] - maximum);
         }
         tiles.log_sums[token] = maximum + static_cast<float>(std::log(sum));
-        losses[token] = tiles.log_sums[token] - target_logits[token];
+        chunk.losses[token] = tiles.log_sums[token] - target_logits[token];
       }
     });
   }
@@ -122,13 +132,15 @@ class Head final : public HeadKernel {
       const Matrix sum = dense(pointer<float>(partial_sums) + part * chunk.tokens * dim, dim);
       for (int64_t index = part; index < tiles.count; index += parts) {
         const Range words = tiles.words(index);
-        float* row = tiles.tile(index);
-        const Matrix d_logits = dense(row, tile_width);
-        for (int64_t token = 0; token < chunk.tokens; ++token, row += tile_width) {
+        const Matrix d_logits = tiles.tile(index);
+        for (int64_t token = 0; token < chunk.tokens; ++token) {
           const float maximum = tiles.maxima[index * tiles.tokens + token];
-          simd_.scale(row, words.size(), scale * std::exp(maximum - tiles.log_sums[token]));
+          simd_.scale(d_logits.row(token), d_logits.type, words.size(),
+                      scale * std::exp(maximum - tiles.log_sums[token]));
           const int64_t target = chunk.targets[token] - words.begin;
-          if (target >= 0 && target < words.size()) row[target] -= scale;
+          if (target < 0 || target >= words.size()) continue;
+          // From the loss, since a rounded probability near 1 would leave nothing of p - 1.
+          set(d_logits.from(token, target), scale * std::expm1(-chunk.losses[token]));
         }
         parallel_blocks(words.size(), ceil_div(words.size(), available_threads()),
                         [&](Range block) {

@@ -26,7 +26,7 @@ class Linear final : public LinearKernel {
 
   void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
                 Tensor& d_x) const override {
-    const Multiplier with{simd_, type_of(weight.value)};
+    const Multiplier with{simd_, type_of(x)};  // for the router too, as on a GPU
     const int64_t tokens = x.size(0);
     const int64_t inputs = x.size(1);
     const int64_t outputs = d_y.size(1);
@@ -150,14 +150,21 @@ class AdamW final : public AdamWKernel {
   const Routines& simd_;
 };
 
-// Each warp is a single lane on a CPU thread.
-void run_on_threads(const warp::RouterStage& stage, int64_t warps) {
-  std::visit(
-      [&](const auto& body) {
-        parallel_tasks(warps, [&](int64_t index) { body(index, warp::SingleLane{}); });
-      },
-      stage);
-}
+struct RouterOnThreads {
+  const Routines& simd;
+
+  void operator()(const warp::RouterStage& stage, int64_t blocks) const {
+    parallel_tasks(blocks, [&](int64_t block) {
+      if (const auto* forward = std::get_if<warp::RouterForward>(&stage)) {
+        simd.route(*forward, block);
+      } else if (const auto* backward = std::get_if<warp::RouterBackward>(&stage)) {
+        simd.route_backward(*backward, block);
+      } else {
+        std::get<warp::RouterLosses>(stage)(block, warp::SingleLane{});
+      }
+    });
+  }
+};
 
 }  // namespace
 
@@ -167,7 +174,7 @@ Kernels make_kernels(const Routines& simd) {
           .linear = std::make_shared<Linear>(simd),
           .norm = std::make_shared<Norm>(simd),
           .attention = make_attention(simd),
-          .router = warp::make_router(run_on_threads, block_rows),
+          .router = warp::make_router(RouterOnThreads{simd}, block_rows),
           .experts = make_experts(simd, rows),
           .rows = rows,
           .head = make_head(simd),

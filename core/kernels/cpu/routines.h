@@ -5,8 +5,7 @@
 
 #include "core/kernels/adamw_spec.h"
 #include "core/kernels/cpu/matrix.h"
-#include "core/options.h"
-#include "core/util/random.h"
+#include "core/kernels/warp/router.h"
 
 namespace conclave::cpu {
 
@@ -94,9 +93,12 @@ struct Routines {
   // Replaces `hidden` by its gradient, and the output's gradient in `work` by the output.
   void (*activate_backward)(const ActivationArgs& args, float* work, float* d_gates);
 
-  // row = exp(row - its maximum). Returns the sum.
-  float (*exponentiate)(float* row, int64_t size, float* maximum);
-  void (*scale)(float* row, int64_t size, float factor);
+  void (*route)(const warp::RouterForward& stage, int64_t block);
+  void (*route_backward)(const warp::RouterBackward& stage, int64_t block);
+
+  // out = exp(row - its maximum). Returns the sum.
+  float (*exponentiate)(const float* row, int64_t size, void* out, Type type, float* maximum);
+  void (*scale)(void* row, Type type, int64_t size, float factor);
   // target = the sum of the rows of `source` at the `count` slots that are not negative.
   void (*collect)(const Matrix& source, const int32_t* slots, int64_t count, int64_t width,
                   void* target);

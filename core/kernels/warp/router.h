@@ -72,7 +72,7 @@ struct RouterArgs {
   }
 };
 
-// Also writes the softmax, if `softmax` is not null.
+// Also writes the softmax.
 template <class Lanes>
 CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* softmax,
                                     Lanes lanes) {
@@ -84,12 +84,12 @@ CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* so
   float sum = 0;
   for (int64_t i = lanes.index(); i < size; i += Lanes::count) {
     const float power = expf(values[i] - highest);
-    if (softmax) softmax[i] = power;
+    softmax[i] = power;
     sum += power;
   }
   sum = lanes.sum(sum);
   const float inverse = 1 / sum;
-  for (int64_t i = lanes.index(); softmax && i < size; i += Lanes::count) softmax[i] *= inverse;
+  for (int64_t i = lanes.index(); i < size; i += Lanes::count) softmax[i] *= inverse;
   return highest + logf(sum);
 }
 
@@ -115,22 +115,25 @@ struct RouterForward : RouterArgs {
     for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
       score[e] = noisy() ? clean[e] + noise_scale(clean[size + e]) * noise(token, e) : clean[e];
     }
-    TokenSummary summary{log_sum_exp(score, size, probabilities + token * size, lanes), 0, -1};
-    summary.clean_log_sum = noisy() ? log_sum_exp(clean, size, nullptr, lanes) : summary.log_sum;
+    float* probability = probabilities + token * size;
+    TokenSummary summary{0, log_sum_exp(clean, size, probability, lanes), -1};
+    summary.log_sum =
+        noisy() ? log_sum_exp(score, size, probability, lanes) : summary.clean_log_sum;
 
-    uint64_t previous = UINT64_MAX;
+    uint64_t highest_left = UINT64_MAX;
     for (int64_t place = 0; place < spec.top_k + has_smooth_load(); ++place) {
       uint64_t best = 0;
       for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
         const uint64_t own = standing(score[e], e);
-        const uint64_t candidate = place == 0 || own < previous ? own : 0;
+        const uint64_t candidate = own <= highest_left ? own : 0;
         best = candidate > best ? candidate : best;
       }
-      previous = lanes.max(best);
+      best = lanes.max(best);
+      highest_left = best - 1;
       if (place == spec.top_k) {
-        summary.runner_up = expert_at(previous);
+        summary.runner_up = expert_at(best);
       } else if (lanes.index() == 0) {
-        experts[token * spec.top_k + place] = expert_at(previous);
+        experts[token * spec.top_k + place] = expert_at(best);
       }
     }
     if (lanes.index() == 0) summaries[token] = summary;

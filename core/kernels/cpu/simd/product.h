@@ -4,89 +4,10 @@
 // size, and an element's sum runs over depth in order whichever tile or thread it falls in.
 
 #include "core/kernels/cpu/simd/exact.h"
+#include "core/kernels/cpu/simd/packing.h"
 
 namespace conclave::cpu {
 namespace {
-
-constexpr int tile_rows = 6;
-constexpr int tile_vectors = lanes == 16 ? 4 : 2;
-constexpr int panel_width = tile_vectors * lanes;
-constexpr int left_stride = max_depth_words + 16;  // off a power of two, to spread the cache sets
-
-// One vector of words from a stored row that runs along depth; `count` values remain in it.
-template <Type Precision>
-CONCLAVE_PORTABLE Vec words_along(const char* row, Type type, int64_t word, int64_t count) {
-  if constexpr (Precision == Type::fp32) return load(row, type, word, count);
-  if (type == Type::bf16) return read<Vec>(row + 4 * word, 2 * count);
-  const Halves halves[2] = {narrow(load(row, type, 2 * word, count)),
-                            narrow(load(row, type, 2 * word + lanes, count - lanes))};
-  return read<Vec>(halves, sizeof halves);
-}
-
-// Word `word` of `count` neighbouring lines, from storage whose rows are steps in depth.
-template <Type Precision>
-CONCLAVE_PORTABLE Vec words_across(const Matrix& source, int64_t depth, int64_t word, int64_t line,
-                                   int64_t count) {
-  if constexpr (Precision == Type::fp32) return load(source.row(word), source.type, line, count);
-  const auto upper_halves = [&](int64_t row) {
-    const Vec values = load(source.row(row), source.type, line, count);
-    return source.type == Type::bf16 ? bits_of(values) : round_to_bf16(values) & 0xffff0000;
-  };
-  const Bits even = upper_halves(2 * word) >> 16;
-  return floats_of(2 * word + 1 < depth ? even | upper_halves(2 * word + 1) : even);
-}
-
-template <Type Precision>
-CONCLAVE_PORTABLE int64_t words_for(int64_t depth) {
-  return ceil_div(depth, values_per_word(Precision));
-}
-
-template <Type Precision>
-void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packed target) {
-  const int64_t words = words_for<Precision>(depth);
-  const int64_t padded = round_up(columns, panel_width);
-  const auto slot = [&](int64_t word, int64_t column) {
-    return target.words + column / panel_width * target.panel_stride + word * panel_width +
-           column % panel_width;
-  };
-  if (!source.transposed) {
-    for (int64_t word = 0; word < words; ++word) {
-      for (int64_t part = 0; part < values_per_word(Precision); ++part) {
-        const int64_t ahead = (word + 4) * values_per_word(Precision) + part;
-        prefetch(source.row(smaller(ahead, depth - 1)), columns * size_of(source.type));
-      }
-      for (int64_t column = 0; column < padded; column += lanes) {
-        store(slot(word, column), 0,
-              words_across<Precision>(source, depth, word, column, columns - column));
-      }
-    }
-    return;
-  }
-  for (int64_t column = 0; column < padded; column += lanes) {
-    const char* rows[lanes];  // padding repeats the last column; its results are never stored
-    for (int i = 0; i < lanes; ++i) rows[i] = source.row(smaller(column + i, columns - 1));
-    for (int64_t word = 0; word < words; word += lanes) {
-      const int64_t remaining = depth - word * values_per_word(Precision);
-      // The next rows are fetched in the order of memory, a share for each block of these.
-      const int64_t blocks = ceil_div(words, lanes);
-      for (int64_t i = word / blocks; i < (word + lanes) / blocks; ++i) {
-        prefetch(source.row(smaller(column + lanes + i, columns - 1)),
-                 depth * size_of(source.type));
-      }
-      Vec block[lanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < lanes; ++i) {
-        block[i] = words_along<Precision>(rows[i], source.type, word, remaining);
-      }
-      transpose(block);
-      float* out = slot(word, column);
-#pragma GCC unroll 16
-      for (int64_t i = 0; i < lanes; ++i) {
-        if (word + i < words) store(out, i * panel_width, block[i]);
-      }
-    }
-  }
-}
 
 // sums += left x right for one step in depth.
 template <Type Precision, int Rows, class Left>
@@ -141,24 +62,6 @@ struct InterleavedRows {
 
   [[nodiscard]] CONCLAVE_PORTABLE float word(int64_t row) const { return words[row]; }
   CONCLAVE_PORTABLE void advance() { words += tile_rows; }
-};
-
-// Stored rows that will be needed next. A few are asked for before each tile, so that they arrive
-// while it is being multiplied.
-struct Upcoming {
-  const Matrix& matrix;
-  int64_t row;
-  int64_t end;
-  int64_t first_column;
-  int64_t columns;
-  int64_t rows_per_tile;
-
-  CONCLAVE_PORTABLE void fetch_some() {
-    for (const int64_t stop = smaller(end, row + rows_per_tile); row < stop; ++row) {
-      prefetch(matrix.row(row) + first_column * size_of(matrix.type),
-               columns * size_of(matrix.type));
-    }
-  }
 };
 
 struct Tile {
@@ -224,9 +127,13 @@ template <Type Precision, int Rows, class Left>
       }
     }
   };
-  if (tile.rows >= Rows && tile.columns >= panel_width && tile.addend_type == Type::fp32 &&
-      tile.out_type == Type::fp32) {
+  const bool is_whole = tile.rows >= Rows && tile.columns >= panel_width;
+  if (is_whole && tile.out_type == Type::exact) {
+    finish(Rows, panel_width, Type::exact, Type::exact);
+  } else if (is_whole && tile.addend_type == Type::fp32 && tile.out_type == Type::fp32) {
     finish(Rows, panel_width, Type::fp32, Type::fp32);
+  } else if (is_whole && tile.addend_type == Type::fp32) {
+    finish(Rows, panel_width, Type::fp32, Type::bf16);
   } else {
     finish(tile.rows, tile.columns, tile.addend_type, tile.out_type);
   }
@@ -261,45 +168,14 @@ void multiply_strip(const Left& left, const Packed& right, const Matrix& addend,
   }
 }
 
-constexpr int group_rows = 48;  // of a transposed left operand: whole tiles and whole cache lines
-constexpr int strip_size = max_depth_words * tile_rows + 16;
-
-// Packs a group of rows as strips of [word][tile_rows], each small enough for the first-level
-// cache.
-template <Type Precision>
-CONCLAVE_PORTABLE void pack_group(const Matrix& left, int64_t row, const Extent& extent,
-                                  float* strips) {
-  constexpr int batch = 8;
-  const int64_t words = words_for<Precision>(extent.depth);
-  const int64_t rows = extent.rows - row;
-  alignas(cache_line) float staged[batch + 1][group_rows];
-  for (int64_t first = 0; first < words; first += batch) {
-    const int64_t count = smaller(batch, words - first);
-    for (int64_t i = 0; i < count; ++i) {
-#pragma GCC unroll 6
-      for (int64_t line = 0; line < group_rows; line += lanes) {
-        store(staged[i], line,
-              words_across<Precision>(left, extent.depth, first + i, row + line, rows - line));
-      }
-    }
-    for (int64_t i = 0; i < count; ++i) {
-#pragma GCC unroll 8
-      for (int strip = 0; strip < group_rows / tile_rows; ++strip) {
-        // One 32-byte move. The next word overwrites what it copies too many.
-        std::memcpy(strips + strip * strip_size + (first + i) * tile_rows,
-                    &staged[0][0] + i * group_rows + strip * tile_rows, 8 * sizeof(float));
-      }
-    }
-  }
-}
-
 template <Type Precision>
 void multiply_transposed(const Matrix left, const Packed& right, const Matrix& addend,
                          const Matrix& out, const Extent extent) {
   const int64_t tiles = group_rows / tile_rows * ceil_div(extent.columns, panel_width);
   alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
   for (int64_t row = 0; row < extent.rows; row += group_rows) {
-    pack_group<Precision>(left, row, extent, strips);
+    (left.type == Type::fp32 ? pack_group<Precision, Type::fp32>
+                             : pack_group<Precision, Type::bf16>)(left, row, extent, strips);
     const int64_t next = row + group_rows;
     Upcoming upcoming{left,
                       0,
@@ -319,7 +195,6 @@ template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
                     const Extent extent) {
   if (left.transposed) return multiply_transposed<Precision>(left, right, addend, out, extent);
-  const int64_t words = words_for<Precision>(extent.depth);
   const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
   const int64_t rows_per_tile = ceil_div(tile_rows, ceil_div(extent.columns, panel_width));
   alignas(cache_line) float converted[tile_rows][left_stride];
@@ -328,20 +203,12 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
     for (int64_t r = 0; r < tile_rows; ++r) {
       const char* source = left.row(smaller(row + r, extent.rows - 1));
       strip.rows[r] = in_place ? source : reinterpret_cast<const char*>(converted[r]);
-      for (int64_t word = 0; !in_place && word < words; word += lanes) {
-        const int64_t remaining = extent.depth - word * values_per_word(Precision);
-        store(converted[r], word, words_along<Precision>(source, left.type, word, remaining));
-      }
+      if (!in_place) convert_row<Precision>(source, left.type, extent.depth, converted[r]);
     }
     Upcoming upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
                       0,    extent.depth,    rows_per_tile};
     multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming);
   }
-}
-
-inline void pack(const Matrix& source, int64_t depth, int64_t columns, const Packed& target) {
-  (target.precision == Type::fp32 ? pack_right<Type::fp32>
-                                  : pack_right<Type::bf16>)(source, depth, columns, target);
 }
 
 inline void multiply(const Matrix& left, const Packed& right, const Matrix& addend,

@@ -6,7 +6,7 @@
 #include "core/kernels/cpu/simd/exact.h"
 #include "core/kernels/cpu/simd/norms.h"
 #include "core/kernels/cpu/simd/product.h"
-#include "core/kernels/cpu/simd/softmax.h"
+#include "core/kernels/cpu/simd/router.h"
 
 namespace conclave::cpu {
 namespace {
@@ -86,6 +86,8 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .softmax_backward = softmax_backward,
                                          .activate = activate,
                                          .activate_backward = activate_backward,
+                                         .route = route,
+                                         .route_backward = route,
                                          .exponentiate = exponentiate,
                                          .scale = scale,
                                          .collect = collect,

@@ -6,7 +6,8 @@
 namespace conclave::cpu {
 namespace {
 
-[[gnu::flatten]] inline float exponentiate(float* row, int64_t size, float* maximum) {
+[[gnu::flatten]] inline float exponentiate(const float* row, int64_t size, void* out, Type type,
+                                           float* maximum) {
   constexpr float lowest = -__builtin_inff();
   Vec highest = splat(lowest);
   for_each_vector(size, [&](int64_t at, int64_t count) {
@@ -16,15 +17,15 @@ namespace {
   Vec sum{};
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec powers = first(count, exp(load(row, at, count) - shift));
-    store(row, at, powers, count);
+    store(out, type, at, powers, count);
     sum += powers;
   });
   return sum_of(sum);
 }
 
-[[gnu::flatten]] inline void scale(float* row, int64_t size, float factor) {
+[[gnu::flatten]] inline void scale(void* row, Type type, int64_t size, float factor) {
   for_each_vector(size, [&](int64_t at, int64_t count) {
-    store(row, at, load(row, at, count) * factor, count);
+    store(row, type, at, load(row, type, at, count) * factor, count);
   });
 }
 
@@ -38,8 +39,8 @@ CONCLAVE_PORTABLE void clear(float* row, int64_t size) {
   for (int64_t position = begin; position < end; ++position, row += block.stride) {
     const int64_t visible = position + 1;
     float maximum = 0;
-    const float sum = exponentiate(row, visible, &maximum);
-    scale(row, visible, 1.0F / sum);
+    const float sum = exponentiate(row, visible, row, Type::fp32, &maximum);
+    scale(row, Type::fp32, visible, 1.0F / sum);
     clear(row + visible, end - visible);
     log_sums[position] = maximum + __builtin_logf(sum);
   }

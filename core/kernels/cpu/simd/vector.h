@@ -144,14 +144,40 @@ CONCLAVE_PORTABLE Bits round_to_bf16(Vec value) {
 }
 
 CONCLAVE_PORTABLE Halves narrow(Vec value) {
+#ifdef __AVX512BF16__
+  return __builtin_bit_cast(Halves, _mm512_cvtneps_pbh(value));
+#else
   return __builtin_convertvector(round_to_bf16(value) >> 16, Halves);
+#endif
+}
+
+// All of `low` in bf16, and then all of `high`, as pairs in the words of one vector.
+CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
+#ifdef __AVX512BF16__
+  return __builtin_bit_cast(Vec, _mm512_cvtne2ps_pbh(high, low));
+#else
+  const Halves halves[2] = {narrow(low), narrow(high)};
+  return read<Vec>(halves, sizeof halves);
+#endif
+}
+
+// Each value in the lower half of a word. GCC would convert half a vector at a time.
+CONCLAVE_PORTABLE Bits widen(Halves halves) {
+#if defined(__AVX512F__)
+  return __builtin_bit_cast(
+      Bits, _mm512_maskz_cvtepu16_epi32(0xffff, __builtin_bit_cast(__m256i, halves)));
+#elif defined(__AVX2__)
+  return __builtin_bit_cast(Bits, _mm256_cvtepu16_epi32(__builtin_bit_cast(__m128i, halves)));
+#else
+  return __builtin_convertvector(halves, Bits);
+#endif
 }
 
 // Elements [offset, offset + count) of a row; lanes past `count` are zero and are not touched.
 CONCLAVE_PORTABLE Vec load(const void* row, Type type, int64_t offset, int64_t count = lanes) {
   if (type == Type::fp32) return read<Vec>(static_cast<const float*>(row) + offset, 4 * count);
   const auto halves = read<Halves>(static_cast<const uint16_t*>(row) + offset, 2 * count);
-  return floats_of(__builtin_convertvector(halves, Bits) << 16);
+  return floats_of(widen(halves) << 16);
 }
 
 CONCLAVE_PORTABLE Vec load(const float* row, int64_t offset, int64_t count = lanes) {

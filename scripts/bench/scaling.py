@@ -1,0 +1,65 @@
+"""Measures two ranks against one, ten times the experts, and memory beside the PyTorch peer's."""
+
+import argparse
+import os
+import statistics
+import sys
+from pathlib import Path
+
+from steps import CONFIGS, SHAPES, Result, bench_step, in_turns, speed_ratio
+
+
+def report_ranks(shape: str, rounds: int) -> str:
+    return f"2 ranks have {speed_ratio(shape, (2, []), (1, []), rounds):.0%} of one rank's speed"
+
+
+def report_experts(shape: str, rounds: int) -> str:
+    def seconds(result: Result) -> float:
+        phases: dict[str, float] = result["phase_seconds"]
+        return sum(phases.values()) - phases["optimizer"] - phases["gradient_sync"]
+
+    experts = 640 if shape == "fine" else 80
+    turns = in_turns(
+        shape, (1, ["--steps=5"]), (1, ["--steps=5", f"moe.num_experts={experts}"]), rounds
+    )
+    growth = statistics.median(seconds(many) / seconds(few) for few, many in turns)
+    return f"{experts} experts take {growth:.2f}x the time outside the optimizer and gradient sync"
+
+
+def report_memory(shape: str, _rounds: int) -> str:
+    """The peer is in eager bf16, with the system's allocator as it comes."""
+    peer = [sys.executable, str(Path(__file__).with_name("peer.py")), "--precision=bf16"]
+    peer += [str(CONFIGS / f"bench-{shape}.yaml"), "--warmup=0", "--steps=3"]
+    quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    _, status, usage = os.wait4(os.posix_spawn(peer[0], peer, os.environ, file_actions=quiet), 0)
+    if status != 0:
+        sys.exit("error: the peer failed")
+    ours, theirs = bench_step(shape, (1, []))["peak_bytes"] >> 20, usage.ru_maxrss >> 10
+    return f"peak memory is {ours:,} MiB, and the peer's {theirs:,} MiB: {ours / theirs:.0%}"
+
+
+def report_growth(shape: str, _rounds: int) -> str:
+    """On two ranks, where the sizes of buffers follow the routing."""
+    early, late = (bench_step(shape, (2, [f"--steps={n}"]))["peak_bytes"] for n in (20, 1000))
+    return f"2 ranks peak at {early >> 20:,} MiB in 20 steps, and at {late >> 20:,} MiB in 1,000"
+
+
+def main() -> None:
+    reports = {
+        "ranks": report_ranks,
+        "experts": report_experts,
+        "memory": report_memory,
+        "growth": report_growth,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=reports, default=list(reports))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each form")
+    args = parser.parse_args()
+    for name in args.only:
+        for shape in args.shapes:
+            print(f"{shape}: {reports[name](shape, args.rounds)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
