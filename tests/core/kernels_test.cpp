@@ -159,7 +159,8 @@ TEST_P(Tuned, APartGivesTheSameBitsInAnyCompany) {
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
     at::manual_seed(1);
     const Tensor rows = at::randn({48, 16}).to(device, type);
-    const Tensor chosen = at::rand({48, 3}).argsort(1).narrow(1, 0, 2).to(device, at::kInt);
+    const Tensor chosen =
+        at::rand({48, 3}).argsort(int64_t{1}).narrow(1, 0, 2).to(device, at::kInt);
     const Tensor gates = at::rand({48, 2}).to(device);
     const Tensor values = at::randn({3, 16, 16}).div(4).to(device, type);
     const auto fresh = [&](at::ScalarType sums) {
