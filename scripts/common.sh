@@ -46,7 +46,8 @@ plain CMake as docs/building.md describes"
 # Puts a flavour's conclave and mpirun on the PATH. Open MPI settings of the user's own are kept.
 enter_environment() {
   export PATH=$root/build/$1/bin:$environments/$1/bin:$PATH
-  export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-:oversubscribe}
+  # Mapped by core, an oversubscribed job would put all its ranks on the first host.
+  export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-slot:oversubscribe}
   # Otherwise mpirun gives each rank of a small job a single core.
   export PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy:-none}
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

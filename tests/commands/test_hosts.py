@@ -88,7 +88,7 @@ def test_a_token_crosses_the_link_once(project, two_hosts):
     project.config.write_text(yaml.safe_dump(config))
     script = [sys.executable, ROOT / "scripts/bench/link.py", "--only=bytes", "--config"]
     log = run([*two_hosts, f"{shell(*script, project.config)} >&2"])
-    assert [float(ratio) > 3 for ratio in re.findall(r"or ([\d.]+)x", log)] == [True] * 3
+    assert [3 < float(ratio) < 4.1 for ratio in re.findall(r"or ([\d.]+)x", log)] == [True] * 3
 
 
 @pytest.mark.parametrize(
