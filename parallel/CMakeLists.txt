@@ -1,5 +1,6 @@
 add_library(parallel STATIC
   all_to_all_dispatcher.cpp
+  backends/launcher_guard.cpp
   backends/mpi.cpp
   backends/mpi_engine.cpp
   backends/watchdog.cpp

@@ -176,6 +176,7 @@ void MpiSession::finish(const LinkLimits& limits) {
   if (!std::exchange(engine_, {})) return;
   const Deadline deadline = deadline_for("MPI_Finalize", limits);
   check_mpi(MPI_Finalize(), "MPI_Finalize");
+  guard_.dismiss();
 }
 
 std::shared_ptr<Communicator> MpiSession::world(const LinkLimits& limits) const {

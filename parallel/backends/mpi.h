@@ -1,5 +1,6 @@
 #pragma once
 
+#include "parallel/backends/launcher_guard.h"
 #include "parallel/communicator.h"
 
 namespace conclave {
@@ -28,6 +29,7 @@ class MpiSession {
   static std::string library_version();
 
  private:
+  LauncherGuard guard_;
   std::unique_ptr<MpiEngine> engine_;  // null without MPI
 };
 

@@ -202,7 +202,7 @@ def test_moving_experts_evens_out_the_load_and_resumes_bit_for_bit(project):
     ]
     project.train("base", *options[:-1], "optimizer.lr=0.01", "optimizer.eps=1e-8")
     still = project.train("still", *options, "parallel.rebalance_every=0", ranks=4)
-    options.append("parallel.rebalance_every=8")
+    options += ["parallel.rebalance_every=8", "checkpoint.every=5"]
     moved = project.train("moved", *options, ranks=4)
     assert min(metrics(still, "rank_imbalance")) > 1.3
     assert sum(metrics(moved, "rank_imbalance")[8:]) / 16 < 1.15
