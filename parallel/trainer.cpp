@@ -128,7 +128,7 @@ void Trainer::run_micro_batches() {
   }
 
   const bool overlaps = config_.parallel.overlap;
-  const size_t at_once = overlaps && mesh_.expert_group->size() > 1 ? 2 : 1;
+  const size_t at_once = overlaps && mesh_.expert_group->size() > 1 ? batches.size() : 1;
   const float per_token = 1.0F / static_cast<float>(config_.train.batch_size * length);
   totals_.all.zero_();
   StageHooks hooks{.needs_weights = [this](int64_t stage) { optimizer_.fetch_weights(stage); }};

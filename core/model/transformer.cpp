@@ -56,47 +56,45 @@ struct Transformer::Trip : TrainingBatch {
   Tensor d_residual;
 };
 
-// Each inner loop takes a trip as far as its next exchange, which it starts.
+// One pair goes forward while the pair before it comes back, and frees its activations as fast as
+// the new one's grow. Each inner loop takes a trip as far as its next exchange, which it starts.
 void Transformer::train(std::span<const TrainingBatch> batches, float loss_scale,
                         const Totals& totals, const StageHooks& hooks) const {
   const int64_t last = std::ssize(blocks_) - 1;
-  std::vector<Trip> trips;
   hooks.needs_weights(layer_stage(0));
-  for (const auto& [tokens, pass] : batches) {
-    trips.push_back({{tokens, pass}, std::vector<Block::Tape>(last + 1)});
-    const Dropout dropout = pass.dropout(dropout_, 0, Pass::Use::embedding_dropout);
-    enter(0, {.branch = embed(inputs_of(tokens), 0), .dropout = dropout}, totals, trips.back());
-  }
-
-  for (int64_t layer = 0; layer <= last; ++layer) {
-    for (Trip& trip : trips) blocks_[layer].moe().serve(trip.tapes[layer].moe);
-    hooks.needs_weights(layer_stage(layer + 1));
-    for (Trip& trip : trips) {
-      Stream stream = blocks_[layer].receive(trip.pass, trip.tapes[layer]);
-      if (recompute_) trip.tapes[layer] = {};
-      if (layer < last) {
-        enter(layer + 1, stream, totals, trip);
-      } else {
-        enter_backward(last, turn_back(std::move(stream), loss_scale, totals, trip), trip);
-      }
+  for (std::vector<Trip> returning; !batches.empty() || !returning.empty();) {
+    std::vector<Trip> leaving;
+    for (; leaving.size() < 2 && !batches.empty(); batches = batches.subspan(1)) {
+      Trip& trip = leaving.emplace_back(Trip{batches[0], std::vector<Block::Tape>(last + 1)});
+      const Dropout dropout = trip.pass.dropout(dropout_, 0, Pass::Use::embedding_dropout);
+      enter(0, {.branch = embed(inputs_of(trip.tokens), 0), .dropout = dropout}, totals, trip);
     }
-  }
-
-  for (int64_t layer = last; layer >= 0; --layer) {
-    hooks.has_gradients(layer_stage(layer + 1));
-    for (Trip& trip : trips) blocks_[layer].moe().serve_backward(trip.tapes[layer].moe);
-    for (Trip& trip : trips) {
-      const Tensor d_branch =
-          blocks_[layer].receive_backward(trip.d_residual, trip.pass, trip.tapes[layer]);
-      trip.tapes[layer] = {};
-      if (layer > 0) {
-        enter_backward(layer - 1, d_branch, trip);
-      } else if (d_branch.size(0) > 0) {
-        embed_backward(d_branch, inputs_of(trip.tokens));
-      }
+    for (int64_t layer = 0, back = last; layer <= last; ++layer, --back) {
+      if (leaving.empty()) hooks.has_gradients(layer_stage(back + 1));
+      for (Trip& trip : returning) blocks_[back].moe().serve_backward(trip.tapes[back].moe);
+      for (Trip& trip : leaving) blocks_[layer].moe().serve(trip.tapes[layer].moe);
+      for (Trip& trip : returning) leave_backward(back, trip);
+      hooks.needs_weights(layer_stage(layer + 1));
+      for (Trip& trip : leaving) leave(layer, loss_scale, totals, trip);
     }
+    returning = std::move(leaving);
   }
   hooks.has_gradients(0);
+}
+
+void Transformer::leave(int64_t layer, float loss_scale, const Totals& totals, Trip& trip) const {
+  Stream stream = blocks_[layer].receive(trip.pass, trip.tapes[layer]);
+  if (recompute_) trip.tapes[layer] = {};
+  if (layer + 1 < std::ssize(blocks_)) return enter(layer + 1, stream, totals, trip);
+  enter_backward(layer, turn_back(std::move(stream), loss_scale, totals, trip), trip);
+}
+
+void Transformer::leave_backward(int64_t layer, Trip& trip) const {
+  const Tensor d_branch =
+      blocks_[layer].receive_backward(trip.d_residual, trip.pass, trip.tapes[layer]);
+  trip.tapes[layer] = {};
+  if (layer > 0) return enter_backward(layer - 1, d_branch, trip);
+  if (d_branch.size(0) > 0) embed_backward(d_branch, inputs_of(trip.tokens));
 }
 
 void Transformer::enter(int64_t layer, const Stream& input, const Totals& totals,

@@ -36,7 +36,8 @@ class Transformer {
               const std::vector<SharedDispatcher>& dispatchers);
 
   // Adds the gradient of `loss_scale` × the summed cross-entropy, and of the router losses.
-  // The batches take turns, so that one computes while another's tokens travel.
+  // The batches take turns, so that one computes while the others' tokens travel. At most
+  // two batches' worth of activations is kept.
   void train(std::span<const TrainingBatch> batches, float loss_scale, const Totals& totals,
              const StageHooks& hooks = {}) const;
 
@@ -54,6 +55,9 @@ class Transformer {
   struct Trip;
 
   void enter(int64_t layer, const Stream& input, const Totals& totals, Trip& trip) const;
+  // Leaving a block enters the next, or turns back at the head.
+  void leave(int64_t layer, float loss_scale, const Totals& totals, Trip& trip) const;
+  void leave_backward(int64_t layer, Trip& trip) const;
   [[nodiscard]] Tensor turn_back(Stream stream, float loss_scale, const Totals& totals,
                                  Trip& trip) const;
   void enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const;

@@ -162,6 +162,11 @@ MpiSession::MpiSession() {
   // Without a launcher, MPI_Init would start a daemon and probe the network, for nothing.
   const std::array variables{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
   if (std::ranges::none_of(variables, [](const char* name) { return std::getenv(name); })) return;
+  // Over TCP, Open MPI asks before it sends a large message, and the answer queues behind earlier
+  // data while the link then stands idle. A first megabyte sent unasked covers that wait.
+  for (const char* limit : {"eager_limit", "rndv_eager_limit", "max_send_size"}) {
+    setenv(concat("OMPI_MCA_btl_tcp_", limit).c_str(), "1048576", /*replace=*/0);
+  }
   const Deadline deadline = deadline_for("MPI_Init", {});
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");

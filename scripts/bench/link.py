@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
-TIMED_STEPS = 5
+TIMED_STEPS = 3
 ALL_STEPS = 3 + 2 * TIMED_STEPS  # bench step also warms up, and times the phases
 
 
@@ -52,16 +52,23 @@ def report_bytes(config: Path, ranks_per_host: int, precision: str) -> None:
     )
 
 
+def set_rate(megabits: int) -> None:
+    subprocess.run([ROOT / "scripts" / "two-hosts", "--set-rate", f"{megabits}mbit"], check=True)
+
+
 def report_overlap(config: Path, overrides: list[str]) -> None:
+    """The slow link carries a step's bytes in the time that the step takes on the open link."""
+    set_rate(100_000)
     compute, traffic = measure(config, 1, "parallel.overlap=false", *overrides)
     rate = round(traffic / 2 * 8 / compute / 1e6)
-    subprocess.run([ROOT / "scripts" / "two-hosts", "--set-rate", f"{rate}mbit"], check=True)
-    waiting = measure(config, 1, "parallel.overlap=false", *overrides)[0]
+    set_rate(rate)
     overlapping = measure(config, 1, *overrides)[0]
+    waiting = measure(config, 1, "parallel.overlap=false", *overrides)[0]
     print(
         f"seconds per step: {compute:.2f} on the open link; at {rate} Mbit/s, {waiting:.2f} "
         f"without overlap and {overlapping:.2f} with it, which hides "
-        f"{(waiting - overlapping) / (waiting - compute):.0%}"
+        f"{(waiting - overlapping) / (waiting - compute):.0%}",
+        flush=True,
     )
 
 
@@ -70,12 +77,15 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="key=value, for the measurement of overlap")
     parser.add_argument("--config", type=Path, default=ROOT / "configs" / "bench-fine.yaml")
     parser.add_argument("--only", choices=["bytes", "overlap"])
+    parser.add_argument("--rounds", type=int, default=3, help="measurements of overlap")
     args = parser.parse_args()
     if args.only != "overlap":
         for ranks_per_host, precision in [(1, "fp32"), (2, "fp32"), (2, "bf16")]:
             report_bytes(args.config, ranks_per_host, precision)
-    if args.only != "bytes":
-        report_overlap(args.config, ["train.micro_batch_size=4", *args.overrides])
+    for _ in range(args.rounds if args.only != "bytes" else 0):
+        report_overlap(
+            args.config, ["train.batch_size=64", "train.micro_batch_size=4", *args.overrides]
+        )
 
 
 if __name__ == "__main__":
