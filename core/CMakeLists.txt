@@ -36,6 +36,7 @@ add_library(core STATIC
   model/attention_layer.cpp
   model/block.cpp
   model/catalogue.cpp
+  model/load_control.cpp
   model/moe_layer.cpp
   model/parameters.cpp
   model/sampler.cpp

@@ -38,6 +38,14 @@ struct MoeConfig {
   BalanceLoss balance_loss = BalanceLoss::switch_loss;
   double balance_weight = 0.01;
   double z_loss_weight = 0;
+  BalanceCounts balance_counts = BalanceCounts::micro_batch;
+  Scoring scoring = Scoring::softmax;
+  bool selection_bias = false;
+  double bias_rate = 0.001;
+  int64_t num_groups = 1;
+  int64_t top_groups = 1;
+  int64_t shared_experts = 0;
+  double capacity_factor = 0;  // 0: no token is dropped
 };
 
 struct DataConfig {

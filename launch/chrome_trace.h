@@ -15,6 +15,7 @@ class ChromeTrace {
   // With an empty `file` it does nothing. One that cannot be written is refused.
   ChromeTrace(const Job& job, const Device& device, Path file);
 
+  [[nodiscard]] bool is_recording() const { return timeline_.has_value(); }
   void after_step();
   void finish();
 

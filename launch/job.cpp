@@ -69,7 +69,6 @@ void Job::set_timeout(double seconds) {
 
 Hardware Job::connect(const Config& config) {
   set_timeout(config.parallel.timeout_seconds);
-  cpu::reuse_tensor_buffers();
   std::unique_ptr<Device> device;
   together([&] { device = open_device(config.parallel.device, host_); });
   GroupChoice group;
@@ -77,15 +76,18 @@ Hardware Job::connect(const Config& config) {
   together([&] {
     group = choose_expert_group(
         config.parallel.expert, host_.numbers, config.moe.num_experts, [&](int size) {
-          return fits_in_memory(*world_, host_, *device,
-                                state_bytes(config, *device, world_->size(), size));
+          const JobShape shape = shape_of_job(config, host_, *device, world_->size(), size);
+          return fits_in_memory(*world_, host_, *device, estimate_memory(config, shape).state());
         });
     link = connect_devices(world_, host_, *device, config.parallel);
   });
-  const bool bf16 = device->compute_type(config.train.precision) == at::kBFloat16;
+  JobShape shape = shape_of_job(config, host_, *device, world_->size(), group.size);
+  shape.bf16 = on_any_rank(*world_, is_leader() && shape.bf16);
   return {
       .device = std::move(device),
-      .precision = on_any_rank(*world_, is_leader() && bf16) ? Precision::bf16 : Precision::fp32,
+      .precision = shape.bf16 ? Precision::bf16 : Precision::fp32,
+      .shape = shape,
+      .is_oversubscribed = on_any_rank(*world_, host_.local_ranks > (shape.on_gpu ? gpu_count() : host_.cpus)),
       .link_remark = link.remark,
       .group_reason = group.reason,
       .mesh = Mesh(link.communicator, group.size, host_.numbers)};
@@ -96,6 +98,7 @@ void Job::print(const std::string& text) const {
 }
 
 int run_job(const std::string& version, const std::function<int(Job&, bool)>& command) {
+  cpu::reuse_tensor_buffers();
   MpiSession session;
   Job job(session);
   log::start(job.is_leader());

@@ -5,14 +5,23 @@
 
 namespace conclave::log {
 
-void start(bool is_leader) {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("conclave"));
-  spdlog::set_pattern("%H:%M:%S %^%v%$");
-  spdlog::set_level(is_leader ? spdlog::level::info : spdlog::level::err);
+namespace {
+
+// Not spdlog's default one, which belongs to whichever program links the library.
+spdlog::logger& logger() {
+  static spdlog::logger own("conclave", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  return own;
 }
 
-void info(const std::string& message) { spdlog::info(message); }
-void warn(const std::string& message) { spdlog::warn("warning: " + message); }
-void error(const std::string& message) { spdlog::error("error: " + message); }
+}  // namespace
+
+void start(bool is_leader) {
+  logger().set_pattern("%H:%M:%S %^%v%$");
+  logger().set_level(is_leader ? spdlog::level::info : spdlog::level::err);
+}
+
+void info(const std::string& message) { logger().info(message); }
+void warn(const std::string& message) { logger().warn("warning: " + message); }
+void error(const std::string& message) { logger().error("error: " + message); }
 
 }  // namespace conclave::log

@@ -34,6 +34,17 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
   add_json_flag(command, options.json);
 }
 
+void add_link_options(CLI::App& command, LinkOptions& options) {
+  command.add_option("--device", options.device, "auto, cpu or cuda");
+  command.add_option("--backend", options.backend, "auto, mpi or nccl");
+  add_json_flag(command, options.json);
+}
+
+void add_config_options(CLI::App& command, std::string& file, std::vector<std::string>& overrides) {
+  command.add_option("CONFIG", file, "A YAML file")->required();
+  command.add_option("OVERRIDES", overrides, "key=value, such as moe.top_k=4");
+}
+
 void add_corpus_options(CLI::App& command, CorpusOptions& options) {
   command.option_defaults()->always_capture_default();
   command.add_option("INPUT", options.inputs, "Text or JSON Lines: files, folders or patterns")
@@ -52,8 +63,7 @@ void add_corpus_options(CLI::App& command, CorpusOptions& options) {
 void add_train(CLI::App& app, Job& job) {
   const auto options = std::make_shared<TrainOptions>();
   CLI::App& command = *app.add_subcommand("train", "Train a model, or resume its run");
-  command.add_option("CONFIG", options->config, "A YAML file")->required();
-  command.add_option("OVERRIDES", options->overrides, "key=value, such as moe.top_k=4");
+  add_config_options(command, options->config, options->overrides);
   command.add_option("--stop-at-step", options->stop_at_step, "Save and exit after this step")
       ->check(at_least(1));
   command.add_option("--time-limit", options->time_limit, "Save and exit after, say, 4h or 30m");
@@ -67,8 +77,7 @@ void add_verify(CLI::App& app, Job& job) {
   CLI::App& command =
       *app.add_subcommand("verify", "Compare a few steps in this layout with one rank's");
   command.option_defaults()->always_capture_default();
-  command.add_option("CONFIG", options->config, "A YAML file")->required();
-  command.add_option("OVERRIDES", options->overrides, "key=value, such as moe.top_k=4");
+  add_config_options(command, options->config, options->overrides);
   command.add_option("--steps", options->steps, "How many to compare")->check(at_least(1));
   command.add_option("--layers", options->layers, "The most to keep; default: as many as fit")
       ->check(at_least(1));
@@ -177,11 +186,9 @@ void add_tokenizer(CLI::App& app, Job& job) {
 }
 
 void add_doctor(CLI::App& app, Job& job, int& status) {
-  const auto options = std::make_shared<DoctorOptions>();
+  const auto options = std::make_shared<LinkOptions>();
   CLI::App& command = *app.add_subcommand("doctor", "Check the kernels and collectives here");
-  command.add_option("--device", options->device, "auto, cpu or cuda");
-  command.add_option("--backend", options->backend, "auto, mpi or nccl");
-  add_json_flag(command, options->json);
+  add_link_options(command, *options);
   command.callback([&job, &status, options] { status = doctor(job, *options) ? 0 : 1; });
 }
 
@@ -189,8 +196,7 @@ void add_bench_step(CLI::App& bench, Job& job) {
   const auto options = std::make_shared<BenchStepOptions>();
   CLI::App& command = *bench.add_subcommand("step", "Training steps on random tokens, by phase");
   command.option_defaults()->always_capture_default();
-  command.add_option("CONFIG", options->config, "A YAML file")->required();
-  command.add_option("OVERRIDES", options->overrides, "key=value, such as moe.top_k=4");
+  add_config_options(command, options->config, options->overrides);
   command.add_option("--steps", options->steps, "How many to time")->check(at_least(1));
   add_json_flag(command, options->json);
   command.callback([&job, options] { bench_step(job, *options); });
@@ -218,9 +224,52 @@ void add_bench_moe(CLI::App& bench, Job& job) {
   command.callback([&job, options] { bench_moe(job, *options); });
 }
 
+void add_bench_all_to_all(CLI::App& bench, Job& job) {
+  const auto options = std::make_shared<std::pair<LinkOptions, int64_t>>(LinkOptions{}, 1 << 24);
+  CLI::App& command = *bench.add_subcommand("all-to-all", "The link's latency and bandwidth");
+  command.option_defaults()->always_capture_default();
+  add_link_options(command, options->first);
+  command.add_option("--bytes", options->second, "Each rank's buffer in the largest exchange")
+      ->check(number_between(1024, 1 << 30, "a number from 1024 to 1073741824"));
+  command.callback([&job, options] { bench_all_to_all(job, options->first, options->second); });
+}
+
+void add_plan(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<PlanOptions>();
+  const CLI::Validator rank_count = number_between(1, 1 << 20, "a number from 1 to 1048576");
+  CLI::App& command = *app.add_subcommand("plan", "Estimate memory, traffic and time by layout");
+  add_config_options(command, options->config, options->overrides);
+  command.add_option("--ranks", options->ranks, "The size of the job")->required()->check(rank_count);
+  command.add_option("--ranks-per-host", options->ranks_per_host, "Default: one for each GPU, or all")->check(rank_count);
+  command.add_option("--gpu", options->gpu, "a100, h100 or h200; default: this host's device");
+  command.add_option("--link", options->link, "Between hosts, for each rank: ib-400, ethernet-25, ...");
+  command.add_option("--rates", options->rates, "The JSON of bench step or bench all-to-all; may be repeated")->allow_extra_args(false);
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { plan(job, *options); });
+}
+
+void add_sweep(CLI::App& app, Job& job, int& status) {
+  const auto options = std::make_shared<SweepOptions>();
+  CLI::App& command = *app.add_subcommand("sweep", "Train a grid or list of settings, or resume it");
+  command.add_option("SWEEP", options->file, "A YAML file")->required();
+  command.add_option("OVERRIDES", options->overrides, "key=value for every point; output is the sweep's folder");
+  add_json_flag(command, options->json);
+  command.callback([&job, &status, options] { status = sweep(job, *options) ? 0 : 1; });
+}
+
+void add_report(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<ReportOptions>();
+  CLI::App& command = *app.add_subcommand("report", "Compare runs on one HTML page");
+  command.add_option("RUN", options->runs, "Run folders or sweep folders")->required();
+  command.add_option("--output", options->output, "The HTML file")->required();
+  command.add_option("--charts", options->charts, "A folder for each chart as an SVG file as well");
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { report(job, *options); });
+}
+
 int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   CLI::App app("Trains Mixture-of-Experts language models, alone or under mpirun.", "conclave");
-  app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
+  app.set_version_flag("--version", [] { return "conclave " CONCLAVE_VERSION "\n" + describe_build(); });
   app.require_subcommand(1);
   add_train(app, job);
   add_verify(app, job);
@@ -237,6 +286,10 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_bench_step(bench, job);
   add_bench_moe(bench, job);
   add_bench_matmul(bench, job);
+  add_bench_all_to_all(bench, job);
+  add_plan(app, job);
+  add_sweep(app, job, status);
+  add_report(app, job);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -7,18 +7,25 @@
 namespace conclave {
 namespace {
 
-// The busiest expert's load over the mean, in the worst layer. 1 is perfect balance.
-double imbalance(const std::vector<std::vector<int64_t>>& expert_tokens) {
-  double worst = 1;
+// By layer: the busiest expert's load over the mean. 1 is perfect balance.
+std::vector<double> imbalances(const std::vector<std::vector<int64_t>>& expert_tokens) {
+  std::vector<double> layers;
+  layers.reserve(expert_tokens.size());
   for (const std::vector<int64_t>& counts : expert_tokens) {
     const auto busiest = static_cast<double>(std::ranges::max(counts) * std::ssize(counts));
-    worst =
-        std::max(worst, busiest / static_cast<double>(std::reduce(counts.begin(), counts.end())));
+    layers.push_back(busiest / static_cast<double>(std::reduce(counts.begin(), counts.end())));
   }
-  return worst;
+  return layers;
 }
 
-// The same for the members of an expert group.
+// Half of the experts have under a tenth of an even share, and there are tokens enough to tell.
+bool has_collapsed(const std::vector<int64_t>& counts) {
+  const int64_t even = std::reduce(counts.begin(), counts.end()) / std::ssize(counts);
+  const auto starved = std::ranges::count_if(counts, [&](int64_t count) { return 10 * count < even; });
+  return even >= 10 && 2 * starved >= std::ssize(counts);
+}
+
+// The same for the members of an expert group, in the worst layer.
 double rank_imbalance(const std::vector<Placement>& placements,
                       const std::vector<std::vector<int64_t>>& expert_tokens) {
   double worst = 1;
@@ -71,8 +78,17 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   }
 }
 
-Reporter::Reporter(const Config& config, int64_t completed_steps)
-    : total_steps_(config.train.steps),
+void warn_if_too_large(const Config& config, const Job& job, const Hardware& hardware) {
+  const int64_t needed = estimate_memory(config, hardware.shape).peak();
+  const int64_t available = hardware.device->memory_bytes() / ranks_sharing(job.host(), *hardware.device);
+  if (needed <= available) return;
+  log::warn(concat("this run is unlikely to fit: each rank needs about ", as_bytes(needed), ", and has ",
+                   as_bytes(available), ". Lower train.micro_batch_size, set train.recompute, or use more devices; ",
+                   "`conclave plan` shows what takes the memory"));
+}
+
+Reporter::Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps)
+    : hardware_(hardware), has_capacity_(config.moe.capacity_factor > 0), total_steps_(config.train.steps),
       tokens_per_step_(config.train.batch_size * config.model.context_length),
       reported_step_(completed_steps) {}
 
@@ -81,6 +97,9 @@ Json Reporter::measure(const Trainer& trainer) {
   const int64_t step = trainer.progress().step;
   const double seconds =
       since_report_.seconds() / static_cast<double>(step - std::exchange(reported_step_, step));
+  const std::vector<double> by_layer = imbalances(metrics.expert_tokens);
+  Json unused = Json::array();
+  for (const std::vector<int64_t>& counts : metrics.expert_tokens) unused.push_back(std::ranges::count(counts, 0));
   Json line = {
       {"step", step},
       {"loss", metrics.loss},
@@ -90,9 +109,15 @@ Json Reporter::measure(const Trainer& trainer) {
       {"lr", metrics.lr},
       {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
       {"step_seconds", seconds},
-      {"imbalance", imbalance(metrics.expert_tokens)},
+      {"ranks", hardware_.shape.ranks},
+      {"oversubscribed", hardware_.is_oversubscribed},
+      {"imbalance", std::ranges::max(by_layer)},
       {"rank_imbalance", rank_imbalance(trainer.model().placements(), metrics.expert_tokens)},
+      {"layer_imbalance", by_layer},
+      {"router_entropy", metrics.router_entropy},
+      {"unused_experts", unused},
       {"expert_tokens", metrics.expert_tokens}};
+  if (has_capacity_) line["dropped_share"] = metrics.dropped_share;
   if (const int64_t skips = trainer.skips().total; skips > reported_skips_) {
     line["skipped_updates"] = skips - std::exchange(reported_skips_, skips);
   }
@@ -105,11 +130,17 @@ void Reporter::announce(const Json& line) {
   log::info(concat("step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4), "  ",
                    with_commas(std::llround(line["tokens_per_second"].get<double>())),
                    " tokens/s  imbalance ", fixed(line["imbalance"], 2), "  ", as_duration(left),
-                   " left",
+                   " left", has_capacity_ ? "  dropped " + fixed(100 * line["dropped_share"].get<double>(), 1) + "%" : "",
                    line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
   if (line.contains("skipped_updates")) {
     log::warn(concat("skipped ", plural(line["skipped_updates"], "update"),
                      " for a loss or gradient that was not finite; optimizer.lr may be too high"));
+  }
+  const std::vector<std::vector<int64_t>> layers = line["expert_tokens"];
+  const auto collapsed = std::ranges::find_if(layers, has_collapsed);
+  if (!std::exchange(has_collapsed_, collapsed != layers.end()) && has_collapsed_) {
+    log::warn(concat("routing has collapsed in layer ", collapsed - layers.begin(), ": half of its experts get ",
+                     "almost no tokens. If that lasts, raise moe.balance_weight or moe.bias_rate"));
   }
   since_report_ = {};
 }

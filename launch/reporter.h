@@ -14,10 +14,12 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                  const ShardedModel& model, const Sequences& training,
                  const std::optional<Sequences>& validation);
 
+void warn_if_too_large(const Config& config, const Job& job, const Hardware& hardware);
+
 // Turns a step's metrics into a line for metrics.jsonl and a progress line.
 class Reporter {
  public:
-  Reporter(const Config& config, int64_t completed_steps);
+  Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps);
 
   // Reads the trainer's metrics. The speed is that of the steps since the last report.
   [[nodiscard]] Json measure(const Trainer& trainer);
@@ -26,10 +28,13 @@ class Reporter {
   void announce(const Json& line);
 
  private:
+  const Hardware& hardware_;
+  bool has_capacity_;
   int64_t total_steps_;
   int64_t tokens_per_step_;
   int64_t reported_step_;
   int64_t reported_skips_ = 0;
+  bool has_collapsed_ = false;  // at the last report
   Stopwatch since_report_;
 };
 

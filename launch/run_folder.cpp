@@ -49,17 +49,22 @@ void check_version(const Path& file) {
 
 }  // namespace
 
-RunFolder::RunFolder(Path path) : path_(std::move(path)), lock_(nullptr, std::fclose) {
+FileHandle lock_folder(const Path& folder) {
+  FileHandle lock(nullptr, std::fclose);
   std::error_code error;
-  fs::create_directories(path_, error);
-  if (!error) lock_.reset(std::fopen((path_ / ".lock").c_str(), "ae"));
-  if (!error && !lock_) error.assign(errno, std::generic_category());
-  if (error) reject("output: cannot write to ", path_.string(), ": ", error.message());
+  fs::create_directories(folder, error);
+  if (!error) lock.reset(std::fopen((folder / ".lock").c_str(), "ae"));
+  if (!error && !lock) error.assign(errno, std::generic_category());
+  if (error) reject("output: cannot write to ", folder.string(), ": ", error.message());
   // The system drops the lock when the process ends, however it ends.
-  if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) reject("output: another job is writing to ", path_.string());
-    log::warn(concat("cannot lock ", path_.string(), ", so nothing keeps a second job out of it"));
+  if (flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) reject("output: another job is writing to ", folder.string());
+    log::warn(concat("cannot lock ", folder.string(), ", so nothing keeps a second job out of it"));
   }
+  return lock;
+}
+
+RunFolder::RunFolder(Path path) : path_(std::move(path)), lock_(lock_folder(path_)) {
   check_version(path_ / "run.json");
 }
 
@@ -79,12 +84,16 @@ void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path
   }
   write_file(metrics, metrics_up_to(metrics, step));
   metrics_ = std::make_unique<OutputFile>(metrics, OutputFile::Mode::append);
+  events_ = std::make_unique<EventFile>(path_ / "tensorboard", step);
   write_file(path_ / "run.json",
              to_line({{"format", "conclave-run"}, {"version", run_folder_version}}) + "\n");
   write_file(path_ / "config.yaml", to_yaml(config));
 }
 
-void RunFolder::append_metrics(const std::string& line) { metrics_->write(line + "\n"); }
+void RunFolder::append_metrics(const Json& line) {
+  metrics_->write(to_line(line) + "\n");
+  events_->append(line);
+}
 
 void RunFolder::sync_metrics() { metrics_->sync(); }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/config.h"
-#include "core/util/files.h"
+#include "launch/event_file.h"
 #include "launch/job.h"
 
 namespace conclave {
@@ -16,14 +16,18 @@ class RunFolder {
   // drops the metrics of later steps, and records the configuration.
   void begin(const Config& config, int64_t step, const std::vector<Path>& damaged);
 
-  void append_metrics(const std::string& line);
+  void append_metrics(const Json& line);
   void sync_metrics();
 
  private:
   Path path_;
   FileHandle lock_;
   std::unique_ptr<OutputFile> metrics_;
+  std::unique_ptr<EventFile> events_;
 };
+
+// Creates an output folder if need be, and keeps other jobs out while the handle lives.
+FileHandle lock_folder(const Path& folder);
 
 // Collective. Refuses a run folder, made by the leader, that some rank cannot see or write to.
 void check_shared(const Job& job, const Path& run);

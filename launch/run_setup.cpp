@@ -77,6 +77,25 @@ Manifest RunSetup::manifest() const {
   return common;
 }
 
+Config foresee_config(const Job& job, Settings settings) {
+  Config config;
+  job.together([&] { config = resolve_only(settings, "train.init_from"); });
+  if (!config.train.init_from.empty()) {
+    const StoredModel base = open_model(job, config.train.init_from);
+    inherit_model(settings, base.config, base.path.string(), base.origin);
+  }
+  job.together([&] { config = resolve(settings); });
+  const bool is_named = settings.contains("data.tokenizer");
+  if (settings.contains("model.vocab_size") || (config.data.train.empty() && !is_named)) return config;
+
+  // Only with bytes does the answer depend on what kind of files the data is.
+  const SharedTokenizer tokenizer = choose_tokenizer(job, is_named, {}, config.data);
+  config.model.vocab_size = tokenizer->is_bytes() && !config.data.train.empty()
+      ? Datasets(job, config.data, tokenizer).implied_vocab_size().value_or(config.model.vocab_size)
+      : tokenizer->size();
+  return config;
+}
+
 RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides,
                     const std::string& suffix) {
   Settings settings;
@@ -85,8 +104,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   double timeout = 0;
   std::unique_ptr<RunFolder> folder;
   job.together([&] {
-    settings = read_settings(config_file);
-    for (const std::string& assignment : overrides) apply_override(settings, assignment);
+    settings = read_settings(config_file, overrides);
     settings.try_emplace("output", Setting{{"runs/" + config_file.stem().string()}});
     output = resolve_only(settings, "output").output + suffix;
     init_from = resolve_only(settings, "train.init_from").train.init_from;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "launch/config/settings.h"
 #include "launch/datasets.h"
 #include "launch/run_folder.h"
 #include "launch/stored_model.h"
@@ -19,6 +20,10 @@ struct RunSetup {
   // What all checkpoints of the run have in common.
   [[nodiscard]] Manifest manifest() const;
 };
+
+// Collective. The configuration that a new run would have, with the shape of `train.init_from` and
+// the vocabulary of its tokenizer. It needs no data.
+Config foresee_config(const Job& job, Settings settings);
 
 // Collective. `suffix` is added to the run folder's name.
 RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides,

@@ -8,6 +8,7 @@ add_library(parallel STATIC
   collective_check.cpp
   communicator.cpp
   expert_move.cpp
+  footprint.cpp
   host.cpp
   layout.cpp
   mesh.cpp
@@ -15,6 +16,7 @@ add_library(parallel STATIC
   shard_comparison.cpp
   sharded_model.cpp
   sharded_optimizer.cpp
+  step_time.cpp
   trainer.cpp)
 use_tensors(parallel)
 target_link_libraries(parallel PUBLIC core PRIVATE MPI::MPI_CXX)

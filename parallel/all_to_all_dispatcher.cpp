@@ -11,16 +11,17 @@
 namespace conclave {
 namespace {
 
+// A table has an entry for a dropped choice, -1, and then one for each expert.
 Tensor look_up(const Tensor& table, const Tensor& experts) {
-  return table.index_select(0, experts.flatten()).view(experts.sizes());
+  return table.index_select(0, experts.flatten().add(1)).view(experts.sizes());
 }
 
 // One all-to-all on the way to the experts.
 struct Hop {
   std::shared_ptr<Communicator> group;
   std::shared_ptr<const RowsKernel> rows;
-  Tensor targets;            // [E] int64: the member that each expert's tokens go to, or P for none
-  Tensor numbers;            // [E] int32: what each expert is called on arrival
+  Tensor targets;            // int64 table: the member that an expert's tokens go to, or P for none
+  Tensor numbers;            // int32 table: what each expert is called on arrival
   bool keeps_apart = false;  // each source's rows, and each expert's result
 };
 
@@ -88,7 +89,7 @@ class HopRoute final : public Route {
     const Tensor keys = experts.add(look_up(hop_.targets, experts), hop_.targets.numel());
     const Tensor order = keys.flatten().argsort(/*stable=*/true, 0);
     const Tensor places = at::arange(order.numel(), experts.options());
-    return places.scatter(0, order, places).view_as(experts);
+    return places.scatter(0, order, places).view_as(experts).masked_fill_(experts.lt(0), -1);
   }
 
   [[nodiscard]] Arrival exchange(const Tensor& rows, const std::vector<int64_t>& to,
@@ -143,7 +144,7 @@ class AllToAllDispatcher final : public Dispatcher {
  public:
   explicit AllToAllDispatcher(std::vector<Hop> hops) : hops_(std::move(hops)) {}
 
-  std::unique_ptr<Route> plan(const Tensor& experts) const override {
+  std::unique_ptr<Route> plan(const Tensor& experts, bool /*has_drops*/) const override {
     if (hops_.size() == 1) return std::make_unique<HopRoute>(hops_[0], experts);
     return std::make_unique<RelayedRoute>(hops_[0], hops_[1], experts);
   }
@@ -158,22 +159,27 @@ SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
                                  const std::shared_ptr<const RowsKernel>& rows, at::Device device,
                                  bool reproducible) {
   if (mesh.expert_group->size() == 1) return std::make_shared<LocalDispatcher>();
-  const auto table = [&](const std::vector<int64_t>& values) {
-    return at::tensor(values, at::kLong).to(device);
-  };
   const int member = mesh.expert_group->rank();
-  const Tensor owners = table(placement.owners());
-  const Tensor local_numbers =
-      table(placement.local_numbers()).masked_fill(owners.ne(member), -1).to(at::kInt);
+  const std::vector<int64_t>& owners = placement.owners();
+  const auto table = [&](int64_t if_dropped, const std::function<int64_t(int64_t)>& entry) {
+    std::vector<int64_t> entries{if_dropped};
+    for (int64_t expert = 0; expert < std::ssize(owners); ++expert) entries.push_back(entry(expert));
+    return at::tensor(entries, at::kLong).to(device);
+  };
+  const std::vector<int64_t> numbers = placement.local_numbers();
+  const Tensor local_numbers = table(-1, [&](int64_t e) { return owners[e] == member ? numbers[e] : -1; }).to(at::kInt);
+  const int members = mesh.expert_group->size();
   if (!mesh.neighbours || reproducible) {
+    const Tensor targets = table(members, [&](int64_t e) { return owners[e]; });
     return std::make_shared<AllToAllDispatcher>(
-        std::vector{Hop{mesh.expert_group, rows, owners, local_numbers, reproducible}});
+        std::vector{Hop{mesh.expert_group, rows, targets, local_numbers, reproducible}});
   }
   const Relays relays = plan_relays(mesh.member_hosts, member);
-  const Tensor global_numbers = owners.new_ones(owners.sizes()).cumsum(0, at::kInt).sub_(1);
-  return std::make_shared<AllToAllDispatcher>(std::vector{
-      Hop{mesh.expert_group, rows, look_up(table(relays.between_hosts), owners), global_numbers},
-      Hop{mesh.neighbours, rows, look_up(table(relays.within_host), owners), local_numbers}});
+  const Tensor between = table(members, [&](int64_t e) { return relays.between_hosts[owners[e]]; });
+  const Tensor within = table(mesh.neighbours->size(), [&](int64_t e) { return relays.within_host[owners[e]]; });
+  return std::make_shared<AllToAllDispatcher>(
+      std::vector{Hop{mesh.expert_group, rows, between, table(-1, std::identity()).to(at::kInt)},
+                  Hop{mesh.neighbours, rows, within, local_numbers}});
 }
 
 }  // namespace conclave

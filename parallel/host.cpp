@@ -9,7 +9,6 @@
 #include <map>
 #include <set>
 
-#include "core/model/catalogue.h"
 #include "core/util/error.h"
 #include "core/util/portable.h"
 #include "parallel/backends/nccl.h"
@@ -50,6 +49,9 @@ Host settle_on_host(Communicator& world) {
     std::istringstream list(cpu_lists[rank]);
     local_cpus.emplace_back(std::istream_iterator<int>(list), std::istream_iterator<int>());
   }
+  std::set<int> cpus;
+  for (const std::vector<int>& own : local_cpus) cpus.insert(own.begin(), own.end());
+  host.cpus = static_cast<int>(cpus.size());
   host.count = static_cast<int>(numbers.size());
   if (!std::getenv("OMP_NUM_THREADS"))
     at::set_num_threads(threads_for(local_cpus, host.local_rank));
@@ -63,19 +65,21 @@ std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host) {
   return open_gpu(host.local_rank % std::max(gpus, 1));
 }
 
-int64_t state_bytes(const Config& config, const Device& device, int ranks, int expert_group_size) {
-  const ParameterCounts counts = count_parameters(config.model, config.moe);
-  const int64_t experts = config.moe.num_experts;
-  const int64_t held = counts.total - counts.in_experts +
-                       counts.in_experts / experts * ceil_div(experts, expert_group_size);
-  const bool bf16 = device.compute_type(config.train.precision) == at::kBFloat16;
-  return held * ((bf16 ? 2 : 4) + (config.parallel.reproducible ? 8 : 4)) +
-         counts.total / ranks * (bf16 ? 12 : 8);
+JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks, int expert_group_size) {
+  return {.ranks = ranks,
+          .expert_group = expert_group_size,
+          .ranks_per_host = ceil_div(ranks, host.count),
+          .bf16 = device.compute_type(config.train.precision) == at::kBFloat16,
+          .on_gpu = !device.location().is_cpu()};
+}
+
+int64_t ranks_sharing(const Host& host, const Device& device) {
+  return ceil_div(host.local_ranks, device.location().is_cpu() ? 1 : gpu_count());
 }
 
 bool fits_in_memory(Communicator& world, const Host& host, const Device& device, int64_t each_rank,
                     int64_t extra) {
-  const int64_t sharing = ceil_div(host.local_ranks, device.location().is_cpu() ? 1 : gpu_count());
+  const int64_t sharing = ranks_sharing(host, device);
   return !on_any_rank(world, each_rank * sharing + extra > device.memory_bytes() / 4 * 3);
 }
 

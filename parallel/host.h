@@ -3,6 +3,7 @@
 #include "core/config.h"
 #include "core/kernels/device.h"
 #include "parallel/communicator.h"
+#include "parallel/footprint.h"
 
 namespace conclave {
 
@@ -12,6 +13,7 @@ struct Host {
   int count;       // of hosts in the job
   int local_rank;  // among the ranks on this host
   int local_ranks;
+  int cpus;                  // that those ranks may run on
   std::vector<int> numbers;  // of each rank's host, from 0 in order of appearance
 };
 
@@ -22,8 +24,10 @@ Host settle_on_host(Communicator& world);
 // The GPU that goes with the local rank, or the CPU.
 std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);
 
-// One rank's weights, gradients and optimizer state.
-int64_t state_bytes(const Config& config, const Device& device, int ranks, int expert_group_size);
+JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks, int expert_group_size);
+
+// How many ranks draw on this device's memory.
+int64_t ranks_sharing(const Host& host, const Device& device);
 
 // Collective. Whether every device has a quarter of its memory left, if it holds `each_rank` bytes
 // for each of its ranks, and `extra` once.

@@ -148,6 +148,16 @@ void Trainer::apply_gradients() {
   if (!config_.parallel.overlap) settle();
   const Tensor skipped = grad_norm_.isfinite().logical_not();
   skips_.add_(skipped)[1].mul_(skipped);
+  if (RouterState(model_.parameters(), 0).exists()) update_router_state(skipped.logical_not());
+}
+
+// Every rank makes the same change to its own copy. Stage 0 has been gathered, so none undoes it.
+void Trainer::update_router_state(const Tensor& applies) const {
+  const Tensor counts = totals_.expert_tokens.clone();
+  mesh_.world->all_reduce(counts)->wait();
+  for (int64_t layer = 0; layer < counts.size(0); ++layer) {
+    RouterState(model_.parameters(), layer).follow(counts[layer], config_.moe.bias_rate, applies);
+  }
 }
 
 Evaluation Trainer::evaluate(const Sequences& data) {
@@ -180,12 +190,17 @@ StepMetrics Trainer::metrics() const {
   mesh_.world->all_reduce(sums.all)->wait();
   const auto tokens = static_cast<double>(config_.train.batch_size * config_.model.context_length);
   const auto passes = static_cast<double>(router_passes(config_));
+  const int64_t layers = config_.model.num_layers;
+  const Tensor losses = sums.router_losses.cpu();
+  const Tensor entropies = losses.select(1, 2).mul(layers).div(passes).contiguous();
   return {.loss = sums.cross_entropy.item<double>() / tokens,
-          .balance_loss = sums.router_losses[0].item<double>() / passes,
-          .z_loss = sums.router_losses[1].item<double>() / passes,
+          .balance_loss = losses.sum(0)[0].item<double>() / passes,
+          .z_loss = losses.sum(0)[1].item<double>() / passes,
           .grad_norm = grad_norm_.item<double>(),
           .lr = learning_rate(config_.optimizer, progress_.step, config_.train.steps),
-          .expert_tokens = read_expert_tokens(sums)};
+          .expert_tokens = read_expert_tokens(sums),
+          .router_entropy = {pointer<double>(entropies), pointer<double>(entropies) + layers},
+          .dropped_share = sums.dropped.item<double>() / tokens / static_cast<double>(layers * config_.moe.top_k)};
 }
 
 }  // namespace conclave

@@ -16,6 +16,8 @@ struct StepMetrics {
   double grad_norm;  // before clipping
   double lr;
   std::vector<std::vector<int64_t>> expert_tokens;
+  std::vector<double> router_entropy;  // by layer
+  double dropped_share;
 };
 
 // Updates left out for a loss or gradient that was not finite, since this process started.
@@ -63,6 +65,7 @@ class Trainer {
   [[nodiscard]] Tensor read_tokens(int64_t first_sequence) const;
   void upload_inputs();
   void run_micro_batches();
+  void update_router_state(const Tensor& applies) const;
   void place_experts(const std::vector<Placement>& placements);
 
   Config config_;

@@ -68,6 +68,13 @@ class Lister {
     if (naming_ != Naming::dense) {
       add("moe.router", "mlp.gate.weight", "ffn_gate_inp", {experts, dim_}).needs_fp32 = true;
     }
+    if (moe_.selection_bias) add("moe.selection_bias", "mlp.selection_bias", "", {experts});
+    if (const int64_t shared = moe_.shared_experts * width; shared > 0) {
+      for (int64_t half = 0; half < std::ssize(halves); ++half) {
+        add("moe.shared.up", "mlp.shared_experts." + halves[half] + "_proj.weight", "", {shared, dim_}, half * shared * dim_);
+      }
+      add("moe.shared.down", "mlp.shared_experts.down_proj.weight", "", {dim_, shared});
+    }
     if (naming_ == Naming::fused) {
       add("moe.experts.up", "mlp.experts.gate_up_proj", "", {experts, 2 * width, dim_});
       add("moe.experts.down", "mlp.experts.down_proj", "", {experts, dim_, width});
@@ -124,6 +131,10 @@ std::string departure_from_qwen3(const ModelConfig& model, const MoeConfig& moe)
   if (!model.qk_norm) return "model.qk_norm is false";
   if (model.qkv_bias) return "model.qkv_bias is true";
   if (moe.activation != Activation::swiglu) return "moe.activation is not swiglu";
+  if (moe.scoring != Scoring::softmax) return "moe.scoring is not softmax";
+  if (moe.selection_bias) return "moe.selection_bias is true";
+  if (moe.top_groups < moe.num_groups) return "moe.top_groups is below moe.num_groups";
+  if (moe.shared_experts > 0) return "moe.shared_experts is not 0";
   return "";
 }
 

@@ -28,7 +28,7 @@ enum class Naming : std::uint8_t {
   gguf,
 };
 
-// Everything but the router's noise weights, which only training uses.
+// Everything but the router's noise weights and load shares, which only training uses.
 std::vector<ForeignTensor> list_foreign_tensors(const ModelConfig& model, const MoeConfig& moe,
                                                 Naming naming);
 

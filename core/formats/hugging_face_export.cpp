@@ -41,7 +41,7 @@ Json describe(const ExportedModel& exported) {
           {"conclave", {{"export_version", export_version}, {"step", exported.step}}}};
 }
 
-void use_own_modelling_file(const ModelConfig& model, const Path& folder, Json& config) {
+void use_own_modelling_file(const ModelConfig& model, const MoeConfig& moe, const Path& folder, Json& config) {
   write_file(folder / "modeling_conclave.py", modelling_file);
   config.erase("rope_parameters");
   config.update({{"architectures", {"ConclaveForCausalLM"}},
@@ -51,7 +51,12 @@ void use_own_modelling_file(const ModelConfig& model, const Path& folder, Json& 
                    {"AutoModelForCausalLM", "modeling_conclave.ConclaveForCausalLM"}}},
                  {"positions", model.positions == Positions::rope ? "rope" : "learned"},
                  {"qk_norm", model.qk_norm},
-                 {"qkv_bias", model.qkv_bias}});
+                 {"qkv_bias", model.qkv_bias},
+                 {"scoring", moe.scoring == Scoring::sigmoid ? "sigmoid" : "softmax"},
+                 {"selection_bias", moe.selection_bias},
+                 {"num_groups", moe.num_groups},
+                 {"top_groups", moe.top_groups},
+                 {"shared_experts", moe.shared_experts}});
 }
 
 void write_weights(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
@@ -60,7 +65,8 @@ void write_weights(const ExportedModel& exported, const Path& folder, int64_t sh
   int64_t room = 0;
   for (ForeignTensor& tensor :
        list_foreign_tensors(exported.model, exported.moe, Naming::hugging_face)) {
-    tensor.stored.type = exported.type;
+    // The bias moves in steps that bf16 cannot hold.
+    tensor.stored.type = tensor.stored.name.ends_with("selection_bias") ? ElementType::fp32 : exported.type;
     if (tensor.stored.bytes() > room) {
       shards.emplace_back();
       room = shard_bytes;
@@ -94,7 +100,7 @@ void write_hugging_face(const ExportedModel& exported, const Path& folder, int64
   std::filesystem::create_directory(folder);
   Json config = describe(exported);
   if (!departure_from_qwen3(exported.model, exported.moe).empty()) {
-    use_own_modelling_file(exported.model, folder, config);
+    use_own_modelling_file(exported.model, exported.moe, folder, config);
   }
   Json generation = {{"do_sample", false}};
   // A model that was trained on token files can be too small for the tokenizer that it names.

@@ -76,7 +76,7 @@ class Description {
       return {1, 1, false, size("intermediate_size", 1 << 18), Activation::swiglu, true};
     const json activation = get("hidden_act", "silu");
     if (activation != "gelu" && activation != "relu") require("hidden_act", "silu");
-    return {
+    MoeConfig moe{
         .num_experts = size(
             fields_.contains("num_local_experts") ? "num_local_experts" : "num_experts", 1 << 14),
         .top_k = size("num_experts_per_tok", 1 << 14),
@@ -86,6 +86,14 @@ class Description {
                       : activation == "gelu" ? Activation::gelu
                                              : Activation::relu,
         .normalize_top_k = get("norm_topk_prob", false)};
+    if (!is_ours()) return moe;
+    if (fields_.at("scoring") != "sigmoid") require("scoring", "softmax");
+    moe.scoring = fields_["scoring"] == "sigmoid" ? Scoring::sigmoid : Scoring::softmax;
+    moe.selection_bias = fields_.at("selection_bias");
+    moe.num_groups = size("num_groups", 1 << 14);
+    moe.top_groups = size("top_groups", 1 << 14);
+    if (fields_.at("shared_experts") != 0) moe.shared_experts = size("shared_experts", 1 << 8);
+    return moe;
   }
 
  private:

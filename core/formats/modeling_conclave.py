@@ -52,10 +52,10 @@ class Attention(nn.Module):
 
 
 class Expert(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, count: int = 1) -> None:
         super().__init__()
         self.activation = getattr(functional, config.hidden_act)
-        sizes = config.hidden_size, config.moe_intermediate_size
+        sizes = config.hidden_size, count * config.moe_intermediate_size
         self.gate_proj = nn.Linear(*sizes, bias=False) if config.hidden_act == "silu" else None
         self.up_proj = nn.Linear(*sizes, bias=False)
         self.down_proj = nn.Linear(sizes[1], sizes[0], bias=False)
@@ -66,21 +66,43 @@ class Expert(nn.Module):
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
+def best_first(values: Tensor) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True)
+
+
 class Mixture(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.top_k, self.normalize = config.num_experts_per_tok, config.norm_topk_prob
+        self.config = config
         self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
         self.experts = nn.ModuleList(Expert(config) for _ in range(config.num_experts))
+        self.shared_experts = Expert(config, config.shared_experts) if config.shared_experts else None
+        self.selection_bias: Tensor | None
+        bias = torch.zeros(config.num_experts) if config.selection_bias else None
+        self.register_buffer("selection_bias", bias)
+
+    def steer(self, keys: Tensor) -> Tensor:
+        """Adds the bias, and takes out the groups whose two best experts are too weak."""
+        if self.selection_bias is not None:
+            keys = keys + self.selection_bias
+        keys = keys.view(len(keys), self.config.num_groups, -1)
+        worth = keys.topk(min(2, keys.shape[2])).values.sum(2)
+        loses = best_first(worth).argsort() >= self.config.top_groups
+        return keys.masked_fill(loses[..., None], -torch.inf).flatten(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, 1)
+        config, rows = self.config, x.flatten(0, 1)
         scores = functional.linear(rows.float(), self.gate.weight.float())
-        chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : self.top_k]
-        gates = scores.softmax(-1).gather(1, chosen)
-        if self.normalize:
-            gates = gates / gates.sum(-1, keepdim=True)
+        affinities = scores.sigmoid() if config.scoring == "sigmoid" else scores.softmax(-1)
+        if config.selection_bias or config.top_groups < config.num_groups:
+            scores = self.steer(affinities)
+        chosen = best_first(scores)[:, : config.num_experts_per_tok]
+        gates = affinities.gather(1, chosen)
+        if config.norm_topk_prob:
+            gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
         total = torch.zeros_like(rows, dtype=torch.float32)
+        if self.shared_experts is not None:
+            total += self.shared_experts(rows)
         for number, expert in enumerate(self.experts):
             row, choice = torch.where(chosen == number)
             total.index_add_(0, row, expert(rows[row]) * gates[row, choice, None])
@@ -131,6 +153,7 @@ class Backbone(nn.Module):
 class ConclaveForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = ConclaveConfig
     base_model_prefix = "model"
+    _keep_in_fp32_modules_strict = ["selection_bias"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -79,6 +79,8 @@ class Trial {
   }
 
   Outputs router() {
+    const Tensor bias = sizes_.selection_bias ? floats({sizes_.experts}).mul_(0.1) : Tensor();
+    const Tensor shares = sizes_.load_shares ? floats({sizes_.experts}).softmax(0) : Tensor();
     const RouterSpec spec{sizes_.experts,
                           sizes_.top_k,
                           sizes_.normalize,
@@ -86,7 +88,7 @@ class Trial {
                           sizes_.noise,
                           site(),
                           30,
-                          5};
+                          5, sizes_.scoring, sizes_.groups, sizes_.top_groups, pointer<float>(bias), pointer<float>(shares)};
     const Tensor logits = floats({tokens_, sizes_.experts * (sizes_.noise ? 2 : 1)});
     const Routing routing = kernels_.router->forward(logits, spec);
     return {{"exact experts", routing.experts},
@@ -255,6 +257,13 @@ KernelCase KernelCase::random(uint64_t seed) {
   sizes.top_k = between(1, std::min<int64_t>(sizes.experts, 5));
   sizes.rope = sizes.head_dim % 2 == 0 && between(0, 3) > 0;
   sizes.exact_gradients = seed % 3 == 0;
+  sizes.scoring = coin() ? Scoring::sigmoid : Scoring::softmax;
+  sizes.load_shares = coin();
+  if (sizes.balance_loss == BalanceLoss::importance_load) return sizes;
+  sizes.selection_bias = coin();
+  sizes.groups = between(1, sizes.experts);
+  while (sizes.experts % sizes.groups != 0) --sizes.groups;
+  sizes.top_groups = between(ceil_div(sizes.top_k, sizes.experts / sizes.groups), sizes.groups);
   return sizes;
 }
 

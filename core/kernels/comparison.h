@@ -28,6 +28,11 @@ struct KernelCase {
   bool bias = true;
   float dropout = 0.25F;
   bool exact_gradients = false;
+  Scoring scoring = Scoring::softmax;
+  int64_t groups = 1;
+  int64_t top_groups = 1;
+  bool selection_bias = false;
+  bool load_shares = false;
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);

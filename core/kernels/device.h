@@ -52,6 +52,7 @@ int gpu_count();
 // Makes the GPU current. Without one it is an InputError that says what to change.
 std::unique_ptr<Device> open_gpu(int index);
 
+bool has_cuda();
 std::string cuda_version();
 
 }  // namespace conclave

@@ -11,11 +11,11 @@ struct Routing {
   Tensor experts;  // [N, k] int32, best first; ties go to the lower index
   Tensor gates;    // [N, k] fp32
   Tensor counts;   // [E] int64
-  Tensor losses;   // [2] fp32: the balance loss and the z-loss, unweighted
+  Tensor losses;   // [3] fp32: the balance loss and the z-loss, unweighted, and the mean entropy
   std::vector<Tensor> saved;
 };
 
-// Noisy top-k selection from fp32 logits. docs/model.md has the formulas.
+// Top-k selection from fp32 logits. docs/model.md has the formulas.
 class RouterKernel {
  public:
   virtual ~RouterKernel() = default;

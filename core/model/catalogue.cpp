@@ -26,6 +26,10 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
   const auto vector = [&](std::string name, int64_t size, float value) {
     all.push_back({std::move(name), {size}, ParameterKind::vector, 0, value, 0});
   };
+  const auto tally = [&](std::string name, float value) {
+    vector(std::move(name), moe.num_experts, value);
+    all.back().is_learned = false;
+  };
   const int64_t dim = model.emb_dim;
   const int64_t experts = moe.num_experts;
   const int64_t qkv_width = (model.num_heads + 2 * model.num_kv_heads) * model.head_dim;
@@ -50,6 +54,14 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
     random(prefix + "moe.router", {experts * (moe.use_noisy_top_k ? 2 : 1), dim},
            ParameterKind::router);
     all.back().random_count = experts * dim;  // the noise rows start at zero
+    if (moe.selection_bias) tally(prefix + "moe.selection_bias", 0);
+    if (moe.balance_counts == BalanceCounts::previous_step) {
+      tally(prefix + "moe.load_shares", 1.0F / static_cast<float>(experts));
+    }
+    if (moe.shared_experts > 0) {
+      random(prefix + "moe.shared.up", {moe.shared_experts * up_width, dim});
+      random(prefix + "moe.shared.down", {dim, moe.shared_experts * moe.expert_dim});
+    }
     random(prefix + "moe.experts.up", {experts, up_width, dim}, ParameterKind::expert);
     random(prefix + "moe.experts.down", {experts, dim, moe.expert_dim}, ParameterKind::expert);
   }
@@ -62,7 +74,7 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
 ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe) {
   ParameterCounts counts;
   for (const ParameterInfo& info : list_parameters(model, moe)) {
-    counts.total += info.size();
+    if (info.is_learned) counts.total += info.size();
     if (info.kind == ParameterKind::expert) counts.in_experts += info.size();
   }
   counts.active =
@@ -70,15 +82,20 @@ ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe)
   return counts;
 }
 
-int64_t flops_per_token(const ModelConfig& model, const MoeConfig& moe) {
-  int64_t products = model.vocab_size * model.emb_dim +  // the head, tied or not
-                     model.num_layers * model.num_heads * model.head_dim * model.context_length;
+Flops flops_per_token(const ModelConfig& model, const MoeConfig& moe) {
+  Flops flops{.attention = 6 * model.num_layers * model.num_heads * model.head_dim * model.context_length,
+              .head = 6 * model.vocab_size * model.emb_dim};  // tied or not
   for (const ParameterInfo& info : list_parameters(model, moe)) {
     if (!info.name.starts_with("layers.") || info.kind == ParameterKind::vector) continue;
-    products += info.kind == ParameterKind::expert ? info.size() / moe.num_experts * moe.top_k
-                                                   : info.size();
+    if (info.kind == ParameterKind::expert) {
+      flops.experts += 6 * info.size() / moe.num_experts * moe.top_k;
+    } else if (info.kind == ParameterKind::router) {
+      flops.router += 6 * info.size();
+    } else {
+      (info.name.find(".moe.") == std::string::npos ? flops.attention : flops.experts) += 6 * info.size();
+    }
   }
-  return 6 * products;
+  return flops;
 }
 
 void RandomWeights::read(const std::string& name, int64_t start, std::span<float> out) const {

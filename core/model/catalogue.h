@@ -28,6 +28,8 @@ struct ParameterInfo {
   int64_t random_count;
   float constant;
   int64_t stage;
+  // If not, it never has a gradient: it follows the load, and is not counted among the parameters.
+  bool is_learned = true;
 
   [[nodiscard]] int64_t size() const;
 };
@@ -48,7 +50,16 @@ ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe)
 
 // The arithmetic of a token's matrix products, forward and backward, with attention's masked half
 // and recomputing left out.
-int64_t flops_per_token(const ModelConfig& model, const MoeConfig& moe);
+struct Flops {
+  int64_t attention = 0;
+  int64_t router = 0;
+  int64_t experts = 0;
+  int64_t head = 0;
+
+  [[nodiscard]] int64_t total() const { return attention + router + experts + head; }
+};
+
+Flops flops_per_token(const ModelConfig& model, const MoeConfig& moe);
 
 // Somewhere that parameter values can be read from, in any pieces.
 class TensorSource {

@@ -41,8 +41,8 @@ class Dispatcher {
  public:
   virtual ~Dispatcher() = default;
 
-  // `experts` is [N, k] int32, in global numbers. N may be zero.
-  [[nodiscard]] virtual std::unique_ptr<Route> plan(const Tensor& experts) const = 0;
+  // `experts` is [N, k] int32, in global numbers. N may be zero. If `has_drops`, some may be -1.
+  [[nodiscard]] virtual std::unique_ptr<Route> plan(const Tensor& experts, bool has_drops) const = 0;
 };
 
 using SharedDispatcher = std::shared_ptr<const Dispatcher>;
@@ -50,14 +50,15 @@ using SharedDispatcher = std::shared_ptr<const Dispatcher>;
 // For a process that holds every expert: nothing moves.
 class LocalDispatcher final : public Dispatcher {
  public:
-  [[nodiscard]] std::unique_ptr<Route> plan(const Tensor& experts) const override {
-    return std::make_unique<InPlace>(experts);
+  [[nodiscard]] std::unique_ptr<Route> plan(const Tensor& experts, bool has_drops) const override {
+    // Counting waits for the device.
+    return std::make_unique<InPlace>(experts, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel());
   }
 
  private:
   class InPlace final : public Route {
    public:
-    explicit InPlace(const Tensor& experts) : workload_{experts, experts.numel()} {}
+    InPlace(const Tensor& experts, int64_t assignments) : workload_{experts, assignments} {}
 
     Arrival dispatch(const Tensor& by_token) override {
       return [by_token] { return by_token; };

@@ -10,6 +10,15 @@ Tensor await(Arrival& arrival, Phase phase) {
   return std::exchange(arrival, {})();
 }
 
+Weight as_one_expert(const Weight& weight) {
+  const auto lift = [](const Tensor& matrix) { return matrix.defined() ? matrix.unsqueeze(0) : matrix; };
+  return {lift(weight.value), lift(weight.grad)};
+}
+
+ExpertBatch all_to_one_expert(const Tensor& x) {
+  return {x, allocate(x, {x.size(0), 1}, at::kInt).zero_(), allocate(x, {x.size(0), 1}, at::kFloat).fill_(1), x.size(0)};
+}
+
 }  // namespace
 
 ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters, int64_t layer) {
@@ -24,7 +33,14 @@ MoeLayer::MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t l
       kernels_(kernels),
       dispatcher_(std::move(dispatcher)),
       router_(parameters[layer_prefix(layer) + "moe.router"]),
-      experts_(expert_weights(moe, parameters, layer)) {}
+      state_(parameters, layer),
+      experts_(expert_weights(moe, parameters, layer)),
+      shared_{as_one_expert(parameters[layer_prefix(layer) + "moe.shared.up"]),
+              as_one_expert(parameters[layer_prefix(layer) + "moe.shared.down"]), moe.activation} {}
+
+bool MoeLayer::uses_shared(const Tape& tape) const {
+  return shared_.up.defined() && tape.input.size(0) > 0;
+}
 
 RouterSpec MoeLayer::router_spec(const Pass& pass) const {
   return {.experts = config_.num_experts,
@@ -34,7 +50,12 @@ RouterSpec MoeLayer::router_spec(const Pass& pass) const {
           .has_noise_logits = config_.use_noisy_top_k,
           .noise = pass.random(layer_, Pass::Use::router_noise),
           .balance_weight = static_cast<float>(config_.balance_weight) * pass.layer_loss_share,
-          .z_weight = static_cast<float>(config_.z_loss_weight) * pass.layer_loss_share};
+          .z_weight = static_cast<float>(config_.z_loss_weight) * pass.layer_loss_share,
+          .scoring = config_.scoring,
+          .groups = config_.num_groups,
+          .top_groups = config_.top_groups,
+          .selection_bias = pointer<float>(state_.selection_bias),
+          .load_shares = pointer<float>(state_.load_shares)};
 }
 
 void MoeLayer::send(const Tensor& x, const Pass& pass, Tape& tape) const {
@@ -43,14 +64,21 @@ void MoeLayer::send(const Tensor& x, const Pass& pass, Tape& tape) const {
     const TraceRange range(Phase::router);
     tape.logits = kernels_.linear->forward(x, router_.value, {});
     tape.routing = kernels_.router->forward(tape.logits, router_spec(pass));
+    if (pass.step_key && config_.capacity_factor > 0) {
+      tape.kept = drop_past_capacity(tape.routing, config_.capacity_factor);
+    }
   } else {
     tape.routing = {.experts = allocate(x, {0, config_.top_k}, at::kInt),
                     .gates = allocate(x, {0, config_.top_k}, at::kFloat)};
   }
   const TraceRange range(Phase::dispatch);
-  tape.route = dispatcher_->plan(tape.routing.experts);
+  const bool has_drops = tape.kept.defined();
+  tape.route = dispatcher_->plan(has_drops ? tape.kept : tape.routing.experts, has_drops);
   tape.gates = tape.route->dispatch(tape.routing.gates);
   tape.rows = tape.route->dispatch(x);
+  if (!uses_shared(tape)) return;
+  const TraceRange computing(Phase::experts);
+  tape.shared = kernels_.experts->forward(all_to_one_expert(x), shared_);
 }
 
 Tensor MoeLayer::run_experts(Tape& tape) const {
@@ -72,11 +100,17 @@ void MoeLayer::serve(Tape& tape) const {
   tape.rows = tape.route->combine_results(output);
 }
 
-Tensor MoeLayer::receive(Tape& tape) const { return await(tape.rows, Phase::combine); }
+Tensor MoeLayer::receive(Tape& tape) const {
+  const Tensor routed = await(tape.rows, Phase::combine);
+  return uses_shared(tape) ? std::exchange(tape.shared.rows, {}).add_(routed) : routed;
+}
 
 void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
   const TraceRange range(Phase::dispatch);
   tape.d_output = tape.route->dispatch(d_y);
+  if (!uses_shared(tape)) return;
+  const TraceRange computing(Phase::experts);
+  tape.shared = {kernels_.experts->backward(d_y, all_to_one_expert(tape.input), tape.shared.saved, shared_).rows};
 }
 
 void MoeLayer::serve_backward(Tape& tape) const {
@@ -96,6 +130,7 @@ void MoeLayer::serve_backward(Tape& tape) const {
 Tensor MoeLayer::receive_backward(const Pass& pass, Tape& tape) const {
   const Tensor d_gates = await(tape.gates, Phase::combine);
   Tensor d_x = await(tape.rows, Phase::combine);
+  if (uses_shared(tape)) d_x.add_(tape.shared.rows);
   if (d_x.size(0) > 0) {
     const TraceRange range(Phase::router);
     const Tensor d_logits =

@@ -2,7 +2,7 @@
 
 #include "core/kernels/kernels.h"
 #include "core/model/dispatcher.h"
-#include "core/model/parameters.h"
+#include "core/model/load_control.h"
 #include "core/model/pass.h"
 
 namespace conclave {
@@ -13,7 +13,8 @@ ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters,
 // tokens, and still takes part in every exchange.
 //
 // Each direction has three parts: `send` starts the dispatch, `serve` runs the experts and starts
-// the combine, and `receive` takes its result. Between them the caller can do other work.
+// the combine, and `receive` takes its result. Between them the caller can do other work. Shared
+// experts run at the end of `send`, while the tokens travel.
 class MoeLayer {
  public:
   MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
@@ -23,6 +24,8 @@ class MoeLayer {
     Tensor input;
     Tensor logits;
     Routing routing;
+    Tensor kept;  // with a capacity: the routing's experts, or -1
+    ExpertOutput shared;  // the shared experts' result, and later their input's gradient
     std::unique_ptr<Route> route;
     ExpertBatch batch;
     std::vector<Tensor> saved;
@@ -48,13 +51,16 @@ class MoeLayer {
  private:
   [[nodiscard]] RouterSpec router_spec(const Pass& pass) const;
   Tensor run_experts(Tape& tape) const;
+  [[nodiscard]] bool uses_shared(const Tape& tape) const;
 
   MoeConfig config_;
   int64_t layer_;
   const Kernels& kernels_;
   SharedDispatcher dispatcher_;
   Weight router_;
+  RouterState state_;
   ExpertWeights experts_;
+  ExpertWeights shared_;  // all of them, as one wide expert
 };
 
 }  // namespace conclave

@@ -19,19 +19,21 @@ void record(const HeadResult& head, const Totals& totals) {
   totals.cross_entropy.add_(in_units(head.losses, loss_unit).sum());
 }
 
-void record(const Routing& routing, int64_t layer, const Totals& totals) {
-  if (!routing.losses.defined()) return;
-  totals.router_losses.add_(in_units(routing.losses, loss_unit));
-  totals.expert_tokens[layer].add_(routing.counts);
+void record(const MoeLayer::Tape& tape, int64_t layer, const Totals& totals) {
+  if (!tape.routing.losses.defined()) return;
+  totals.router_losses[layer].add_(in_units(tape.routing.losses, loss_unit));
+  totals.expert_tokens[layer].add_(tape.routing.counts);
+  if (tape.kept.defined()) totals.dropped.add_(tape.kept.lt(0).sum());
 }
 
 }  // namespace
 
 Totals::Totals(int64_t layers, int64_t experts, at::Device device)
-    : all(at::zeros({3 + layers * experts}, at::device(device).dtype(at::kDouble))),
+    : all(at::zeros({2 + layers * (3 + experts)}, at::device(device).dtype(at::kDouble))),
       cross_entropy(all[0]),
-      router_losses(all.slice(0, 1, 3)),
-      expert_tokens(all.slice(0, 3).view({layers, experts})) {}
+      dropped(all[1]),
+      router_losses(all.narrow(0, 2, 3 * layers).view({layers, 3})),
+      expert_tokens(all.slice(0, 2 + 3 * layers).view({layers, experts})) {}
 
 Transformer::Transformer(const Config& config, const Parameters& parameters, const Kernels& kernels,
                          const std::vector<SharedDispatcher>& dispatchers)
@@ -101,7 +103,7 @@ void Transformer::enter(int64_t layer, const Stream& input, const Totals& totals
                         Trip& trip) const {
   if (recompute_) trip.block_inputs.push_back(input);
   blocks_[layer].send(input, trip.pass, trip.tapes[layer]);
-  record(trip.tapes[layer].moe.routing, layer, totals);
+  record(trip.tapes[layer].moe, layer, totals);
 }
 
 // The head and its loss. Returns the gradient of the stream's branch.
@@ -124,18 +126,29 @@ void Transformer::enter_backward(int64_t layer, const Tensor& d_branch, Trip& tr
   blocks_[layer].moe().send_backward(d_branch, trip.tapes[layer].moe);
 }
 
-void Transformer::evaluate(const Tensor& tokens, const Totals& totals) const {
-  const Pass pass{.length = tokens.size(1) - 1};
-  Stream stream{.branch = embed(inputs_of(tokens), 0)};
+Tensor Transformer::infer(const Tensor& inputs, const Totals* totals) const {
+  const Pass pass{.length = inputs.size(1)};
+  Stream stream{.branch = embed(inputs, 0)};
   for (int64_t layer = 0; layer < std::ssize(blocks_); ++layer) {
     Block::Tape tape;
     blocks_[layer].send(stream, pass, tape);
     blocks_[layer].moe().serve(tape.moe);
     stream = blocks_[layer].receive(pass, tape);
-    record(tape.moe.routing, layer, totals);
+    if (totals) record(tape.moe, layer, *totals);
   }
+  if (inputs.size(0) == 0) return stream.branch;
+  return kernels_.norm->forward(stream, final_norm_.value, eps_).output;
+}
+
+Tensor Transformer::logits(const Tensor& inputs) const {
+  const Tensor x = infer(inputs, nullptr);
+  if (x.size(0) == 0) return allocate(x, {0, head_.value.size(0)}, at::kFloat);
+  return kernels_.linear->forward(x, head_.value, {}).to(at::kFloat);
+}
+
+void Transformer::evaluate(const Tensor& tokens, const Totals& totals) const {
+  const Tensor x = infer(inputs_of(tokens), &totals);
   if (tokens.size(0) == 0) return;
-  const Tensor x = kernels_.norm->forward(stream, final_norm_.value, eps_).output;
   record(kernels_.head->run(x, {.value = head_.value}, targets_of(tokens), 0), totals);
 }
 

@@ -10,7 +10,8 @@ struct Totals {
 
   Tensor all;
   Tensor cross_entropy;  // scalar, summed over tokens
-  Tensor router_losses;  // [2]: balance and z, summed over layers
+  Tensor dropped;        // scalar: choices past their expert's capacity
+  Tensor router_losses;  // [layers, 3]: as in Routing
   Tensor expert_tokens;  // [layers, E]
 };
 
@@ -43,6 +44,9 @@ class Transformer {
 
   void evaluate(const Tensor& tokens, const Totals& totals) const;
 
+  // Every position's logits, [sequences · T, V], for `inputs` [sequences, T].
+  [[nodiscard]] Tensor logits(const Tensor& inputs) const;
+
   struct Cache {
     int64_t length = 0;
     std::vector<KeyValueCache> layers;
@@ -61,6 +65,9 @@ class Transformer {
   [[nodiscard]] Tensor turn_back(Stream stream, float loss_scale, const Totals& totals,
                                  Trip& trip) const;
   void enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const;
+
+  // What the head sees, without noise or dropout.
+  [[nodiscard]] Tensor infer(const Tensor& inputs, const Totals* totals) const;
 
   // `inputs` is [sequences, T], starting at `position`.
   [[nodiscard]] Tensor embed(const Tensor& inputs, int64_t position) const;

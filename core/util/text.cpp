@@ -1,6 +1,7 @@
 #include "core/util/text.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iomanip>
 #include <numeric>
@@ -25,6 +26,14 @@ std::string as_duration(double seconds) {
   if (whole >= 3600) return concat(whole / 3600, "h", two_digits(whole / 60 % 60), "m");
   if (whole >= 60) return concat(whole / 60, "m", two_digits(whole % 60), "s");
   return concat(whole, "s");
+}
+
+std::string as_bytes(int64_t count) {
+  constexpr std::array units{" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
+  auto value = static_cast<double>(count);
+  size_t unit = 0;
+  for (; value >= 1024; value /= 1024) ++unit;
+  return fixed(value, unit > 0 && value < 100 ? 1 : 0) + units[unit];
 }
 
 std::string plural(int64_t count, const std::string& noun) {

@@ -16,6 +16,7 @@ inline constexpr auto concat = [](const auto&... parts) -> std::string {
 std::string fixed(double value, int decimals);  // 3.14
 std::string with_commas(int64_t value);         // 158,604,800
 std::string as_duration(double seconds);        // 1h02m, 3m05s, 12s
+std::string as_bytes(int64_t count);            // 512 B, 3.1 GiB
 std::string plural(int64_t count, const std::string& noun);
 std::string lower_case(std::string text);
 std::string zero_padded(int64_t value, int digits);

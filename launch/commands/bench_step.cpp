@@ -5,12 +5,13 @@
 
 #include <iomanip>
 
-#include "core/kernels/trace.h"
 #include "core/util/json.h"
 #include "core/util/stopwatch.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
-#include "launch/job.h"
+#include "launch/machine.h"
+#include "launch/phase_times.h"
+#include "launch/run_setup.h"
 #include "parallel/trainer.h"
 
 namespace conclave {
@@ -80,17 +81,13 @@ Json time_steps(const Job& job, const Config& config, const Hardware& hardware, 
   const int64_t traced = std::min<int64_t>(steps, 5);
   const Timeline timeline([&] { device.synchronize(); });
   seconds_per_step(traced);
-  const auto own_seconds = timeline.own_seconds();
-  Json phases;
-  for (size_t i = 0; i < phase_names.size(); ++i) {
-    phases[static_cast<Phase>(i) == Phase::step ? "other" : phase_names[i]] =
-        sum_over_ranks(job, own_seconds[i]) / static_cast<double>(traced * job.world()->size());
-  }
+  const PhaseSeconds phases = mean_phase_seconds(job, timeline, traced);
   const auto tokens = static_cast<double>(config.train.batch_size * config.model.context_length);
   return {{"tokens_per_second", tokens / seconds},
           {"step_seconds", seconds},
           {"peak_bytes", std::llround(peak)},
-          {"phase_seconds", phases}};
+          {"phase_seconds", describe_phases(phases)},
+          {"rates", describe_rates(find_rates(config, hardware.shape, phases))}};
 }
 
 std::string describe(const Json& result) {
@@ -127,12 +124,9 @@ void bench_matmul(Job& job, const std::string& device, bool json) {
 }
 
 void bench_step(Job& job, const BenchStepOptions& options) {
-  Config config;
-  job.together([&] {
-    Settings settings = read_settings(options.config);
-    for (const std::string& assignment : options.overrides) apply_override(settings, assignment);
-    config = resolve(settings);
-  });
+  Settings settings;
+  job.together([&] { settings = read_settings(options.config, options.overrides); });
+  Config config = foresee_config(job, settings);
   config.train.cuda_graph = false;  // a replayed graph has no phases
   const Hardware hardware = job.connect(config);
   config.train.precision = hardware.precision;
@@ -142,13 +136,15 @@ void bench_step(Job& job, const BenchStepOptions& options) {
   const double ceiling =
       measure_ceiling(job, device, device.compute_type(hardware.precision)).best();
   const double gflops = 1e-9 * result["tokens_per_second"].get<double>() *
-                        static_cast<double>(flops_per_token(config.model, config.moe));
+                        static_cast<double>(flops_per_token(config.model, config.moe).total());
   result.update({{"gflops", gflops},
                  {"ceiling_gflops", ceiling},
                  {"share_of_ceiling", gflops / ceiling},
                  {"precision", hardware.precision == Precision::bf16 ? "bf16" : "fp32"},
                  {"device", device.description()},
-                 {"ranks", job.world()->size()}});
+                 {"device_bytes", device.memory_bytes()},
+                 {"ranks", job.world()->size()},
+                 {"ranks_per_host", job.host().local_ranks}});
   job.print(options.json ? to_line(result) + "\n" : describe(result));
 }
 

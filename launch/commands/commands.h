@@ -98,14 +98,14 @@ void prepare(Job& job, const PrepareOptions& options);
 void train_tokenizer(Job& job, const CorpusOptions& options, int64_t vocab_size);
 void encode_file(Job& job, const std::string& tokenizer, const std::string& file, bool json);
 
-struct DoctorOptions {
+struct LinkOptions {
   std::string device = "auto";
   std::string backend = "auto";
   bool json = false;
 };
 
 // Whether every check passed.
-bool doctor(Job& job, const DoctorOptions& options);
+bool doctor(Job& job, const LinkOptions& options);
 
 struct BenchMoeOptions {
   std::vector<std::array<int64_t, 5>> shapes;
@@ -125,5 +125,40 @@ struct BenchStepOptions {
 
 void bench_step(Job& job, const BenchStepOptions& options);
 void bench_matmul(Job& job, const std::string& device, bool json);
+void bench_all_to_all(Job& job, const LinkOptions& options, int64_t most_bytes);
+
+struct PlanOptions {
+  std::string config;
+  std::vector<std::string> overrides;
+  int64_t ranks = 1;
+  std::optional<int64_t> ranks_per_host;
+  std::string gpu;
+  std::string link;
+  std::vector<std::string> rates;
+  bool json = false;
+};
+
+void plan(Job& job, const PlanOptions& options);
+
+struct SweepOptions {
+  std::string file;
+  std::vector<std::string> overrides;
+  bool json = false;
+};
+
+// Whether every point finished.
+bool sweep(Job& job, const SweepOptions& options);
+
+struct ReportOptions {
+  std::vector<std::string> runs;
+  std::string output;
+  std::string charts;
+  bool json = false;
+};
+
+void report(Job& job, const ReportOptions& options);
+
+// The devices and libraries of this build, a line for each.
+std::string describe_build();
 
 }  // namespace conclave

@@ -45,6 +45,13 @@ Json check_kernels(const Device& device) {
   return checks;
 }
 
+Json library_versions() {
+  return {{"libtorch", TORCH_VERSION},
+          {"mpi", MpiSession::library_version()},
+          {"cuda", cuda_version()},
+          {"nccl", nccl_version()}};
+}
+
 Json examine_rank(const Job& job, const Hardware& hardware) {
   const Device& device = *hardware.device;
   Communicator& link = *hardware.mesh.world;
@@ -68,11 +75,7 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
           {"host", job.host().name},
           {"device", device.description()},
           {"kernels", device.tuned_kernels().name},
-          {"versions",
-           {{"libtorch", TORCH_VERSION},
-            {"mpi", MpiSession::library_version()},
-            {"cuda", cuda_version()},
-            {"nccl", nccl_version()}}},
+          {"versions", library_versions()},
           {"checks", checks}};
 }
 
@@ -96,7 +99,15 @@ std::string describe(const Json& rank) {
 
 }  // namespace
 
-bool doctor(Job& job, const DoctorOptions& options) {
+std::string describe_build() {
+  std::string lines = concat("devices: cpu (", open_cpu()->tuned_kernels().name, ")",
+                             has_cuda() ? concat(", cuda (", plural(gpu_count(), "GPU"), " here)") : "");
+  const Json versions = library_versions();
+  for (const auto& [name, version] : versions.items()) lines += concat("\n", name, ": ", version.get<std::string>());
+  return lines;
+}
+
+bool doctor(Job& job, const LinkOptions& options) {
   Config config;
   job.together([&] {
     config = resolve({{"parallel.device", {{options.device}, false, "--device"}},

@@ -2,6 +2,7 @@
 #include "launch/config/print.h"
 #include "launch/log.h"
 #include "launch/pause.h"
+#include "launch/phase_times.h"
 #include "launch/reporter.h"
 #include "launch/run_setup.h"
 #include "parallel/checkpoint_writer.h"
@@ -25,22 +26,34 @@ void log_save(const SaveReport& report) {
              "optimizer.lr, or remove the newest checkpoint to go on from an earlier one"));
 }
 
+// Timing them makes the host wait for a GPU, so it is done for one logged step in about a hundred.
+bool times_phases(int64_t step, int64_t log_every) { return is_multiple(step, log_every) && is_multiple(step, round_up(100, log_every)); }
+
+Json take_step(const Job& job, const Device& device, Trainer& trainer, bool timing) {
+  std::optional<Timeline> timeline;
+  if (timing) timeline.emplace([&device] { device.synchronize(); });
+  trainer.step();
+  return timing ? describe_phases(mean_phase_seconds(job, *timeline, 1)) : Json();
+}
+
 // Returns the last line of metrics.
-Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const Device& device,
+Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const Hardware& hardware,
                ChromeTrace& trace, Trainer& trainer) {
   const Config& config = setup.config;
+  const Device& device = *hardware.device;
   RunFolder* folder = setup.folder.get();
   CheckpointWriter checkpoints(config.output, config.checkpoint.keep, setup.manifest(), job.world(),
                                log_save);
-  Reporter reporter(config, trainer.progress().step);
+  Reporter reporter(config, hardware, trainer.progress().step);
   Json line = Json::object();
   Pause::catch_interrupts();
   bool pausing = pause.has_passed(trainer.progress().step);
   for (int64_t step = trainer.progress().step + 1; !pausing && step <= config.train.steps; ++step) {
     job.note_step(step);
-    trainer.step();
-    pausing = pause.is_due(step);
     const bool last = step == config.train.steps;
+    const bool timing = (last || times_phases(step, config.train.log_every)) && !config.train.cuda_graph && !trace.is_recording();
+    const Json phases = take_step(job, device, trainer, timing);
+    pausing = pause.is_due(step);
     const bool validating =
         setup.validation && (last || is_multiple(step, config.train.eval_every));
     const bool logging =
@@ -53,8 +66,9 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
 
     if (logging || skips > 0) {
       line = reporter.measure(trainer);
+      if (timing) line["phase_seconds"] = phases;
       if (validating) line["val_loss"] = trainer.evaluate(*setup.validation).loss;
-      if (folder) folder->append_metrics(to_line(line));
+      if (folder) folder->append_metrics(line);
       reporter.announce(line);
     }
     if (skips >= config.train.stop_after_skips) {
@@ -124,6 +138,7 @@ void train(Job& job, const TrainOptions& options) {
   check_shared(job, config.output);
   ChromeTrace trace(job, *hardware.device, options.trace);
 
+  warn_if_too_large(config, job, hardware);
   Trainer trainer(config, hardware.mesh, *hardware.device,
                   std::bind_front(&Sequences::read, setup.training));
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
@@ -138,7 +153,7 @@ void train(Job& job, const TrainOptions& options) {
       setup.folder->begin(config, trainer.progress().step, setup.checkpoints.damaged);
   });
 
-  const Json line = run_steps(job, setup, pause, *hardware.device, trace, trainer);
+  const Json line = run_steps(job, setup, pause, hardware, trace, trainer);
   print_result(job, config, trainer.progress().step, line, *hardware.device, options.json);
 }
 

@@ -56,6 +56,14 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("moe.balance_loss", c.moe.balance_loss, Names{"switch", "importance_load", "none"});
   visit("moe.balance_weight", c.moe.balance_weight, weight);
   visit("moe.z_loss_weight", c.moe.z_loss_weight, weight);
+  visit("moe.balance_counts", c.moe.balance_counts, Names{"micro_batch", "previous_step"});
+  visit("moe.scoring", c.moe.scoring, Names{"softmax", "sigmoid"});
+  visit("moe.selection_bias", c.moe.selection_bias);
+  visit("moe.bias_rate", c.moe.bias_rate, Real{0, 1});
+  visit("moe.num_groups", c.moe.num_groups, Whole{1, 1 << 14});
+  visit("moe.top_groups", c.moe.top_groups, Whole{1, 1 << 14});
+  visit("moe.shared_experts", c.moe.shared_experts, Whole{0, 1 << 8});
+  visit("moe.capacity_factor", c.moe.capacity_factor, Real{0, 1e6});
 
   visit("data.train", c.data.train);
   visit("data.weights", c.data.weights, positive);

@@ -135,7 +135,36 @@ void derive_defaults(Config& config, const Settings& settings) {
   if (!settings.contains("moe.top_k"))
     config.moe.top_k = std::min<int64_t>(2, config.moe.num_experts);
   if (!settings.contains("moe.normalize_top_k")) config.moe.normalize_top_k = config.moe.top_k > 1;
+  if (!settings.contains("moe.top_groups")) config.moe.top_groups = config.moe.num_groups;
+  if (!settings.contains("moe.balance_loss") && config.moe.selection_bias) {
+    config.moe.balance_loss = BalanceLoss::none;
+  }
   if (!settings.contains("optimizer.min_lr")) config.optimizer.min_lr = config.optimizer.lr / 10;
+}
+
+void check_routing(const MoeConfig& moe, const Settings& settings) {
+  if (moe.top_k > moe.num_experts) {
+    conflict(settings, "moe.top_k", "is ", moe.top_k, ", more than moe.num_experts (",
+             moe.num_experts, ")");
+  }
+  if (moe.num_experts % moe.num_groups != 0) {
+    conflict(settings, "moe.num_groups", "is ", moe.num_groups,
+             ", which does not divide moe.num_experts (", moe.num_experts, ")");
+  }
+  if (moe.top_groups > moe.num_groups) {
+    conflict(settings, "moe.top_groups", "is ", moe.top_groups, ", more than moe.num_groups (",
+             moe.num_groups, ")");
+  }
+  if (const int64_t allowed = moe.num_experts / moe.num_groups * moe.top_groups;
+      allowed < moe.top_k) {
+    conflict(settings, "moe.top_groups", "leaves a token ", plural(allowed, "expert"),
+             ", fewer than moe.top_k (", moe.top_k, ")");
+  }
+  if (moe.balance_loss == BalanceLoss::importance_load &&
+      (moe.selection_bias || moe.top_groups < moe.num_groups)) {
+    conflict(settings, "moe.balance_loss", "is importance_load, which assumes that the highest ",
+             "scores win. With moe.selection_bias or moe.top_groups, use switch or none");
+  }
 }
 
 void check_consistency(const Config& config, const Settings& settings) {
@@ -148,9 +177,10 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "model.head_dim", "is ", model.head_dim,
              ", but model.positions: rope needs an even number");
   }
-  if (config.moe.top_k > config.moe.num_experts) {
-    conflict(settings, "moe.top_k", "is ", config.moe.top_k, ", more than moe.num_experts (",
-             config.moe.num_experts, ")");
+  check_routing(config.moe, settings);
+  if (config.train.cuda_graph && config.moe.capacity_factor > 0) {
+    conflict(settings, "train.cuda_graph", "cannot be used with moe.capacity_factor, which makes ",
+             "the host wait for the number of tokens that are kept");
   }
   // Rows are numbered in 32 bits, and counted exactly in fp32.
   constexpr int64_t most_assignments = int64_t{1} << 24;
@@ -180,7 +210,7 @@ void check_consistency(const Config& config, const Settings& settings) {
 
 bool describes_model(const std::string& key) {
   const std::set<std::string> training_only{"model.dropout", "moe.balance_loss",
-                                            "moe.balance_weight", "moe.z_loss_weight"};
+                                            "moe.balance_weight", "moe.z_loss_weight", "moe.bias_rate", "moe.capacity_factor"};
   return (key.starts_with("model.") || key.starts_with("moe.")) && !training_only.contains(key);
 }
 
@@ -201,7 +231,7 @@ Config resolve(const Settings& settings) {
 void inherit_model(Settings& settings, const Config& base, const std::string& source,
                    Origin origin) {
   for (auto& [key, setting] : parse_settings(to_json(base), source)) {
-    const bool counts_experts = key == "moe.num_experts" || key == "moe.top_k";
+    const bool counts_experts = key == "moe.num_experts" || key == "moe.top_k" || key == "moe.top_groups";
     if (!describes_model(key) || (origin == Origin::dense && counts_experts)) continue;
     settings.try_emplace(key, Setting{setting.values, false, source});
   }
@@ -211,11 +241,13 @@ void check_same_model(const Config& config, const Config& base, const std::strin
                       Origin origin) {
   std::set<std::string> adjustable;
   if (origin >= Origin::checkpoint) {
-    adjustable = {"moe.top_k", "moe.normalize_top_k", "model.rope_theta"};
+    adjustable = {"moe.top_k", "moe.normalize_top_k", "moe.top_groups", "model.rope_theta"};
     if (base.model.positions == Positions::rope) adjustable.insert("model.context_length");
   }
-  if (origin >= Origin::imported) adjustable.insert("moe.use_noisy_top_k");
-  if (origin == Origin::dense) adjustable.insert("moe.num_experts");
+  if (origin >= Origin::imported) adjustable.insert({"moe.use_noisy_top_k", "moe.balance_counts"});
+  if (origin == Origin::dense) {
+    adjustable.insert({"moe.num_experts", "moe.scoring", "moe.selection_bias", "moe.num_groups"});
+  }
   const Settings ours = parse_settings(to_json(config), source);
   const Settings theirs = parse_settings(to_json(base), source);
   const auto compare = [&](const char* key, const auto&...) {

@@ -13,8 +13,8 @@ Config resolve(const Settings& settings);
 enum class Origin : std::uint8_t {
   same_run,    // nothing
   checkpoint,  // how many experts a token visits, and how positions are seen
-  imported,    // router noise
-  dense,       // the number of experts
+  imported,    // what only training uses: router noise, and the counts of the step before
+  dense,       // the experts' number, and how they are chosen
 };
 
 // Sets those keys that describe the model of `base` and that the user has left out.

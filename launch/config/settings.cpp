@@ -104,8 +104,10 @@ class Flattener {
 
 }  // namespace
 
-Settings read_settings(const Path& file) {
-  return parse_settings(read_file(file, largest_file), file.string());
+Settings read_settings(const Path& file, const std::vector<std::string>& overrides) {
+  Settings settings = parse_settings(read_file(file, largest_file), file.string());
+  for (const std::string& assignment : overrides) apply_override(settings, assignment);
+  return settings;
 }
 
 Settings parse_settings(const std::string& yaml, const std::string& source) try {
@@ -121,15 +123,15 @@ Settings parse_settings(const std::string& yaml, const std::string& source) try 
   reject(source, ":", error.mark.line + 1, ": this is not valid YAML: ", error.msg);
 }
 
-void apply_override(Settings& settings, const std::string& assignment) try {
+void apply_override(Settings& settings, const std::string& assignment, const std::string& origin) try {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) {
-    reject("command line: expected key=value, such as moe.top_k=4, but got \"", assignment, "\"");
+    reject(origin, ": expected key=value, such as moe.top_k=4, but got \"", assignment, "\"");
   }
   store(settings, lower_case(assignment.substr(0, equals)),
-        YAML::Load(assignment.substr(equals + 1)), "command line");
+        YAML::Load(assignment.substr(equals + 1)), origin);
 } catch (const YAML::Exception& error) {
-  reject("command line: the value in ", assignment, " is not valid YAML: ", error.msg);
+  reject(origin, ": the value in ", assignment, " is not valid YAML: ", error.msg);
 }
 
 }  // namespace conclave

@@ -20,10 +20,11 @@ struct Setting {
 using Settings = std::map<std::string, Setting>;
 
 // Unknown and repeated keys are refused with their line.
-Settings read_settings(const Path& file);
+Settings read_settings(const Path& file, const std::vector<std::string>& overrides = {});
 Settings parse_settings(const std::string& yaml, const std::string& source);
 
 // `assignment` is a dotted key, "=" and a YAML value.
-void apply_override(Settings& settings, const std::string& assignment);
+void apply_override(Settings& settings, const std::string& assignment,
+                    const std::string& origin = "command line");
 
 }  // namespace conclave

@@ -106,7 +106,7 @@ TEST(Router, LayersThatCollapseOnOppositeExpertsDoNotCancel) {
   local.parameters["layers.0.moe.router"].value[0].fill_(1);
   local.parameters["layers.1.moe.router"].value[1].fill_(1);
   local.model.evaluate(local.tokens, local.totals);
-  EXPECT_NEAR(local.totals.router_losses[0].item<double>() / 2, 5, 1e-3);  // E, not E / 2
+  EXPECT_NEAR(local.totals.router_losses.mean(0)[0].item<double>(), 5, 1e-3);  // E, not E / 2
 }
 
 TEST(Weights, ExpertsDifferAndDoNotDependOnWhoHoldsThem) {

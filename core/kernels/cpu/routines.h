@@ -5,7 +5,8 @@
 
 #include "core/kernels/adamw_spec.h"
 #include "core/kernels/cpu/matrix.h"
-#include "core/kernels/warp/router.h"
+#include "core/kernels/warp/router_backward.h"
+#include "core/kernels/warp/router_forward.h"
 
 namespace conclave::cpu {
 

@@ -13,6 +13,7 @@ std::unique_ptr<Device> open_gpu(int /*index*/) {
          "`scripts/build cuda`, or set parallel.device to cpu or auto");
 }
 
+bool has_cuda() { return false; }
 std::string cuda_version() { return "not built in"; }
 
 void push_profiler_range(const char* /*name*/) {}

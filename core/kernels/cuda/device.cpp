@@ -137,6 +137,8 @@ std::unique_ptr<Device> open_gpu(int index) {
   return std::make_unique<Gpu>(index);
 }
 
+bool has_cuda() { return true; }
+
 std::string cuda_version() {
   return concat(CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10);
 }

@@ -32,6 +32,25 @@ Tensor squared_variation(const Tensor& values) {
   return (values - mean).square().mean() / (mean.square() + variation_eps);
 }
 
+Tensor by_expert(const float* values, const Tensor& scores) {
+  return at::from_blob(const_cast<float*>(values), {scores.size(1)}, scores.options());
+}
+
+// Along the last dimension: the values, and their indices. Ties go to the lower index.
+std::tuple<Tensor, Tensor> best_first(const Tensor& values) {
+  return values.sort(std::optional<bool>(true), -1, true);
+}
+
+// What experts are ranked by, when it is not their scores.
+Tensor steer(const Tensor& affinities, const RouterSpec& spec) {
+  Tensor keys = affinities.detach();
+  if (spec.selection_bias) keys = keys + by_expert(spec.selection_bias, keys);
+  keys = keys.view({keys.size(0), spec.groups, -1});
+  const Tensor worth = std::get<0>(best_first(keys)).slice(2, 0, 2).sum(2);
+  const Tensor losers = std::get<1>(best_first(worth)).slice(1, spec.top_groups);
+  return (keys + worth.new_zeros(worth.sizes()).scatter(1, losers, -INFINITY).unsqueeze(2)).flatten(1);
+}
+
 Tensor activate(const Tensor& hidden, Activation activation) {
   if (activation == Activation::gelu) return at::gelu(hidden);
   if (activation == Activation::relu) return hidden.relu();
@@ -101,17 +120,19 @@ Routing route(const Tensor& logits, const RouterSpec& spec) {
                        return random_normal(key, at);
                      });
   }
-  const auto [ranked, order] = scores.sort(std::optional<bool>(true), 1, true);
+  const Tensor affinities = spec.scoring == Scoring::sigmoid ? scores.sigmoid() : scores.softmax(1);
+  const auto [ranked, order] = best_first(spec.is_steered() ? steer(affinities, spec) : scores);
   const Tensor winners = order.narrow(1, 0, k);
-  const Tensor probabilities = scores.softmax(1);
-  Tensor gates = probabilities.gather(1, winners);
-  if (spec.normalize) gates = gates / gates.sum(1, true);
+  const Tensor probabilities = affinities / affinities.sum(1, true);
+  Tensor gates = affinities.gather(1, winners);
+  if (spec.normalize) gates = gates / (gates.sum(1, true) + least_gate_sum);
   const Tensor won = scores.new_zeros(scores.sizes()).scatter(1, winners, 1);
   const Tensor counts = won.sum(0);
 
   Tensor balance = scores.new_zeros({});
   if (spec.balance_loss == BalanceLoss::switch_loss) {
-    balance = (counts / (scores.size(0) * k) * probabilities.mean(0)).sum() * spec.experts;
+    const Tensor shares = spec.load_shares ? by_expert(spec.load_shares, scores) : counts / (scores.size(0) * k);
+    balance = (shares * probabilities.mean(0)).sum() * spec.experts;
   } else if (spec.balance_loss == BalanceLoss::importance_load) {
     Tensor load = counts;
     if (noise_scale.defined() && k < spec.experts) {
@@ -124,7 +145,7 @@ Routing route(const Tensor& logits, const RouterSpec& spec) {
   return {.experts = winners.to(at::kInt).contiguous(),
           .gates = gates,
           .counts = counts.to(at::kLong),
-          .losses = at::stack({balance, clean.logsumexp(1).square().mean()})};
+          .losses = at::stack({balance, clean.logsumexp(1).square().mean(), -probabilities.detach().xlogy(probabilities.detach()).sum(1).mean()})};
 }
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {

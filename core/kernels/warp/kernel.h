@@ -7,7 +7,8 @@
 #include "core/kernels/warp/experts.h"
 #include "core/kernels/warp/heads.h"
 #include "core/kernels/warp/norm.h"
-#include "core/kernels/warp/router.h"
+#include "core/kernels/warp/router_backward.h"
+#include "core/kernels/warp/router_forward.h"
 #include "core/kernels/warp/rows.h"
 
 namespace conclave::warp {

@@ -13,7 +13,7 @@ class Router final : public RouterKernel {
     Routing routing{.experts = allocate(logits, {tokens, spec.top_k}, at::kInt),
                     .gates = logits.new_empty({tokens, spec.top_k}),
                     .counts = allocate(logits, {spec.experts}, at::kLong),
-                    .losses = logits.new_empty({2}),
+                    .losses = logits.new_empty({3}),
                     .saved = {logits.new_empty({tokens, spec.experts}),
                               logits.new_empty({tokens, spec.experts}),
                               allocate(logits, {tokens, sizeof(TokenSummary)}, at::kByte),
@@ -21,7 +21,8 @@ class Router final : public RouterKernel {
     const RouterArgs args = arguments(logits, routing, spec);
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
     const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.experts});
-    run_(RouterForward{args, pointer<float>(statistics)}, warps);
+    const Tensor keys = spec.is_steered() ? logits.new_empty({warps, spec.experts + spec.groups}) : Tensor();
+    run_(RouterForward{args, pointer<float>(statistics), pointer<float>(keys)}, warps);
     // On the CPU, the order within `sum` would depend on the number of threads.
     const Tensor totals = logits.is_cpu() ? statistics.cumsum(0)[-1] : statistics.sum(0);
     run_(RouterLosses{args, pointer<float>(totals), pointer<float>(routing.saved[derivatives]),

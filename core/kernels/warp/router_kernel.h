@@ -4,7 +4,8 @@
 #include <variant>
 
 #include "core/kernels/router.h"
-#include "core/kernels/warp/router.h"
+#include "core/kernels/warp/router_backward.h"
+#include "core/kernels/warp/router_forward.h"
 
 namespace conclave::warp {
 

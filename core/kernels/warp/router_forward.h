@@ -1,0 +1,208 @@
+#pragma once
+
+#include "core/kernels/warp/router_args.h"
+
+namespace conclave::warp {
+
+// Also writes the softmax.
+template <class Lanes>
+CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* softmax,
+                                    Lanes lanes) {
+  float highest = -INFINITY;
+  for (int64_t i = lanes.index(); i < size; i += Lanes::count) {
+    highest = values[i] > highest ? values[i] : highest;
+  }
+  highest = lanes.max(highest);
+  float sum = 0;
+  for (int64_t i = lanes.index(); i < size; i += Lanes::count) {
+    const float power = expf(values[i] - highest);
+    softmax[i] = power;
+    sum += power;
+  }
+  sum = lanes.sum(sum);
+  const float inverse = 1 / sum;
+  for (int64_t i = lanes.index(); i < size; i += Lanes::count) softmax[i] *= inverse;
+  return highest + logf(sum);
+}
+
+struct RouterForward : RouterArgs {
+  float* statistics;  // [warps, statistic_rows, E], zeroed
+  float* keys;        // [warps, E + groups], if the choice is steered
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
+    const int64_t end = smaller(tokens, (warp + 1) * tokens_per_warp);
+    for (int64_t token = warp * tokens_per_warp; token < end; ++token) {
+      score(token, lanes);
+      select(token, spec.is_steered() ? steer(token, keys + warp * (spec.experts + spec.groups), lanes) : scores + token * spec.experts, lanes);
+      lanes.sync();
+      weigh(token, statistics + warp * statistic_rows * spec.experts, lanes);
+      lanes.sync();
+    }
+  }
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void score(int64_t token, Lanes lanes) const {
+    const int64_t size = spec.experts;
+    const float* clean = logits + token * width();
+    float* score = scores + token * size;
+    for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+      score[e] = noisy() ? clean[e] + noise_scale(clean[size + e]) * noise(token, e) : clean[e];
+    }
+    float* probability = probabilities + token * size;
+    TokenSummary summary{0, log_sum_exp(clean, size, probability, lanes), -1};
+    if (is_sigmoid()) {
+      for (int64_t e = lanes.index(); e < size; e += Lanes::count) probability[e] = log_logistic(score[e]);
+      summary.log_sum = log_sum_exp(probability, size, probability, lanes);
+    } else {
+      summary.log_sum = noisy() ? log_sum_exp(score, size, probability, lanes) : summary.clean_log_sum;
+    }
+    if (lanes.index() == 0) summaries[token] = summary;
+  }
+
+  // Fills `key` with biased affinities, and takes out those of the groups that lose.
+  template <class Lanes>
+  CONCLAVE_PORTABLE const float* steer(int64_t token, float* key, Lanes lanes) const {
+    for (int64_t e = lanes.index(); e < spec.experts; e += Lanes::count) {
+      key[e] = affinity(token, e) + (spec.selection_bias ? spec.selection_bias[e] : 0);
+    }
+    if (spec.top_groups == spec.groups) return key;
+    const int64_t each = spec.experts / spec.groups;
+    float* worth = key + spec.experts;  // the sum of a group's best two
+    lanes.sync();
+    for (int64_t group = lanes.index(); group < spec.groups; group += Lanes::count) {
+      float best = -INFINITY;
+      float second = -INFINITY;
+      for (int64_t e = group * each; e < (group + 1) * each; ++e) {
+        second = fmaxf(second, fminf(best, key[e]));
+        best = fmaxf(best, key[e]);
+      }
+      worth[group] = each > 1 ? best + second : best;
+    }
+    lanes.sync();
+    for (int64_t group = lanes.index(); group < spec.groups; group += Lanes::count) {
+      int64_t ahead = 0;
+      for (int64_t other = 0; other < spec.groups; ++other) {
+        ahead += standing(worth[other], other) > standing(worth[group], group) ? 1 : 0;
+      }
+      if (ahead < spec.top_groups) continue;
+      for (int64_t e = group * each; e < (group + 1) * each; ++e) key[e] = -INFINITY;
+    }
+    lanes.sync();
+    return key;
+  }
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void select(int64_t token, const float* key, Lanes lanes) const {
+    const int64_t size = spec.experts;
+    uint64_t highest_left = UINT64_MAX;
+    for (int64_t place = 0; place < spec.top_k + has_smooth_load(); ++place) {
+      uint64_t best = 0;
+      for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+        const uint64_t own = standing(key[e], e);
+        const uint64_t candidate = own <= highest_left ? own : 0;
+        best = candidate > best ? candidate : best;
+      }
+      best = lanes.max(best);
+      highest_left = best - 1;
+      if (lanes.index() != 0) continue;
+      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) = expert_at(best);
+    }
+  }
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void weigh(int64_t token, float* totals, Lanes lanes) const {
+    const int64_t size = spec.experts;
+    const float* probability = probabilities + token * size;
+    const int32_t* winners = experts + token * spec.top_k;
+    float share = 0;
+    for (int64_t j = 0; j < spec.top_k; ++j) share += affinity(token, winners[j]);
+    for (int64_t j = lanes.index(); j < spec.top_k; j += Lanes::count) {
+      const float gate = affinity(token, winners[j]) / (spec.normalize ? share + least_gate_sum : 1);
+      gates[token * spec.top_k + j] = gate;
+      totals[chosen * size + winners[j]] += 1;
+      if (spec.balance_loss == BalanceLoss::importance_load) {
+        totals[mass * size + winners[j]] += gate;
+      }
+    }
+    if (spec.balance_loss == BalanceLoss::switch_loss) {
+      for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+        totals[mass * size + e] += probability[e];
+      }
+    } else if (has_smooth_load()) {
+      const float* clean = logits + token * width();
+      for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+        const float margin = clean[e] - scores[token * size + rival(token, e)];
+        totals[smooth_load * size + e] +=
+            0.5F * erfcf(-0.70710678F * margin / noise_scale(clean[size + e]));
+      }
+    }
+    const float log_sum = summaries[token].log_sum;
+    const float* score = scores + token * size;
+    for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+      totals[entropy * size + e] += probability[e] * (log_sum - (is_sigmoid() ? log_logistic(score[e]) : score[e]));
+    }
+    if (lanes.index() == 0) {
+      totals[z_sum * size] += summaries[token].clean_log_sum * summaries[token].clean_log_sum;
+    }
+  }
+};
+
+// One warp turns the micro-batch's totals into losses, and into their derivatives by each total.
+struct RouterLosses : RouterArgs {
+  const float* totals;  // [statistic_rows, E]
+  float* derivatives;   // the same shape
+  int64_t* counts;
+  float* losses;
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t /*warp*/, Lanes lanes) const {
+    const int64_t size = spec.experts;
+    const auto n = static_cast<float>(tokens);
+    const float choices = n * static_cast<float>(spec.top_k);
+    float balance = 0;
+    float entropies = 0;
+    for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+      counts[e] = static_cast<int64_t>(totals[chosen * size + e]);
+      entropies += totals[entropy * size + e];
+      if (spec.balance_loss != BalanceLoss::switch_loss) continue;
+      const float share = spec.load_shares ? spec.load_shares[e] : totals[chosen * size + e] / choices;
+      derivatives[mass * size + e] = share * static_cast<float>(size) / n;
+      balance += derivatives[mass * size + e] * totals[mass * size + e];
+    }
+    balance = lanes.sum(balance);
+    entropies = lanes.sum(entropies);
+    if (spec.balance_loss == BalanceLoss::importance_load) {
+      balance = variation(mass, lanes);
+      balance += variation(has_smooth_load() ? smooth_load : chosen, lanes);
+    }
+    if (lanes.index() == 0) {
+      losses[0] = balance;
+      losses[1] = totals[z_sum * size] / n;
+      losses[2] = entropies / n;
+    }
+  }
+
+  // The squared coefficient of variation of one row.
+  template <class Lanes>
+  [[nodiscard]] CONCLAVE_PORTABLE float variation(Statistic row, Lanes lanes) const {
+    const int64_t size = spec.experts;
+    const float* values = totals + row * size;
+    const float per_expert = 1 / static_cast<float>(size);
+    float sum = 0;
+    for (int64_t e = lanes.index(); e < size; e += Lanes::count) sum += values[e];
+    const float mean = lanes.sum(sum) * per_expert;
+    float squares = 0;
+    for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+      squares += (values[e] - mean) * (values[e] - mean);
+    }
+    const float divisor = mean * mean + variation_eps;
+    const float result = lanes.sum(squares) * per_expert / divisor;
+    for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+      derivatives[row * size + e] = 2 * per_expert * (values[e] - mean - mean * result) / divisor;
+    }
+    return result;
+  }
+};
+
+}  // namespace conclave::warp
