@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(conclave VERSION 0.1.0 LANGUAGES CXX)
 
 option(CONCLAVE_CUDA "Build the CUDA kernels and the NCCL back end" OFF)
-option(CONCLAVE_TESTS "Build the tests" ON)
+option(CONCLAVE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(CONCLAVE_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -11,6 +11,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${CONCLAVE_WERROR})
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,6 +21,7 @@ endif()
 # The inner loops ask for -O3 themselves; elsewhere it only costs compile time.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+include(GNUInstallDirs)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi>")
@@ -41,7 +44,8 @@ endfunction()
 
 add_library(libtorch INTERFACE)
 find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h REQUIRED)
-target_include_directories(libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR})
+target_include_directories(libtorch SYSTEM INTERFACE
+  ${TORCH_INCLUDE_DIR} ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
 find_torch_library(TORCH_CPU_LIBRARY torch_cpu)
 find_torch_library(TORCH_C10_LIBRARY c10)
 
@@ -72,4 +76,12 @@ add_subdirectory(launch)
 if(CONCLAVE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/conclave)
+install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md TYPE DOC)
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  include(CPack)
 endif()

@@ -5,6 +5,7 @@ target_link_libraries(logging PRIVATE spdlog::spdlog)
 
 add_library(launch STATIC
   chrome_trace.cpp
+  commands/bench_all_to_all.cpp
   commands/bench_moe.cpp
   commands/bench_step.cpp
   commands/doctor.cpp
@@ -12,16 +13,28 @@ add_library(launch STATIC
   commands/export.cpp
   commands/generate.cpp
   commands/inspect.cpp
+  commands/plan.cpp
   commands/prepare.cpp
+  commands/report.cpp
+  commands/sweep.cpp
   commands/train.cpp
   commands/verify.cpp
   config/print.cpp
   config/resolve.cpp
   config/settings.cpp
   datasets.cpp
+  event_file.cpp
+  experiments/charts.cpp
+  experiments/child.cpp
+  experiments/report_page.cpp
+  experiments/run_record.cpp
+  experiments/sweep_file.cpp
+  experiments/sweep_results.cpp
   hub.cpp
   job.cpp
+  machine.cpp
   pause.cpp
+  phase_times.cpp
   reporter.cpp
   run_folder.cpp
   run_setup.cpp
@@ -44,6 +57,7 @@ add_executable(conclave main.cpp)
 target_compile_definitions(conclave PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(conclave PRIVATE launch CLI11::CLI11)
 install(TARGETS conclave)
+add_subdirectory(library)
 
 # Parsing and bookkeeping gain little from full optimisation. With none at all, the linker would
 # hand their slow copies of std::string and the like to the whole program.

@@ -38,7 +38,10 @@ std::string metrics_up_to(const Path& file, int64_t step) {
   return kept;
 }
 
-void check_version(const Path& file) {
+}  // namespace
+
+void check_run_version(const Path& run) {
+  const Path file = run / "run.json";
   if (!fs::exists(file)) return;
   const Json fields = Json::parse(read_file(file, 1 << 20), nullptr, false);
   if (fields.contains("version") && fields["version"] > run_folder_version) {
@@ -46,8 +49,6 @@ void check_version(const Path& file) {
            ", and this program writes ", run_folder_version, "; use a newer Conclave");
   }
 }
-
-}  // namespace
 
 FileHandle lock_folder(const Path& folder) {
   FileHandle lock(nullptr, std::fclose);
@@ -65,7 +66,7 @@ FileHandle lock_folder(const Path& folder) {
 }
 
 RunFolder::RunFolder(Path path) : path_(std::move(path)), lock_(lock_folder(path_)) {
-  check_version(path_ / "run.json");
+  check_run_version(path_);
 }
 
 void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path>& damaged) {

@@ -26,6 +26,9 @@ class RunFolder {
   std::unique_ptr<EventFile> events_;
 };
 
+// Refuses a run folder that a later release wrote.
+void check_run_version(const Path& run);
+
 // Creates an output folder if need be, and keeps other jobs out while the handle lives.
 FileHandle lock_folder(const Path& folder);
 

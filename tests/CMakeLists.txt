@@ -37,6 +37,8 @@ set_tests_properties(gpu_kernels gpu_2_ranks PROPERTIES SKIP_REGULAR_EXPRESSION 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)
 
-# Only so that it is compiled and linted; scripts/fuzz makes the program.
+# Only so that they are linted; scripts/fuzz and the tests of the package make the programs.
+add_library(example OBJECT EXCLUDE_FROM_ALL ../docs/example/main.cpp)
+target_link_libraries(example PRIVATE conclave::conclave)
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
 target_link_libraries(fuzz_readers PRIVATE core)

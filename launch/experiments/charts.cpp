@@ -1,0 +1,193 @@
+#include "launch/experiments/charts.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <numeric>
+
+#include "core/util/text.h"
+
+namespace conclave {
+namespace {
+
+constexpr double width = 560;
+constexpr double right = width - 24;
+constexpr double top = 12;
+constexpr double row_height = 20;
+
+constexpr std::array colours{"#000000", "#0072b2", "#d55e00", "#009e73", "#9a4d8f", "#8a6d00", "#666666"};
+constexpr std::array dashes{"none", "7 3", "2 3", "9 3 2 3"};
+constexpr std::array markers{"m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0-7 0", "m-3-3h6v6h-6z", "m0-4.5l4 7.5h-8z",
+                             "m0-4.5l4.5 4.5l-4.5 4.5l-4.5-4.5z", "m0 4.5l4-7.5h-8z"};
+
+std::string text_at(double x, double y, const char* anchor, const std::string& text) {
+  return concat("<text x='", fixed(x, 1), "' y='", fixed(y, 1), "' text-anchor='", anchor, "'>", escaped(text), "</text>");
+}
+
+std::string title_beside(double y, const std::string& text) {
+  return concat("<g transform='rotate(-90)'>", text_at(-y, 14, "middle", text), "</g>");
+}
+
+std::string rule(double x1, double y1, double x2, double y2) {
+  return concat("<path d='M", fixed(x1, 1), " ", fixed(y1, 1), "L", fixed(x2, 1), " ", fixed(y2, 1), "' stroke='#ddd'/>");
+}
+
+std::string marker(size_t index, double x, double y) {
+  const char* colour = colours[index % colours.size()];
+  return concat("<path d='M", fixed(x, 1), " ", fixed(y, 1), markers[index % markers.size()], "' stroke='", colour,
+                "' fill='", index % 2 == 0 ? colour : "#fff", "'/>");
+}
+
+std::string stroke(size_t index, const std::string& path) {
+  return concat("<path d='", path, "' fill='none' stroke-width='1.5' stroke='", colours[index % colours.size()],
+                "' stroke-dasharray='", dashes[index % dashes.size()], "'/>");
+}
+
+std::string picture(double height, const std::string& title, const std::string& contents) {
+  return concat("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height, "' viewBox='0 0 ", width, " ", height,
+                "' role='img' font-family='sans-serif' font-size='12'><title>", escaped(title),
+                "</title><rect width='100%' height='100%' fill='#fff'/>\n", contents, "</svg>\n");
+}
+
+// 250, 1.5M, 2T.
+std::string tick_label(double value) {
+  constexpr std::array prefixes{"", "k", "M", "G", "T", "P", "E", "Z", "Y"};
+  size_t prefix = 0;
+  for (; std::abs(value) >= 1000 && prefix + 1 < prefixes.size(); value /= 1000) ++prefix;
+  return concat(std::setprecision(5), value, prefixes[prefix]);
+}
+
+// Maps values to pixels, between round ends.
+class Scale {
+ public:
+  Scale(const std::vector<double>& values, double from, double to) : from_(from), to_(to) {
+    const auto [least, most] = std::ranges::minmax(values);
+    const double rough = std::max({most - least, 1e-3 * std::abs(most), 1e-9}) / 5;
+    const double power = std::pow(10, std::floor(std::log10(rough)));
+    step_ = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
+    first_ = std::floor(least / step_);
+    steps_ = static_cast<int>(std::max(1.0, std::ceil(most / step_) - first_));
+  }
+
+  double operator()(double value) const { return from_ + (to_ - from_) * (value / step_ - first_) / steps_; }
+
+  // Joins draw(pixel, label) of every tick.
+  [[nodiscard]] std::string ticks(const auto& draw) const {
+    std::string all;
+    for (int i = 0; i <= steps_; ++i) all += draw((*this)((first_ + i) * step_), tick_label((first_ + i) * step_));
+    return all + "\n";
+  }
+
+ private:
+  double from_;
+  double to_;
+  double step_;
+  double first_;  // in steps
+  int steps_;
+};
+
+std::string horizontal_axis(const Scale& x, double left, double bottom, const std::string& title) {
+  return x.ticks([&](double at, const std::string& label) { return rule(at, top, at, bottom) + text_at(at, bottom + 16, "middle", label); }) +
+         text_at((left + right) / 2, bottom + 34, "middle", title);
+}
+
+}  // namespace
+
+std::string escaped(const std::string& text) {
+  std::string result;
+  for (const char c : text) {
+    const bool is_control = c >= 0 && c < ' ';
+    result += std::string_view("<>&'\"").find(c) != std::string::npos ? concat("&#", int{c}, ";") : std::string(1, is_control ? ' ' : c);
+  }
+  return result;
+}
+
+std::string line_chart(const std::vector<Series>& all, const Axes& axes) {
+  constexpr double left = 64;
+  constexpr double bottom = 290;
+  std::vector<double> xs{0};
+  std::vector<double> ys;
+  for (const Series& series : all) {
+    for (const auto& [x, y] : series.points) {
+      xs.push_back(x);
+      if (x >= axes.settling * series.points.back().first) ys.push_back(y);
+    }
+  }
+  if (ys.empty()) return "";
+  if (axes.y_from_zero) ys.push_back(0);
+  const Scale x(xs, left, right);
+  const Scale y(ys, bottom, top);
+  std::string frame = horizontal_axis(x, left, bottom, axes.x) + title_beside((top + bottom) / 2, axes.y) +
+      y.ticks([&](double at, const std::string& label) { return rule(left, at, right, at) + text_at(left - 6, at + 4, "end", label); });
+  std::string lines;
+  double legend = bottom + 40;
+  for (size_t i = 0; i < all.size(); ++i) {
+    const auto& points = all[i].points;
+    if (points.empty()) continue;
+    std::string path;
+    const size_t stride = points.size() / 10 + 1;
+    for (size_t j = 0; j < points.size(); ++j) {
+      const auto [across, up] = points[j];
+      path += concat(j == 0 ? "M" : "L", fixed(x(across), 1), " ", fixed(y(up), 1));
+      if ((j + i) % stride == 0) lines += marker(i, x(across), y(up));
+    }
+    lines += stroke(i, path) + "\n";
+    legend += row_height;
+    frame += stroke(i, concat("M", left, " ", legend - 4, "h44")) + marker(i, left + 22, legend - 4) +
+             text_at(left + 52, legend, "start", all[i].label);
+  }
+  // The inner picture clips the lines.
+  return picture(legend + 12, concat(axes.y, " against ", axes.x),
+                 concat(frame, "<svg y='", top - 5, "' height='", bottom, "'><g transform='translate(0 ", 5 - top, ")'>", lines, "</g></svg>"));
+}
+
+std::string dot_chart(const std::vector<DotRow>& rows, const std::string& axis, bool from_zero) {
+  constexpr double left = 24;
+  constexpr double pitch = 36;
+  std::vector<double> values;
+  for (const DotRow& row : rows) values.insert(values.end(), row.values.begin(), row.values.end());
+  if (values.empty()) return "";
+  if (from_zero) values.push_back(0);
+  const Scale x(values, left, right);
+  const double bottom = top + pitch * std::ssize(rows);
+  std::string contents = horizontal_axis(x, left, bottom, axis);
+  for (double y = top + 26; const DotRow& row : rows) {
+    contents += text_at(left + 4, y - 10, "start", row.label) + rule(left, y, right, y);
+    for (const double value : row.values) contents += marker(0, x(value), y);
+    y += pitch;
+  }
+  return picture(bottom + 44, axis, contents);
+}
+
+std::string load_map(const std::vector<std::vector<int64_t>>& expert_tokens) {
+  if (expert_tokens.empty() || expert_tokens[0].size() < 2) return "";
+  constexpr double left = 48;
+  const auto layers = std::ssize(expert_tokens);
+  const auto experts = std::ssize(expert_tokens[0]);
+  const double across = (right - left) / experts;
+  const double down = std::min(row_height, 400.0 / layers);
+  const double bottom = top + down * layers;
+  const auto cell = [](double x, double y, double wide, double high, double load) {
+    const long grey = std::lround(255 * (1 - std::min(load, 3.0) / 3));
+    return concat("<rect x='", fixed(x, 1), "' y='", fixed(y, 1), "' width='", fixed(wide, 1), "' height='", fixed(high, 1),
+                  "' fill='rgb(", grey, ",", grey, ",", grey, ")' stroke='#888' stroke-width='0.3'/>");
+  };
+  std::string contents = title_beside((top + bottom) / 2, "layer") + text_at((left + right) / 2, bottom + 32, "middle", "expert");
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const std::vector<int64_t>& counts = expert_tokens[layer];
+    const double even = std::max(1.0, std::reduce(counts.begin(), counts.end(), 0.0)) / experts;
+    for (int64_t e = 0; e < std::ssize(counts); ++e) contents += cell(left + e * across, top + layer * down, across, down, counts[e] / even);
+    if (layer % (layers / 21 + 1) == 0) contents += text_at(left - 6, top + (layer + 0.5) * down + 4, "end", concat(layer));
+    contents += "\n";
+  }
+  for (int64_t e = 0; e < experts; e += (experts + 15) / 16) contents += text_at(left + (e + 0.5) * across, bottom + 15, "middle", concat(e));
+  contents += text_at(left, bottom + 56, "start", "load, in even shares:");
+  for (double x = left + 140; const double load : {0.0, 0.5, 1.0, 2.0, 3.0}) {
+    contents += cell(x, bottom + 44, 16, 16, load) + text_at(x + 20, bottom + 56, "start", concat(load, load == 3 ? " or more" : ""));
+    x += 56;
+  }
+  return picture(bottom + 70, "Load by layer and expert", contents);
+}
+
+}  // namespace conclave

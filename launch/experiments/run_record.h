@@ -1,0 +1,57 @@
+#pragma once
+
+// What runs have logged, read back for comparing them.
+
+#include <optional>
+
+#include "core/config.h"
+#include "core/util/json.h"
+
+namespace conclave {
+
+using Curve = std::map<int64_t, double>;  // by step
+
+struct RunRecord {
+  Config config;
+  int64_t step = 0;  // the last that was logged
+  Curve loss;
+  Curve val_loss;
+  // These describe the last rank count that the run had.
+  int64_t ranks = 1;
+  bool is_oversubscribed = false;
+  std::vector<double> speeds;  // tokens per second
+  std::vector<Json> phases;
+  std::vector<std::vector<int64_t>> expert_tokens;  // of the last step
+
+  [[nodiscard]] double tokens_per_step() const;
+  [[nodiscard]] double flops_per_step() const;
+};
+
+// The run may be going on: a last line that is not whole yet is left out.
+RunRecord read_run(const Path& folder);
+
+// Runs that differ only in their seed. There is at least one.
+struct Variant {
+  std::string label;
+  std::vector<RunRecord> runs;
+  // Speed per rank, over that of the same model and data on the fewest ranks. Never for a variant
+  // whose ranks shared processors.
+  std::optional<double> efficiency;
+
+  [[nodiscard]] std::vector<double> final_values(Curve RunRecord::* curve) const;
+  [[nodiscard]] std::vector<double> speeds() const;  // each run's median
+};
+
+void add_run(std::vector<Variant>& variants, const std::string& label, RunRecord run);
+void find_efficiencies(std::vector<Variant>& variants);
+
+double mean_of(const std::vector<double>& values);       // NaN if there are none
+double deviation_of(const std::vector<double>& values);  // of a sample; NaN if there are not two
+double median_of(std::vector<double> values);
+
+constexpr int64_t sweep_version = 1;
+
+// The points in a sweep folder's results.json, if there is one.
+Json read_sweep_points(const Path& folder);
+
+}  // namespace conclave

@@ -1,0 +1,17 @@
+# Shared, so that its users need LibTorch and nothing else. It exports conclave.h alone.
+add_library(library SHARED model.cpp moe.cpp session.cpp)
+add_library(conclave::conclave ALIAS library)
+set_target_properties(library PROPERTIES
+  OUTPUT_NAME conclave EXPORT_NAME conclave SOVERSION ${PROJECT_VERSION_MAJOR})
+target_compile_features(library PUBLIC cxx_std_20)
+target_compile_options(library PRIVATE -O1)
+target_link_libraries(library PUBLIC libtorch PRIVATE launch)
+target_link_options(library PRIVATE LINKER:--exclude-libs,ALL)
+target_sources(library PUBLIC FILE_SET HEADERS FILES conclave/conclave.h)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(conclaveConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/conclave)
+install(TARGETS library libtorch EXPORT conclave FILE_SET HEADERS)
+install(EXPORT conclave NAMESPACE conclave:: FILE conclaveConfig.cmake DESTINATION ${package_folder})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/conclaveConfigVersion.cmake DESTINATION ${package_folder})
