@@ -33,6 +33,16 @@ QWEN3 = [
     "model.num_kv_heads=2",
     "moe.activation=swiglu",
 ]
+DEEPSEEK = [
+    "moe.num_experts=9",
+    "moe.scoring=sigmoid",
+    "moe.selection_bias=true",
+    "moe.bias_rate=0.02",
+    "moe.num_groups=3",
+    "moe.top_groups=2",
+    "moe.shared_experts=2",
+]
+GSHARD = ["moe.balance_counts=previous_step", "moe.capacity_factor=0.8"]
 
 
 def command_line(*arguments, ranks=1):

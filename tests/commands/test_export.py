@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 import transformers
-from conftest import QWEN3, conclave, metrics, refusal, result_of, write_tokens
+from conftest import DEEPSEEK, GSHARD, QWEN3, conclave, metrics, refusal, result_of, write_tokens
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
@@ -50,6 +50,9 @@ def greedy(model, prompt, count):
         (["model.num_kv_heads=1", "model.tie_embeddings=true", "moe.normalize_top_k=false"], False),
         ([*QWEN3, "model.qk_norm=false", "moe.activation=relu", "model.rope_theta=77"], False),
         ([*QWEN3, "model.qkv_bias=true", "moe.top_k=1"], False),
+        ([*QWEN3, *DEEPSEEK], False),
+        (["moe.shared_experts=1", "moe.selection_bias=true", "moe.bias_rate=0.02"], False),
+        ([*QWEN3, *GSHARD, "moe.num_experts=1"], True),
     ],
 )
 def test_transformers_gives_our_logits_and_continuation(project, options, is_stock):
@@ -72,6 +75,31 @@ def test_transformers_gives_our_logits_and_continuation(project, options, is_sto
 
     padded = {key: functional.pad(value, (1, 0)) for key, value in prompt.items()}
     assert model.generate(**padded, max_new_tokens=10)[:, 1:].equal(continued)
+
+
+def test_routing_is_that_of_transformers_deepseek_v3(project):
+    run = project.train("run", *QWEN3, *DEEPSEEK, "train.steps=20")
+    ours = load(export(run, project.folder / "hf"), trust_remote_code=True).model.layers[0].mlp
+    config = transformers.DeepseekV3Config(
+        hidden_size=32, moe_intermediate_size=24, n_routed_experts=9, num_experts_per_tok=2,
+        n_group=3, topk_group=2, n_shared_experts=2, routed_scaling_factor=1.0, experts_implementation="eager",
+    )
+    theirs = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3MoE(config)
+    theirs.load_state_dict(
+        {
+            "gate.weight": ours.gate.weight,
+            # It masks losing groups with 0, so keys must stay above that. A shift changes no choice.
+            "gate.e_score_correction_bias": ours.selection_bias + 1,
+            "experts.gate_up_proj": torch.stack([torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in ours.experts]),
+            "experts.down_proj": torch.stack([e.down_proj.weight for e in ours.experts]),
+            **ours.shared_experts.state_dict(prefix="shared_experts."),
+        }
+    )
+    x = torch.randn(2, 100, 32, generator=torch.Generator().manual_seed(1))
+    assert ours.selection_bias.abs().max() > 0
+    torch.testing.assert_close(ours(x), theirs(x))
+    narrow = load(export(run, project.folder / "bf16", "--dtype", "bf16"), trust_remote_code=True)
+    assert narrow.model.layers[0].mlp.selection_bias.equal(ours.selection_bias)
 
 
 def run_llama(program, *arguments):
@@ -120,6 +148,9 @@ def test_llama_cpp_gives_our_greedy_continuation(project, options, dtype, learns
         "model.qkv_bias=true",
         "moe.activation=gelu",
         "moe.normalize_top_k=false",
+        "moe.scoring=sigmoid",
+        "moe.selection_bias=true",
+        "moe.shared_experts=1",
     ],
 )
 def test_gguf_refuses_what_llama_cpp_cannot_run(project, option):

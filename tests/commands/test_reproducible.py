@@ -6,6 +6,8 @@ import random
 
 import pytest
 from conftest import (
+    DEEPSEEK,
+    GSHARD,
     QWEN3,
     assert_same_state,
     conclave,
@@ -37,10 +39,13 @@ def random_options(draw):
     return [f"{key}={value}" for key, value in options.items()] + draw.choice([[], QWEN3])
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_any_layouts_and_resumes_give_the_bits_of_one_rank(project, seed):
+@pytest.mark.parametrize(
+    ("seed", "routing"),
+    list(enumerate([[], [], [], GSHARD, [*DEEPSEEK, *GSHARD, "moe.balance_loss=switch"]])),
+)
+def test_any_layouts_and_resumes_give_the_bits_of_one_rank(project, seed, routing):
     draw = random.Random(seed)
-    options = [*random_options(draw), "train.steps=15"]
+    options = [*random_options(draw), *routing, "train.steps=15"]
     alone = project.train("alone", *options, env=os.environ | {"OMP_NUM_THREADS": "2"})
     for stop, ranks in zip((4, 9, 15), draw.sample([1, 2, 3, 4, 6], 3), strict=True):
         layout = [
@@ -54,7 +59,7 @@ def test_any_layouts_and_resumes_give_the_bits_of_one_rank(project, seed):
         run = project.train("run", *options, *layout, ranks=ranks, env=os.environ | threads)
     assert_same_state(run, alone)
     assert result_of("inspect", run)["digest"] == result_of("inspect", alone)["digest"]
-    for key in ("loss", "balance_loss", "z_loss", "grad_norm", "expert_tokens"):
+    for key in ("loss", "balance_loss", "z_loss", "grad_norm", "expert_tokens", "router_entropy"):
         assert metrics(run, key) == metrics(alone, key)
     assert metrics(run)[-1]["val_loss"] == metrics(alone)[-1]["val_loss"] < 5
 

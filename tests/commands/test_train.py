@@ -9,6 +9,8 @@ import pytest
 import torch
 import yaml
 from conftest import (
+    DEEPSEEK,
+    GSHARD,
     QWEN3,
     ROOT,
     assert_same_state,
@@ -29,26 +31,34 @@ from conftest import (
     [
         ["moe.balance_loss=switch", "model.qkv_bias=true"],
         ["moe.balance_loss=importance_load", "moe.activation=relu", "moe.normalize_top_k=false"],
+        DEEPSEEK,
+        GSHARD,
+        [*DEEPSEEK, "moe.scoring=softmax", "moe.top_groups=1", "moe.capacity_factor=1"],
+        ["moe.scoring=sigmoid", "moe.normalize_top_k=false", "train.kernels=reference"],
+        ["moe.num_experts=1"],
     ],
 )
 def test_three_ranks_train_like_plain_pytorch_with_noise_and_dropout(project, options):
     options = [*options, "data.shuffle=false", "moe.balance_weight=0.1", "moe.z_loss_weight=0.01"]
-    start = project.train("start", *options, "optimizer.lr=0", "train.steps=1")
+    start = project.train("start", *options, "optimizer.lr=0", "moe.bias_rate=0", "train.steps=1")
     run = project.train("run", *options, "train.steps=6", "optimizer.eps=1e-5", ranks=3)
 
     config = yaml.safe_load((run / "config.yaml").read_text())
     state = read_checkpoint(newest_checkpoint(start))
-    weights = {name: w.requires_grad_() for name, w in state.items() if "_moment." not in name}
-    groups = [{"params": [w], "weight_decay": 0.1 * (w.dim() > 1)} for w in weights.values()]
+    weights = {name: w for name, w in state.items() if "_moment." not in name}
+    plain_model.follow_load(weights, torch.ones(2, config["moe"]["num_experts"]), 0)
+    learnt = [w.requires_grad_() for name, w in weights.items() if not name.endswith(("selection_bias", "load_shares"))]
+    groups = [{"params": [w], "weight_decay": 0.1 * (w.dim() > 1)} for w in learnt]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
     sequences = torch.tensor(list(project.text.read_bytes())).unfold(0, 17, 16)
     for line, batch in zip(metrics(run), sequences.split(6), strict=False):
-        step, sums = line["step"], 0
+        step, sums, routing = line["step"], 0, 0
         for index, tokens in enumerate(batch.split(2)):
             random = plain_model.Randomness(1, step, index * 32)
-            sums += torch.stack(plain_model.losses(weights, config, tokens, random)) / 3
+            losses, routed = plain_model.losses(weights, config, tokens, random)
+            sums, routing = sums + losses / 3, routing + routed
         (sums @ torch.tensor([1, 0.1, 0.01])).backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(learnt, 1.0)
         decayed = 0.001 + 0.009 * (1 + math.cos(math.pi * (step - 2) / 4)) / 2
         for group in optimizer.param_groups:
             group["lr"] = 0.01 * step / 2 if step <= 2 else decayed
@@ -56,10 +66,37 @@ def test_three_ranks_train_like_plain_pytorch_with_noise_and_dropout(project, op
         optimizer.zero_grad()
         logged = [line[key] for key in ("loss", "balance_loss", "z_loss", "grad_norm", "lr")]
         assert logged == pytest.approx([*sums.tolist(), norm.item(), group["lr"]], abs=1e-4)
+        counts = routing[:, :-2]
+        plain_model.follow_load(weights, counts, config["moe"]["bias_rate"])
+        assert line["expert_tokens"] == counts.tolist()
+        assert line["unused_experts"] == (counts == 0).sum(1).tolist()
+        assert line["layer_imbalance"] == pytest.approx((counts.amax(1) / counts.mean(1)).tolist())
+        assert line["router_entropy"] == pytest.approx((routing[:, -2] / 3).tolist(), abs=1e-4)
+        assert line.get("dropped_share", 0) == pytest.approx(float(routing[:, -1].sum() / counts.sum()))
+    assert result_of("inspect", run)["parameters"] == sum(w.numel() for w in learnt)
     trained = read_checkpoint(newest_checkpoint(run))
     torch.testing.assert_close(
         {name: trained[name] for name in weights}, weights, atol=1e-4, rtol=0
     )
+
+
+def test_collapsed_routing_is_warned_of_once(project):
+    project.train("even", "train.steps=3")
+    assert "collapsed" not in project.log
+    project.text.write_text("a" * 3000)
+    project.train("run", *QWEN3, "moe.use_noisy_top_k=false", "model.dropout=0", "train.steps=3")
+    assert project.log.count("routing has collapsed in layer 0") == 1
+
+
+def test_routing_keys_that_do_not_fit_together_are_refused(project):
+    for overrides, key in [
+        (["moe.num_groups=2"], "moe.num_groups"),
+        (["moe.num_groups=5", "moe.top_groups=1"], "moe.top_groups"),
+        (["moe.top_groups=2"], "moe.top_groups"),
+        (["moe.selection_bias=true", "moe.balance_loss=importance_load"], "moe.balance_loss"),
+        (["moe.capacity_factor=1", "train.cuda_graph=true"], "train.cuda_graph"),
+    ]:
+        assert f"command line: {key} " in project.refusal("run", *overrides)
 
 
 def test_a_run_folder_has_what_the_interface_names(project):

@@ -126,6 +126,15 @@ TEST(Layouts, GiveOneRanksLossesAndNormsForADozenSteps) {
   }
 }
 
+TEST(Layouts, GiveThemWithBiasGroupsSharedExpertsAndCapacity) {
+  for_each_layout(steered_config(), [](Training& job, Training& alone) {
+    expect_same_steps(job, alone, 1e-4);
+    EXPECT_GT(job.trainer.metrics().dropped_share, 0.2);
+    EXPECT_TRUE(job["layers.1.moe.selection_bias"].value.equal(alone["layers.1.moe.selection_bias"].value));
+  });
+  for_each_layout(steered_config(), expect_same_gradients);
+}
+
 TEST(Layouts, GiveThemWhileExpertsMove) {
   Config config = tiny_config(true);
   config.moe.num_experts = 9;
@@ -223,11 +232,19 @@ TEST(Clipping, InfinityInOneExpertStopsTheUpdateOnEveryRank) {
   });
 }
 
+TEST(Clipping, ASkippedUpdateLeavesTheRoutersState) {
+  Training job(steered_config(), ranks().link, 1);
+  job["final_norm"].grad.fill_(NAN);
+  job.trainer.step();
+  EXPECT_FALSE(job["layers.0.moe.selection_bias"].value.any().item<bool>());
+  EXPECT_TRUE(job["layers.0.moe.load_shares"].value.eq(1.0F / 6).all().item<bool>());
+}
+
 TEST(OneRank, MatchesTheReferenceKernelsOnTheCpu) {
   const auto cpu = open_cpu();
-  for (const bool qwen3 : {false, true}) {
+  for (const Config& base : {tiny_config(false), tiny_config(true), steered_config()}) {
     for (const Precision precision : {Precision::fp32, Precision::bf16}) {
-      Config config = tiny_config(qwen3);
+      Config config = base;
       config.train.kernels = KernelChoice::reference;
       Training expected(config, single_rank(), 1, *cpu);
       config.train.kernels = KernelChoice::tuned;

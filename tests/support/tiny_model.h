@@ -30,4 +30,19 @@ inline Config tiny_config(bool qwen3) {
   return config;
 }
 
+// With every other way to route as well.
+inline Config steered_config() {
+  Config config = tiny_config(true);
+  config.moe.num_experts = 6;
+  config.moe.balance_counts = BalanceCounts::previous_step;
+  config.moe.scoring = Scoring::sigmoid;
+  config.moe.selection_bias = true;
+  config.moe.bias_rate = 0.03;
+  config.moe.num_groups = 3;
+  config.moe.top_groups = 2;
+  config.moe.shared_experts = 1;
+  config.moe.capacity_factor = 0.7;
+  return config;
+}
+
 }  // namespace conclave
