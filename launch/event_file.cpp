@@ -1,4 +1,5 @@
-// Records of length, checksum, data and checksum. The data is an Event of TensorBoard's event.proto.
+// Records of length, checksum, data and checksum. The data is an Event of TensorBoard's
+// event.proto.
 
 #include "launch/event_file.h"
 

@@ -83,14 +83,14 @@ Hardware Job::connect(const Config& config) {
   });
   JobShape shape = shape_of_job(config, host_, *device, world_->size(), group.size);
   shape.bf16 = on_any_rank(*world_, is_leader() && shape.bf16);
-  return {
-      .device = std::move(device),
-      .precision = shape.bf16 ? Precision::bf16 : Precision::fp32,
-      .shape = shape,
-      .is_oversubscribed = on_any_rank(*world_, host_.local_ranks > (shape.on_gpu ? gpu_count() : host_.cpus)),
-      .link_remark = link.remark,
-      .group_reason = group.reason,
-      .mesh = Mesh(link.communicator, group.size, host_.numbers)};
+  return {.device = std::move(device),
+          .precision = shape.bf16 ? Precision::bf16 : Precision::fp32,
+          .shape = shape,
+          .is_oversubscribed =
+              on_any_rank(*world_, host_.local_ranks > (shape.on_gpu ? gpu_count() : host_.cpus)),
+          .link_remark = link.remark,
+          .group_reason = group.reason,
+          .mesh = Mesh(link.communicator, group.size, host_.numbers)};
 }
 
 void Job::print(const std::string& text) const {

@@ -60,7 +60,8 @@ Machine of_gpu(const Gpu& gpu, Precision precision) {
           .bf16 = bf16,
           .device_bytes = gpu.gibibytes << 30,
           .ranks_per_host = 8,
-          .compute = ComputeRates{flops, flops, flops, product_share * gpu.fp32_flops, memory / bytes_per_activation, memory},
+          .compute = ComputeRates{flops, flops, flops, product_share * gpu.fp32_flops,
+                                  memory / bytes_per_activation, memory},
           .within_host = LinkRate{bandwidth_share * gpu.nvlink_bytes, 2e-5},
           .sources = {concat("an assumed share of the ", gpu.name, "'s peak rates")}};
 }
@@ -68,7 +69,8 @@ Machine of_gpu(const Gpu& gpu, Precision precision) {
 // A configuration for GPUs can be planned on a host that has none.
 Machine of_this_host(const Config& config, int64_t ranks) {
   if (config.parallel.device == DeviceChoice::cuda && gpu_count() == 0) {
-    return {.has_gpus = true, .bf16 = config.train.precision != Precision::fp32, .ranks_per_host = 8};
+    return {
+        .has_gpus = true, .bf16 = config.train.precision != Precision::fp32, .ranks_per_host = 8};
   }
   const auto device = open_device(config.parallel.device, {});
   const bool has_gpus = !device->location().is_cpu();
@@ -95,13 +97,16 @@ void read_measurement(const std::string& file, Precision precision, Machine& mac
     }
     machine.bf16 = result.at("precision") == "bf16";
     if (precision != Precision::automatic && machine.bf16 != (precision == Precision::bf16)) {
-      reject(file, " was measured in ", result["precision"].get<std::string>(), ", which is not train.precision");
+      reject(file, " was measured in ", result["precision"].get<std::string>(),
+             ", which is not train.precision");
     }
     machine.has_gpus = !result.at("device").get<std::string>().starts_with("cpu");
     machine.device_bytes = whole_number(result.at("device_bytes"));
-    if (machine.has_gpus && result.at("ranks_per_host") > 1) machine.ranks_per_host = whole_number(result["ranks_per_host"]);
+    if (machine.has_gpus && result.at("ranks_per_host") > 1)
+      machine.ranks_per_host = whole_number(result["ranks_per_host"]);
     machine.compute = ComputeRates{};
-    for (const auto& [name, rate] : rate_names) (*machine.compute).*rate = positive(result["rates"], name);
+    for (const auto& [name, rate] : rate_names)
+      (*machine.compute).*rate = positive(result["rates"], name);
   });
   machine.sources.push_back("the rates in " + file);
 }
@@ -109,16 +114,21 @@ void read_measurement(const std::string& file, Precision precision, Machine& mac
 }  // namespace
 
 Machine describe_machine(const PlanOptions& options, const Config& config) {
-  Machine machine = options.gpu.empty() ? of_this_host(config, options.ranks)
+  Machine machine = options.gpu.empty()
+                        ? of_this_host(config, options.ranks)
                         : of_gpu(find_named(gpus, options.gpu, "--gpu"), config.train.precision);
   if (!options.link.empty()) {
     const Network& network = find_named(networks, options.link, "--link");
-    machine.between_hosts = LinkRate{bandwidth_share * network.gigabits * 1e9 / 8, network.latency_seconds};
+    machine.between_hosts =
+        LinkRate{bandwidth_share * network.gigabits * 1e9 / 8, network.latency_seconds};
     machine.sources.push_back(concat("an assumed share of ", network.name));
   }
-  for (const std::string& file : options.rates) read_measurement(file, config.train.precision, machine);
-  machine.ranks_per_host = std::min(options.ranks, options.ranks_per_host.value_or(machine.ranks_per_host));
-  if (machine.ranks_per_host == 1 && !machine.within_host) machine.within_host = machine.between_hosts;
+  for (const std::string& file : options.rates)
+    read_measurement(file, config.train.precision, machine);
+  machine.ranks_per_host =
+      std::min(options.ranks, options.ranks_per_host.value_or(machine.ranks_per_host));
+  if (machine.ranks_per_host == 1 && !machine.within_host)
+    machine.within_host = machine.between_hosts;
   return machine;
 }
 

@@ -239,20 +239,30 @@ void add_plan(CLI::App& app, Job& job) {
   const CLI::Validator rank_count = number_between(1, 1 << 20, "a number from 1 to 1048576");
   CLI::App& command = *app.add_subcommand("plan", "Estimate memory, traffic and time by layout");
   add_config_options(command, options->config, options->overrides);
-  command.add_option("--ranks", options->ranks, "The size of the job")->required()->check(rank_count);
-  command.add_option("--ranks-per-host", options->ranks_per_host, "Default: one for each GPU, or all")->check(rank_count);
+  command.add_option("--ranks", options->ranks, "The size of the job")
+      ->required()
+      ->check(rank_count);
+  command
+      .add_option("--ranks-per-host", options->ranks_per_host, "Default: one for each GPU, or all")
+      ->check(rank_count);
   command.add_option("--gpu", options->gpu, "a100, h100 or h200; default: this host's device");
-  command.add_option("--link", options->link, "Between hosts, for each rank: ib-400, ethernet-25, ...");
-  command.add_option("--rates", options->rates, "The JSON of bench step or bench all-to-all; may be repeated")->allow_extra_args(false);
+  command.add_option("--link", options->link,
+                     "Between hosts, for each rank: ib-400, ethernet-25, ...");
+  command
+      .add_option("--rates", options->rates,
+                  "The JSON of bench step or bench all-to-all; may be repeated")
+      ->allow_extra_args(false);
   add_json_flag(command, options->json);
   command.callback([&job, options] { plan(job, *options); });
 }
 
 void add_sweep(CLI::App& app, Job& job, int& status) {
   const auto options = std::make_shared<SweepOptions>();
-  CLI::App& command = *app.add_subcommand("sweep", "Train a grid or list of settings, or resume it");
+  CLI::App& command =
+      *app.add_subcommand("sweep", "Train a grid or list of settings, or resume it");
   command.add_option("SWEEP", options->file, "A YAML file")->required();
-  command.add_option("OVERRIDES", options->overrides, "key=value for every point; output is the sweep's folder");
+  command.add_option("OVERRIDES", options->overrides,
+                     "key=value for every point; output is the sweep's folder");
   add_json_flag(command, options->json);
   command.callback([&job, &status, options] { status = sweep(job, *options) ? 0 : 1; });
 }
@@ -269,7 +279,8 @@ void add_report(CLI::App& app, Job& job) {
 
 int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   CLI::App app("Trains Mixture-of-Experts language models, alone or under mpirun.", "conclave");
-  app.set_version_flag("--version", [] { return "conclave " CONCLAVE_VERSION "\n" + describe_build(); });
+  app.set_version_flag("--version",
+                       [] { return "conclave " CONCLAVE_VERSION "\n" + describe_build(); });
   app.require_subcommand(1);
   add_train(app, job);
   add_verify(app, job);

@@ -21,7 +21,8 @@ std::vector<double> imbalances(const std::vector<std::vector<int64_t>>& expert_t
 // Half of the experts have under a tenth of an even share, and there are tokens enough to tell.
 bool has_collapsed(const std::vector<int64_t>& counts) {
   const int64_t even = std::reduce(counts.begin(), counts.end()) / std::ssize(counts);
-  const auto starved = std::ranges::count_if(counts, [&](int64_t count) { return 10 * count < even; });
+  const auto starved =
+      std::ranges::count_if(counts, [&](int64_t count) { return 10 * count < even; });
   return even >= 10 && 2 * starved >= std::ssize(counts);
 }
 
@@ -80,15 +81,19 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
 
 void warn_if_too_large(const Config& config, const Job& job, const Hardware& hardware) {
   const int64_t needed = estimate_memory(config, hardware.shape).peak();
-  const int64_t available = hardware.device->memory_bytes() / ranks_sharing(job.host(), *hardware.device);
+  const int64_t available =
+      hardware.device->memory_bytes() / ranks_sharing(job.host(), *hardware.device);
   if (needed <= available) return;
-  log::warn(concat("this run is unlikely to fit: each rank needs about ", as_bytes(needed), ", and has ",
-                   as_bytes(available), ". Lower train.micro_batch_size, set train.recompute, or use more devices; ",
+  log::warn(concat("this run is unlikely to fit: each rank needs about ", as_bytes(needed),
+                   ", and has ", as_bytes(available),
+                   ". Lower train.micro_batch_size, set train.recompute, or use more devices; ",
                    "`conclave plan` shows what takes the memory"));
 }
 
 Reporter::Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps)
-    : hardware_(hardware), has_capacity_(config.moe.capacity_factor > 0), total_steps_(config.train.steps),
+    : hardware_(hardware),
+      has_capacity_(config.moe.capacity_factor > 0),
+      total_steps_(config.train.steps),
       tokens_per_step_(config.train.batch_size * config.model.context_length),
       reported_step_(completed_steps) {}
 
@@ -99,7 +104,8 @@ Json Reporter::measure(const Trainer& trainer) {
       since_report_.seconds() / static_cast<double>(step - std::exchange(reported_step_, step));
   const std::vector<double> by_layer = imbalances(metrics.expert_tokens);
   Json unused = Json::array();
-  for (const std::vector<int64_t>& counts : metrics.expert_tokens) unused.push_back(std::ranges::count(counts, 0));
+  for (const std::vector<int64_t>& counts : metrics.expert_tokens)
+    unused.push_back(std::ranges::count(counts, 0));
   Json line = {
       {"step", step},
       {"loss", metrics.loss},
@@ -127,11 +133,12 @@ Json Reporter::measure(const Trainer& trainer) {
 void Reporter::announce(const Json& line) {
   const int64_t step = line["step"];
   const double left = line["step_seconds"].get<double>() * static_cast<double>(total_steps_ - step);
-  log::info(concat("step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4), "  ",
-                   with_commas(std::llround(line["tokens_per_second"].get<double>())),
-                   " tokens/s  imbalance ", fixed(line["imbalance"], 2), "  ", as_duration(left),
-                   " left", has_capacity_ ? "  dropped " + fixed(100 * line["dropped_share"].get<double>(), 1) + "%" : "",
-                   line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
+  log::info(concat(
+      "step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4), "  ",
+      with_commas(std::llround(line["tokens_per_second"].get<double>())), " tokens/s  imbalance ",
+      fixed(line["imbalance"], 2), "  ", as_duration(left), " left",
+      has_capacity_ ? "  dropped " + fixed(100 * line["dropped_share"].get<double>(), 1) + "%" : "",
+      line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
   if (line.contains("skipped_updates")) {
     log::warn(concat("skipped ", plural(line["skipped_updates"], "update"),
                      " for a loss or gradient that was not finite; optimizer.lr may be too high"));
@@ -139,7 +146,8 @@ void Reporter::announce(const Json& line) {
   const std::vector<std::vector<int64_t>> layers = line["expert_tokens"];
   const auto collapsed = std::ranges::find_if(layers, has_collapsed);
   if (!std::exchange(has_collapsed_, collapsed != layers.end()) && has_collapsed_) {
-    log::warn(concat("routing has collapsed in layer ", collapsed - layers.begin(), ": half of its experts get ",
+    log::warn(concat("routing has collapsed in layer ", collapsed - layers.begin(),
+                     ": half of its experts get ",
                      "almost no tokens. If that lasts, raise moe.balance_weight or moe.bias_rate"));
   }
   since_report_ = {};

@@ -86,13 +86,16 @@ Config foresee_config(const Job& job, Settings settings) {
   }
   job.together([&] { config = resolve(settings); });
   const bool is_named = settings.contains("data.tokenizer");
-  if (settings.contains("model.vocab_size") || (config.data.train.empty() && !is_named)) return config;
+  if (settings.contains("model.vocab_size") || (config.data.train.empty() && !is_named))
+    return config;
 
   // Only with bytes does the answer depend on what kind of files the data is.
   const SharedTokenizer tokenizer = choose_tokenizer(job, is_named, {}, config.data);
   config.model.vocab_size = tokenizer->is_bytes() && !config.data.train.empty()
-      ? Datasets(job, config.data, tokenizer).implied_vocab_size().value_or(config.model.vocab_size)
-      : tokenizer->size();
+                                ? Datasets(job, config.data, tokenizer)
+                                      .implied_vocab_size()
+                                      .value_or(config.model.vocab_size)
+                                : tokenizer->size();
   return config;
 }
 

@@ -163,11 +163,13 @@ SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
   const std::vector<int64_t>& owners = placement.owners();
   const auto table = [&](int64_t if_dropped, const std::function<int64_t(int64_t)>& entry) {
     std::vector<int64_t> entries{if_dropped};
-    for (int64_t expert = 0; expert < std::ssize(owners); ++expert) entries.push_back(entry(expert));
+    for (int64_t expert = 0; expert < std::ssize(owners); ++expert)
+      entries.push_back(entry(expert));
     return at::tensor(entries, at::kLong).to(device);
   };
   const std::vector<int64_t> numbers = placement.local_numbers();
-  const Tensor local_numbers = table(-1, [&](int64_t e) { return owners[e] == member ? numbers[e] : -1; }).to(at::kInt);
+  const Tensor local_numbers =
+      table(-1, [&](int64_t e) { return owners[e] == member ? numbers[e] : -1; }).to(at::kInt);
   const int members = mesh.expert_group->size();
   if (!mesh.neighbours || reproducible) {
     const Tensor targets = table(members, [&](int64_t e) { return owners[e]; });
@@ -176,7 +178,8 @@ SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
   }
   const Relays relays = plan_relays(mesh.member_hosts, member);
   const Tensor between = table(members, [&](int64_t e) { return relays.between_hosts[owners[e]]; });
-  const Tensor within = table(mesh.neighbours->size(), [&](int64_t e) { return relays.within_host[owners[e]]; });
+  const Tensor within =
+      table(mesh.neighbours->size(), [&](int64_t e) { return relays.within_host[owners[e]]; });
   return std::make_shared<AllToAllDispatcher>(
       std::vector{Hop{mesh.expert_group, rows, between, table(-1, std::identity()).to(at::kInt)},
                   Hop{mesh.neighbours, rows, within, local_numbers}});

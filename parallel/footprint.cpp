@@ -30,7 +30,8 @@ double kept_by_token(const Config& config, const JobShape& job, double projectio
   const MoeConfig& moe = config.moe;
   const double heads = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim;
   const double prepared = job.on_gpu ? (model.num_heads + model.num_kv_heads) * model.head_dim : 0;
-  return job.element_bytes() * (2 * model.emb_dim + heads + prepared + moe.shared_experts * projection) +
+  return job.element_bytes() *
+             (2 * model.emb_dim + heads + prepared + moe.shared_experts * projection) +
          4 * (2 * model.emb_dim + moe.num_experts * (moe.use_noisy_top_k ? 4 : 3));
 }
 
@@ -48,7 +49,8 @@ RankShare::RankShare(const Config& config, const JobShape& job) {
   const int64_t each_round = train.micro_batch_size * job.ranks;
   const auto taken_by_first = [&](int64_t ranks) {
     const int64_t size = train.micro_batch_size * ranks;
-    return length * (train.batch_size / each_round * size + std::min(train.batch_size % each_round, size));
+    return length *
+           (train.batch_size / each_round * size + std::min(train.batch_size % each_round, size));
   };
   rounds = ceil_div(train.batch_size, each_round);
   micro_batch_tokens = length * std::min(train.micro_batch_size, train.batch_size);
@@ -71,25 +73,30 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
   const double layer = tokens * kept_by_token(config, job, projection) + received * row +
                        served * moe.top_k * projection * element;
   const double inputs = tokens * (row + 4 * model.emb_dim);
-  const double trip = config.train.recompute ? layer + model.num_layers * inputs : model.num_layers * layer;
+  const double trip =
+      config.train.recompute ? layer + model.num_layers * inputs : model.num_layers * layer;
   const bool staggers = config.parallel.overlap && job.expert_group > 1;
   const double trips = staggers ? std::min(share.rounds, 2.0) : 1;
   const double turning = staggers && share.rounds > 2 ? 2 * layer : 0;  // the next pair's first
 
   const double chunk = std::min(tokens, job.on_gpu ? 4096.0 : 1024.0);
   const double head = chunk * (element * model.vocab_size + 64.0 * model.emb_dim);
-  const double experts = served * moe.top_k * (job.on_gpu ? 3 * row + element * moe.expert_dim : row) +
-                         (job.on_gpu ? element * share.expert_parameters / model.num_layers : 0);
+  const double experts =
+      served * moe.top_k * (job.on_gpu ? 3 * row + element * moe.expert_dim : row) +
+      (job.on_gpu ? element * share.expert_parameters / model.num_layers : 0);
   // MPI receives the other ranks' parts of a gradient before it adds them.
   const double replicas = job.ranks / job.expert_group;
-  const double summed = job.on_gpu ? 0 : share.dense_parameters * (1 - 1.0 / job.ranks) +
-                                             share.expert_parameters * (1 - 1 / replicas);
+  const double summed = job.on_gpu ? 0
+                                   : share.dense_parameters * (1 - 1.0 / job.ranks) +
+                                         share.expert_parameters * (1 - 1 / replicas);
   return {.weights = bytes(held * element),
           .gradients = bytes(held * gradient_bytes(config)),
           .optimizer = bytes(share.optimized_parameters * (job.bf16 ? 12 : 8)),
           .activations = bytes(trips * trip + turning),
-          .buffers = bytes(head + experts + trips * (4 * received * row + 3 * inputs) + summed * gradient_bytes(config)),
-          .checkpoint = bytes(job.on_gpu || config.checkpoint.every == 0 ? 0 : 12 * share.optimized_parameters),
+          .buffers = bytes(head + experts + trips * (4 * received * row + 3 * inputs) +
+                           summed * gradient_bytes(config)),
+          .checkpoint = bytes(
+              job.on_gpu || config.checkpoint.every == 0 ? 0 : 12 * share.optimized_parameters),
           .runtime = int64_t{job.on_gpu ? 1536 : 170} << 20};
 }
 
@@ -97,7 +104,8 @@ Traffic estimate_traffic(const Config& config, const JobShape& job) {
   const MoeConfig& moe = config.moe;
   const RankShare share(config, job);
   // Out and back, in both passes; recomputing sends them out once more.
-  const double each_place = share.tokens * config.model.num_layers * config.model.emb_dim * job.element_bytes();
+  const double each_place =
+      share.tokens * config.model.num_layers * config.model.emb_dim * job.element_bytes();
   const auto token_bytes = [&](int64_t places) {
     const double out = places_visited(moe, places);
     const double back = config.parallel.reproducible ? moe.top_k : out;
@@ -113,12 +121,13 @@ Traffic estimate_traffic(const Config& config, const JobShape& job) {
                           (replicas > replicas_per_host ? experts / replicas_per_host : 0);
   const int64_t group_hosts = ceil_div(job.expert_group, job.ranks_per_host);
   const double crossing_tokens = config.parallel.reproducible && group_hosts > 1
-          ? token_bytes(job.expert_group) * (1 - 1.0 / group_hosts)
-          : token_bytes(group_hosts);
+                                     ? token_bytes(job.expert_group) * (1 - 1.0 / group_hosts)
+                                     : token_bytes(group_hosts);
   return {.tokens = bytes(token_bytes(job.expert_group)),
           .gradients = bytes((dense + experts) * gradient_bytes(config)),
           .weights = bytes((dense + experts) * job.element_bytes()),
-          .between_hosts = bytes(crossing_tokens + crossing * (gradient_bytes(config) + job.element_bytes()))};
+          .between_hosts =
+              bytes(crossing_tokens + crossing * (gradient_bytes(config) + job.element_bytes()))};
 }
 
 }  // namespace conclave

@@ -41,7 +41,9 @@ struct Memory {
   int64_t runtime;     // libraries
 
   [[nodiscard]] int64_t state() const { return weights + gradients + optimizer; }
-  [[nodiscard]] int64_t peak() const { return state() + activations + buffers + checkpoint + runtime; }
+  [[nodiscard]] int64_t peak() const {
+    return state() + activations + buffers + checkpoint + runtime;
+  }
 };
 
 Memory estimate_memory(const Config& config, const JobShape& job);

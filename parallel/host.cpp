@@ -65,7 +65,8 @@ std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host) {
   return open_gpu(host.local_rank % std::max(gpus, 1));
 }
 
-JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks, int expert_group_size) {
+JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks,
+                      int expert_group_size) {
   return {.ranks = ranks,
           .expert_group = expert_group_size,
           .ranks_per_host = ceil_div(ranks, host.count),

@@ -24,7 +24,8 @@ Host settle_on_host(Communicator& world);
 // The GPU that goes with the local rank, or the CPU.
 std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);
 
-JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks, int expert_group_size);
+JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks,
+                      int expert_group_size);
 
 // How many ranks draw on this device's memory.
 int64_t ranks_sharing(const Host& host, const Device& device);

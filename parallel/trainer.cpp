@@ -200,7 +200,8 @@ StepMetrics Trainer::metrics() const {
           .lr = learning_rate(config_.optimizer, progress_.step, config_.train.steps),
           .expert_tokens = read_expert_tokens(sums),
           .router_entropy = {pointer<double>(entropies), pointer<double>(entropies) + layers},
-          .dropped_share = sums.dropped.item<double>() / tokens / static_cast<double>(layers * config_.moe.top_k)};
+          .dropped_share = sums.dropped.item<double>() / tokens /
+                           static_cast<double>(layers * config_.moe.top_k)};
 }
 
 }  // namespace conclave

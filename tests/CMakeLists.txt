@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 # Tests spend their time in the libraries, so they are built without optimisation.
 add_compile_options(-O0)
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF) # or programs could not share a library's header
 add_library(test_support OBJECT support/emulator.cpp)
 target_link_libraries(test_support PUBLIC launch GTest::gmock GTest::gtest)
 target_precompile_headers(test_support PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)

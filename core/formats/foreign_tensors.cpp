@@ -71,7 +71,8 @@ class Lister {
     if (moe_.selection_bias) add("moe.selection_bias", "mlp.selection_bias", "", {experts});
     if (const int64_t shared = moe_.shared_experts * width; shared > 0) {
       for (int64_t half = 0; half < std::ssize(halves); ++half) {
-        add("moe.shared.up", "mlp.shared_experts." + halves[half] + "_proj.weight", "", {shared, dim_}, half * shared * dim_);
+        add("moe.shared.up", "mlp.shared_experts." + halves[half] + "_proj.weight", "",
+            {shared, dim_}, half * shared * dim_);
       }
       add("moe.shared.down", "mlp.shared_experts.down_proj.weight", "", {dim_, shared});
     }

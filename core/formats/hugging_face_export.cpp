@@ -41,7 +41,8 @@ Json describe(const ExportedModel& exported) {
           {"conclave", {{"export_version", export_version}, {"step", exported.step}}}};
 }
 
-void use_own_modelling_file(const ModelConfig& model, const MoeConfig& moe, const Path& folder, Json& config) {
+void use_own_modelling_file(const ModelConfig& model, const MoeConfig& moe, const Path& folder,
+                            Json& config) {
   write_file(folder / "modeling_conclave.py", modelling_file);
   config.erase("rope_parameters");
   config.update({{"architectures", {"ConclaveForCausalLM"}},
@@ -66,7 +67,8 @@ void write_weights(const ExportedModel& exported, const Path& folder, int64_t sh
   for (ForeignTensor& tensor :
        list_foreign_tensors(exported.model, exported.moe, Naming::hugging_face)) {
     // The bias moves in steps that bf16 cannot hold.
-    tensor.stored.type = tensor.stored.name.ends_with("selection_bias") ? ElementType::fp32 : exported.type;
+    tensor.stored.type =
+        tensor.stored.name.ends_with("selection_bias") ? ElementType::fp32 : exported.type;
     if (tensor.stored.bytes() > room) {
       shards.emplace_back();
       room = shard_bytes;

@@ -76,7 +76,9 @@ class Mixture(nn.Module):
         self.config = config
         self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
         self.experts = nn.ModuleList(Expert(config) for _ in range(config.num_experts))
-        self.shared_experts = Expert(config, config.shared_experts) if config.shared_experts else None
+        self.shared_experts = (
+            Expert(config, config.shared_experts) if config.shared_experts else None
+        )
         self.selection_bias: Tensor | None
         bias = torch.zeros(config.num_experts) if config.selection_bias else None
         self.register_buffer("selection_bias", bias)

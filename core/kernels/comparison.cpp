@@ -88,7 +88,12 @@ class Trial {
                           sizes_.noise,
                           site(),
                           30,
-                          5, sizes_.scoring, sizes_.groups, sizes_.top_groups, pointer<float>(bias), pointer<float>(shares)};
+                          5,
+                          sizes_.scoring,
+                          sizes_.groups,
+                          sizes_.top_groups,
+                          pointer<float>(bias),
+                          pointer<float>(shares)};
     const Tensor logits = floats({tokens_, sizes_.experts * (sizes_.noise ? 2 : 1)});
     const Routing routing = kernels_.router->forward(logits, spec);
     return {{"exact experts", routing.experts},

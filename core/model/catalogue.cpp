@@ -83,8 +83,9 @@ ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe)
 }
 
 Flops flops_per_token(const ModelConfig& model, const MoeConfig& moe) {
-  Flops flops{.attention = 6 * model.num_layers * model.num_heads * model.head_dim * model.context_length,
-              .head = 6 * model.vocab_size * model.emb_dim};  // tied or not
+  Flops flops{
+      .attention = 6 * model.num_layers * model.num_heads * model.head_dim * model.context_length,
+      .head = 6 * model.vocab_size * model.emb_dim};  // tied or not
   for (const ParameterInfo& info : list_parameters(model, moe)) {
     if (!info.name.starts_with("layers.") || info.kind == ParameterKind::vector) continue;
     if (info.kind == ParameterKind::expert) {
@@ -92,7 +93,8 @@ Flops flops_per_token(const ModelConfig& model, const MoeConfig& moe) {
     } else if (info.kind == ParameterKind::router) {
       flops.router += 6 * info.size();
     } else {
-      (info.name.find(".moe.") == std::string::npos ? flops.attention : flops.experts) += 6 * info.size();
+      (info.name.find(".moe.") == std::string::npos ? flops.attention : flops.experts) +=
+          6 * info.size();
     }
   }
   return flops;

@@ -42,7 +42,8 @@ class Dispatcher {
   virtual ~Dispatcher() = default;
 
   // `experts` is [N, k] int32, in global numbers. N may be zero. If `has_drops`, some may be -1.
-  [[nodiscard]] virtual std::unique_ptr<Route> plan(const Tensor& experts, bool has_drops) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Route> plan(const Tensor& experts,
+                                                    bool has_drops) const = 0;
 };
 
 using SharedDispatcher = std::shared_ptr<const Dispatcher>;
@@ -52,7 +53,8 @@ class LocalDispatcher final : public Dispatcher {
  public:
   [[nodiscard]] std::unique_ptr<Route> plan(const Tensor& experts, bool has_drops) const override {
     // Counting waits for the device.
-    return std::make_unique<InPlace>(experts, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel());
+    return std::make_unique<InPlace>(
+        experts, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel());
   }
 
  private:

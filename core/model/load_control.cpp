@@ -24,7 +24,8 @@ Tensor drop_past_capacity(const Routing& routing, double capacity_factor) {
                                     static_cast<double>(routing.counts.numel()));
   const auto [sorted, order] = choices.sort(/*stable=*/std::optional(true), 0, false);
   const Tensor starts = routing.counts.cumsum(0).sub(routing.counts);
-  const Tensor places = at::arange(order.numel(), order.options()).sub(starts.index_select(0, sorted));
+  const Tensor places =
+      at::arange(order.numel(), order.options()).sub(starts.index_select(0, sorted));
   const Tensor kept = sorted.masked_fill(places.ge(static_cast<int64_t>(capacity)), -1);
   return choices.scatter(0, order, kept).view_as(routing.experts);
 }

@@ -11,12 +11,15 @@ Tensor await(Arrival& arrival, Phase phase) {
 }
 
 Weight as_one_expert(const Weight& weight) {
-  const auto lift = [](const Tensor& matrix) { return matrix.defined() ? matrix.unsqueeze(0) : matrix; };
+  const auto lift = [](const Tensor& matrix) {
+    return matrix.defined() ? matrix.unsqueeze(0) : matrix;
+  };
   return {lift(weight.value), lift(weight.grad)};
 }
 
 ExpertBatch all_to_one_expert(const Tensor& x) {
-  return {x, allocate(x, {x.size(0), 1}, at::kInt).zero_(), allocate(x, {x.size(0), 1}, at::kFloat).fill_(1), x.size(0)};
+  return {x, allocate(x, {x.size(0), 1}, at::kInt).zero_(),
+          allocate(x, {x.size(0), 1}, at::kFloat).fill_(1), x.size(0)};
 }
 
 }  // namespace
@@ -110,7 +113,9 @@ void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
   tape.d_output = tape.route->dispatch(d_y);
   if (!uses_shared(tape)) return;
   const TraceRange computing(Phase::experts);
-  tape.shared = {kernels_.experts->backward(d_y, all_to_one_expert(tape.input), tape.shared.saved, shared_).rows};
+  tape.shared = {
+      kernels_.experts->backward(d_y, all_to_one_expert(tape.input), tape.shared.saved, shared_)
+          .rows};
 }
 
 void MoeLayer::serve_backward(Tape& tape) const {

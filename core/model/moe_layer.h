@@ -24,7 +24,7 @@ class MoeLayer {
     Tensor input;
     Tensor logits;
     Routing routing;
-    Tensor kept;  // with a capacity: the routing's experts, or -1
+    Tensor kept;          // with a capacity: the routing's experts, or -1
     ExpertOutput shared;  // the shared experts' result, and later their input's gradient
     std::unique_ptr<Route> route;
     ExpertBatch batch;

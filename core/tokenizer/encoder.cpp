@@ -64,8 +64,14 @@ size_t Encoder::find_cut(std::string_view text) {
 void Encoder::around_added(std::string_view text, bool after_normalizing, std::vector<int32_t>& ids,
                            const std::function<void(std::string_view)>& encode_gap) const {
   const Tokenizer& tokenizer = *tokenizer_;
+  const auto next_candidate = [&](size_t at) {
+    const auto& by_byte = tokenizer.added_by_first_byte_;
+    while (at < text.size() && by_byte[static_cast<unsigned char>(text[at])].empty()) ++at;
+    return at;
+  };
   size_t done = 0;
-  for (size_t at = 0; at < text.size(); at = std::max(at + 1, done)) {
+  for (size_t at = next_candidate(0); at < text.size();
+       at = next_candidate(std::max(at + 1, done))) {
     for (const AddedToken& added :
          tokenizer.added_by_first_byte_[static_cast<unsigned char>(text[at])]) {
       const std::string& content = tokenizer.vocabulary().tokens[added.id];

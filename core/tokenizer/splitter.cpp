@@ -38,7 +38,7 @@ Splitter::Splitter(const std::string& pattern, std::string source) : source_(std
                     PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &status, &offset, nullptr);
   if (!code) reject(source_, ": cannot use the split pattern ", pattern, ": ", describe(status));
   code_ = {code, pcre2_code_free};
-  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+  is_compiled_ = pcre2_jit_compile(code, PCRE2_JIT_COMPLETE) == 0;
 }
 
 void Splitter::split(std::string_view text, std::vector<std::string_view>& pieces) const {
@@ -51,11 +51,13 @@ void Splitter::split(std::string_view text, std::vector<std::string_view>& piece
     return std::shared_ptr<pcre2_match_context>(context, pcre2_match_context_free);
   }();
   const PCRE2_SIZE* range = pcre2_get_ovector_pointer(match.get());
+  // The compiled form's own entry skips checks that cost as much as matching a word does.
+  const auto find = is_compiled_ ? pcre2_jit_match : pcre2_match;
   size_t done = 0;
   while (done < text.size()) {
-    const int status = pcre2_match(static_cast<const pcre2_code*>(code_.get()),
-                                   reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), done,
-                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), limits.get());
+    const int status =
+        find(static_cast<const pcre2_code*>(code_.get()), reinterpret_cast<PCRE2_SPTR>(text.data()),
+             text.size(), done, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), limits.get());
     if (status == PCRE2_ERROR_NOMATCH) break;
     if (status < 0) reject(source_, ": the split pattern failed: ", describe(status));
     if (range[0] > done) pieces.push_back(text.substr(done, range[0] - done));

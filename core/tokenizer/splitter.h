@@ -19,6 +19,7 @@ class Splitter {
  private:
   std::shared_ptr<void> code_;
   std::string source_;
+  bool is_compiled_ = false;  // to machine code
 };
 
 }  // namespace conclave

@@ -20,7 +20,8 @@ int main(int argc, char** argv) {
   const conclave::Model model(session, argv[1], overrides);
   const at::Tensor tokens = at::arange(97, 105).view({1, -1});
   const at::Tensor log_probabilities = model.logits(tokens)[0][-1].log_softmax(0);
-  if (session.rank() == 0) std::cout << "log p(next) " << log_probabilities[105].item<float>() << "\n";
+  if (session.rank() == 0)
+    std::cout << "log p(next) " << log_probabilities[105].item<float>() << "\n";
 
   // The layer learns to reverse its input. Every rank draws the same batch, and takes its share.
   constexpr int64_t width = 32;
@@ -38,7 +39,8 @@ int main(int argc, char** argv) {
     errors.sum().div(rows).add(router_loss.div(session.ranks())).backward();
     optimizer.step();
     if (session.rank() == 0 && step % 10 == 0) {
-      std::cout << "step " << step << " error " << errors.slice(0, 0, 30).mean().item<float>() << "\n";
+      std::cout << "step " << step << " error " << errors.slice(0, 0, 30).mean().item<float>()
+                << "\n";
     }
   }
 }

@@ -15,7 +15,8 @@ namespace {
 double seconds_per_exchange(const Hardware& hardware, int64_t bytes) {
   constexpr int timings = 11;
   Communicator& world = *hardware.mesh.world;
-  const Tensor sent = at::zeros({world.size(), bytes}, at::device(hardware.device->location()).dtype(at::kByte));
+  const Tensor sent =
+      at::zeros({world.size(), bytes}, at::device(hardware.device->location()).dtype(at::kByte));
   const Tensor received = sent.clone();
   const std::vector<int64_t> one_each(world.size(), 1);
   std::vector<double> seconds;
@@ -33,7 +34,8 @@ double seconds_per_exchange(const Hardware& hardware, int64_t bytes) {
 
 void bench_all_to_all(Job& job, const LinkOptions& options, int64_t most_bytes) {
   const int64_t ranks = job.world()->size();
-  if (ranks == 1) throw AgreedError("bench all-to-all needs at least two ranks; run it under mpirun");
+  if (ranks == 1)
+    throw AgreedError("bench all-to-all needs at least two ranks; run it under mpirun");
   Config config;
   job.together([&] {
     config = resolve({{"parallel.device", {{options.device}, false, "--device"}},
@@ -47,8 +49,10 @@ void bench_all_to_all(Job& job, const LinkOptions& options, int64_t most_bytes) 
     const int64_t each = std::max<int64_t>(1, most_bytes / ranks >> shift);
     const double seconds = seconds_per_exchange(hardware, each);
     const double rate = static_cast<double>(each * (ranks - 1)) / seconds;
-    sizes.push_back({{"bytes_sent", each * (ranks - 1)}, {"seconds", seconds}, {"bytes_per_second", rate}});
-    table += concat(std::setw(19), with_commas(each * (ranks - 1)), std::setw(12), fixed(1e3 * seconds, 3), std::setw(12), fixed(1e-9 * rate, 3), "\n");
+    sizes.push_back(
+        {{"bytes_sent", each * (ranks - 1)}, {"seconds", seconds}, {"bytes_per_second", rate}});
+    table += concat(std::setw(19), with_commas(each * (ranks - 1)), std::setw(12),
+                    fixed(1e3 * seconds, 3), std::setw(12), fixed(1e-9 * rate, 3), "\n");
   }
   const Json result = {{"ranks", ranks},
                        {"hosts", job.host().count},

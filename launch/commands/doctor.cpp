@@ -71,12 +71,9 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
   for (Json& check : checks) {
     if (check["passed"]) check.erase("advice");
   }
-  return {{"rank", job.world()->rank()},
-          {"host", job.host().name},
-          {"device", device.description()},
-          {"kernels", device.tuned_kernels().name},
-          {"versions", library_versions()},
-          {"checks", checks}};
+  return {{"rank", job.world()->rank()},    {"host", job.host().name},
+          {"device", device.description()}, {"kernels", device.tuned_kernels().name},
+          {"versions", library_versions()}, {"checks", checks}};
 }
 
 // Rank 0's checks in full, and only the failures of the others.
@@ -100,10 +97,12 @@ std::string describe(const Json& rank) {
 }  // namespace
 
 std::string describe_build() {
-  std::string lines = concat("devices: cpu (", open_cpu()->tuned_kernels().name, ")",
-                             has_cuda() ? concat(", cuda (", plural(gpu_count(), "GPU"), " here)") : "");
+  std::string lines =
+      concat("devices: cpu (", open_cpu()->tuned_kernels().name, ")",
+             has_cuda() ? concat(", cuda (", plural(gpu_count(), "GPU"), " here)") : "");
   const Json versions = library_versions();
-  for (const auto& [name, version] : versions.items()) lines += concat("\n", name, ": ", version.get<std::string>());
+  for (const auto& [name, version] : versions.items())
+    lines += concat("\n", name, ": ", version.get<std::string>());
   return lines;
 }
 

@@ -18,7 +18,8 @@ struct Layout {
 // What a step's time still needs, or nothing.
 std::string missing_rates(const Machine& machine, int64_t ranks) {
   if (!machine.compute) return "--gpu NAME, or --rates with the output of `bench step --json`";
-  if (ranks > 1 && !machine.within_host) return "--rates with the output of `bench all-to-all --json` on one host";
+  if (ranks > 1 && !machine.within_host)
+    return "--rates with the output of `bench all-to-all --json` on one host";
   if (ranks > machine.ranks_per_host && !machine.between_hosts) {
     return "--link NAME, or --rates with the output of `bench all-to-all --json` across hosts";
   }
@@ -29,10 +30,12 @@ Layout examine(const Config& config, const Machine& machine, int64_t ranks, int6
   const JobShape shape{ranks, group, machine.ranks_per_host, machine.bf16, machine.has_gpus};
   Layout layout{shape, estimate_memory(config, shape), estimate_traffic(config, shape)};
   if (machine.device_bytes > 0) {
-    layout.fits = layout.memory.peak() <= machine.device_bytes / (machine.has_gpus ? 1 : machine.ranks_per_host);
+    layout.fits = layout.memory.peak() <=
+                  machine.device_bytes / (machine.has_gpus ? 1 : machine.ranks_per_host);
   }
   if (missing_rates(machine, ranks).empty()) {
-    layout.time = estimate_step_time(config, shape, *machine.compute, machine.within_host.value_or(LinkRate{}),
+    layout.time = estimate_step_time(config, shape, *machine.compute,
+                                     machine.within_host.value_or(LinkRate{}),
                                      machine.between_hosts.value_or(LinkRate{}));
   }
   return layout;
@@ -53,13 +56,20 @@ Json describe(const Layout& layout, double step_tokens) {
           {"data", shape.ranks / shape.expert_group},
           {"peak_bytes_per_rank", memory.peak()},
           {"bytes_per_rank",
-           {{"weights", memory.weights}, {"gradients", memory.gradients}, {"optimizer", memory.optimizer},
-            {"activations", memory.activations}, {"buffers", memory.buffers},
-            {"checkpoint", memory.checkpoint}, {"runtime", memory.runtime}}},
+           {{"weights", memory.weights},
+            {"gradients", memory.gradients},
+            {"optimizer", memory.optimizer},
+            {"activations", memory.activations},
+            {"buffers", memory.buffers},
+            {"checkpoint", memory.checkpoint},
+            {"runtime", memory.runtime}}},
           {"fits", fits ? Json(*fits) : Json()},
           {"bytes_sent_per_step",
-           {{"tokens", traffic.tokens}, {"gradients", traffic.gradients}, {"weights", traffic.weights},
-            {"total", traffic.total()}, {"between_hosts", traffic.between_hosts}}},
+           {{"tokens", traffic.tokens},
+            {"gradients", traffic.gradients},
+            {"weights", traffic.weights},
+            {"total", traffic.total()},
+            {"between_hosts", traffic.between_hosts}}},
           {"estimated_step_seconds", time ? Json(time->total) : Json()},
           {"estimated_compute_seconds", time ? Json(time->compute) : Json()},
           {"estimated_communication_seconds", time ? Json(time->communication) : Json()},
@@ -76,18 +86,25 @@ std::string tabulate(const Json& layouts) {
   };
   const auto add_bytes = [&](const char* section) {
     for (const auto& entry : layouts[0][section].items()) {
-      add_row("  " + entry.key(), [&](const Json& layout) { return as_bytes(layout[section][entry.key()]); });
+      add_row("  " + entry.key(),
+              [&](const Json& layout) { return as_bytes(layout[section][entry.key()]); });
     }
   };
-  add_row("expert x data", [](const Json& layout) { return concat(layout["expert"], " x ", layout["data"]); });
-  add_row("memory per rank", [](const Json& layout) { return as_bytes(layout["peak_bytes_per_rank"]); });
+  add_row("expert x data",
+          [](const Json& layout) { return concat(layout["expert"], " x ", layout["data"]); });
+  add_row("memory per rank",
+          [](const Json& layout) { return as_bytes(layout["peak_bytes_per_rank"]); });
   add_bytes("bytes_per_rank");
-  add_row("fits", [](const Json& layout) { return layout["fits"].is_null() ? "?" : layout["fits"] == true ? "yes" : "no"; });
+  add_row("fits", [](const Json& layout) {
+    return layout["fits"].is_null() ? "?" : layout["fits"] == true ? "yes" : "no";
+  });
   table += "sent per rank and step\n";
   add_bytes("bytes_sent_per_step");
   if (layouts[0]["estimated_step_seconds"].is_null()) return table;
-  add_row("seconds per step", [](const Json& layout) { return fixed(layout["estimated_step_seconds"], 3); });
-  add_row("tokens per second", [](const Json& layout) { return with_commas(layout["estimated_tokens_per_second"]); });
+  add_row("seconds per step",
+          [](const Json& layout) { return fixed(layout["estimated_step_seconds"], 3); });
+  add_row("tokens per second",
+          [](const Json& layout) { return with_commas(layout["estimated_tokens_per_second"]); });
   return table;
 }
 
@@ -100,31 +117,40 @@ void plan(Job& job, const PlanOptions& options) {
   const int64_t ranks = options.ranks;
   Machine machine;
   job.together([&] {
-    choose_expert_group(config.parallel.expert, std::vector<int>(ranks), 1, [](int) { return true; });
+    choose_expert_group(config.parallel.expert, std::vector<int>(ranks), 1,
+                        [](int) { return true; });
     machine = describe_machine(options, config);
   });
 
-  const auto step_tokens = static_cast<double>(config.train.batch_size * config.model.context_length);
+  const auto step_tokens =
+      static_cast<double>(config.train.batch_size * config.model.context_length);
   std::vector<Layout> layouts;
   Json described = Json::array();
   for (int64_t group = 1; group <= ranks; ++group) {
-    if (ranks % group != 0 || (group > config.moe.num_experts && group != config.parallel.expert)) continue;
-    described.push_back(describe(layouts.emplace_back(examine(config, machine, ranks, group)), step_tokens));
+    if (ranks % group != 0 || (group > config.moe.num_experts && group != config.parallel.expert))
+      continue;
+    described.push_back(
+        describe(layouts.emplace_back(examine(config, machine, ranks, group)), step_tokens));
   }
   const Layout& best = recommend(layouts);
-  const int64_t chosen = config.parallel.expert > 0 ? config.parallel.expert : best.shape.expert_group;
+  const int64_t chosen =
+      config.parallel.expert > 0 ? config.parallel.expert : best.shape.expert_group;
   const ParameterCounts counts = count_parameters(config.model, config.moe);
   const int64_t flops = flops_per_token(config.model, config.moe).total();
 
-  std::vector<std::string> notes{"Memory, traffic and time are estimates, for evenly loaded experts."};
+  std::vector<std::string> notes{
+      "Memory, traffic and time are estimates, for evenly loaded experts."};
   const std::string missing = missing_rates(machine, ranks);
   if (!missing.empty()) notes.push_back("For step times, add " + missing + ".");
   for (const std::string& source : machine.sources) notes.push_back("Times use " + source + ".");
   if (ceil_div(config.train.batch_size, config.train.micro_batch_size) < ranks) {
-    notes.emplace_back("There are fewer micro-batches than ranks: raise train.batch_size, or lower train.micro_batch_size.");
+    notes.emplace_back(
+        "There are fewer micro-batches than ranks: raise train.batch_size, or lower "
+        "train.micro_batch_size.");
   }
   if (best.fits == false) {
-    notes.emplace_back("No layout fits: lower train.micro_batch_size, set train.recompute, or use more devices.");
+    notes.emplace_back(
+        "No layout fits: lower train.micro_batch_size, set train.recompute, or use more devices.");
   }
   Json result = {{"parameters", counts.total},
                  {"active_parameters", counts.active},
@@ -138,10 +164,11 @@ void plan(Job& job, const PlanOptions& options) {
   result.update({{"layouts", described}, {"notes", notes}});
   if (options.json) return job.print(to_line(result) + "\n");
 
-  job.print(concat(with_commas(counts.total), " parameters, ", with_commas(counts.active), " active; ",
-                   with_commas(flops), " FLOPs per token; vocabulary ", with_commas(config.model.vocab_size), "\n",
-                   plural(ranks, "rank"), ", ", machine.ranks_per_host, " per host, in ", machine.bf16 ? "bf16" : "fp32",
-                   " on ", machine.has_gpus ? "GPUs" : "CPUs", "\n\n", tabulate(described),
+  job.print(concat(with_commas(counts.total), " parameters, ", with_commas(counts.active),
+                   " active; ", with_commas(flops), " FLOPs per token; vocabulary ",
+                   with_commas(config.model.vocab_size), "\n", plural(ranks, "rank"), ", ",
+                   machine.ranks_per_host, " per host, in ", machine.bf16 ? "bf16" : "fp32", " on ",
+                   machine.has_gpus ? "GPUs" : "CPUs", "\n\n", tabulate(described),
                    "\nRecommended: parallel.expert=", best.shape.expert_group, "\n"));
   for (const std::string& note : notes) job.print(note + "\n");
 }

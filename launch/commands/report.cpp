@@ -20,7 +20,8 @@ void read_folder(const std::string& folder, bool is_alone, Findings& findings) {
     if (point["status"] == "failed") {
       findings.remarks.push_back(concat(run.string(), " failed: ", point.value("error", "")));
     } else if (fs::exists(run / "config.yaml")) {
-      add_run(findings.variants, (is_alone ? "" : folder + ": ") + point["label"].get<std::string>(), read_run(run));
+      add_run(findings.variants,
+              (is_alone ? "" : folder + ": ") + point["label"].get<std::string>(), read_run(run));
     } else {
       findings.remarks.push_back(run.string() + " has not started.");
     }
@@ -34,7 +35,8 @@ Json write_report(const ReportOptions& options) {
   }
   Findings findings;
   for (auto run = options.runs.begin(); run != options.runs.end(); ++run) {
-    if (std::find(options.runs.begin(), run, *run) == run) read_folder(*run, options.runs.size() == 1, findings);
+    if (std::find(options.runs.begin(), run, *run) == run)
+      read_folder(*run, options.runs.size() == 1, findings);
   }
   find_efficiencies(findings.variants);
   const ReportPage page = make_report(findings.variants, findings.remarks);
@@ -44,7 +46,8 @@ Json write_report(const ReportOptions& options) {
   for (const auto& [name, chart] : page.charts) {
     if (options.charts.empty()) break;
     fs::create_directories(options.charts);
-    write_file(charts.emplace_back(Path(options.charts) / (name + ".svg")).get<std::string>(), chart);
+    write_file(charts.emplace_back(Path(options.charts) / (name + ".svg")).get<std::string>(),
+               chart);
   }
   return {{"output", options.output}, {"charts", charts}};
 }

@@ -27,7 +27,9 @@ void log_save(const SaveReport& report) {
 }
 
 // Timing them makes the host wait for a GPU, so it is done for one logged step in about a hundred.
-bool times_phases(int64_t step, int64_t log_every) { return is_multiple(step, log_every) && is_multiple(step, round_up(100, log_every)); }
+bool times_phases(int64_t step, int64_t log_every) {
+  return is_multiple(step, log_every) && is_multiple(step, round_up(100, log_every));
+}
 
 Json take_step(const Job& job, const Device& device, Trainer& trainer, bool timing) {
   std::optional<Timeline> timeline;
@@ -51,7 +53,8 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
   for (int64_t step = trainer.progress().step + 1; !pausing && step <= config.train.steps; ++step) {
     job.note_step(step);
     const bool last = step == config.train.steps;
-    const bool timing = (last || times_phases(step, config.train.log_every)) && !config.train.cuda_graph && !trace.is_recording();
+    const bool timing = (last || times_phases(step, config.train.log_every)) &&
+                        !config.train.cuda_graph && !trace.is_recording();
     const Json phases = take_step(job, device, trainer, timing);
     pausing = pause.is_due(step);
     const bool validating =

@@ -144,8 +144,10 @@ void cut_depth(const Job& job, const Hardware& hardware, std::optional<int64_t> 
                Config& config) {
   const Device& device = *hardware.device;
   const auto fits = [&] {
-    const int64_t alone = estimate_memory(config, shape_of_job(config, job.host(), device, 1, 1)).state();
-    return fits_in_memory(*job.world(), job.host(), device, estimate_memory(config, hardware.shape).state(),
+    const int64_t alone =
+        estimate_memory(config, shape_of_job(config, job.host(), device, 1, 1)).state();
+    return fits_in_memory(*job.world(), job.host(), device,
+                          estimate_memory(config, hardware.shape).state(),
                           job.is_leader() ? alone : 0);
   };
   int64_t& layers = config.model.num_layers;

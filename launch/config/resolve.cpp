@@ -209,8 +209,9 @@ void check_consistency(const Config& config, const Settings& settings) {
 }
 
 bool describes_model(const std::string& key) {
-  const std::set<std::string> training_only{"model.dropout", "moe.balance_loss",
-                                            "moe.balance_weight", "moe.z_loss_weight", "moe.bias_rate", "moe.capacity_factor"};
+  const std::set<std::string> training_only{"model.dropout",      "moe.balance_loss",
+                                            "moe.balance_weight", "moe.z_loss_weight",
+                                            "moe.bias_rate",      "moe.capacity_factor"};
   return (key.starts_with("model.") || key.starts_with("moe.")) && !training_only.contains(key);
 }
 
@@ -231,7 +232,8 @@ Config resolve(const Settings& settings) {
 void inherit_model(Settings& settings, const Config& base, const std::string& source,
                    Origin origin) {
   for (auto& [key, setting] : parse_settings(to_json(base), source)) {
-    const bool counts_experts = key == "moe.num_experts" || key == "moe.top_k" || key == "moe.top_groups";
+    const bool counts_experts =
+        key == "moe.num_experts" || key == "moe.top_k" || key == "moe.top_groups";
     if (!describes_model(key) || (origin == Origin::dense && counts_experts)) continue;
     settings.try_emplace(key, Setting{setting.values, false, source});
   }

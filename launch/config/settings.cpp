@@ -123,7 +123,8 @@ Settings parse_settings(const std::string& yaml, const std::string& source) try 
   reject(source, ":", error.mark.line + 1, ": this is not valid YAML: ", error.msg);
 }
 
-void apply_override(Settings& settings, const std::string& assignment, const std::string& origin) try {
+void apply_override(Settings& settings, const std::string& assignment,
+                    const std::string& origin) try {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) {
     reject(origin, ": expected key=value, such as moe.top_k=4, but got \"", assignment, "\"");

@@ -16,13 +16,16 @@ constexpr double right = width - 24;
 constexpr double top = 12;
 constexpr double row_height = 20;
 
-constexpr std::array colours{"#000000", "#0072b2", "#d55e00", "#009e73", "#9a4d8f", "#8a6d00", "#666666"};
+constexpr std::array colours{"#000000", "#0072b2", "#d55e00", "#009e73",
+                             "#9a4d8f", "#8a6d00", "#666666"};
 constexpr std::array dashes{"none", "7 3", "2 3", "9 3 2 3"};
-constexpr std::array markers{"m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0-7 0", "m-3-3h6v6h-6z", "m0-4.5l4 7.5h-8z",
-                             "m0-4.5l4.5 4.5l-4.5 4.5l-4.5-4.5z", "m0 4.5l4-7.5h-8z"};
+constexpr std::array markers{"m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0-7 0", "m-3-3h6v6h-6z",
+                             "m0-4.5l4 7.5h-8z", "m0-4.5l4.5 4.5l-4.5 4.5l-4.5-4.5z",
+                             "m0 4.5l4-7.5h-8z"};
 
 std::string text_at(double x, double y, const char* anchor, const std::string& text) {
-  return concat("<text x='", fixed(x, 1), "' y='", fixed(y, 1), "' text-anchor='", anchor, "'>", escaped(text), "</text>");
+  return concat("<text x='", fixed(x, 1), "' y='", fixed(y, 1), "' text-anchor='", anchor, "'>",
+                escaped(text), "</text>");
 }
 
 std::string title_beside(double y, const std::string& text) {
@@ -30,22 +33,25 @@ std::string title_beside(double y, const std::string& text) {
 }
 
 std::string rule(double x1, double y1, double x2, double y2) {
-  return concat("<path d='M", fixed(x1, 1), " ", fixed(y1, 1), "L", fixed(x2, 1), " ", fixed(y2, 1), "' stroke='#ddd'/>");
+  return concat("<path d='M", fixed(x1, 1), " ", fixed(y1, 1), "L", fixed(x2, 1), " ", fixed(y2, 1),
+                "' stroke='#ddd'/>");
 }
 
 std::string marker(size_t index, double x, double y) {
   const char* colour = colours[index % colours.size()];
-  return concat("<path d='M", fixed(x, 1), " ", fixed(y, 1), markers[index % markers.size()], "' stroke='", colour,
-                "' fill='", index % 2 == 0 ? colour : "#fff", "'/>");
+  return concat("<path d='M", fixed(x, 1), " ", fixed(y, 1), markers[index % markers.size()],
+                "' stroke='", colour, "' fill='", index % 2 == 0 ? colour : "#fff", "'/>");
 }
 
 std::string stroke(size_t index, const std::string& path) {
-  return concat("<path d='", path, "' fill='none' stroke-width='1.5' stroke='", colours[index % colours.size()],
-                "' stroke-dasharray='", dashes[index % dashes.size()], "'/>");
+  return concat("<path d='", path, "' fill='none' stroke-width='1.5' stroke='",
+                colours[index % colours.size()], "' stroke-dasharray='",
+                dashes[index % dashes.size()], "'/>");
 }
 
 std::string picture(double height, const std::string& title, const std::string& contents) {
-  return concat("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height, "' viewBox='0 0 ", width, " ", height,
+  return concat("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height,
+                "' viewBox='0 0 ", width, " ", height,
                 "' role='img' font-family='sans-serif' font-size='12'><title>", escaped(title),
                 "</title><rect width='100%' height='100%' fill='#fff'/>\n", contents, "</svg>\n");
 }
@@ -70,12 +76,15 @@ class Scale {
     steps_ = static_cast<int>(std::max(1.0, std::ceil(most / step_) - first_));
   }
 
-  double operator()(double value) const { return from_ + (to_ - from_) * (value / step_ - first_) / steps_; }
+  double operator()(double value) const {
+    return from_ + (to_ - from_) * (value / step_ - first_) / steps_;
+  }
 
   // Joins draw(pixel, label) of every tick.
   [[nodiscard]] std::string ticks(const auto& draw) const {
     std::string all;
-    for (int i = 0; i <= steps_; ++i) all += draw((*this)((first_ + i) * step_), tick_label((first_ + i) * step_));
+    for (int i = 0; i <= steps_; ++i)
+      all += draw((*this)((first_ + i) * step_), tick_label((first_ + i) * step_));
     return all + "\n";
   }
 
@@ -88,8 +97,9 @@ class Scale {
 };
 
 std::string horizontal_axis(const Scale& x, double left, double bottom, const std::string& title) {
-  return x.ticks([&](double at, const std::string& label) { return rule(at, top, at, bottom) + text_at(at, bottom + 16, "middle", label); }) +
-         text_at((left + right) / 2, bottom + 34, "middle", title);
+  return x.ticks([&](double at, const std::string& label) {
+    return rule(at, top, at, bottom) + text_at(at, bottom + 16, "middle", label);
+  }) + text_at((left + right) / 2, bottom + 34, "middle", title);
 }
 
 }  // namespace
@@ -98,7 +108,9 @@ std::string escaped(const std::string& text) {
   std::string result;
   for (const char c : text) {
     const bool is_control = c >= 0 && c < ' ';
-    result += std::string_view("<>&'\"").find(c) != std::string::npos ? concat("&#", int{c}, ";") : std::string(1, is_control ? ' ' : c);
+    result += std::string_view("<>&'\"").find(c) != std::string::npos
+                  ? concat("&#", int{c}, ";")
+                  : std::string(1, is_control ? ' ' : c);
   }
   return result;
 }
@@ -118,8 +130,11 @@ std::string line_chart(const std::vector<Series>& all, const Axes& axes) {
   if (axes.y_from_zero) ys.push_back(0);
   const Scale x(xs, left, right);
   const Scale y(ys, bottom, top);
-  std::string frame = horizontal_axis(x, left, bottom, axes.x) + title_beside((top + bottom) / 2, axes.y) +
-      y.ticks([&](double at, const std::string& label) { return rule(left, at, right, at) + text_at(left - 6, at + 4, "end", label); });
+  std::string frame = horizontal_axis(x, left, bottom, axes.x) +
+                      title_beside((top + bottom) / 2, axes.y) +
+                      y.ticks([&](double at, const std::string& label) {
+                        return rule(left, at, right, at) + text_at(left - 6, at + 4, "end", label);
+                      });
   std::string lines;
   double legend = bottom + 40;
   for (size_t i = 0; i < all.size(); ++i) {
@@ -134,12 +149,13 @@ std::string line_chart(const std::vector<Series>& all, const Axes& axes) {
     }
     lines += stroke(i, path) + "\n";
     legend += row_height;
-    frame += stroke(i, concat("M", left, " ", legend - 4, "h44")) + marker(i, left + 22, legend - 4) +
-             text_at(left + 52, legend, "start", all[i].label);
+    frame += stroke(i, concat("M", left, " ", legend - 4, "h44")) +
+             marker(i, left + 22, legend - 4) + text_at(left + 52, legend, "start", all[i].label);
   }
   // The inner picture clips the lines.
   return picture(legend + 12, concat(axes.y, " against ", axes.x),
-                 concat(frame, "<svg y='", top - 5, "' height='", bottom, "'><g transform='translate(0 ", 5 - top, ")'>", lines, "</g></svg>"));
+                 concat(frame, "<svg y='", top - 5, "' height='", bottom,
+                        "'><g transform='translate(0 ", 5 - top, ")'>", lines, "</g></svg>"));
 }
 
 std::string dot_chart(const std::vector<DotRow>& rows, const std::string& axis, bool from_zero) {
@@ -170,21 +186,27 @@ std::string load_map(const std::vector<std::vector<int64_t>>& expert_tokens) {
   const double bottom = top + down * layers;
   const auto cell = [](double x, double y, double wide, double high, double load) {
     const long grey = std::lround(255 * (1 - std::min(load, 3.0) / 3));
-    return concat("<rect x='", fixed(x, 1), "' y='", fixed(y, 1), "' width='", fixed(wide, 1), "' height='", fixed(high, 1),
-                  "' fill='rgb(", grey, ",", grey, ",", grey, ")' stroke='#888' stroke-width='0.3'/>");
+    return concat("<rect x='", fixed(x, 1), "' y='", fixed(y, 1), "' width='", fixed(wide, 1),
+                  "' height='", fixed(high, 1), "' fill='rgb(", grey, ",", grey, ",", grey,
+                  ")' stroke='#888' stroke-width='0.3'/>");
   };
-  std::string contents = title_beside((top + bottom) / 2, "layer") + text_at((left + right) / 2, bottom + 32, "middle", "expert");
+  std::string contents = title_beside((top + bottom) / 2, "layer") +
+                         text_at((left + right) / 2, bottom + 32, "middle", "expert");
   for (int64_t layer = 0; layer < layers; ++layer) {
     const std::vector<int64_t>& counts = expert_tokens[layer];
     const double even = std::max(1.0, std::reduce(counts.begin(), counts.end(), 0.0)) / experts;
-    for (int64_t e = 0; e < std::ssize(counts); ++e) contents += cell(left + e * across, top + layer * down, across, down, counts[e] / even);
-    if (layer % (layers / 21 + 1) == 0) contents += text_at(left - 6, top + (layer + 0.5) * down + 4, "end", concat(layer));
+    for (int64_t e = 0; e < std::ssize(counts); ++e)
+      contents += cell(left + e * across, top + layer * down, across, down, counts[e] / even);
+    if (layer % (layers / 21 + 1) == 0)
+      contents += text_at(left - 6, top + (layer + 0.5) * down + 4, "end", concat(layer));
     contents += "\n";
   }
-  for (int64_t e = 0; e < experts; e += (experts + 15) / 16) contents += text_at(left + (e + 0.5) * across, bottom + 15, "middle", concat(e));
+  for (int64_t e = 0; e < experts; e += (experts + 15) / 16)
+    contents += text_at(left + (e + 0.5) * across, bottom + 15, "middle", concat(e));
   contents += text_at(left, bottom + 56, "start", "load, in even shares:");
   for (double x = left + 140; const double load : {0.0, 0.5, 1.0, 2.0, 3.0}) {
-    contents += cell(x, bottom + 44, 16, 16, load) + text_at(x + 20, bottom + 56, "start", concat(load, load == 3 ? " or more" : ""));
+    contents += cell(x, bottom + 44, 16, 16, load) +
+                text_at(x + 20, bottom + 56, "start", concat(load, load == 3 ? " or more" : ""));
     x += 56;
   }
   return picture(bottom + 70, "Load by layer and expert", contents);

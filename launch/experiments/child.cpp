@@ -28,7 +28,8 @@ int run_child(std::vector<std::string> command, const Path& log) {
     _exit(127);
   }
   int status = 0;
-  if (child < 0 || waitpid(child, &status, 0) < 0) fail("cannot run ", command[0], ": ", std::strerror(errno));
+  if (child < 0 || waitpid(child, &status, 0) < 0)
+    fail("cannot run ", command[0], ": ", std::strerror(errno));
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 

@@ -43,7 +43,8 @@ std::string table(const std::vector<Row>& rows) {
 
 std::string with_spread(const std::vector<double>& values) {
   if (values.empty()) return "";
-  return fixed(mean_of(values), 4) + (values.size() > 1 ? " ± " + fixed(deviation_of(values), 4) : "");
+  return fixed(mean_of(values), 4) +
+         (values.size() > 1 ? " ± " + fixed(deviation_of(values), 4) : "");
 }
 
 Row labels_after(const std::string& corner, const std::vector<Variant>& variants) {
@@ -53,18 +54,26 @@ Row labels_after(const std::string& corner, const std::vector<Variant>& variants
 }
 
 std::string overview(const std::vector<Variant>& variants) {
-  std::vector<Row> rows{{"Run", "Seeds", "Parameters", "Active", "Step", "FLOPs", "Loss", "Validation loss", "Ranks", "Tokens/s", "Efficiency"}};
+  std::vector<Row> rows{{"Run", "Seeds", "Parameters", "Active", "Step", "FLOPs", "Loss",
+                         "Validation loss", "Ranks", "Tokens/s", "Efficiency"}};
   for (const Variant& variant : variants) {
     const RunRecord& run = variant.runs[0];
     const ParameterCounts counts = count_parameters(run.config.model, run.config.moe);
     const int64_t step = std::ranges::min(variant.runs, {}, &RunRecord::step).step;
-    rows.push_back({variant.label, concat(variant.runs.size()), with_commas(counts.total), with_commas(counts.active),
-                    concat(step, "/", run.config.train.steps), concat(std::setprecision(3), step * run.flops_per_step()),
-                    with_spread(variant.final_values(&RunRecord::loss)), with_spread(variant.final_values(&RunRecord::val_loss)),
-                    concat(run.ranks), variant.speeds().empty() ? "" : with_commas(std::llround(mean_of(variant.speeds()))),
-                    run.is_oversubscribed ? crowded : variant.efficiency ? fixed(100 * *variant.efficiency, 0) + "%" : ""});
+    rows.push_back(
+        {variant.label, concat(variant.runs.size()), with_commas(counts.total),
+         with_commas(counts.active), concat(step, "/", run.config.train.steps),
+         concat(std::setprecision(3), step * run.flops_per_step()),
+         with_spread(variant.final_values(&RunRecord::loss)),
+         with_spread(variant.final_values(&RunRecord::val_loss)), concat(run.ranks),
+         variant.speeds().empty() ? "" : with_commas(std::llround(mean_of(variant.speeds()))),
+         run.is_oversubscribed ? crowded
+         : variant.efficiency  ? fixed(100 * *variant.efficiency, 0) + "%"
+                               : ""});
   }
-  return table(rows) + "<p>Losses are the last that were logged, in nats, with their standard deviation over seeds.</p>";
+  return table(rows) +
+         "<p>Losses are the last that were logged, in nats, with their standard deviation over "
+         "seeds.</p>";
 }
 
 // The mean over seeds at the steps that all have reached, averaged into at most 200 points.
@@ -83,7 +92,8 @@ Series mean_curve(const Variant& variant, Curve RunRecord::* curve, double per_s
     steps.push_back(step);
     values.push_back(mean_of(at_step));
     if (steps.size() <= by_step.size() / 200 && step != by_step.rbegin()->first) continue;
-    series.points.emplace_back(per_step * mean_of(std::exchange(steps, {})), mean_of(std::exchange(values, {})));
+    series.points.emplace_back(per_step * mean_of(std::exchange(steps, {})),
+                               mean_of(std::exchange(values, {})));
   }
   return series;
 }
@@ -111,7 +121,9 @@ std::string phase_table(const std::vector<Variant>& variants) {
     Row& row = rows.emplace_back(Row{phase});
     for (size_t i = 0; i < totals.size(); ++i) {
       const double own = median_of(seconds[phase][i]);
-      row.push_back(totals[i] > 0 ? concat(fixed(1e3 * own, 2), " (", fixed(100 * own / totals[i], 0), "%)") : "");
+      row.push_back(totals[i] > 0
+                        ? concat(fixed(1e3 * own, 2), " (", fixed(100 * own / totals[i], 0), "%)")
+                        : "");
     }
   }
   return table(rows);
@@ -120,7 +132,8 @@ std::string phase_table(const std::vector<Variant>& variants) {
 std::string differing_settings(const std::vector<Variant>& variants) {
   std::vector<Settings> all;
   all.reserve(variants.size());
-  for (const Variant& variant : variants) all.push_back(parse_settings(to_json(variant.runs[0].config), ""));
+  for (const Variant& variant : variants)
+    all.push_back(parse_settings(to_json(variant.runs[0].config), ""));
   std::set<std::string> keys;
   for (const Settings& settings : all) {
     for (const auto& [key, setting] : settings) keys.insert(key);
@@ -131,7 +144,8 @@ std::string differing_settings(const std::vector<Variant>& variants) {
     Row row{key};
     for (Settings& settings : all) {
       std::string& cell = row.emplace_back();
-      for (const std::string& value : settings[key].values) cell += concat(cell.empty() ? "" : ", ", value);
+      for (const std::string& value : settings[key].values)
+        cell += concat(cell.empty() ? "" : ", ", value);
     }
     if (std::set(row.begin() + 1, row.end()).size() > 1) rows.push_back(row);
   }
@@ -150,15 +164,19 @@ class Builder {
       by_flops.push_back(mean_curve(variant, curve, variant.runs[0].flops_per_step()));
     }
     const std::string axis = lower_case(title) + " (nats)";
-    add(name + "-by-tokens", title + " against tokens", line_chart(by_tokens, {"training tokens", axis, false, 0.1}));
-    add(name + "-by-compute", title + " against compute", line_chart(by_flops, {"training FLOPs", axis, false, 0.1}));
+    add(name + "-by-tokens", title + " against tokens",
+        line_chart(by_tokens, {"training tokens", axis, false, 0.1}));
+    add(name + "-by-compute", title + " against compute",
+        line_chart(by_flops, {"training FLOPs", axis, false, 0.1}));
   }
 
   void add_final_losses() {
     std::vector<DotRow> rows;
     rows.reserve(variants_.size());
-    for (const Variant& variant : variants_) rows.push_back({variant.label, variant.final_values(&RunRecord::val_loss)});
-    add("final-validation-loss", "Last validation loss of each seed", dot_chart(rows, "validation loss (nats)", false));
+    for (const Variant& variant : variants_)
+      rows.push_back({variant.label, variant.final_values(&RunRecord::val_loss)});
+    add("final-validation-loss", "Last validation loss of each seed",
+        dot_chart(rows, "validation loss (nats)", false));
   }
 
   void add_speeds() {
@@ -166,17 +184,25 @@ class Builder {
     std::vector<DotRow> efficiencies;
     for (const Variant& variant : variants_) {
       const RunRecord& run = variant.runs[0];
-      speeds.push_back({variant.label + (run.is_oversubscribed ? concat(" (", crowded, ": not scaling)") : ""), variant.speeds()});
-      if (variant.efficiency) efficiencies.push_back({concat(variant.label, " (", plural(run.ranks, "rank"), ")"), {100 * *variant.efficiency}});
+      speeds.push_back(
+          {variant.label + (run.is_oversubscribed ? concat(" (", crowded, ": not scaling)") : ""),
+           variant.speeds()});
+      if (variant.efficiency)
+        efficiencies.push_back({concat(variant.label, " (", plural(run.ranks, "rank"), ")"),
+                                {100 * *variant.efficiency}});
     }
-    add("throughput", "Throughput", dot_chart(speeds, "tokens per second, the median of each run", true));
-    add("scaling-efficiency", "Scaling efficiency", dot_chart(efficiencies, "speed per rank, in % of that on the fewest ranks", true));
+    add("throughput", "Throughput",
+        dot_chart(speeds, "tokens per second, the median of each run", true));
+    add("scaling-efficiency", "Scaling efficiency",
+        dot_chart(efficiencies, "speed per rank, in % of that on the fewest ranks", true));
   }
 
   void add_load_maps() {
     for (size_t i = 0; i < variants_.size(); ++i) {
       const RunRecord& run = variants_[i].runs[0];
-      add(concat("load-", i + 1), concat(variants_[i].label, ": step ", run.step, ", seed ", run.config.seed), load_map(run.expert_tokens));
+      add(concat("load-", i + 1),
+          concat(variants_[i].label, ": step ", run.step, ", seed ", run.config.seed),
+          load_map(run.expert_tokens));
     }
   }
 
@@ -186,7 +212,8 @@ class Builder {
   void add(const std::string& name, const std::string& caption, const std::string& chart) {
     if (chart.empty()) return;
     page.charts[name] = chart;
-    page.html += concat("<figure><figcaption>", escaped(caption), "</figcaption>", chart, "</figure>");
+    page.html +=
+        concat("<figure><figcaption>", escaped(caption), "</figcaption>", chart, "</figure>");
   }
 
   const std::vector<Variant>& variants_;
@@ -194,11 +221,14 @@ class Builder {
 
 }  // namespace
 
-ReportPage make_report(const std::vector<Variant>& variants, const std::vector<std::string>& remarks) {
+ReportPage make_report(const std::vector<Variant>& variants,
+                       const std::vector<std::string>& remarks) {
   Builder builder(variants);
   std::string& html = builder.page.html;
   for (const std::string& remark : remarks) html += concat("<p>", escaped(remark), "</p>\n");
-  html += overview(variants) + "<h2>Loss</h2><p>Curves are means over seeds. The first tenth of a run may lie above the chart.</p>";
+  html += overview(variants) +
+          "<h2>Loss</h2><p>Curves are means over seeds. The first tenth of a run may lie above the "
+          "chart.</p>";
   builder.add_losses("loss", "Training loss", &RunRecord::loss);
   builder.add_losses("validation-loss", "Validation loss", &RunRecord::val_loss);
   builder.add_final_losses();

@@ -10,6 +10,7 @@ struct ReportPage {
 };
 
 // `remarks` are shown first, as text.
-ReportPage make_report(const std::vector<Variant>& variants, const std::vector<std::string>& remarks);
+ReportPage make_report(const std::vector<Variant>& variants,
+                       const std::vector<std::string>& remarks);
 
 }  // namespace conclave

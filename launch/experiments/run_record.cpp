@@ -46,14 +46,16 @@ double RunRecord::flops_per_step() const {
 RunRecord read_run(const Path& folder) {
   const Path file = folder / "metrics.jsonl";
   std::ifstream input(file);
-  if (!input) reject(folder.string(), ": found no metrics.jsonl; expected a run folder or a sweep folder");
+  if (!input)
+    reject(folder.string(), ": found no metrics.jsonl; expected a run folder or a sweep folder");
   check_run_version(folder);
   RunRecord run{.config = resolve(read_settings(folder / "config.yaml"))};
   std::string text;
   for (int64_t number = 1; std::getline(input, text); ++number) {
     if (without_bom(text).find_first_not_of(" \t\r") == std::string::npos) continue;
     if (input.eof() && !Json::accept(text)) break;
-    with_json<Json>(text, concat(file.string(), ":", number), [&](const Json& line) { take_line(line, run); });
+    with_json<Json>(text, concat(file.string(), ":", number),
+                    [&](const Json& line) { take_line(line, run); });
   }
   return run;
 }
@@ -76,7 +78,8 @@ std::vector<double> Variant::speeds() const {
 
 void add_run(std::vector<Variant>& variants, const std::string& label, RunRecord run) {
   const auto found = std::ranges::find(variants, label, &Variant::label);
-  (found == variants.end() ? variants.emplace_back(Variant{label}) : *found).runs.push_back(std::move(run));
+  (found == variants.end() ? variants.emplace_back(Variant{label}) : *found)
+      .runs.push_back(std::move(run));
 }
 
 void find_efficiencies(std::vector<Variant>& variants) {
@@ -86,7 +89,9 @@ void find_efficiencies(std::vector<Variant>& variants) {
     families[scaling_family(variant.runs[0].config)].push_back(&variant);
   }
   const auto ranks_of = [](const Variant* variant) { return variant->runs[0].ranks; };
-  const auto per_rank = [&](const Variant* variant) { return mean_of(variant->speeds()) / ranks_of(variant); };
+  const auto per_rank = [&](const Variant* variant) {
+    return mean_of(variant->speeds()) / ranks_of(variant);
+  };
   for (const auto& [name, family] : families) {
     const auto [fewest, most] = std::ranges::minmax(family, {}, ranks_of);
     if (ranks_of(fewest) == ranks_of(most)) continue;
@@ -114,12 +119,14 @@ Json read_sweep_points(const Path& folder) {
   const Path file = folder / "results.json";
   if (!std::filesystem::exists(file)) return Json::array();
   return with_json_file<Json>(file, [&](const Json& results) {
-    if (results.at("format") != "conclave-sweep") reject(file.string(), ": this is not a sweep's results");
+    if (results.at("format") != "conclave-sweep")
+      reject(file.string(), ": this is not a sweep's results");
     if (results.at("version") > sweep_version) {
       reject(file.string(), ": this sweep has a later format version; use a newer Conclave");
     }
     for (const Json& point : results.at("points")) {
-      for (const char* key : {"label", "folder", "status"}) std::ignore = point.at(key).get<std::string>();
+      for (const char* key : {"label", "folder", "status"})
+        std::ignore = point.at(key).get<std::string>();
     }
     return results["points"];
   });

@@ -19,7 +19,8 @@ using Axis = std::vector<Choice>;
 
 int64_t read_count(const Assignment& given) {
   if (given.value.size() > 6 || !std::regex_match(given.value, std::regex("[1-9][0-9]*"))) {
-    reject(given.origin, ": ", given.key, " must be a whole number from 1 to 999999, but it is \"", given.value, "\"");
+    reject(given.origin, ": ", given.key, " must be a whole number from 1 to 999999, but it is \"",
+           given.value, "\"");
   }
   return std::stoll(given.value);
 }
@@ -34,7 +35,8 @@ class Reader {
 
   // Calls visit(key in lower case, value, origin).
   void for_each_entry(const YAML::Node& map, const std::string& what, const auto& visit) const {
-    if (!map.IsMap() && !map.IsNull()) reject(origin(map), ": ", what, " must have entries of the form `key: value`");
+    if (!map.IsMap() && !map.IsNull())
+      reject(origin(map), ": ", what, " must have entries of the form `key: value`");
     std::set<std::string> seen;
     for (const auto& entry : map) {
       const std::string key = lower_case(text(entry.first, "a key"));
@@ -45,10 +47,13 @@ class Reader {
 
   // The same, with a section's keys joined to its name.
   void for_each_setting(const YAML::Node& map, const std::string& what, const auto& visit) const {
-    for_each_entry(map, what, [&](const std::string& key, const YAML::Node& value, const std::string& where) {
-      if (!value.IsMap()) return visit(key, value, where);
-      for_each_entry(value, key, [&](const std::string& inner, const auto&... rest) { visit(concat(key, ".", inner), rest...); });
-    });
+    for_each_entry(map, what,
+                   [&](const std::string& key, const YAML::Node& value, const std::string& where) {
+                     if (!value.IsMap()) return visit(key, value, where);
+                     for_each_entry(value, key, [&](const std::string& inner, const auto&... rest) {
+                       visit(concat(key, ".", inner), rest...);
+                     });
+                   });
   }
 
   [[nodiscard]] std::string text(const YAML::Node& node, const std::string& what) const {
@@ -56,12 +61,15 @@ class Reader {
     return node.Scalar();
   }
 
-  [[nodiscard]] std::vector<YAML::Node> items(const YAML::Node& list, const std::string& what) const {
-    if (!list.IsSequence() || list.size() == 0) reject(origin(list), ": ", what, " must be a list that is not empty");
+  [[nodiscard]] std::vector<YAML::Node> items(const YAML::Node& list,
+                                              const std::string& what) const {
+    if (!list.IsSequence() || list.size() == 0)
+      reject(origin(list), ": ", what, " must be a list that is not empty");
     return {list.begin(), list.end()};
   }
 
-  [[nodiscard]] Assignment assignment(const std::string& key, const YAML::Node& value, const std::string& where) const {
+  [[nodiscard]] Assignment assignment(const std::string& key, const YAML::Node& value,
+                                      const std::string& where) const {
     if (key == "name" || key == "ranks") return {key, text(value, key), where};
     if (key == "output") reject(where, ": the sweep chooses each point's output");
     YAML::Emitter written;
@@ -84,9 +92,11 @@ class Reader {
     return all;
   }
 
-  [[nodiscard]] Axis axis(const std::string& key, const YAML::Node& values, const std::string& where) const {
+  [[nodiscard]] Axis axis(const std::string& key, const YAML::Node& values,
+                          const std::string& where) const {
     Axis all;
-    for (const YAML::Node& value : items(values, key)) all.push_back({assignment(key, value, where)});
+    for (const YAML::Node& value : items(values, key))
+      all.push_back({assignment(key, value, where)});
     return all;
   }
 
@@ -95,10 +105,14 @@ class Reader {
 };
 
 SweepKind read_kind(const std::string& text, const std::string& where) {
-  constexpr std::array<std::string_view, 4> names{"settings", "strong_scaling", "weak_scaling", "equal_compute"};
+  constexpr std::array<std::string_view, 4> names{"settings", "strong_scaling", "weak_scaling",
+                                                  "equal_compute"};
   const auto* found = std::ranges::find(names, lower_case(text));
   if (found == names.end()) {
-    reject(where, ": compare must be one of settings, strong_scaling, weak_scaling, equal_compute, but it is \"", text, "\"");
+    reject(where,
+           ": compare must be one of settings, strong_scaling, weak_scaling, equal_compute, but it "
+           "is \"",
+           text, "\"");
   }
   return static_cast<SweepKind>(found - names.begin());
 }
@@ -111,7 +125,8 @@ Axis combine(const std::vector<Axis>& axes, const Path& file) {
       reject(file.string(), ": a sweep may have at most ", with_commas(most_points), " points");
     }
     for (const Choice& before : std::exchange(all, {})) {
-      for (const Choice& choice : axis) std::ranges::copy(choice, std::back_inserter(all.emplace_back(before)));
+      for (const Choice& choice : axis)
+        std::ranges::copy(choice, std::back_inserter(all.emplace_back(before)));
     }
   }
   return all;
@@ -123,7 +138,9 @@ void name_points(Axis& points) {
     if (std::ranges::count(point, "name", &Assignment::key) > 0) continue;
     std::string name;
     for (const Assignment& one : point) {
-      if (one.key != "seed") name += concat(name.empty() ? "" : ", ", one.key.substr(one.key.find('.') + 1), "=", one.value);
+      if (one.key != "seed")
+        name +=
+            concat(name.empty() ? "" : ", ", one.key.substr(one.key.find('.') + 1), "=", one.value);
     }
     point.push_back({"name", name, ""});
   }
@@ -135,7 +152,8 @@ SweepPoint make_point(const Choice& common, const Choice& own) {
   std::set<std::string> keys;
   for (const Assignment& one : own) {
     const auto other = std::ranges::find(common, one.key, &Assignment::key);
-    if (one.key != "name" && (!keys.insert(one.key).second || (other != common.end() && other->origin == "command line"))) {
+    if (one.key != "name" && (!keys.insert(one.key).second ||
+                              (other != common.end() && other->origin == "command line"))) {
       reject(one.origin, ": ", one.key, " is varied here, so nothing else may set it");
     }
     if (one.key == "seed") seed = "-seed-" + one.value;
@@ -152,7 +170,8 @@ SweepPoint make_point(const Choice& common, const Choice& own) {
     }
   }
   if (point.label.empty()) point.label = "base";
-  point.folder = "run-" + std::regex_replace(point.label.substr(0, 100) + seed.substr(0, 30), std::regex("[^A-Za-z0-9_.]+"), "-");
+  point.folder = "run-" + std::regex_replace(point.label.substr(0, 100) + seed.substr(0, 30),
+                                             std::regex("[^A-Za-z0-9_.]+"), "-");
   return point;
 }
 
@@ -161,8 +180,10 @@ void make_points(const Choice& common, const Axis& choices, const Path& file, Sw
   std::set<std::pair<std::string, std::string>> seen;
   for (const Choice& own : choices) {
     SweepPoint& point = sweep.points.emplace_back(make_point(common, own));
-    if (!seen.emplace(point.label, point.folder).second) reject(file.string(), ": two points are both \"", point.label, "\"");
-    if (const int count = ++folders[lower_case(point.folder)]; count > 1) point.folder += concat("+", count);
+    if (!seen.emplace(point.label, point.folder).second)
+      reject(file.string(), ": two points are both \"", point.label, "\"");
+    if (const int count = ++folders[lower_case(point.folder)]; count > 1)
+      point.folder += concat("+", count);
   }
 }
 
@@ -184,7 +205,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) tr
     } else if (key == "threads") {
       sweep.threads = read_count({key, reader.text(value, key), where});
     } else if (key == "mpirun") {
-      for (const YAML::Node& item : reader.items(value, key)) sweep.mpirun_options.push_back(reader.text(item, "each item of mpirun"));
+      for (const YAML::Node& item : reader.items(value, key))
+        sweep.mpirun_options.push_back(reader.text(item, "each item of mpirun"));
     } else if (key == "ranks") {
       common.push_back(reader.assignment(key, value, where));
     } else if (key == "set") {
@@ -192,19 +214,25 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) tr
     } else if (key == "seeds") {
       seeds = reader.axis("seed", value, where);
     } else if (key == "grid") {
-      reader.for_each_setting(value, key, [&](const auto&... entry) { axes.push_back(reader.axis(entry...)); });
+      reader.for_each_setting(value, key,
+                              [&](const auto&... entry) { axes.push_back(reader.axis(entry...)); });
     } else if (key == "points") {
       Axis& points = *axes.emplace(axes.begin());
-      for (const YAML::Node& point : reader.items(value, key)) points.push_back(reader.choice(point, "a point"));
+      for (const YAML::Node& point : reader.items(value, key))
+        points.push_back(reader.choice(point, "a point"));
     } else {
-      reject(where, ": unknown key ", key, "; a sweep has config, output, compare, ranks, threads, mpirun, set, grid, points and seeds");
+      reject(where, ": unknown key ", key,
+             "; a sweep has config, output, compare, ranks, threads, mpirun, set, grid, points and "
+             "seeds");
     }
   };
   reader.for_each_entry(YAML::Load(read_file(file, 1 << 20)), "a sweep", read);
   for (const std::string& text : overrides) {
     const size_t equals = text.find('=');
-    if (equals == std::string::npos) reject("command line: expected key=value, but got \"", text, "\"");
-    const Assignment given{lower_case(text.substr(0, equals)), text.substr(equals + 1), "command line"};
+    if (equals == std::string::npos)
+      reject("command line: expected key=value, but got \"", text, "\"");
+    const Assignment given{lower_case(text.substr(0, equals)), text.substr(equals + 1),
+                           "command line"};
     if (given.key == "output") {
       sweep.output = given.value;
       continue;
@@ -213,7 +241,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) tr
     if (given.key != "ranks") apply_override(unused, text);
     common.push_back(given);
   }
-  if (sweep.config.empty()) reject(file.string(), ": config is required: name the configuration that the points change");
+  if (sweep.config.empty())
+    reject(file.string(), ": config is required: name the configuration that the points change");
   std::ranges::for_each(axes, name_points);
   axes.push_back(seeds);
   make_points(common, combine(axes, file), file, sweep);

@@ -7,9 +7,23 @@
 namespace conclave {
 namespace {
 
-constexpr std::array columns{"label", "folder", "status", "seed", "ranks", "oversubscribed", "parameters",
-    "active_parameters", "steps", "tokens", "flops", "loss", "val_loss", "tokens_per_second",
-    "scaling_efficiency", "overrides", "error"};
+constexpr std::array columns{"label",
+                             "folder",
+                             "status",
+                             "seed",
+                             "ranks",
+                             "oversubscribed",
+                             "parameters",
+                             "active_parameters",
+                             "steps",
+                             "tokens",
+                             "flops",
+                             "loss",
+                             "val_loss",
+                             "tokens_per_second",
+                             "scaling_efficiency",
+                             "overrides",
+                             "error"};
 
 // A spreadsheet would run text that starts like a formula.
 std::string csv_cell(const Json& value) {
@@ -26,7 +40,8 @@ std::string to_csv(const Json& points) {
   std::string text;
   for (const char* column : columns) text += concat(column, column == columns.back() ? "\n" : ",");
   for (const Json& point : points) {
-    for (const char* column : columns) text += csv_cell(point.value(column, Json())) + (column == columns.back() ? "\n" : ",");
+    for (const char* column : columns)
+      text += csv_cell(point.value(column, Json())) + (column == columns.back() ? "\n" : ",");
   }
   return text;
 }
@@ -35,7 +50,9 @@ std::string to_csv(const Json& points) {
 
 void add_measurements(const RunRecord& run, Json& point) {
   const ParameterCounts counts = count_parameters(run.config.model, run.config.moe);
-  const auto last = [&](const Curve& curve) { return curve.contains(run.step) ? Json(curve.at(run.step)) : Json(); };
+  const auto last = [&](const Curve& curve) {
+    return curve.contains(run.step) ? Json(curve.at(run.step)) : Json();
+  };
   point.update({{"oversubscribed", run.is_oversubscribed},
                 {"parameters", counts.total},
                 {"active_parameters", counts.active},
@@ -49,7 +66,10 @@ void add_measurements(const RunRecord& run, Json& point) {
 
 Json write_results(const Path& folder, const Json& points, std::vector<Variant> finished) {
   find_efficiencies(finished);
-  Json results = {{"format", "conclave-sweep"}, {"version", sweep_version}, {"points", points}, {"summary", Json::array()}};
+  Json results = {{"format", "conclave-sweep"},
+                  {"version", sweep_version},
+                  {"points", points},
+                  {"summary", Json::array()}};
   for (const Variant& variant : finished) {
     const Json efficiency = variant.efficiency ? Json(*variant.efficiency) : Json();
     const std::vector<double> losses = variant.final_values(&RunRecord::val_loss);
@@ -61,10 +81,12 @@ Json write_results(const Path& folder, const Json& points, std::vector<Variant> 
                                   {"oversubscribed", variant.runs[0].is_oversubscribed},
                                   {"scaling_efficiency", efficiency}});
     for (Json& point : results["points"]) {
-      if (point["label"] == variant.label && point["status"] == "finished") point["scaling_efficiency"] = efficiency;
+      if (point["label"] == variant.label && point["status"] == "finished")
+        point["scaling_efficiency"] = efficiency;
     }
   }
-  write_file(folder / "results.json", results.dump(1, ' ', false, Json::error_handler_t::replace) + "\n");
+  write_file(folder / "results.json",
+             results.dump(1, ' ', false, Json::error_handler_t::replace) + "\n");
   write_file(folder / "results.csv", to_csv(results["points"]));
   return results;
 }
@@ -75,14 +97,16 @@ std::string tabulate_results(const Json& results) {
   };
   std::string table = "runs  val_loss  deviation  tokens/s  efficiency  point\n";
   for (const Json& row : results["summary"]) {
-    table += concat(std::setw(4), row["runs"].get<int>(), std::setw(10), number(row["val_loss"], 4), std::setw(11),
-                    number(row["val_loss_deviation"], 4), std::setw(10), number(row["tokens_per_second"], 0),
-                    std::setw(12), number(row["scaling_efficiency"], 2), "  ", row["label"].get<std::string>(),
+    table += concat(std::setw(4), row["runs"].get<int>(), std::setw(10), number(row["val_loss"], 4),
+                    std::setw(11), number(row["val_loss_deviation"], 4), std::setw(10),
+                    number(row["tokens_per_second"], 0), std::setw(12),
+                    number(row["scaling_efficiency"], 2), "  ", row["label"].get<std::string>(),
                     row["oversubscribed"] == true ? " (more ranks than cores or GPUs)\n" : "\n");
   }
   for (const Json& point : results["points"]) {
     if (point["status"] != "failed") continue;
-    table += concat("failed: ", point["folder"].get<std::string>(), ": ", point["error"].get<std::string>(), "\n");
+    table += concat("failed: ", point["folder"].get<std::string>(), ": ",
+                    point["error"].get<std::string>(), "\n");
   }
   return table;
 }

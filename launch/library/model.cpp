@@ -17,7 +17,8 @@ struct Model::State {
   std::optional<ShardedModel> model;
 };
 
-Model::Model(const Session& session, const std::string& config_file, const std::vector<std::string>& overrides)
+Model::Model(const Session& session, const std::string& config_file,
+             const std::vector<std::string>& overrides)
     : state_(std::make_shared<State>(session, session.state_->configure(config_file, overrides))) {
   const Config& config = state_->config;
   const Parameters& parameters = state_->model->parameters();
@@ -32,14 +33,18 @@ Model::Model(const Session& session, const std::string& config_file, const std::
 
 Tensor Model::logits(const Tensor& tokens) const {
   const ModelConfig& model = state_->config.model;
-  if (tokens.dim() != 2 || tokens.is_floating_point() || tokens.size(1) < 1 || tokens.size(1) > model.context_length) {
-    reject("tokens must be integers of shape [sequences, 1 to ", model.context_length, "], but they are ", tokens.dtype(), " ", tokens.sizes());
+  if (tokens.dim() != 2 || tokens.is_floating_point() || tokens.size(1) < 1 ||
+      tokens.size(1) > model.context_length) {
+    reject("tokens must be integers of shape [sequences, 1 to ", model.context_length,
+           "], but they are ", tokens.dtype(), " ", tokens.sizes());
   }
-  if (tokens.numel() > 0 && (tokens.min().item<int64_t>() < 0 || tokens.max().item<int64_t>() >= model.vocab_size)) {
+  if (tokens.numel() > 0 &&
+      (tokens.min().item<int64_t>() < 0 || tokens.max().item<int64_t>() >= model.vocab_size)) {
     reject("tokens must be from 0 to ", model.vocab_size - 1);
   }
   const Tensor inputs = tokens.to(state_->hardware.device->location(), at::kInt).contiguous();
-  return state_->model->transformer().logits(inputs).view({tokens.size(0), tokens.size(1), model.vocab_size});
+  return state_->model->transformer().logits(inputs).view(
+      {tokens.size(0), tokens.size(1), model.vocab_size});
 }
 
 }  // namespace conclave

@@ -19,7 +19,9 @@ class Layer {
         hardware_(job.connect(config)),
         placement_(config.moe.num_experts, hardware_.mesh.expert_group->size()),
         catalogue_(moe_parameters(config)),
-        parameters_(catalogue_, {device(), hardware_.device->compute_type(hardware_.precision), {experts()}, true}),
+        parameters_(
+            catalogue_,
+            {device(), hardware_.device->compute_type(hardware_.precision), {experts()}, true}),
         kernels_(hardware_.device->kernels(config.train.kernels)),
         layer_(config.moe, parameters_, 0, kernels_,
                make_dispatcher(hardware_.mesh, placement_, kernels_.rows, device(), false)) {
@@ -45,29 +47,35 @@ class Layer {
   }
 
   variable_list forward(const Tensor& x, bool trains, Call& call) {
-    for (size_t i = 0; i < leaves.size(); ++i) parameters_[catalogue_[i].name].value.copy_(leaves[i]);
+    for (size_t i = 0; i < leaves.size(); ++i)
+      parameters_[catalogue_[i].name].value.copy_(leaves[i]);
     call.pass = {.length = x.size(0), .first_token = int64_t{hardware_.mesh.world->rank()} << 32};
     if (trains) {
       const uint64_t key = random_bits(random_key(config_.seed, RandomUse::step), ++calls_);
       call.step_key = allocate(x, {1}, at::kLong).fill_(static_cast<int64_t>(key));
       call.pass.step_key = pointer<int64_t>(call.step_key);
     }
-    const Tensor y = layer_.forward(x.detach().to(compute_type()).contiguous(), call.pass, call.tape);
+    const Tensor y =
+        layer_.forward(x.detach().to(compute_type()).contiguous(), call.pass, call.tape);
     const Tensor& losses = call.tape.routing.losses;
-    return {y.to(x.dtype(), false, true),
-            losses.defined() ? losses[0].mul(config_.moe.balance_weight).add(losses[1], config_.moe.z_loss_weight)
-                             : allocate(x, {}, at::kFloat).zero_()};
+    return {
+        y.to(x.dtype(), false, true),
+        losses.defined()
+            ? losses[0].mul(config_.moe.balance_weight).add(losses[1], config_.moe.z_loss_weight)
+            : allocate(x, {}, at::kFloat).zero_()};
   }
 
   // The gradients of the input and of each leaf.
   variable_list backward(const Tensor& d_y, float d_loss, Call& call) const {
     call.pass.layer_loss_share = d_loss;
-    variable_list gradients{layer_.backward(d_y.to(compute_type()).contiguous(), call.pass, call.tape).to(d_y.dtype())};
+    variable_list gradients{
+        layer_.backward(d_y.to(compute_type()).contiguous(), call.pass, call.tape).to(d_y.dtype())};
     const Mesh& mesh = hardware_.mesh;
     for (const ParameterInfo& info : catalogue_) {
       const Tensor& sum = gradients.emplace_back(parameters_[info.name].grad.clone());
       parameters_[info.name].grad.zero_();
-      if (sum.numel() > 0) (info.kind == ParameterKind::expert ? mesh.replicas : mesh.world)->all_reduce(sum)->wait();
+      if (sum.numel() > 0)
+        (info.kind == ParameterKind::expert ? mesh.replicas : mesh.world)->all_reduce(sum)->wait();
     }
     if (const RouterState state(parameters_, 0); state.exists()) {
       const Tensor counts = allocate(d_y, {config_.moe.num_experts}, at::kDouble).zero_();
@@ -83,11 +91,14 @@ class Layer {
  private:
   static Catalogue moe_parameters(const Config& config) {
     Catalogue all = list_parameters(config.model, config.moe);
-    std::erase_if(all, [](const ParameterInfo& info) { return !info.name.starts_with("layers.0.moe."); });
+    std::erase_if(
+        all, [](const ParameterInfo& info) { return !info.name.starts_with("layers.0.moe."); });
     return all;
   }
 
-  [[nodiscard]] at::ScalarType compute_type() const { return hardware_.device->compute_type(hardware_.precision); }
+  [[nodiscard]] at::ScalarType compute_type() const {
+    return hardware_.device->compute_type(hardware_.precision);
+  }
 
   Config config_;
   Hardware hardware_;
@@ -109,10 +120,11 @@ struct MoeFunction : torch::autograd::Function<MoeFunction> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& d_outputs) {
-    auto saved = context->saved_data.extract("call");
-    if (!saved) fail("conclave::Moe takes one backward pass for each forward pass");
-    const auto call = c10::static_intrusive_pointer_cast<Layer::Call>(saved.mapped().toCapsule());
-    variable_list gradients = call->owner->backward(d_outputs[0], d_outputs[1].item<float>(), *call);
+    const c10::IValue saved = std::exchange(context->saved_data["call"], {});
+    if (saved.isNone()) fail("conclave::Moe takes one backward pass for each forward pass");
+    const auto call = c10::static_intrusive_pointer_cast<Layer::Call>(saved.toCapsule());
+    variable_list gradients =
+        call->owner->backward(d_outputs[0], d_outputs[1].item<float>(), *call);
     gradients.resize(gradients.size() + 2);  // the last two arguments have none
     return gradients;
   }
@@ -121,22 +133,27 @@ struct MoeFunction : torch::autograd::Function<MoeFunction> {
 }  // namespace
 
 struct Moe::State {
-  State(Session owner, const Config& config) : session(std::move(owner)), layer(session.state_->job, config) {}
+  State(Session owner, const Config& config)
+      : session(std::move(owner)), layer(session.state_->job, config) {}
 
   Session session;
   Layer layer;
 };
 
-Moe::Moe(const Session& session, const std::string& config_file, const std::vector<std::string>& overrides)
+Moe::Moe(const Session& session, const std::string& config_file,
+         const std::vector<std::string>& overrides)
     : state_(std::make_shared<State>(session, session.state_->configure(config_file, overrides))) {}
 
 Moe::Output Moe::forward(const Tensor& x) const {
   Layer& layer = state_->layer;
-  if (x.dim() < 1 || x.size(-1) != layer.width() || !x.is_floating_point() || x.device() != layer.device()) {
-    reject("x must be floating-point [..., ", layer.width(), "] on ", layer.device(), ", but it is ", x.dtype(), " ", x.sizes(), " on ", x.device());
+  if (x.dim() < 1 || x.size(-1) != layer.width() || !x.is_floating_point() ||
+      x.device() != layer.device()) {
+    reject("x must be floating-point [..., ", layer.width(), "] on ", layer.device(),
+           ", but it is ", x.dtype(), " ", x.sizes(), " on ", x.device());
   }
-  const variable_list outputs = MoeFunction::apply(x.reshape({-1, layer.width()}), at::TensorList(layer.leaves),
-                                                   std::shared_ptr<Layer>(state_, &layer), at::GradMode::is_enabled());
+  const variable_list outputs =
+      MoeFunction::apply(x.reshape({-1, layer.width()}), at::TensorList(layer.leaves),
+                         std::shared_ptr<Layer>(state_, &layer), at::GradMode::is_enabled());
   return {outputs[0].view(x.sizes()), outputs[1]};
 }
 

@@ -12,7 +12,8 @@ Session::State::~State() {
   if (std::uncaught_exceptions() == 0) mpi.finish(job.limits());
 }
 
-Config Session::State::configure(const std::string& file, const std::vector<std::string>& overrides) const {
+Config Session::State::configure(const std::string& file,
+                                 const std::vector<std::string>& overrides) const {
   Settings settings;
   job.together([&] { settings = read_settings(file, overrides); });
   return foresee_config(job, settings);

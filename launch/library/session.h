@@ -12,7 +12,8 @@ struct Session::State {
   State& operator=(const State&) = delete;
 
   // Collective.
-  [[nodiscard]] Config configure(const std::string& file, const std::vector<std::string>& overrides) const;
+  [[nodiscard]] Config configure(const std::string& file,
+                                 const std::vector<std::string>& overrides) const;
 
   MpiSession mpi;
   Job job{mpi};

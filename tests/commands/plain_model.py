@@ -42,7 +42,9 @@ def allowed_keys(keys, moe):
     groups = keys.view(len(keys), moe["num_groups"], -1).clone()
     for row in groups:
         worth = [sum(sorted(group.tolist())[-2:]) for group in row]
-        row[sorted(range(len(row)), key=lambda group: -worth[group])[moe["top_groups"] :]] = -math.inf
+        row[
+            sorted(range(len(row)), key=lambda group: -worth[group])[moe["top_groups"] :]
+        ] = -math.inf
     return groups.flatten(1)
 
 

@@ -37,19 +37,25 @@ def test_a_sweep_goes_on_past_a_failure_and_resumes(project):
     losses = [line["val_loss"] for line in lines]
     assert results["summary"][0]["val_loss_deviation"] == pytest.approx(statistics.stdev(losses))
     rows = list(csv.DictReader((out / "results.csv").read_text().splitlines()))
-    assert [(row["label"], float(row["val_loss"])) for row in rows[:2]] == [("'=<b>&", x) for x in losses]
+    assert [(row["label"], float(row["val_loss"])) for row in rows[:2]] == [
+        ("'=<b>&", x) for x in losses
+    ]
 
     (project.folder / "later.txt").write_text(project.text.read_text())
     log = out / points[0]["folder"] / "train.log"
     before = log.stat().st_mtime_ns
-    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n").replace(b"seeds", b"Seeds"))
+    file.write_bytes(
+        b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n").replace(b"seeds", b"Seeds")
+    )
     again = result_of("sweep", file, status=1, cwd=project.folder)["points"]
     assert [point["status"] for point in again].count("finished") == 4
     assert log.stat().st_mtime_ns == before
     assert "other settings" in refusal("sweep", file, "optimizer.lr=0.1", cwd=project.folder)
 
     page = project.folder / "report.html"
-    charts = result_of("report", out, "--output", page, "--charts", project.folder / "svg")["charts"]
+    charts = result_of("report", out, "--output", page, "--charts", project.folder / "svg")[
+        "charts"
+    ]
     html = page.read_text()
     assert "<b>" not in html
     assert "moe.top_k is 9" in html

@@ -81,8 +81,15 @@ def test_routing_is_that_of_transformers_deepseek_v3(project):
     run = project.train("run", *QWEN3, *DEEPSEEK, "train.steps=20")
     ours = load(export(run, project.folder / "hf"), trust_remote_code=True).model.layers[0].mlp
     config = transformers.DeepseekV3Config(
-        hidden_size=32, moe_intermediate_size=24, n_routed_experts=9, num_experts_per_tok=2,
-        n_group=3, topk_group=2, n_shared_experts=2, routed_scaling_factor=1.0, experts_implementation="eager",
+        hidden_size=32,
+        moe_intermediate_size=24,
+        n_routed_experts=9,
+        num_experts_per_tok=2,
+        n_group=3,
+        topk_group=2,
+        n_shared_experts=2,
+        routed_scaling_factor=1.0,
+        experts_implementation="eager",
     )
     theirs = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3MoE(config)
     theirs.load_state_dict(
@@ -90,7 +97,9 @@ def test_routing_is_that_of_transformers_deepseek_v3(project):
             "gate.weight": ours.gate.weight,
             # It masks losing groups with 0, so keys must stay above that. A shift changes no choice.
             "gate.e_score_correction_bias": ours.selection_bias + 1,
-            "experts.gate_up_proj": torch.stack([torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in ours.experts]),
+            "experts.gate_up_proj": torch.stack(
+                [torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in ours.experts]
+            ),
             "experts.down_proj": torch.stack([e.down_proj.weight for e in ours.experts]),
             **ours.shared_experts.state_dict(prefix="shared_experts."),
         }

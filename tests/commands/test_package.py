@@ -13,7 +13,9 @@ BUILD = Path(shutil.which("conclave")).parents[1]
 
 
 def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=600, **options
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -23,7 +25,9 @@ def test_the_archive_trains_outside_the_checkout(project):
     (archive,) = project.folder.glob("conclave-*.tar.gz")
     run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=project.folder)
     train = ["bin/conclave", "train", "share/conclave/configs/quickstart.yaml", "train.steps=2"]
-    assert "finished at step 2" in run("mpirun", "-n", 2, *train, "data.train=text.txt", cwd=project.folder)
+    assert "finished at step 2" in run(
+        "mpirun", "-n", 2, *train, "data.train=text.txt", cwd=project.folder
+    )
     assert re.search(r"devices: cpu .*\nlibtorch: 2\..*\nmpi: ", conclave("--version").stdout)
 
 
@@ -42,7 +46,9 @@ def test_the_example_gets_a_trained_models_logits(project, example):
     trained = project.train("run")
     options = [project.config, f"train.init_from={trained}", "train.precision=fp32"]
     printed = run("mpirun", "-n", 2, example, *options)
-    generated = result_of("generate", trained, "--prompt", "abcdefgh", "--max-tokens", 1, "--logits")
+    generated = result_of(
+        "generate", trained, "--prompt", "abcdefgh", "--max-tokens", 1, "--logits"
+    )
     expected = torch.tensor(generated["logits"][0]).log_softmax(0)[ord("i")].item()
     assert float(re.search(r"p\(next\) (.*)", printed)[1]) == pytest.approx(expected, abs=1e-4)
 

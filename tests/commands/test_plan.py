@@ -46,7 +46,12 @@ def test_traffic_counts_a_token_once_for_each_rank_that_it_visits(project):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_peak_memory_is_near_a_real_runs(project, ranks):
     config = ROOT / "configs" / "bench-fine.yaml"
-    common = [config, f"data.train={project.text}", "parallel.device=cpu", f"parallel.expert={ranks}"]
+    common = [
+        config,
+        f"data.train={project.text}",
+        "parallel.device=cpu",
+        f"parallel.expert={ranks}",
+    ]
     real = result_of("train", *common, f"output={project.folder}/run", "train.steps=3", ranks=ranks)
     planned = result_of("plan", *common, "--ranks", ranks)
     if "GPU" in conclave("--version").stdout:
@@ -60,9 +65,13 @@ def test_measured_rates_give_back_the_step_that_was_measured(project):
     link.write_text(conclave("bench", "all-to-all", "--bytes", 65536, "--json", ranks=2).stdout)
     arguments = ["plan", project.config, "--rates", step]
     phases = json.loads(step.read_text())["phase_seconds"]
-    assert result_of(*arguments, "--ranks", 1)["estimated_step_seconds"] == pytest.approx(sum(phases.values()), rel=0.3)
+    assert result_of(*arguments, "--ranks", 1)["estimated_step_seconds"] == pytest.approx(
+        sum(phases.values()), rel=0.3
+    )
     assert "bench all-to-all" in conclave(*arguments, "--ranks", 2).stdout
-    assert result_of(*arguments, "--rates", link, "--ranks", 2)["estimated_communication_seconds"] > 0
+    assert (
+        result_of(*arguments, "--rates", link, "--ranks", 2)["estimated_communication_seconds"] > 0
+    )
     link.write_text('{"loss": 1}')
     assert "link.json: expected" in refusal(*arguments, "--rates", link, "--ranks", 2)
     assert "a100, h100" in refusal("plan", project.config, "--ranks", 1, "--gpu", "z80")

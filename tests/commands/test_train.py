@@ -47,7 +47,11 @@ def test_three_ranks_train_like_plain_pytorch_with_noise_and_dropout(project, op
     state = read_checkpoint(newest_checkpoint(start))
     weights = {name: w for name, w in state.items() if "_moment." not in name}
     plain_model.follow_load(weights, torch.ones(2, config["moe"]["num_experts"]), 0)
-    learnt = [w.requires_grad_() for name, w in weights.items() if not name.endswith(("selection_bias", "load_shares"))]
+    learnt = [
+        w.requires_grad_()
+        for name, w in weights.items()
+        if not name.endswith(("selection_bias", "load_shares"))
+    ]
     groups = [{"params": [w], "weight_decay": 0.1 * (w.dim() > 1)} for w in learnt]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
     sequences = torch.tensor(list(project.text.read_bytes())).unfold(0, 17, 16)
@@ -72,7 +76,9 @@ def test_three_ranks_train_like_plain_pytorch_with_noise_and_dropout(project, op
         assert line["unused_experts"] == (counts == 0).sum(1).tolist()
         assert line["layer_imbalance"] == pytest.approx((counts.amax(1) / counts.mean(1)).tolist())
         assert line["router_entropy"] == pytest.approx((routing[:, -2] / 3).tolist(), abs=1e-4)
-        assert line.get("dropped_share", 0) == pytest.approx(float(routing[:, -1].sum() / counts.sum()))
+        assert line.get("dropped_share", 0) == pytest.approx(
+            float(routing[:, -1].sum() / counts.sum())
+        )
     assert result_of("inspect", run)["parameters"] == sum(w.numel() for w in learnt)
     trained = read_checkpoint(newest_checkpoint(run))
     torch.testing.assert_close(

@@ -130,7 +130,8 @@ TEST(Layouts, GiveThemWithBiasGroupsSharedExpertsAndCapacity) {
   for_each_layout(steered_config(), [](Training& job, Training& alone) {
     expect_same_steps(job, alone, 1e-4);
     EXPECT_GT(job.trainer.metrics().dropped_share, 0.2);
-    EXPECT_TRUE(job["layers.1.moe.selection_bias"].value.equal(alone["layers.1.moe.selection_bias"].value));
+    EXPECT_TRUE(
+        job["layers.1.moe.selection_bias"].value.equal(alone["layers.1.moe.selection_bias"].value));
   });
   for_each_layout(steered_config(), expect_same_gradients);
 }

@@ -48,7 +48,8 @@ Tensor steer(const Tensor& affinities, const RouterSpec& spec) {
   keys = keys.view({keys.size(0), spec.groups, -1});
   const Tensor worth = std::get<0>(best_first(keys)).slice(2, 0, 2).sum(2);
   const Tensor losers = std::get<1>(best_first(worth)).slice(1, spec.top_groups);
-  return (keys + worth.new_zeros(worth.sizes()).scatter(1, losers, -INFINITY).unsqueeze(2)).flatten(1);
+  return (keys + worth.new_zeros(worth.sizes()).scatter(1, losers, -INFINITY).unsqueeze(2))
+      .flatten(1);
 }
 
 Tensor activate(const Tensor& hidden, Activation activation) {
@@ -131,7 +132,8 @@ Routing route(const Tensor& logits, const RouterSpec& spec) {
 
   Tensor balance = scores.new_zeros({});
   if (spec.balance_loss == BalanceLoss::switch_loss) {
-    const Tensor shares = spec.load_shares ? by_expert(spec.load_shares, scores) : counts / (scores.size(0) * k);
+    const Tensor shares =
+        spec.load_shares ? by_expert(spec.load_shares, scores) : counts / (scores.size(0) * k);
     balance = (shares * probabilities.mean(0)).sum() * spec.experts;
   } else if (spec.balance_loss == BalanceLoss::importance_load) {
     Tensor load = counts;
@@ -142,10 +144,12 @@ Routing route(const Tensor& logits, const RouterSpec& spec) {
     const Tensor importance = scores.new_zeros(scores.sizes()).scatter(1, winners, gates).sum(0);
     balance = squared_variation(importance) + squared_variation(load);
   }
-  return {.experts = winners.to(at::kInt).contiguous(),
-          .gates = gates,
-          .counts = counts.to(at::kLong),
-          .losses = at::stack({balance, clean.logsumexp(1).square().mean(), -probabilities.detach().xlogy(probabilities.detach()).sum(1).mean()})};
+  return {
+      .experts = winners.to(at::kInt).contiguous(),
+      .gates = gates,
+      .counts = counts.to(at::kLong),
+      .losses = at::stack({balance, clean.logsumexp(1).square().mean(),
+                           -probabilities.detach().xlogy(probabilities.detach()).sum(1).mean()})};
 }
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// What the router's kernels share. A warp takes a block of tokens; its lanes share out each token's experts.
+// What the router's kernels share. A warp takes a block of tokens; its lanes share out each token's
+// experts.
 
 #include "core/kernels/router_spec.h"
 #include "core/kernels/warp/lanes.h"
@@ -57,7 +58,9 @@ struct RouterArgs {
     return spec.has_noise_logits && spec.noise.step_key;
   }
 
-  [[nodiscard]] CONCLAVE_PORTABLE bool is_sigmoid() const { return spec.scoring == Scoring::sigmoid; }
+  [[nodiscard]] CONCLAVE_PORTABLE bool is_sigmoid() const {
+    return spec.scoring == Scoring::sigmoid;
+  }
 
   // The gate before it is normalised.
   [[nodiscard]] CONCLAVE_PORTABLE float affinity(int64_t token, int64_t expert) const {

@@ -34,7 +34,10 @@ struct RouterForward : RouterArgs {
     const int64_t end = smaller(tokens, (warp + 1) * tokens_per_warp);
     for (int64_t token = warp * tokens_per_warp; token < end; ++token) {
       score(token, lanes);
-      select(token, spec.is_steered() ? steer(token, keys + warp * (spec.experts + spec.groups), lanes) : scores + token * spec.experts, lanes);
+      select(token,
+             spec.is_steered() ? steer(token, keys + warp * (spec.experts + spec.groups), lanes)
+                               : scores + token * spec.experts,
+             lanes);
       lanes.sync();
       weigh(token, statistics + warp * statistic_rows * spec.experts, lanes);
       lanes.sync();
@@ -52,10 +55,12 @@ struct RouterForward : RouterArgs {
     float* probability = probabilities + token * size;
     TokenSummary summary{0, log_sum_exp(clean, size, probability, lanes), -1};
     if (is_sigmoid()) {
-      for (int64_t e = lanes.index(); e < size; e += Lanes::count) probability[e] = log_logistic(score[e]);
+      for (int64_t e = lanes.index(); e < size; e += Lanes::count)
+        probability[e] = log_logistic(score[e]);
       summary.log_sum = log_sum_exp(probability, size, probability, lanes);
     } else {
-      summary.log_sum = noisy() ? log_sum_exp(score, size, probability, lanes) : summary.clean_log_sum;
+      summary.log_sum =
+          noisy() ? log_sum_exp(score, size, probability, lanes) : summary.clean_log_sum;
     }
     if (lanes.index() == 0) summaries[token] = summary;
   }
@@ -106,7 +111,8 @@ struct RouterForward : RouterArgs {
       best = lanes.max(best);
       highest_left = best - 1;
       if (lanes.index() != 0) continue;
-      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) = expert_at(best);
+      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) =
+          expert_at(best);
     }
   }
 
@@ -118,7 +124,8 @@ struct RouterForward : RouterArgs {
     float share = 0;
     for (int64_t j = 0; j < spec.top_k; ++j) share += affinity(token, winners[j]);
     for (int64_t j = lanes.index(); j < spec.top_k; j += Lanes::count) {
-      const float gate = affinity(token, winners[j]) / (spec.normalize ? share + least_gate_sum : 1);
+      const float gate =
+          affinity(token, winners[j]) / (spec.normalize ? share + least_gate_sum : 1);
       gates[token * spec.top_k + j] = gate;
       totals[chosen * size + winners[j]] += 1;
       if (spec.balance_loss == BalanceLoss::importance_load) {
@@ -140,7 +147,8 @@ struct RouterForward : RouterArgs {
     const float log_sum = summaries[token].log_sum;
     const float* score = scores + token * size;
     for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
-      totals[entropy * size + e] += probability[e] * (log_sum - (is_sigmoid() ? log_logistic(score[e]) : score[e]));
+      totals[entropy * size + e] +=
+          probability[e] * (log_sum - (is_sigmoid() ? log_logistic(score[e]) : score[e]));
     }
     if (lanes.index() == 0) {
       totals[z_sum * size] += summaries[token].clean_log_sum * summaries[token].clean_log_sum;
@@ -166,7 +174,8 @@ struct RouterLosses : RouterArgs {
       counts[e] = static_cast<int64_t>(totals[chosen * size + e]);
       entropies += totals[entropy * size + e];
       if (spec.balance_loss != BalanceLoss::switch_loss) continue;
-      const float share = spec.load_shares ? spec.load_shares[e] : totals[chosen * size + e] / choices;
+      const float share =
+          spec.load_shares ? spec.load_shares[e] : totals[chosen * size + e] / choices;
       derivatives[mass * size + e] = share * static_cast<float>(size) / n;
       balance += derivatives[mass * size + e] * totals[mass * size + e];
     }

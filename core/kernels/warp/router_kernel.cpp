@@ -21,7 +21,8 @@ class Router final : public RouterKernel {
     const RouterArgs args = arguments(logits, routing, spec);
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
     const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.experts});
-    const Tensor keys = spec.is_steered() ? logits.new_empty({warps, spec.experts + spec.groups}) : Tensor();
+    const Tensor keys =
+        spec.is_steered() ? logits.new_empty({warps, spec.experts + spec.groups}) : Tensor();
     run_(RouterForward{args, pointer<float>(statistics), pointer<float>(keys)}, warps);
     // On the CPU, the order within `sum` would depend on the number of threads.
     const Tensor totals = logits.is_cpu() ? statistics.cumsum(0)[-1] : statistics.sum(0);

@@ -3,7 +3,8 @@
 // Conclave's model and its expert-parallel MoE layer, for other LibTorch programs.
 //
 // Every rank makes the same calls in the same order. Bad input throws std::runtime_error.
-// A configuration is a YAML file as `conclave train` takes it, with overrides such as "moe.top_k=4".
+// A configuration is a YAML file as `conclave train` takes it, with overrides such as
+// "moe.top_k=4".
 
 #include <ATen/core/Tensor.h>
 
@@ -34,7 +35,8 @@ class Session {
 class Model {
  public:
   // With the weights of `train.init_from`, or else those that training would start from.
-  Model(const Session& session, const std::string& config_file, const std::vector<std::string>& overrides = {});
+  Model(const Session& session, const std::string& config_file,
+        const std::vector<std::string>& overrides = {});
 
   // Integer `tokens` [sequences, up to context_length] to fp32 [sequences, length, vocab_size], on
   // the model's device. Each rank brings its own sequences, which may be none.
@@ -48,7 +50,8 @@ class Model {
 // One MoE layer of width `model.emb_dim`, for autograd. `seed` decides its initial weights.
 class Moe {
  public:
-  Moe(const Session& session, const std::string& config_file, const std::vector<std::string>& overrides = {});
+  Moe(const Session& session, const std::string& config_file,
+      const std::vector<std::string>& overrides = {});
 
   struct Output {
     at::Tensor values;       // like the input
