@@ -27,6 +27,7 @@ struct Hop {
 
 class HopRoute final : public Route {
  public:
+  // The counts queue behind other micro-batches' tokens, so only the first dispatch waits for them.
   HopRoute(Hop hop, const Tensor& experts) : hop_(std::move(hop)) {
     const int64_t members = hop_.group->size();
     const Tensor targets = look_up(hop_.targets, experts).t();
@@ -35,16 +36,16 @@ class HopRoute final : public Route {
                               .scatter_add_(0, targets, targets.new_ones(targets.sizes()))
                               .narrow(0, 0, members);
     const Tensor goes = visits.gt(0);
-    exchange_counts(at::stack({goes.sum(1), visits.sum(1)}, 1));
-
-    const int64_t sent = std::reduce(sent_rows_.begin(), sent_rows_.end());
-    tokens_ = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous();
-    slots_ = goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous();
-    experts_ = exchange(experts.index_select(0, tokens_.flatten()), sent_rows_, received_rows_);
-    if (hop_.keeps_apart) result_slots_ = place_results(experts);
+    const Tensor outgoing = at::stack({goes.sum(1), visits.sum(1)}, 1);
+    const std::vector<int64_t> one_each(members, 1);
+    finish_plan_ = [=, this, incoming = exchange(outgoing, one_each, one_each)] {
+      read_counts(outgoing, incoming());
+      place_rows(goes, experts);
+    };
   }
 
   Arrival dispatch(const Tensor& by_token) override {
+    if (finish_plan_) std::exchange(finish_plan_, {})();
     return exchange(hop_.rows->collect(by_token, tokens_), sent_rows_, received_rows_);
   }
 
@@ -67,10 +68,8 @@ class HopRoute final : public Route {
   }
 
  private:
-  // `outgoing` is [P, 2]: rows and assignments, by member.
-  void exchange_counts(const Tensor& outgoing) {
-    const std::vector<int64_t> one_each(outgoing.size(0), 1);
-    const Tensor incoming = exchange(outgoing, one_each, one_each)();
+  // Each is [P, 2]: rows and assignments, by member.
+  void read_counts(const Tensor& outgoing, const Tensor& incoming) {
     const Tensor on_host = at::stack({outgoing, incoming}).cpu();  // the one host synchronisation
     const auto counts = on_host.accessor<int64_t, 3>();
     for (int64_t member = 0; member < outgoing.size(0); ++member) {
@@ -82,6 +81,15 @@ class HopRoute final : public Route {
       if (!hop_.keeps_apart || received_rows_.back() == 0) continue;
       workload_.parts.push_back({received_rows_.back(), received_assignments_.back()});
     }
+  }
+
+  // `goes` is [P, N]: whether each token goes to each member.
+  void place_rows(const Tensor& goes, const Tensor& experts) {
+    const int64_t sent = std::reduce(sent_rows_.begin(), sent_rows_.end());
+    tokens_ = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous();
+    slots_ = goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous();
+    experts_ = exchange(experts.index_select(0, tokens_.flatten()), sent_rows_, received_rows_);
+    if (hop_.keeps_apart) result_slots_ = place_results(experts);
   }
 
   // Results come back in order of member, then of expert, then of token.
@@ -102,6 +110,7 @@ class HopRoute final : public Route {
   }
 
   Hop hop_;
+  std::function<void()> finish_plan_;
   std::vector<int64_t> sent_rows_;  // by member
   std::vector<int64_t> received_rows_;
   std::vector<int64_t> sent_assignments_;

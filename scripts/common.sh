@@ -29,19 +29,26 @@ ensure_environment() {
 
   tool=$(type -P micromamba mamba conda | head -n 1) || true
   tool=${tool:-${MAMBA_EXE:-${CONDA_EXE:-}}}
-  [[ -n $tool ]] || die "found no micromamba, mamba or conda. Install one of them, or build with \
-plain CMake as docs/building.md describes"
   echo "Installing the $1 environment in $prefix" >&2
   rm -rf "$prefix"
   mkdir -p "$environments"
-  # The override lets the CUDA packages install on a machine that has no GPU.
-  CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --prefix "$prefix" \
-    --override-channels --channel conda-forge "${packages[@]}" >"$prefix.log" 2>&1 || {
-    tail -n 40 "$prefix.log" >&2
-    die "could not install the $1 environment; the full log is $prefix.log"
-  }
+  if [[ -z $tool ]]; then
+    mkdir "$prefix"
+    source "$root/scripts/environments/without-conda.sh"
+    install_without_conda "$1"
+  else
+    # The override lets the CUDA packages install on a machine that has no GPU.
+    CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --prefix "$prefix" \
+      --override-channels --channel conda-forge "${packages[@]}" >"$prefix.log" 2>&1 || {
+      tail -n 40 "$prefix.log" >&2
+      die "could not install the $1 environment; the full log is $prefix.log"
+    }
+  fi
   echo "${packages[*]}" >"$prefix/.packages"
 }
+
+# Debian 12 and Ubuntu 24.04 have it, and it names its settings differently from version 5.
+has_open_mpi_4() { [[ $(realpath "$(type -P mpirun || echo .)") == *orterun ]]; }
 
 # Puts a flavour's conclave and mpirun on the PATH. Open MPI settings of the user's own are kept.
 enter_environment() {
@@ -50,12 +57,17 @@ enter_environment() {
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-slot:oversubscribe}
   # Otherwise mpirun gives each rank of a small job a single core.
   export PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy:-none}
+  if has_open_mpi_4; then
+    export OMPI_MCA_rmaps_base_mapping_policy=${OMPI_MCA_rmaps_base_mapping_policy:-slot:oversubscribe}
+    export OMPI_MCA_hwloc_base_binding_policy=${OMPI_MCA_hwloc_base_binding_policy:-none}
+  fi
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 }
 
 # For a job within one machine: shared memory only, so that Open MPI does not probe the network.
 stay_on_this_host() {
-  export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm}
+  # Every version knows its shared-memory transport as vader.
+  export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
 }
 
 # Sets up a flavour and runs CMake for it, unless that has been done.
@@ -66,9 +78,12 @@ configure() (
   [[ ! $root/build/$flavour/build.ninja -nt $prefix/.packages ]] || return 0
   enter_environment "$flavour"
   cd "$root" || exit
-  local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
+  local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++ pinned=ON
+  if [[ -e $prefix/pyvenv.cfg ]]; then
+    compiler=/usr/bin/g++ pinned=OFF prefix=$(echo "$prefix"/lib/python3*/site-packages/torch)
+  fi
   CXX=$compiler CUDAHOSTCXX=$compiler cmake --preset "$flavour" --fresh --log-level=WARNING \
-    -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=ON >&2
+    -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=$pinned >&2
 )
 
 # Usage: build_targets FLAVOUR TARGET...

@@ -13,15 +13,15 @@ Block::Block(const Config& config, const Parameters& parameters, int64_t layer, 
       attention_(config.model, parameters, layer_prefix(layer) + "attention.", rope, kernels),
       moe_(config.moe, parameters, layer, kernels, std::move(dispatcher)) {}
 
-void Block::send(const Stream& input, const Pass& pass, Tape& tape) const {
-  if (input.branch.size(0) == 0) return moe_.send(input.branch, pass, tape.moe);
+void Block::route(const Stream& input, const Pass& pass, Tape& tape) const {
+  if (input.branch.size(0) == 0) return moe_.route(input.branch, pass, tape.moe);
 
   tape.attention_input = kernels_.norm->forward(input, attention_norm_.value, eps_);
   const Stream middle{tape.attention_input.residual,
                       attention_.forward(tape.attention_input.output, pass.length, tape.attention),
                       pass.dropout(dropout_, layer_, Pass::Use::attention_dropout)};
   tape.moe_input = kernels_.norm->forward(middle, moe_norm_.value, eps_);
-  moe_.send(tape.moe_input.output, pass, tape.moe);
+  moe_.route(tape.moe_input.output, pass, tape.moe);
 }
 
 Stream Block::receive(const Pass& pass, Tape& tape) const {

@@ -18,8 +18,8 @@ class Block {
     MoeLayer::Tape moe;
   };
 
-  // The forward pass is `send`, then the MoE layer's `serve`, then `receive`.
-  void send(const Stream& input, const Pass& pass, Tape& tape) const;
+  // The forward pass is `route`, then the MoE layer's `send` and `serve`, then `receive`.
+  void route(const Stream& input, const Pass& pass, Tape& tape) const;
   [[nodiscard]] Stream receive(const Pass& pass, Tape& tape) const;
 
   // The backward pass starts in the MoE layer, with the gradient of the output stream's branch.

@@ -32,7 +32,7 @@ class Route {
   // The same for the experts' results, which have a row for each assignment if there are parts.
   [[nodiscard]] virtual Arrival combine_results(const Tensor& results) { return combine(results); }
 
-  // The first call waits for it.
+  // After a dispatch. The first call waits for it.
   [[nodiscard]] virtual const Workload& workload() = 0;
 };
 

@@ -61,7 +61,7 @@ RouterSpec MoeLayer::router_spec(const Pass& pass) const {
           .load_shares = pointer<float>(state_.load_shares)};
 }
 
-void MoeLayer::send(const Tensor& x, const Pass& pass, Tape& tape) const {
+void MoeLayer::route(const Tensor& x, const Pass& pass, Tape& tape) const {
   tape.input = x;
   if (x.size(0) > 0) {
     const TraceRange range(Phase::router);
@@ -77,11 +77,15 @@ void MoeLayer::send(const Tensor& x, const Pass& pass, Tape& tape) const {
   const TraceRange range(Phase::dispatch);
   const bool has_drops = tape.kept.defined();
   tape.route = dispatcher_->plan(has_drops ? tape.kept : tape.routing.experts, has_drops);
+}
+
+void MoeLayer::send(Tape& tape) const {
+  const TraceRange range(Phase::dispatch);
   tape.gates = tape.route->dispatch(tape.routing.gates);
-  tape.rows = tape.route->dispatch(x);
+  tape.rows = tape.route->dispatch(tape.input);
   if (!uses_shared(tape)) return;
   const TraceRange computing(Phase::experts);
-  tape.shared = kernels_.experts->forward(all_to_one_expert(x), shared_);
+  tape.shared = kernels_.experts->forward(all_to_one_expert(tape.input), shared_);
 }
 
 Tensor MoeLayer::run_experts(Tape& tape) const {
@@ -146,7 +150,8 @@ Tensor MoeLayer::receive_backward(const Pass& pass, Tape& tape) const {
 }
 
 Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Tape& tape) const {
-  send(x, pass, tape);
+  route(x, pass, tape);
+  send(tape);
   serve(tape);
   return receive(tape);
 }

@@ -12,9 +12,9 @@ ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters,
 // Router, dispatch, experts, combine. With an input of no rows it only serves other processes'
 // tokens, and still takes part in every exchange.
 //
-// Each direction has three parts: `send` starts the dispatch, `serve` runs the experts and starts
-// the combine, and `receive` takes its result. Between them the caller can do other work. Shared
-// experts run at the end of `send`, while the tokens travel.
+// `route` chooses the experts. Then each direction has three parts: `send` starts the dispatch,
+// `serve` runs the experts and starts the combine, and `receive` takes its result. Between them the
+// caller can do other work. Shared experts run at the end of `send`, while the tokens travel.
 class MoeLayer {
  public:
   MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
@@ -35,7 +35,8 @@ class MoeLayer {
     Arrival d_output;
   };
 
-  void send(const Tensor& x, const Pass& pass, Tape& tape) const;
+  void route(const Tensor& x, const Pass& pass, Tape& tape) const;
+  void send(Tape& tape) const;
   void serve(Tape& tape) const;
   [[nodiscard]] Tensor receive(Tape& tape) const;
 
@@ -44,7 +45,7 @@ class MoeLayer {
   void serve_backward(Tape& tape) const;
   [[nodiscard]] Tensor receive_backward(const Pass& pass, Tape& tape) const;
 
-  // All three parts.
+  // All the parts.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, Tape& tape) const;
   [[nodiscard]] Tensor backward(const Tensor& d_y, const Pass& pass, Tape& tape) const;
 

@@ -73,6 +73,7 @@ void Transformer::train(std::span<const TrainingBatch> batches, float loss_scale
     }
     for (int64_t layer = 0, back = last; layer <= last; ++layer, --back) {
       if (leaving.empty()) hooks.has_gradients(layer_stage(back + 1));
+      for (Trip& trip : leaving) blocks_[layer].moe().send(trip.tapes[layer].moe);
       for (Trip& trip : returning) blocks_[back].moe().serve_backward(trip.tapes[back].moe);
       for (Trip& trip : leaving) blocks_[layer].moe().serve(trip.tapes[layer].moe);
       for (Trip& trip : returning) leave_backward(back, trip);
@@ -102,7 +103,7 @@ void Transformer::leave_backward(int64_t layer, Trip& trip) const {
 void Transformer::enter(int64_t layer, const Stream& input, const Totals& totals,
                         Trip& trip) const {
   if (recompute_) trip.block_inputs.push_back(input);
-  blocks_[layer].send(input, trip.pass, trip.tapes[layer]);
+  blocks_[layer].route(input, trip.pass, trip.tapes[layer]);
   record(trip.tapes[layer].moe, layer, totals);
 }
 
@@ -121,7 +122,8 @@ Tensor Transformer::turn_back(Stream stream, float loss_scale, const Totals& tot
 
 void Transformer::enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const {
   if (recompute_) {
-    blocks_[layer].send(std::exchange(trip.block_inputs[layer], {}), trip.pass, trip.tapes[layer]);
+    blocks_[layer].route(std::exchange(trip.block_inputs[layer], {}), trip.pass, trip.tapes[layer]);
+    blocks_[layer].moe().send(trip.tapes[layer].moe);
   }
   blocks_[layer].moe().send_backward(d_branch, trip.tapes[layer].moe);
 }
@@ -131,7 +133,8 @@ Tensor Transformer::infer(const Tensor& inputs, const Totals* totals) const {
   Stream stream{.branch = embed(inputs, 0)};
   for (int64_t layer = 0; layer < std::ssize(blocks_); ++layer) {
     Block::Tape tape;
-    blocks_[layer].send(stream, pass, tape);
+    blocks_[layer].route(stream, pass, tape);
+    blocks_[layer].moe().send(tape.moe);
     blocks_[layer].moe().serve(tape.moe);
     stream = blocks_[layer].receive(pass, tape);
     if (totals) record(tape.moe, layer, *totals);

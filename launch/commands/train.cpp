@@ -26,9 +26,10 @@ void log_save(const SaveReport& report) {
              "optimizer.lr, or remove the newest checkpoint to go on from an earlier one"));
 }
 
-// Timing them makes the host wait for a GPU, so it is done for one logged step in about a hundred.
-bool times_phases(int64_t step, int64_t log_every) {
-  return is_multiple(step, log_every) && is_multiple(step, round_up(100, log_every));
+// Timing phases makes the host wait for a GPU, so it is done for one logged step in about a
+// hundred.
+int64_t steps_between_timings(const TrainConfig& train) {
+  return train.log_every * std::max<int64_t>(1, 100 / train.log_every);
 }
 
 Json take_step(const Job& job, const Device& device, Trainer& trainer, bool timing) {
@@ -53,7 +54,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
   for (int64_t step = trainer.progress().step + 1; !pausing && step <= config.train.steps; ++step) {
     job.note_step(step);
     const bool last = step == config.train.steps;
-    const bool timing = (last || times_phases(step, config.train.log_every)) &&
+    const bool timing = (last || is_multiple(step, steps_between_timings(config.train))) &&
                         !config.train.cuda_graph && !trace.is_recording();
     const Json phases = take_step(job, device, trainer, timing);
     pausing = pause.is_due(step);
