@@ -8,6 +8,9 @@ target_compile_options(library PRIVATE -O1)
 target_link_libraries(library
   PUBLIC $<BUILD_INTERFACE:libtorch> $<INSTALL_INTERFACE:conclave::libtorch> PRIVATE launch)
 target_link_options(library PRIVATE LINKER:--exclude-libs,ALL)
+# conda's linker does not follow the library's own search path to what it depends on.
+target_link_options(library INTERFACE
+  LINKER:--allow-shlib-undefined LINKER:-rpath-link,${TORCH_INCLUDE_DIR}/../lib)
 target_sources(library PUBLIC FILE_SET HEADERS FILES conclave/conclave.h)
 
 include(CMakePackageConfigHelpers)

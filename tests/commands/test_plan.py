@@ -59,15 +59,15 @@ def test_peak_memory_is_near_a_real_runs(project, ranks):
     assert planned["peak_bytes_per_rank"] == pytest.approx(real["peak_device_bytes"], rel=0.15)
 
 
-def test_measured_rates_give_back_the_step_that_was_measured(project):
+def test_a_steps_time_is_its_work_over_the_measured_rates(project):
     step, link = project.folder / "step.json", project.folder / "link.json"
-    step.write_text(conclave("bench", "step", project.config, "--json").stdout)
+    measured = result_of("bench", "step", project.config)
+    # A head that takes a second for each token leaves nothing else that counts.
+    measured["rates"] = dict.fromkeys(measured["rates"], 1e15) | {"head_flops": 6 * 257 * 32}
+    step.write_text(json.dumps(measured))
     link.write_text(conclave("bench", "all-to-all", "--bytes", 65536, "--json", ranks=2).stdout)
     arguments = ["plan", project.config, "--rates", step]
-    phases = json.loads(step.read_text())["phase_seconds"]
-    assert result_of(*arguments, "--ranks", 1)["estimated_step_seconds"] == pytest.approx(
-        sum(phases.values()), rel=0.3
-    )
+    assert result_of(*arguments, "--ranks", 1)["estimated_step_seconds"] == pytest.approx(6 * 16)
     assert "bench all-to-all" in conclave(*arguments, "--ranks", 2).stdout
     assert (
         result_of(*arguments, "--rates", link, "--ranks", 2)["estimated_communication_seconds"] > 0

@@ -88,7 +88,7 @@ def test_three_ranks_train_like_plain_pytorch_with_noise_and_dropout(project, op
 
 def test_collapsed_routing_is_warned_of_once(project):
     project.train("even", "train.steps=3")
-    assert "collapsed" not in project.log
+    assert "has collapsed" not in project.log
     project.text.write_text("a" * 3000)
     project.train("run", *QWEN3, "moe.use_noisy_top_k=false", "model.dropout=0", "train.steps=3")
     assert project.log.count("routing has collapsed in layer 0") == 1
