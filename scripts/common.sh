@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 environments=$root/build/environments
+export CCACHE_BASEDIR=$root CCACHE_SLOPPINESS=pch_defines,time_macros
 
 die() {
   echo "error: $1" >&2
@@ -91,7 +92,6 @@ build_targets() (
   configure "$1"
   enter_environment "$1"
   cd "$root" || exit
-  export CCACHE_BASEDIR=$root CCACHE_SLOPPINESS=pch_defines,time_macros
   local jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(env -u OMP_NUM_THREADS nproc)}
   cmake --build --preset "$1" --parallel "$jobs" --target "${@:2}" >&2
 )

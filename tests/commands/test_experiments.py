@@ -129,7 +129,8 @@ READ_EVENTS = """
 import json, sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 events = EventAccumulator(sys.argv[1]).Reload()
-print(json.dumps({t: [[e.step, e.value] for e in events.Scalars(t)] for t in events.Tags()["scalars"]}))
+tags = events.Tags()["scalars"]
+print(json.dumps({t: [[e.step, e.value] for e in events.Scalars(t)] for t in tags}))
 """
 
 

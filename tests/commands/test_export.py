@@ -95,7 +95,7 @@ def test_routing_is_that_of_transformers_deepseek_v3(project):
     theirs.load_state_dict(
         {
             "gate.weight": ours.gate.weight,
-            # It masks losing groups with 0, so keys must stay above that. A shift changes no choice.
+            # It masks losing groups with 0, so keys must be above that. A shift changes no choice.
             "gate.e_score_correction_bias": ours.selection_bias + 1,
             "experts.gate_up_proj": torch.stack(
                 [torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in ours.experts]
