@@ -105,7 +105,7 @@ class HopRoute final : public Route {
     const Tensor arrived = rows.new_empty({std::reduce(from.begin(), from.end()), rows.size(1)});
     return [arrived, work = std::shared_ptr(hop_.group->all_to_all(rows, to, arrived, from))] {
       work->wait();
-      return arrived;
+      return Tensor(arrived);
     };
   }
 

@@ -18,7 +18,7 @@ int64_t gradient_bytes(const Config& config) { return config.parallel.reproducib
 double places_visited(const MoeConfig& moe, int64_t places) {
   const double used = std::min(places, moe.num_experts);
   double missed = 1;
-  for (double i = 0; i < moe.top_k; ++i) {
+  for (int64_t i = 0; i < moe.top_k; ++i) {
     missed *= std::max(0.0, moe.num_experts * (1 - 1 / used) - i) / (moe.num_experts - i);
   }
   return std::min(used * (1 - missed), std::ceil(used / moe.num_groups) * moe.top_groups);
@@ -49,8 +49,8 @@ RankShare::RankShare(const Config& config, const JobShape& job) {
   const int64_t each_round = train.micro_batch_size * job.ranks;
   const auto taken_by_first = [&](int64_t ranks) {
     const int64_t size = train.micro_batch_size * ranks;
-    return length *
-           (train.batch_size / each_round * size + std::min(train.batch_size % each_round, size));
+    const int64_t full_rounds = train.batch_size / each_round;
+    return length * (full_rounds * size + std::min(train.batch_size % each_round, size));
   };
   rounds = ceil_div(train.batch_size, each_round);
   micro_batch_tokens = length * std::min(train.micro_batch_size, train.batch_size);
@@ -85,10 +85,10 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
       served * moe.top_k * (job.on_gpu ? 3 * row + element * moe.expert_dim : row) +
       (job.on_gpu ? element * share.expert_parameters / model.num_layers : 0);
   // MPI receives the other ranks' parts of a gradient before it adds them.
-  const double replicas = job.ranks / job.expert_group;
+  const int64_t replicas = job.ranks / job.expert_group;
   const double summed = job.on_gpu ? 0
                                    : share.dense_parameters * (1 - 1.0 / job.ranks) +
-                                         share.expert_parameters * (1 - 1 / replicas);
+                                         share.expert_parameters * (1 - 1.0 / replicas);
   return {.weights = bytes(held * element),
           .gradients = bytes(held * gradient_bytes(config)),
           .optimizer = bytes(share.optimized_parameters * (job.bf16 ? 12 : 8)),

@@ -90,7 +90,7 @@ void MoeLayer::send(Tape& tape) const {
 
 Tensor MoeLayer::run_experts(Tape& tape) const {
   const Tensor gates = await(tape.gates, Phase::dispatch);
-  const Tensor rows = await(tape.rows, Phase::dispatch);
+  Tensor rows = await(tape.rows, Phase::dispatch);
   const Workload& workload = tape.route->workload();
   tape.batch = {rows, workload.experts, gates, workload.assignments, workload.parts};
   if (workload.assignments == 0) return rows;  // there are none, and they stand for the result

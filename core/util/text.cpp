@@ -32,7 +32,7 @@ std::string as_bytes(int64_t count) {
   constexpr std::array units{" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
   auto value = static_cast<double>(count);
   size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
+  for (; value >= 1024; ++unit) value /= 1024;
   return fixed(value, unit > 0 && value < 100 ? 1 : 0) + units[unit];
 }
 

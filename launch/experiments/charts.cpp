@@ -60,7 +60,7 @@ std::string picture(double height, const std::string& title, const std::string& 
 std::string tick_label(double value) {
   constexpr std::array prefixes{"", "k", "M", "G", "T", "P", "E", "Z", "Y"};
   size_t prefix = 0;
-  for (; std::abs(value) >= 1000 && prefix + 1 < prefixes.size(); value /= 1000) ++prefix;
+  for (; std::abs(value) >= 1000 && prefix + 1 < prefixes.size(); ++prefix) value /= 1000;
   return concat(std::setprecision(5), value, prefixes[prefix]);
 }
 
