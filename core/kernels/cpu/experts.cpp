@@ -10,6 +10,8 @@ namespace {
 
 constexpr int64_t most_chunk_rows = 2048;  // bounds a task's working memory
 constexpr int64_t activation_rows = 32;
+constexpr int64_t run_rows = 512;
+constexpr int64_t most_lookahead_bytes = 256 << 10;  // more would leave the cache before its use
 
 // A batch's assignments in order of part, then of expert, then of row. A place in that order is a
 // slot, and the slots of one expert in one part are a group.
@@ -51,17 +53,29 @@ struct Sorted {
   }
 
   // Calls task(expert, slots) for every group that has rows, in chunks of about equal size.
+  // Lightly loaded experts go to a thread in runs, so that each can fetch the next one's weights.
   void for_each_chunk(const std::function<void(int64_t, Range)>& task) const {
-    parallel_uneven(loads, [&](int64_t expert) {
-      for (size_t group = expert; group + 1 < starts.size(); group += loads.size()) {
-        const Range all{starts[group], starts[group + 1]};
-        if (all.size() == 0) continue;
-        const int64_t size = ceil_div(all.size(), ceil_div(all.size(), most_chunk_rows));
-        for (int64_t begin = all.begin; begin < all.end; begin += size) {
-          task(expert, {begin, std::min(all.end, begin + size)});
-        }
+    const int64_t experts = std::ssize(loads);
+    const int64_t run = std::clamp<int64_t>(run_rows * experts / std::ssize(rows), 1,
+                                            ceil_div(experts, 8 * available_threads()));
+    std::vector<int64_t> work(ceil_div(experts, run));
+    for (int64_t expert = 0; expert < experts; ++expert) work[expert / run] += loads[expert];
+    parallel_uneven(work, [&](int64_t i) {
+      for (int64_t expert = i * run; expert < std::min(experts, (i + 1) * run); ++expert) {
+        for_each_chunk_of(expert, task);
       }
     });
+  }
+
+  void for_each_chunk_of(int64_t expert, const std::function<void(int64_t, Range)>& task) const {
+    for (size_t group = expert; group + 1 < starts.size(); group += loads.size()) {
+      const Range all{starts[group], starts[group + 1]};
+      if (all.size() == 0) continue;
+      const int64_t size = ceil_div(all.size(), ceil_div(all.size(), most_chunk_rows));
+      for (int64_t begin = all.begin; begin < all.end; begin += size) {
+        task(expert, {begin, std::min(all.end, begin + size)});
+      }
+    }
   }
 
   std::vector<int64_t> loads;   // by expert
@@ -73,6 +87,15 @@ struct Sorted {
 
 Matrix of_expert(const Tensor& weights, int64_t expert) {
   return matrix(weights).from(expert * weights.size(1));
+}
+
+// With few rows, an expert's time goes on reading its weights and gradients from memory. So each
+// product fetches the matrix that the next one needs.
+Lookahead fetching(const Tensor& weights, int64_t expert) {
+  if (expert >= weights.size(0)) return {};
+  const Matrix first = of_expert(weights, expert);
+  const Lookahead all{first.row(0), first.row(weights.size(1))};
+  return all.end - all.next <= most_lookahead_bytes ? all : Lookahead{};
 }
 
 // [rows, F] for the activation and its gradient.
@@ -100,14 +123,14 @@ class Experts final : public ExpertsKernel {
       const Matrix hidden = matrix(hiddens).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
       with.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
-                    of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim});
+                    of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim}, Write::replace, fetching(weights.down.value, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
                        static_cast<float*>(work.from(block.begin).data));
       });
       with.multiply(work, of_expert(weights.down.value, expert).t(),
-                    matrix(outputs).from(slots.begin), {rows, dim, width});
+                    matrix(outputs).from(slots.begin), {rows, dim, width}, Write::replace, fetching(weights.up.value, expert + 1));
     });
     return {batch.parts.empty() ? rows_->collect(outputs, sorted.slots) : outputs, {hiddens}};
   }
@@ -129,7 +152,7 @@ class Experts final : public ExpertsKernel {
       const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
       const Matrix hidden = matrix(saved[0]).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
-      with.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim});
+      with.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim}, Write::replace, fetching(weights.down.grad, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         const int64_t slot = slots.begin + block.begin;
         simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),
@@ -139,11 +162,11 @@ class Experts final : public ExpertsKernel {
       });
       // `work` now holds the weighted activation, and `hidden` its own gradient.
       with.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
-                    Write::add);
-      with.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
-                    Write::add);
+                    Write::add, fetching(weights.up.value, expert));
       with.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),
-                    {rows, dim, projected});
+                    {rows, dim, projected}, Write::replace, fetching(weights.up.grad, expert));
+      with.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
+                    Write::add, fetching(weights.down.value, expert + 1));
     });
     return {batch.parts.empty() ? rows_->collect(d_inputs, sorted.slots) : d_inputs,
             rows_->collect(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};

@@ -58,6 +58,12 @@ struct Packed {
   Type precision;
 };
 
+// Memory that is needed next. A product fetches it as it runs, and moves `next` along.
+struct Lookahead {
+  const char* next = nullptr;
+  const char* end = nullptr;
+};
+
 CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) {
   return 4 / size_of(precision);
 }

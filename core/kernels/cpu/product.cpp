@@ -11,7 +11,7 @@ constexpr int64_t fewest_rows = 48;
 // Runs one step in depth after another. Partial sums stay in fp32 until the last.
 template <class RightBlock>
 void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right_block,
-                    const Matrix& out, const Extent& extent, Write write) {
+                    const Matrix& out, const Extent& extent, Write write, Lookahead& ahead) {
   const int64_t per_word = values_per_word(with.precision);
   const int64_t steps = ceil_div(extent.depth, max_depth_words * per_word);
   const int64_t step = round_up(ceil_div(extent.depth, steps), 16 * per_word);
@@ -25,14 +25,14 @@ void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right
     const int64_t depth = std::min(step, extent.depth - done);
     with.simd.multiply(left.from(0, done), right_block(done, depth), addend,
                        done + depth == extent.depth ? out : partial,
-                       {extent.rows, extent.columns, depth});
+                       {extent.rows, extent.columns, depth}, ahead);
   }
 }
 
 }  // namespace
 
 void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
-                          const Extent& extent, Write write) const {
+                          const Extent& extent, Write write, Lookahead ahead) const {
   const int64_t threads = available_threads();
   const int64_t across = ceil_div(extent.columns, block_columns);
   const int64_t columns = round_up(ceil_div(extent.columns, across), simd.panel_width);
@@ -51,7 +51,9 @@ void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix&
       thread_local Scratch block;
       return pack(right.from(done, column), depth, part.columns, block);
     };
-    sum_over_depth(*this, left.from(row), packed_block, out.from(row, column), part, write);
+    Lookahead none;
+    sum_over_depth(*this, left.from(row), packed_block, out.from(row, column), part, write,
+                   threads == 1 ? ahead : none);
   });
 }
 
@@ -67,6 +69,7 @@ Packed Multiplier::pack(const Matrix& right, int64_t depth, int64_t columns,
 
 void Multiplier::multiply(const Matrix& left, const Packed& right, const Matrix& out,
                           const Extent& extent, Write write) const {
+  Lookahead none;
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
     const auto block = [&](int64_t done, int64_t /*depth*/) {
       return Packed{right.words + column / simd.panel_width * right.panel_stride +
@@ -75,7 +78,7 @@ void Multiplier::multiply(const Matrix& left, const Packed& right, const Matrix&
     };
     sum_over_depth(*this, left, block, out.from(0, column),
                    {extent.rows, std::min(block_columns, extent.columns - column), extent.depth},
-                   write);
+                   write, none);
   }
 }
 

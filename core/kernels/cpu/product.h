@@ -12,9 +12,10 @@ struct Multiplier {
   const Routines& simd;
   Type precision;
 
-  // out = left·right, or out += left·right, on all available threads.
+  // out = left·right, or out += left·right, on all available threads. One that runs alone also
+  // fetches `ahead`.
   void multiply(const Matrix& left, const Matrix& right, const Matrix& out, const Extent& extent,
-                Write write = Write::replace) const;
+                Write write = Write::replace, Lookahead ahead = {}) const;
 
   // For a right operand that is used many times, whole or by its leading rows and columns.
   [[nodiscard]] Packed pack(const Matrix& right, int64_t depth, int64_t columns,

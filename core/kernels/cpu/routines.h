@@ -70,7 +70,7 @@ struct Routines {
   // out = addend + left·right, over at most max_depth_words. `addend.data` may be null.
   // `out` may also be exact, and is then its own addend.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
-                   const Extent& extent);
+                   const Extent& extent, Lookahead& ahead);
 
   // sum = residual + dropout(branch); out = norm(sum). `residual` may be null.
   void (*add_and_norm)(const NormArgs& args, Range rows, const float* residual,

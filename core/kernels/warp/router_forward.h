@@ -100,19 +100,18 @@ struct RouterForward : RouterArgs {
   template <class Lanes>
   CONCLAVE_PORTABLE void select(int64_t token, const float* key, Lanes lanes) const {
     const int64_t size = spec.experts;
-    uint64_t highest_left = UINT64_MAX;
+    uint64_t winner = 0;
     for (int64_t place = 0; place < spec.top_k + has_smooth_load(); ++place) {
+      // Less the last winner, modulo 2^64, those already taken fall below all the others.
       uint64_t best = 0;
       for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
-        const uint64_t own = standing(key[e], e);
-        const uint64_t candidate = own <= highest_left ? own : 0;
-        best = candidate > best ? candidate : best;
+        const uint64_t own = standing(key[e], e) - winner;
+        best = own > best ? own : best;
       }
-      best = lanes.max(best);
-      highest_left = best - 1;
+      winner += lanes.max(best);
       if (lanes.index() != 0) continue;
       (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) =
-          expert_at(best);
+          expert_at(winner);
     }
   }
 

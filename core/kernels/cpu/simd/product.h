@@ -78,17 +78,27 @@ struct Tile {
 };
 
 template <Type Precision, int Rows, class Left>
-[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile) {
+[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile, Lookahead& ahead) {
   Vec sums[Rows][tile_vectors] = {};
   Left left = start;
   const float* right = tile.right;
   const float* const end = right + tile.words * panel_width;
 
-  // The destination is fetched a line at a time while the sums build up.
+  // While the sums build up, the lookahead is fetched, or else the destination.
+  constexpr int64_t lookahead_per_word = 2 * cache_line;
   const char* wanted = tile.addend ? tile.addend : tile.out;
   const int64_t wanted_stride = tile.addend ? tile.addend_stride : tile.out_stride;
   constexpr int64_t lines = panel_width * sizeof(float) / cache_line + (lanes == 4);
-  if (tile.words >= Rows * lines * 2) {
+  if (ahead.next < ahead.end) {
+    const char* next = ahead.next;
+    const char* const last = ahead.end;
+    for (; right != end && next < last; left.advance(), right += panel_width) {
+      prefetch(next, lookahead_per_word);
+      next += lookahead_per_word;
+      accumulate<Precision>(sums, left, right);
+    }
+    ahead.next = next;
+  } else if (tile.words >= Rows * lines * 2) {
     for (int r = 0; r < Rows; ++r, wanted += wanted_stride) {
 #pragma GCC unroll 1
       for (int64_t line = 0; line < lines; ++line) {
@@ -142,7 +152,7 @@ template <Type Precision, int Rows, class Left>
 // Multiplies one tile's rows of the left operand, starting at `row`, by every panel.
 template <Type Precision, class Left>
 void multiply_strip(const Left& left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    int64_t row, const Extent& extent, Upcoming& upcoming) {
+                    int64_t row, const Extent& extent, Upcoming& upcoming, Lookahead& ahead) {
   Tile tile{.right = right.words,
             .words = words_for<Precision>(extent.depth),
             .addend = addend.data ? addend.row(row) : nullptr,
@@ -156,11 +166,11 @@ void multiply_strip(const Left& left, const Packed& right, const Matrix& addend,
   for (; tile.columns > 0; tile.columns -= panel_width) {
     upcoming.fetch_some();
     if (tile.rows > tile_rows * 2 / 3) {
-      multiply_tile<Precision, tile_rows>(left, tile);
+      multiply_tile<Precision, tile_rows>(left, tile, ahead);
     } else if (tile.rows > tile_rows / 3) {
-      multiply_tile<Precision, tile_rows * 2 / 3>(left, tile);
+      multiply_tile<Precision, tile_rows * 2 / 3>(left, tile, ahead);
     } else {
-      multiply_tile<Precision, tile_rows / 3>(left, tile);
+      multiply_tile<Precision, tile_rows / 3>(left, tile, ahead);
     }
     tile.right += right.panel_stride;
     tile.out += panel_width * size_of(out.type);
@@ -170,7 +180,7 @@ void multiply_strip(const Left& left, const Packed& right, const Matrix& addend,
 
 template <Type Precision>
 void multiply_transposed(const Matrix left, const Packed& right, const Matrix& addend,
-                         const Matrix& out, const Extent extent) {
+                         const Matrix& out, const Extent extent, Lookahead& ahead) {
   const int64_t tiles = group_rows / tile_rows * ceil_div(extent.columns, panel_width);
   alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
   for (int64_t row = 0; row < extent.rows; row += group_rows) {
@@ -185,7 +195,7 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
                       ceil_div(extent.depth, tiles)};
     for (int64_t r = 0; r < smaller(group_rows, extent.rows - row); r += tile_rows) {
       multiply_strip<Precision>(InterleavedRows{strips + r / tile_rows * strip_size}, right, addend,
-                                out, row + r, extent, upcoming);
+                                out, row + r, extent, upcoming, ahead);
     }
   }
 }
@@ -193,8 +203,8 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
 // Rows that already consist of whole words are read where they are.
 template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    const Extent extent) {
-  if (left.transposed) return multiply_transposed<Precision>(left, right, addend, out, extent);
+                    const Extent extent, Lookahead& ahead) {
+  if (left.transposed) return multiply_transposed<Precision>(left, right, addend, out, extent, ahead);
   const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
   const int64_t rows_per_tile = ceil_div(tile_rows, ceil_div(extent.columns, panel_width));
   alignas(cache_line) float converted[tile_rows][left_stride];
@@ -207,14 +217,14 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
     }
     Upcoming upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
                       0,    extent.depth,    rows_per_tile};
-    multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming);
+    multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming, ahead);
   }
 }
 
 inline void multiply(const Matrix& left, const Packed& right, const Matrix& addend,
-                     const Matrix& out, const Extent& extent) {
+                     const Matrix& out, const Extent& extent, Lookahead& ahead) {
   (right.precision == Type::fp32 ? multiply_block<Type::fp32>
-                                 : multiply_block<Type::bf16>)(left, right, addend, out, extent);
+                                 : multiply_block<Type::bf16>)(left, right, addend, out, extent, ahead);
 }
 
 }  // namespace
