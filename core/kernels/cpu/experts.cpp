@@ -123,14 +123,16 @@ class Experts final : public ExpertsKernel {
       const Matrix hidden = matrix(hiddens).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
       with.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
-                    of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim}, Write::replace, fetching(weights.down.value, expert));
+                    of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
+                    Write::replace, fetching(weights.down.value, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
                        static_cast<float*>(work.from(block.begin).data));
       });
       with.multiply(work, of_expert(weights.down.value, expert).t(),
-                    matrix(outputs).from(slots.begin), {rows, dim, width}, Write::replace, fetching(weights.up.value, expert + 1));
+                    matrix(outputs).from(slots.begin), {rows, dim, width}, Write::replace,
+                    fetching(weights.up.value, expert + 1));
     });
     return {batch.parts.empty() ? rows_->collect(outputs, sorted.slots) : outputs, {hiddens}};
   }
@@ -152,7 +154,8 @@ class Experts final : public ExpertsKernel {
       const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
       const Matrix hidden = matrix(saved[0]).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
-      with.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim}, Write::replace, fetching(weights.down.grad, expert));
+      with.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
+                    Write::replace, fetching(weights.down.grad, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         const int64_t slot = slots.begin + block.begin;
         simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),

@@ -204,7 +204,8 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
 template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
                     const Extent extent, Lookahead& ahead) {
-  if (left.transposed) return multiply_transposed<Precision>(left, right, addend, out, extent, ahead);
+  if (left.transposed)
+    return multiply_transposed<Precision>(left, right, addend, out, extent, ahead);
   const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
   const int64_t rows_per_tile = ceil_div(tile_rows, ceil_div(extent.columns, panel_width));
   alignas(cache_line) float converted[tile_rows][left_stride];
@@ -223,8 +224,9 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
 
 inline void multiply(const Matrix& left, const Packed& right, const Matrix& addend,
                      const Matrix& out, const Extent& extent, Lookahead& ahead) {
-  (right.precision == Type::fp32 ? multiply_block<Type::fp32>
-                                 : multiply_block<Type::bf16>)(left, right, addend, out, extent, ahead);
+  (right.precision == Type::fp32
+       ? multiply_block<Type::fp32>
+       : multiply_block<Type::bf16>)(left, right, addend, out, extent, ahead);
 }
 
 }  // namespace
