@@ -69,6 +69,8 @@ enter_environment() {
 stay_on_this_host() {
   # Every version knows its shared-memory transport as vader.
   export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
+  # UCX is then unused, but would spend 0.4 s of each start on hooking the memory calls.
+  export UCX_MEM_MMAP_HOOK_MODE=${UCX_MEM_MMAP_HOOK_MODE:-none}
 }
 
 # Sets up a flavour and runs CMake for it, unless that has been done.

@@ -5,6 +5,7 @@ It runs under scripts/two-hosts. Bytes are the interface's own counts, with all 
 
 import argparse
 import json
+import statistics
 import subprocess
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def set_rate(megabits: int) -> None:
     subprocess.run([ROOT / "scripts" / "two-hosts", "--set-rate", f"{megabits}mbit"], check=True)
 
 
-def report_overlap(config: Path, overrides: list[str]) -> None:
+def report_overlap(config: Path, overrides: list[str]) -> float:
     """The slow link carries a step's bytes in the time that the step takes on the open link."""
     set_rate(100_000)
     compute, traffic = measure(config, 1, "parallel.overlap=false", *overrides)
@@ -64,12 +65,13 @@ def report_overlap(config: Path, overrides: list[str]) -> None:
     set_rate(rate)
     overlapping = measure(config, 1, *overrides)[0]
     waiting = measure(config, 1, "parallel.overlap=false", *overrides)[0]
+    hidden = (waiting - overlapping) / (waiting - compute)
     print(
         f"seconds per step: {compute:.2f} on the open link; at {rate} Mbit/s, {waiting:.2f} "
-        f"without overlap and {overlapping:.2f} with it, which hides "
-        f"{(waiting - overlapping) / (waiting - compute):.0%}",
+        f"without overlap and {overlapping:.2f} with it, which hides {hidden:.0%}",
         flush=True,
     )
+    return hidden
 
 
 def main() -> None:
@@ -77,15 +79,15 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="key=value, for the measurement of overlap")
     parser.add_argument("--config", type=Path, default=ROOT / "configs" / "bench-fine.yaml")
     parser.add_argument("--only", choices=["bytes", "overlap"])
-    parser.add_argument("--rounds", type=int, default=3, help="measurements of overlap")
+    parser.add_argument("--rounds", type=int, default=7, help="measurements of overlap")
     args = parser.parse_args()
     if args.only != "overlap":
         for ranks_per_host, precision in [(1, "fp32"), (2, "fp32"), (2, "bf16")]:
             report_bytes(args.config, ranks_per_host, precision)
-    for _ in range(args.rounds if args.only != "bytes" else 0):
-        report_overlap(
-            args.config, ["train.batch_size=64", "train.micro_batch_size=4", *args.overrides]
-        )
+    if args.only != "bytes":
+        overrides = ["train.batch_size=64", "train.micro_batch_size=4", *args.overrides]
+        shares = [report_overlap(args.config, overrides) for _ in range(args.rounds)]
+        print(f"the median is {statistics.median(shares):.0%}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import tiktoken
 import tiktoken.load
 
 PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+TURNS = 5
 
 
 def prepare(source: Path, tokenizer: Path, output: Path) -> tuple[float, float]:
@@ -45,18 +46,21 @@ def main() -> None:
         f"{args.tokenizer}/merges.txt", f"{args.tokenizer}/vocab.json"
     )
     peer = tiktoken.Encoding("gpt2", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
-    start = time.perf_counter()
-    encoded = peer.encode_ordinary_batch(documents, num_threads=len(os.sched_getaffinity(0)))
-    peer_seconds = time.perf_counter() - start
+    threads = len(os.sched_getaffinity(0))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lines = "".join(json.dumps({"text": document}) + "\n" for document in documents)
         (folder / "small.jsonl").write_text(lines)
-        seconds, memory = prepare(folder / "small.jsonl", args.tokenizer, folder / "small")
-        ours = [
-            np.fromfile(shard, "<u2", offset=1024) for shard in sorted(folder.glob("small/*.bin"))
-        ]
+        turns = []
+        for turn in range(TURNS):
+            start = time.perf_counter()
+            encoded = peer.encode_ordinary_batch(documents, num_threads=threads)
+            peer_seconds = time.perf_counter() - start
+            output = folder / f"small-{turn}"
+            turns.append((peer_seconds, *prepare(folder / "small.jsonl", args.tokenizer, output)))
+        peer_seconds, seconds, memory = np.median(turns, axis=0)
+        ours = [np.fromfile(shard, "<u2", offset=1024) for shard in sorted(output.glob("*.bin"))]
         if not np.array_equal(
             np.concatenate(ours), np.concatenate([[*ids, 50256] for ids in encoded])
         ):

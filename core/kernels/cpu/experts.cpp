@@ -24,32 +24,40 @@ struct Sorted {
         slots(batch.experts.new_empty(batch.experts.sizes()).fill_(-1)) {
     const auto* chosen = pointer<int32_t>(batch.experts);
     const auto k = static_cast<int32_t>(batch.experts.size(1));
-    const auto for_each_assignment = [&](const auto& visit) {
-      const std::vector<BatchPart> whole{{batch.rows.size(0), batch.assignments}};
-      int32_t row = 0;
-      for (int64_t first_group = 0;
-           const BatchPart& part : batch.parts.empty() ? whole : batch.parts) {
-        for (const int64_t end = row + part.rows; row < end; ++row) {
-          for (int32_t i = row * k; i < (row + 1) * k; ++i) {
-            if (chosen[i] >= 0) visit(row, i, first_group + chosen[i]);
-          }
-        }
-        first_group += experts;
-      }
+    // With experts on several ranks a choice is absent at random, so this loop does not branch.
+    struct Choice {
+      int32_t row;
+      int32_t index;
+      int64_t group;
     };
-    for_each_assignment([&](int32_t /*row*/, int32_t i, int64_t group) {
-      ++loads[chosen[i]];
-      ++starts[group];
-    });
+    std::vector<Choice> choices(batch.assignments + 1);
+    const std::vector<BatchPart> whole{{batch.rows.size(0), batch.assignments}};
+    int32_t row = 0;
+    int64_t found = 0;
+    for (int64_t first_group = 0;
+         const BatchPart& part : batch.parts.empty() ? whole : batch.parts) {
+      for (const int64_t end = row + part.rows; row < end; ++row) {
+        for (int32_t i = row * k; i < (row + 1) * k; ++i) {
+          choices[found] = {row, i, first_group + chosen[i]};
+          found += chosen[i] >= 0 ? 1 : 0;
+        }
+      }
+      first_group += experts;
+    }
+    choices.resize(found);
+    for (const Choice& choice : choices) {
+      ++loads[chosen[choice.index]];
+      ++starts[choice.group];
+    }
     std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), int64_t{0});
     std::vector<int64_t> next = starts;
     const auto* gate = pointer<float>(batch.gates);
     auto* slot = pointer<int32_t>(slots);
-    for_each_assignment([&](int32_t row, int32_t i, int64_t group) {
+    for (const auto [source, i, group] : choices) {
       slot[i] = static_cast<int32_t>(next[group]++);
-      rows[slot[i]] = row;
+      rows[slot[i]] = source;
       gates[slot[i]] = gate[i];
-    });
+    }
   }
 
   // Calls task(expert, slots) for every group that has rows, in chunks of about equal size.

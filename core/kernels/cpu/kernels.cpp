@@ -88,8 +88,14 @@ class Rows final : public RowsKernel {
     const auto* slot = pointer<int32_t>(slots);
     const int64_t count = slots.size(1);
     parallel_blocks(slots.size(0), block_rows, [&](Range block) {
+      std::vector<const char*> present(count);
       for (int64_t i = block.begin; i < block.end; ++i) {
-        simd_.collect(source, slot + i * count, count, source.stride, target.row(i));
+        int64_t found = 0;
+        for (int64_t j = i * count; j < (i + 1) * count; ++j) {  // a branch would be a coin toss
+          present[found] = source.row(std::max(slot[j], 0));
+          found += slot[j] >= 0 ? 1 : 0;
+        }
+        simd_.collect(present.data(), found, source.type, source.stride, target.row(i));
       }
     });
     return result;

@@ -100,9 +100,8 @@ struct Routines {
   // out = exp(row - its maximum). Returns the sum.
   float (*exponentiate)(const float* row, int64_t size, void* out, Type type, float* maximum);
   void (*scale)(void* row, Type type, int64_t size, float factor);
-  // target = the sum of the rows of `source` at the `count` slots that are not negative.
-  void (*collect)(const Matrix& source, const int32_t* slots, int64_t count, int64_t width,
-                  void* target);
+  // target = the sum of `count` rows, in order.
+  void (*collect)(const char* const* rows, int64_t count, Type type, int64_t width, void* target);
   // Adds the first row of `source` to that of `target`, which is fp32 or exact.
   void (*add)(const Matrix& source, const Matrix& target, int64_t size);
 

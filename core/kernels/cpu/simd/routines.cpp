@@ -11,16 +11,16 @@
 namespace conclave::cpu {
 namespace {
 
-[[gnu::flatten]] void collect(const Matrix& source, const int32_t* slots, int64_t count,
-                              int64_t width, void* target) {
-  const Matrix rows = source;
-  for_each_vector(width, [&](int64_t at, int64_t filled) {
-    Vec sum{};
-    for (int64_t j = 0; j < count; ++j) {
-      if (slots[j] >= 0) sum += load(rows.row(slots[j]), rows.type, at, filled);
-    }
-    store(target, rows.type, at, sum, filled);
-  });
+[[gnu::flatten]] void collect(const char* const* rows, int64_t count, Type type, int64_t width,
+                              void* target) {
+  const auto add_up = [&](Type known) {
+    for_each_vector(width, [&](int64_t at, int64_t filled) {
+      Vec sum{};
+      for (int64_t j = 0; j < count; ++j) sum += load(rows[j], known, at, filled);
+      store(target, known, at, sum, filled);
+    });
+  };
+  type == Type::bf16 ? add_up(Type::bf16) : add_up(Type::fp32);
 }
 
 [[gnu::flatten]] void add(const Matrix& source, const Matrix& target, int64_t size) {
