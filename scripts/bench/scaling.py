@@ -6,11 +6,14 @@ import statistics
 import sys
 from pathlib import Path
 
-from steps import CONFIGS, SHAPES, Result, bench_step, in_turns, speed_ratio
+from steps import CONFIGS, SHAPES, Result, bench_step, in_turns
 
 
 def report_ranks(shape: str, rounds: int) -> str:
-    return f"2 ranks have {speed_ratio(shape, (2, []), (1, []), rounds):.0%} of one rank's speed"
+    forms = [(2, ["parallel.expert=2"]), (1, []), (2, ["parallel.expert=1"])]
+    turns = [[bench_step(shape, form)["step_seconds"] for form in forms] for _ in range(rounds)]
+    sharded, replicated = (statistics.median(turn[1] / turn[i] for turn in turns) for i in (0, 2))
+    return f"2 ranks have {sharded:.0%} of one rank's speed, or {replicated:.0%} with replicas"
 
 
 def report_experts(shape: str, rounds: int) -> str:
