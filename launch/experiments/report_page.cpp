@@ -44,7 +44,7 @@ std::string table(const std::vector<Row>& rows) {
 std::string with_spread(const std::vector<double>& values) {
   if (values.empty()) return "";
   return fixed(mean_of(values), 4) +
-         (values.size() > 1 ? " ± " + fixed(deviation_of(values), 4) : "");
+         (values.size() > 1 ? "\u00a0±\u00a0" + fixed(deviation_of(values), 4) : "");
 }
 
 Row labels_after(const std::string& corner, const std::vector<Variant>& variants) {

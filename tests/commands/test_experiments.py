@@ -59,7 +59,7 @@ def test_a_sweep_goes_on_past_a_failure_and_resumes(project):
     html = page.read_text()
     assert "<b>" not in html
     assert "moe.top_k is 9" in html
-    assert f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}" in html
+    assert f"{statistics.mean(losses):.4f}\u00a0±\u00a0{statistics.stdev(losses):.4f}" in html
     assert "<th>moe.top_k</th><td>1</td><td>2</td>" in html
     assert "<th>model.emb_dim" not in html
     assert "<th>experts</th>" in html
