@@ -58,9 +58,21 @@ CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
       world_(std::move(world)),
       on_saved_(std::move(on_saved)) {}
 
+void CheckpointWriter::reserve(const Trainer& trainer) {
+  for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
+    for (int copy = 0; copy < 3; ++copy) {  // the weights and two moments
+      snapshot_.push_back(at::empty(shard.state.master.sizes(), at::kFloat));
+    }
+  }
+  reserving_ = std::async(std::launch::async, [this] {
+    for (const Tensor& copy : snapshot_) std::fill_n(pointer<float>(copy), copy.numel(), 0.0F);
+  });
+}
+
 void CheckpointWriter::save(const Trainer& trainer) {
   finish();
   const Stopwatch pause;
+  if (reserving_.valid()) reserving_.get();
   manifest_.progress = trainer.progress();
   manifest_.placement.clear();
   for (const Placement& placement : trainer.model().placements()) {

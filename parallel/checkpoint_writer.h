@@ -15,7 +15,7 @@ struct SaveReport {
 
 // Saves checkpoints while training goes on. Each rank copies its shards in memory, and a thread
 // writes them to a draft folder. Once all have, rank 0 adds the manifest, renames the folder into
-// place and removes the oldest checkpoints. Every public method is collective, and raises any
+// place and removes the oldest checkpoints. All but `reserve` are collective, and raise any
 // error that this rank's thread has met.
 class CheckpointWriter {
  public:
@@ -24,6 +24,9 @@ class CheckpointWriter {
   CheckpointWriter(Path run, int64_t keep, Manifest description,
                    std::shared_ptr<Communicator> world,
                    std::function<void(const SaveReport&)> on_saved);
+
+  // Has a thread touch the copy's memory, so that the first save does not wait for page faults.
+  void reserve(const Trainer& trainer);
 
   // Returns once the state has been copied. It first waits for the previous save.
   void save(const Trainer& trainer);
@@ -50,6 +53,7 @@ class CheckpointWriter {
   std::function<void(const SaveReport&)> on_saved_;
   SaveReport report_{};
   std::vector<Tensor> snapshot_;  // host copies, reused from save to save
+  std::future<void> reserving_;
   std::shared_future<std::vector<CheckpointFile>> writing_;
   std::future<void> publishing_;
 };

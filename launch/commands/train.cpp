@@ -51,6 +51,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
   Json line = Json::object();
   Pause::catch_interrupts();
   bool pausing = pause.has_passed(trainer.progress().step);
+  if (!pausing && config.checkpoint.every > 0) checkpoints.reserve(trainer);
   for (int64_t step = trainer.progress().step + 1; !pausing && step <= config.train.steps; ++step) {
     job.note_step(step);
     const bool last = step == config.train.steps;
