@@ -42,7 +42,7 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
 InputFiles list_inputs(const std::string& path, const std::string& key) {
   InputFiles files = find_inputs(path, key);
   if (const std::vector<Path>& skipped = files.skipped; !skipped.empty()) {
-    log::warn(concat(key, ": left out ", plural(std::ssize(skipped), "binary file"),
+    log::warn(concat(key, ": left out ", plural(std::ssize(skipped), "file"), " with no documents",
                      skipped.size() > 1 ? ", such as " : ": ", skipped[0].string()));
   }
   return files;

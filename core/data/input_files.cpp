@@ -7,6 +7,7 @@
 #include "core/data/shards.h"
 #include "core/data/text_stream.h"
 #include "core/util/error.h"
+#include "core/util/text.h"
 
 namespace conclave {
 namespace {
@@ -22,6 +23,17 @@ std::vector<Path> matches_of(const std::string& path) {
   globfree(&found);
   std::ranges::sort(paths);
   return paths;
+}
+
+// A .json file that opens with a bracket on a line of its own is settings or a schema, say, and
+// cannot be JSON Lines.
+bool holds_no_documents(const Path& path) {
+  if (TextStream::is_unknown_binary(path)) return true;
+  if (lower_case(path.extension()) != ".json") return false;
+  std::string head;
+  TextStream(path).read(head, 1);
+  const std::string line = head.substr(0, head.find_first_of("\r\n"));
+  return line == "{" || line == "[";
 }
 
 void add(const Path& path, bool is_in_folder, InputFiles& files) {
@@ -40,8 +52,7 @@ void add(const Path& path, bool is_in_folder, InputFiles& files) {
     if (files.token_files.empty() || files.token_files.back() != path)
       files.token_files.push_back(path);
   } else {
-    (is_in_folder && TextStream::is_unknown_binary(path) ? files.skipped : files.documents)
-        .push_back(path);
+    (is_in_folder && holds_no_documents(path) ? files.skipped : files.documents).push_back(path);
   }
 }
 

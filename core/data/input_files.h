@@ -11,7 +11,7 @@ struct InputFiles {
   std::vector<Path> documents;  // text or JSON Lines, perhaps compressed
   std::vector<Path> token_files;
   std::vector<Path> prepared;  // folders that `prepare` made
-  std::vector<Path> skipped;   // files of no known kind, found in a folder
+  std::vector<Path> skipped;   // found in a folder, and neither text nor JSON Lines
 };
 
 // `path` is a file, a folder or a pattern. A folder stands for the files below it, in order of

@@ -1,4 +1,4 @@
-"""The installed program, and another project that uses the installed library."""
+"""The quick start, the installed program, and another project that uses the installed library."""
 
 import re
 import shutil
@@ -29,6 +29,12 @@ def test_the_archive_trains_outside_the_checkout(project):
         "mpirun", "-n", 2, *train, "data.train=text.txt", cwd=project.folder
     )
     assert re.search(r"devices: cpu .*\nlibtorch: 2\..*\nmpi: ", conclave("--version").stdout)
+
+
+def test_the_quick_start_learns_cmakes_manual(project):
+    printed = run(ROOT / "scripts" / "quickstart", cwd=project.folder)
+    assert float(re.search(r"finished at step .* val_loss ([\d.]+)", printed)[1]) < 2
+    assert re.search(r"A sample, from: .*\n\nThe (.|\n){20}", printed)
 
 
 @pytest.fixture(scope="module")
