@@ -384,3 +384,16 @@ def test_a_hub_name_is_fetched_once_or_taken_from_the_cache(project, trained):
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("abc")
     assert encode("some/one", project.text, env=env) == encode(trained, project.text)
+
+
+def test_a_folders_indented_json_is_left_out_and_its_json_lines_are_read(project):
+    folder = project.folder / "corpus"
+    folder.mkdir()
+    (folder / "info.JSON").write_bytes(b'\xef\xbb\xbf{\r\n  "text": "about"\r\n}\r\n')
+    (folder / "part.json").write_text('{"text": "one"}\n{"text": "two"}\n')
+    options = ["--tokenizer=bytes", "--json", "--output"]
+    done = conclave("prepare", folder, *options, project.folder / "tokens")
+    assert json.loads(done.stdout)["documents"] == 2
+    assert "left out 1 file with no documents" in done.stderr
+    named = conclave("prepare", folder / "info.JSON", *options, project.folder / "other", status=2)
+    assert "info.JSON:1:" in named.stderr
