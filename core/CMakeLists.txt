@@ -15,7 +15,7 @@ add_library(core STATIC
   formats/hugging_face_import.cpp
   formats/safetensors.cpp
   kernels/cpu/attention.cpp
-  kernels/cpu/buffer_pool.cpp
+  kernels/cpu/arena.cpp
   kernels/cpu/device.cpp
   kernels/cpu/experts.cpp
   kernels/cpu/head.cpp

@@ -3,7 +3,7 @@
 #include <future>
 #include <iostream>
 
-#include "core/kernels/cpu/buffer_pool.h"
+#include "core/kernels/cpu/arena.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/log.h"

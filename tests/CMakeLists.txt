@@ -14,6 +14,7 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(unit_tests
+  core/arena_test.cpp
   core/data_test.cpp
   core/kernels_test.cpp
   core/model_test.cpp
