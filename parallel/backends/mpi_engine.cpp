@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr int question_tag = 0;
 constexpr int answer_tag = 1;
+constexpr double spin_seconds = 0.5;
 constexpr double roll_call_seconds = 1.5;
 constexpr int64_t most_ranks_named = 8;
 
@@ -170,8 +171,8 @@ void MpiEngine::wait_for(const Exchange& exchange) {
       fail(explain_stall(exchange.name, limit, awaited));
     }
     held.unlock();
-    // Spinning for long would slow the rank that we wait for, if it shares our core.
-    idle.seconds() > 0.001 ? std::this_thread::sleep_for(10us) : std::this_thread::yield();
+    // A core that has slept computes more slowly afterwards. Yielding serves a rank that shares it.
+    idle.seconds() > spin_seconds ? std::this_thread::sleep_for(10us) : std::this_thread::yield();
   }
 }
 
