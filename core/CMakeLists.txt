@@ -22,6 +22,7 @@ add_library(core STATIC
   kernels/cpu/instruction_sets.cpp
   kernels/cpu/kernels.cpp
   kernels/cpu/product.cpp
+  kernels/cpu/rows.cpp
   kernels/cpu/threads.cpp
   kernels/comparison.cpp
   kernels/experts_in_pieces.cpp
@@ -31,6 +32,7 @@ add_library(core STATIC
   kernels/gradients.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
+  kernels/rows.cpp
   kernels/trace.cpp
   kernels/warp/router_kernel.cpp
   model/attention_layer.cpp

@@ -28,30 +28,24 @@ struct Hop {
 class HopRoute final : public Route {
  public:
   // The counts queue behind other micro-batches' tokens, so only the first dispatch waits for them.
-  HopRoute(Hop hop, const Tensor& experts) : hop_(std::move(hop)) {
-    const int64_t members = hop_.group->size();
-    const Tensor targets = look_up(hop_.targets, experts).t();
-    // [P, N]: how many of each token's experts lie with each member.
-    const Tensor visits = targets.new_zeros({members + 1, experts.size(0)})
-                              .scatter_add_(0, targets, targets.new_ones(targets.sizes()))
-                              .narrow(0, 0, members);
-    const Tensor goes = visits.gt(0);
-    const Tensor outgoing = at::stack({goes.sum(1), visits.sum(1)}, 1);
-    const std::vector<int64_t> one_each(members, 1);
-    finish_plan_ = [=, this, incoming = exchange(outgoing, one_each, one_each)] {
-      read_counts(outgoing, incoming());
-      place_rows(goes, experts);
+  HopRoute(Hop hop, const Tensor& experts)
+      : hop_(std::move(hop)),
+        delivery_(hop_.rows->plan_delivery(experts, hop_.targets, hop_.group->size())) {
+    const std::vector<int64_t> one_each(hop_.group->size(), 1);
+    finish_plan_ = [=, this, incoming = exchange(delivery_.counts, one_each, one_each)] {
+      read_counts(delivery_.counts, incoming());
+      send_experts(experts);
     };
   }
 
   Arrival dispatch(const Tensor& by_token) override {
     if (finish_plan_) std::exchange(finish_plan_, {})();
-    return exchange(hop_.rows->collect(by_token, tokens_), sent_rows_, received_rows_);
+    return exchange(hop_.rows->collect(by_token, delivery_.tokens), sent_rows_, received_rows_);
   }
 
   Arrival combine(const Tensor& by_row) override {
     return [this, returned = exchange(by_row, received_rows_, sent_rows_)] {
-      return hop_.rows->collect(returned(), slots_);
+      return hop_.rows->collect(returned(), delivery_.slots);
     };
   }
 
@@ -83,12 +77,10 @@ class HopRoute final : public Route {
     }
   }
 
-  // `goes` is [P, N]: whether each token goes to each member.
-  void place_rows(const Tensor& goes, const Tensor& experts) {
-    const int64_t sent = std::reduce(sent_rows_.begin(), sent_rows_.end());
-    tokens_ = goes.nonzero_static(sent).narrow(1, 1, 1).to(at::kInt).contiguous();
-    slots_ = goes.flatten().cumsum(0, at::kInt).view_as(goes).mul_(goes).sub_(1).t().contiguous();
-    experts_ = exchange(experts.index_select(0, tokens_.flatten()), sent_rows_, received_rows_);
+  void send_experts(const Tensor& experts) {
+    Tensor& tokens = delivery_.tokens;
+    tokens = tokens.narrow(0, 0, std::reduce(sent_rows_.begin(), sent_rows_.end()));
+    experts_ = exchange(experts.index_select(0, tokens.flatten()), sent_rows_, received_rows_);
     if (hop_.keeps_apart) result_slots_ = place_results(experts);
   }
 
@@ -110,14 +102,13 @@ class HopRoute final : public Route {
   }
 
   Hop hop_;
+  Delivery delivery_;
   std::function<void()> finish_plan_;
   std::vector<int64_t> sent_rows_;  // by member
   std::vector<int64_t> received_rows_;
   std::vector<int64_t> sent_assignments_;
   std::vector<int64_t> received_assignments_;
   Tensor result_slots_;  // [N, k]: the row in which each choice's result comes back, if kept apart
-  Tensor tokens_;        // [S, 1]: the token in each row that is sent
-  Tensor slots_;         // [N, P]: the row in which each token goes to each member, or -1
   Arrival experts_;
   Workload workload_{};
 };

@@ -130,7 +130,16 @@ class Trial {
     const Tensor slots = indices({tokens_ + 3, sizes_.top_k}, tokens_ + 1).sub_(1);
     const Tensor target = gradient({sizes_.experts, sizes_.width});
     kernels_.rows->scatter_add(source, indices({tokens_}, sizes_.experts), target);
-    return {{"collected", kernels_.rows->collect(source, slots)}, {"exact scattered", target}};
+    const int64_t places = sizes_.heads;
+    const Delivery delivery = kernels_.rows->plan_delivery(
+        indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
+        indices({sizes_.experts + 1}, places + 1).to(at::kLong), places);
+    const auto sent = delivery.counts.sum(0)[0].item<int64_t>();
+    return {{"collected", kernels_.rows->collect(source, slots)},
+            {"exact scattered", target},
+            {"exact counts", delivery.counts},
+            {"exact tokens", sent > 0 ? delivery.tokens.narrow(0, 0, sent) : Tensor()},
+            {"exact slots", delivery.slots}};
   }
 
   Outputs head() {

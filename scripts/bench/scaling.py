@@ -12,8 +12,13 @@ from steps import CONFIGS, SHAPES, Result, bench_step, in_turns
 def report_ranks(shape: str, rounds: int) -> str:
     forms = [(2, ["parallel.expert=2"]), (1, []), (2, ["parallel.expert=1"])]
     turns = [[bench_step(shape, form)["step_seconds"] for form in forms] for _ in range(rounds)]
-    sharded, replicated = (statistics.median(turn[1] / turn[i] for turn in turns) for i in (0, 2))
-    return f"2 ranks have {sharded:.0%} of one rank's speed, or {replicated:.0%} with replicas"
+    medians = [statistics.median(turn[1] / turn[i] for turn in turns) for i in (0, 2)]
+    # Threads share work out when something else slows one core, but ranks wait for that core.
+    sharded, single, replicated = map(min, zip(*turns, strict=True))
+    return (
+        f"2 ranks have {medians[0]:.0%} of one rank's speed, or {medians[1]:.0%} with replicas; "
+        f"between the fastest turns, {single / sharded:.0%} and {single / replicated:.0%}"
+    )
 
 
 def report_experts(shape: str, rounds: int) -> str:

@@ -7,8 +7,8 @@
 
 namespace conclave::cpu {
 
-// Hands out the first gap that fits, and joins freed neighbours. So the memory that has been touched
-// stays close to the most that was ever in use at once, although sizes follow the routing.
+// Hands out the first gap that fits, and joins freed neighbours. So the memory that has been
+// touched stays close to the most that was ever in use at once, although sizes follow the routing.
 // Memory is mapped in segments, with huge pages where allowed. For one thread at a time.
 class Arena {
  public:

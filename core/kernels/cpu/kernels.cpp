@@ -77,46 +77,6 @@ class Norm final : public NormKernel {
   const Routines& simd_;
 };
 
-class Rows final : public RowsKernel {
- public:
-  explicit Rows(const Routines& simd) : simd_(simd) {}
-
-  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
-    Tensor result = rows.new_empty({slots.size(0), rows.size(1)});
-    const Matrix source = matrix(rows);
-    const Matrix target = matrix(result);
-    const auto* slot = pointer<int32_t>(slots);
-    const int64_t count = slots.size(1);
-    parallel_blocks(slots.size(0), block_rows, [&](Range block) {
-      std::vector<const char*> present(count);
-      for (int64_t i = block.begin; i < block.end; ++i) {
-        int64_t found = 0;
-        for (int64_t j = i * count; j < (i + 1) * count; ++j) {  // a branch would be a coin toss
-          present[found] = source.row(std::max(slot[j], 0));
-          found += slot[j] >= 0 ? 1 : 0;
-        }
-        simd_.collect(present.data(), found, source.type, source.stride, target.row(i));
-      }
-    });
-    return result;
-  }
-
-  // Threads take columns, not rows, since rows may share a target.
-  void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
-    const Matrix source = matrix(rows);
-    const Matrix sums = matrix(target).rows(pointer<int32_t>(indices));
-    const int64_t count = rows.size(0);
-    parallel_blocks(source.stride, 128, [&](Range columns) {
-      for (int64_t i = 0; i < count; ++i) {
-        simd_.add(source.from(i, columns.begin), sums.from(i, columns.begin), columns.size());
-      }
-    });
-  }
-
- private:
-  const Routines& simd_;
-};
-
 class AdamW final : public AdamWKernel {
  public:
   explicit AdamW(const Routines& simd) : simd_(simd) {}
@@ -175,7 +135,7 @@ struct RouterOnThreads {
 }  // namespace
 
 Kernels make_kernels(const Routines& simd) {
-  const auto rows = std::make_shared<Rows>(simd);
+  const auto rows = make_rows(simd);
   return {.name = simd.name,
           .linear = std::make_shared<Linear>(simd),
           .norm = std::make_shared<Norm>(simd),

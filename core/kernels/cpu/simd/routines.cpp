@@ -14,10 +14,21 @@ namespace {
 [[gnu::flatten]] void collect(const char* const* rows, int64_t count, Type type, int64_t width,
                               void* target) {
   const auto add_up = [&](Type known) {
-    for_each_vector(width, [&](int64_t at, int64_t filled) {
+    constexpr int64_t vectors = 8;  // at a time, so that their loads are in flight together
+    int64_t done = 0;
+    for (; done + vectors * lanes <= width; done += vectors * lanes) {
+      Vec sums[vectors] = {};
+      for (int64_t j = 0; j < count; ++j) {
+#pragma GCC unroll 8
+        for (int64_t v = 0; v < vectors; ++v) sums[v] += load(rows[j], known, done + v * lanes);
+      }
+#pragma GCC unroll 8
+      for (int64_t v = 0; v < vectors; ++v) store(target, known, done + v * lanes, sums[v]);
+    }
+    for_each_vector(width - done, [&](int64_t at, int64_t filled) {
       Vec sum{};
-      for (int64_t j = 0; j < count; ++j) sum += load(rows[j], known, at, filled);
-      store(target, known, at, sum, filled);
+      for (int64_t j = 0; j < count; ++j) sum += load(rows[j], known, done + at, filled);
+      store(target, known, done + at, sum, filled);
     });
   };
   type == Type::bf16 ? add_up(Type::bf16) : add_up(Type::fp32);

@@ -1,0 +1,93 @@
+#include <cstring>
+
+#include "core/kernels/cpu/kernels.h"
+
+namespace conclave::cpu {
+namespace {
+
+constexpr int64_t block_rows = 64;
+
+class Rows final : public RowsKernel {
+ public:
+  explicit Rows(const Routines& simd) : simd_(simd) {}
+
+  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+    Tensor result = rows.new_empty({slots.size(0), rows.size(1)});
+    const Matrix source = matrix(rows);
+    const Matrix target = matrix(result);
+    const auto* slot = pointer<int32_t>(slots);
+    const int64_t count = slots.size(1);
+    parallel_blocks(slots.size(0), block_rows, [&](Range block) {
+      std::vector<const char*> present(count);
+      for (int64_t i = block.begin; i < block.end; ++i) {
+        int64_t found = 0;
+        for (int64_t j = i * count; j < (i + 1) * count; ++j) {  // a branch would be a coin toss
+          present[found] = source.row(std::max(slot[j], 0));
+          found += slot[j] >= 0 ? 1 : 0;
+        }
+        if (found == 1) {
+          std::memcpy(target.row(i), present[0], source.stride * size_of(source.type));
+        } else {
+          simd_.collect(present.data(), found, source.type, source.stride, target.row(i));
+        }
+      }
+    });
+    return result;
+  }
+
+  // Threads take columns, not rows, since rows may share a target.
+  void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
+    const Matrix source = matrix(rows);
+    const Matrix sums = matrix(target).rows(pointer<int32_t>(indices));
+    const int64_t count = rows.size(0);
+    parallel_blocks(source.stride, 128, [&](Range columns) {
+      for (int64_t i = 0; i < count; ++i) {
+        simd_.add(source.from(i, columns.begin), sums.from(i, columns.begin), columns.size());
+      }
+    });
+  }
+
+  Delivery plan_delivery(const Tensor& experts, const Tensor& table,
+                         int64_t places) const override {
+    const int64_t tokens = experts.size(0);
+    const int64_t k = experts.size(1);
+    const auto* chosen = pointer<int32_t>(experts);
+    const auto* place_of = pointer<int64_t>(table) + 1;
+    std::vector<int32_t> visits((places + 1) * tokens);
+    for (int64_t token = 0; token < tokens; ++token) {
+      for (int64_t j = 0; j < k; ++j) ++visits[place_of[chosen[token * k + j]] * tokens + token];
+    }
+    Delivery delivery{.counts = table.new_empty({places, 2}),
+                      .tokens = experts.new_empty({tokens * std::min(places, k) + 1, 1}),
+                      .slots = experts.new_empty({tokens, places})};
+    auto* counts = pointer<int64_t>(delivery.counts);
+    auto* token_in = pointer<int32_t>(delivery.tokens);
+    auto* slots = pointer<int32_t>(delivery.slots);
+    int32_t row = 0;  // a token is always written, and kept only if it goes; hence the spare row
+    for (int64_t place = 0; place < places; ++place) {
+      const int64_t first_row = row;
+      int64_t assignments = 0;
+      for (int32_t token = 0; token < tokens; ++token) {
+        const int32_t goes = std::min(visits[place * tokens + token], 1);
+        assignments += visits[place * tokens + token];
+        token_in[row] = token;
+        row += goes;
+        slots[token * places + place] = row * goes - 1;
+      }
+      counts[2 * place] = row - first_row;
+      counts[2 * place + 1] = assignments;
+    }
+    return delivery;
+  }
+
+ private:
+  const Routines& simd_;
+};
+
+}  // namespace
+
+std::shared_ptr<const RowsKernel> make_rows(const Routines& simd) {
+  return std::make_shared<Rows>(simd);
+}
+
+}  // namespace conclave::cpu
