@@ -47,9 +47,13 @@ def report_memory(shape: str, _rounds: int) -> str:
 
 
 def report_growth(shape: str, _rounds: int) -> str:
-    """On two ranks, where the sizes of buffers follow the routing."""
-    early, late = (bench_step(shape, (2, [f"--steps={n}"]))["peak_bytes"] for n in (20, 1000))
-    return f"2 ranks peak at {early >> 20:,} MiB in 20 steps, and at {late >> 20:,} MiB in 1,000"
+    """On two ranks the sizes of buffers follow the routing."""
+
+    def peaks(ranks: int) -> str:
+        runs = (bench_step(shape, (ranks, [f"--steps={steps}"])) for steps in (20, 1000))
+        return " and ".join(f"{run['peak_bytes'] >> 20:,}" for run in runs)
+
+    return f"in 20 and 1,000 steps, 1 rank peaks at {peaks(1)} MiB, and 2 at {peaks(2)} MiB"
 
 
 def main() -> None:
