@@ -126,9 +126,12 @@ Parsed parse_lines(const Block& block, const DocumentOptions& options) {
       if (!text.empty()) parsed.passages.push_back({std::move(text), true});
       continue;
     }
-    const std::string fault = fields.is_discarded()
-                                  ? "this line is not valid JSON in UTF-8"
-                                  : "this line has no text in a field \"" + options.field + '"';
+    std::string fault = "this line has no text in a field \"" + options.field + '"';
+    if (fields.is_discarded()) {
+      fault = line.find("\r{") == std::string_view::npos
+                  ? "this line is not valid JSON in UTF-8"
+                  : "lines end in CR alone; save the file with LF or CRLF";
+    }
     parsed.faults.push_back(concat(block.file->string(), ":", number, ": ", fault));
     if (!options.skips_malformed_lines) {
       reject(parsed.faults[0],

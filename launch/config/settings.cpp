@@ -1,11 +1,10 @@
 #include "launch/config/settings.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include <algorithm>
 
 #include "core/util/error.h"
 #include "launch/config/fields.h"
+#include "launch/config/yaml_document.h"
 
 namespace conclave {
 namespace {
@@ -110,17 +109,11 @@ Settings read_settings(const Path& file, const std::vector<std::string>& overrid
   return settings;
 }
 
-Settings parse_settings(const std::string& yaml, const std::string& source) try {
-  std::vector<YAML::Node> documents = YAML::LoadAll(yaml);
-  std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
-  if (documents.empty()) return {};
-  if (documents.size() > 1) {
-    reject(source, ":", documents[1].Mark().line + 1, ": a second YAML document starts here");
-  }
-  if (!documents[0].IsMap()) reject(source, ": expected YAML with lines of the form `key: value`");
-  return Flattener(source).flatten(documents[0]);
-} catch (const YAML::Exception& error) {
-  reject(source, ":", error.mark.line + 1, ": this is not valid YAML: ", error.msg);
+Settings parse_settings(const std::string& yaml, const std::string& source) {
+  const YAML::Node document = parse_yaml(yaml, source);
+  if (document.IsNull()) return {};
+  if (!document.IsMap()) reject(source, ": expected YAML with lines of the form `key: value`");
+  return Flattener(source).flatten(document);
 }
 
 void apply_override(Settings& settings, const std::string& assignment,

@@ -1,13 +1,12 @@
 #include "launch/experiments/sweep_file.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include <algorithm>
 #include <array>
 #include <regex>
 #include <set>
 
 #include "core/util/error.h"
+#include "launch/config/yaml_document.h"
 
 namespace conclave {
 namespace {
@@ -189,7 +188,7 @@ void make_points(const Choice& common, const Axis& choices, const Path& file, Sw
 
 }  // namespace
 
-Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) try {
+Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
   const Reader reader(file);
   Sweep sweep{.output = "runs" / file.stem()};
   Choice common;
@@ -226,7 +225,7 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) tr
              "seeds");
     }
   };
-  reader.for_each_entry(YAML::Load(read_file(file, 1 << 20)), "a sweep", read);
+  reader.for_each_entry(parse_yaml(read_file(file, 1 << 20), file.string()), "a sweep", read);
   for (const std::string& text : overrides) {
     const size_t equals = text.find('=');
     if (equals == std::string::npos)
@@ -247,8 +246,6 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) tr
   axes.push_back(seeds);
   make_points(common, combine(axes, file), file, sweep);
   return sweep;
-} catch (const YAML::Exception& error) {
-  reject(file.string(), ":", error.mark.line + 1, ": this is not valid YAML: ", error.msg);
 }
 
 }  // namespace conclave

@@ -209,6 +209,13 @@ def test_a_malformed_line_is_named_and_skipped_only_on_request(tmp_path):
     assert prepare([file], output, "--skip-malformed") == [97, 256] * 100_000 + [98, 256]
 
 
+def test_json_lines_that_end_in_cr_are_refused_with_that_cause(tmp_path):
+    file = tmp_path / "a.jsonl"
+    file.write_bytes(b'{"text": "a"}\r' * 3)
+    log = refusal("prepare", file, "--tokenizer", "bytes", "--output", tmp_path / "out")
+    assert f"{file}:1: lines end in CR alone" in log
+
+
 def test_input_that_is_not_text_is_refused_by_name(tmp_path, trained):
     text = sample_text(100)
     for contents, cause in [

@@ -34,6 +34,8 @@ TEST(Config, NamesTheLineAndKeyOfAFault) {
       {"model:\n  emb_dim: 99999999999999999999", "run.yaml:2", "65,536"},
       {"seed: [1, 2]", "run.yaml:1", "a list"},
       {"seed: 1\n---\nseed: 2", "run.yaml:3", "second YAML document"},
+      {"moe:\n\ttop_k: 1", "run.yaml:2", "spaces, not tabs"},
+      {"moe:\r\r  top_k: 9\r", "run.yaml:3", "more than moe.num_experts"},
       {"model: [", "run.yaml:", "not valid YAML"}};
   for (const auto& [yaml, place, cause] : cases) {
     EXPECT_THAT([&] { load(yaml); }, rejected_with(place, cause)) << yaml;
@@ -43,6 +45,10 @@ TEST(Config, NamesTheLineAndKeyOfAFault) {
 TEST(Config, ReadsAFileAsWindowsSavesIt) {
   EXPECT_EQ(to_json(load("\xef\xbb\xbfMoE:\r\n\r\n  Activation: SwiGLU \r\n  top_k: 3\r\n")),
             to_json(load("moe:\n  activation: swiglu\n  top_k: 3\n")));
+}
+
+TEST(Config, ACommentEndsAtALoneCarriageReturn) {
+  EXPECT_EQ(load("# mine\rmoe:\r  top_k: 3\r").moe.top_k, 3);
 }
 
 TEST(Config, OverridesAreYamlValues) {
