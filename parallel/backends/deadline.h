@@ -9,6 +9,10 @@
 
 namespace conclave {
 
+// The launcher blames the first rank that it sees end. A failing rank may only have lost its
+// connection to a dead one, so it waits this long, and lets that death be reported first.
+constexpr int abort_delay_seconds = 2;
+
 // For a call that blocks and cannot be interrupted: unless this is destroyed in time, it prints the
 // line, if there is one, and ends the process. The launcher then ends the others.
 class Deadline {

@@ -134,7 +134,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   [[noreturn]] void abort(int status) override {
-    const Deadline deadline(2, "", status);  // the launcher may be out of reach
+    const Deadline deadline(abort_delay_seconds + 2, "", status);  // the launcher may be cut off
     const auto held = engine_.lock();
     MPI_Abort(MPI_COMM_WORLD, status);
     std::_Exit(status);
@@ -167,6 +167,8 @@ MpiSession::MpiSession() {
   for (const char* limit : {"eager_limit", "rndv_eager_limit", "max_send_size"}) {
     setenv(concat("OMPI_MCA_btl_tcp_", limit).c_str(), "1048576", /*replace=*/0);
   }
+  // This also holds back the abort with which Open MPI itself answers a broken connection.
+  setenv("OMPI_MCA_opal_abort_delay", concat(abort_delay_seconds).c_str(), /*replace=*/0);
   const Deadline deadline = deadline_for("MPI_Init", {});
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");

@@ -225,6 +225,7 @@ class NcclCommunicator final : public Communicator {
   // the others.
   [[noreturn]] void give_up(const std::string& message) {
     std::fputs(concat("error: ", message, "\n").c_str(), stderr);
+    std::this_thread::sleep_for(std::chrono::seconds(abort_delay_seconds));
     const Deadline deadline(3, "");  // in case the abort itself hangs
     const std::scoped_lock lock(calling_);
     ncclCommAbort(comm_);

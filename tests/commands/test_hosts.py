@@ -28,6 +28,10 @@ TWO_HOSTS = ROOT / "scripts" / "two-hosts"
 MPIRUN = "mpirun -x OMP_NUM_THREADS=1 --host host-a:2,host-b:2"
 # Long enough to be interrupted, and slow to drift with the layout.
 LONG_RUN = ["train.steps=300", "optimizer.lr=1e-4", "optimizer.eps=1e-3", "checkpoint.every=5"]
+# With the rank's daemon paused, the other ranks find its sockets closed before mpirun is told.
+KILL_AND_REPORT_LATE = """
+    daemon=$(ps -o ppid= $last)
+    kill -STOP $daemon; kill -KILL $last; sleep 0.2; kill -CONT $daemon"""
 
 
 @pytest.fixture
@@ -94,7 +98,7 @@ def test_a_token_crosses_the_link_once(project, two_hosts):
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
-        ("kill -KILL $last", r"rank 3 .*host-b"),
+        (KILL_AND_REPORT_LATE, r"rank 3 .*host-b"),
         ("kill -STOP $last", r"at step \d+ waited for rank 3 on host-b .*timeout_seconds \(3\)"),
         ("ip link set wire down", r"at step \d+ waited for rank 2 on host-b, rank 3 on host-b for"),
     ],
@@ -113,7 +117,8 @@ def test_a_lost_rank_ends_the_job_and_fewer_ranks_finish_it(project, two_hosts, 
         while pgrep -x conclave; do sleep 0.2; done
         exit $status"""
     job = start([*two_hosts, script], until="saved step")
-    assert re.search(message, finish(job, "now\n"))
+    log = finish(job, "now\n")
+    assert re.search(message, log), log
     assert job.returncode != 0
     resumed = project.train("run", *options, ranks=2)
     assert "resuming from" in project.log
