@@ -126,6 +126,14 @@ def test_a_lost_rank_ends_the_job_and_fewer_ranks_finish_it(project, two_hosts, 
     assert_same_state(resumed, project.train("whole", *options), 1e-4)
 
 
+def test_a_rank_that_throws_is_named_and_ends_the_job(project):
+    large = ["model.context_length=1024", "train.batch_size=4096", "train.micro_batch_size=2048"]
+    train = ["env", "OMP_NUM_THREADS=1", *command_line(*project.arguments("run", *large))]
+    confined = ["prlimit", f"--data={1 << 30}", *train]
+    log = run(["mpirun", "-n", "1", *train, ":", "-n", "1", *confined], status=1)
+    assert re.findall(r"error: rank (\d) on \S+: ([^:]*)", log) == [("1", "out of memory")]
+
+
 def test_a_run_folder_that_is_not_shared_is_refused_at_the_start(project, two_hosts):
     (project.folder / "local").mkdir()
     hide = f'[ "$(hostname)" = host-a ] || mount -t tmpfs none {project.folder}/local; exec "$@"'
