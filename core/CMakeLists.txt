@@ -51,6 +51,7 @@ add_library(core STATIC
   tokenizer/tokenizer_files.cpp
   tokenizer/unicode.cpp
   util/files.cpp
+  util/home.cpp
   util/text.cpp)
 use_tensors(core)
 target_link_libraries(core PUBLIC nlohmann_json::nlohmann_json PRIVATE ZLIB::ZLIB)

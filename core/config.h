@@ -48,6 +48,9 @@ struct MoeConfig {
   double capacity_factor = 0;  // 0: no token is dropped
 };
 
+// Of a token file with no header and no index.
+enum class TokenType : std::uint8_t { automatic, uint16, uint32 };
+
 struct DataConfig {
   std::vector<std::string> train;
   std::vector<double> weights;  // of the entries of `train`; empty: by their sizes
@@ -55,6 +58,7 @@ struct DataConfig {
   double validation_fraction = 0.1;
   std::string tokenizer = "bytes";
   bool shuffle = true;
+  TokenType token_type = TokenType::automatic;
 };
 
 struct TrainConfig {
@@ -68,6 +72,7 @@ struct TrainConfig {
   std::string init_from;  // empty: random weights
   int64_t log_every = 10;
   int64_t eval_every = 250;
+  int64_t eval_tokens = 0;  // 0: the whole validation set
   int64_t stop_after_skips = 5;
 };
 

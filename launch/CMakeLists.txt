@@ -22,6 +22,7 @@ add_library(launch STATIC
   config/print.cpp
   config/resolve.cpp
   config/settings.cpp
+  config/warnings.cpp
   config/yaml_document.cpp
   datasets.cpp
   event_file.cpp

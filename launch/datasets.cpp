@@ -2,13 +2,16 @@
 
 #include <cmath>
 
+#include "launch/log.h"
 #include "launch/text_cache.h"
 
 namespace conclave {
 
 Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tokenizer,
                    std::string validation_key)
-    : tokenizer_(std::move(tokenizer)), validation_key_(std::move(validation_key)) {
+    : tokenizer_(std::move(tokenizer)),
+      validation_key_(std::move(validation_key)),
+      token_type_(config.token_type) {
   // Without weights the entries are one corpus. Those that bring no validation set give up their
   // end.
   const bool mixes = !config.weights.empty();
@@ -51,7 +54,16 @@ Datasets::Entry Datasets::open(const Job& job, const std::string& path, const st
   Entry entry;
   if (!files.documents.empty()) entry.corpus = cached_tokens(job, files.documents, tokenizer_);
   job.together([&] {
-    entry.corpus.append(Corpus(files.token_files));
+    const Corpus tokens(files.token_files, token_type_);
+    const std::vector<const TokenFile*> opened = tokens.files();
+    if (const auto odd = std::ranges::find_if(opened, &TokenFile::looks_32_bit);
+        odd != opened.end()) {
+      log::warn(
+          concat((*odd)->path().string(),
+                 " is read as 16-bit tokens, but looks 32-bit: every second value is tiny. Set ",
+                 key == "--data" ? "--token-type" : "data.token_type", " to uint32, or to uint16"));
+    }
+    entry.corpus.append(tokens);
     for (const Path& folder : files.prepared) {
       const PreparedData prepared = open_prepared(folder);
       entry.corpus.append(prepared.training);

@@ -39,6 +39,7 @@ class Datasets {
 
   SharedTokenizer tokenizer_;
   std::string validation_key_;
+  TokenType token_type_;
   bool has_foreign_files_ = false;
   std::vector<WeightedCorpus> training_;
   std::optional<Corpus> validation_;

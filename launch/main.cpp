@@ -1,6 +1,8 @@
 #include <CLI/CLI.hpp>
 
+#include "core/util/home.h"
 #include "launch/commands/commands.h"
+#include "launch/log.h"
 
 namespace conclave {
 namespace {
@@ -20,6 +22,23 @@ CLI::Validator at_least(int least) {
   return number_between(least, 9e18, "a number of at least " + std::to_string(least));
 }
 
+// A shell leaves the ~ in --output=~/x, and in anything quoted.
+std::string as_path(const std::string& text) {
+  if (const std::string warning = home_warning(text); !warning.empty()) log::warn(warning);
+  return expand_home(text);
+}
+
+// An option that takes one of `names`, which are those of the enumeration's values, in order.
+template <class Enum, class Target>
+void add_choice(CLI::App& command, const std::string& name, Target& target,
+                const std::vector<std::string>& names, const std::string& help) {
+  const auto store = [&target, names](const std::string& text) {
+    target = static_cast<Enum>(std::ranges::find(names, text) - names.begin());
+  };
+  command.add_option_function<std::string>(name, store, help)
+      ->transform(CLI::IsMember(names, CLI::ignore_case));
+}
+
 constexpr const char* model_help = "A run folder, one checkpoint or a Hugging Face folder";
 constexpr const char* tokenizer_help = "bytes, a tokenizer's file or folder, or a Hub name";
 
@@ -28,7 +47,7 @@ void add_json_flag(CLI::App& command, bool& json) {
 }
 
 void add_model_options(CLI::App& command, ModelOptions& options) {
-  command.add_option("MODEL", options.path, model_help)->required();
+  command.add_option("MODEL", options.path, model_help)->transform(as_path)->required();
   command.add_option("--device", options.device, "auto, cpu or cuda");
   command.add_option("--precision", options.precision, "auto, fp32 or bf16; default: the run's");
   add_json_flag(command, options.json);
@@ -41,7 +60,7 @@ void add_link_options(CLI::App& command, LinkOptions& options) {
 }
 
 void add_config_options(CLI::App& command, std::string& file, std::vector<std::string>& overrides) {
-  command.add_option("CONFIG", file, "A YAML file")->required();
+  command.add_option("CONFIG", file, "A YAML file")->transform(as_path)->required();
   command.add_option("OVERRIDES", overrides, "key=value, such as moe.top_k=4");
 }
 
@@ -49,7 +68,9 @@ void add_corpus_options(CLI::App& command, CorpusOptions& options) {
   command.option_defaults()->always_capture_default();
   command.add_option("INPUT", options.inputs, "Text or JSON Lines: files, folders or patterns")
       ->required();
-  command.add_option("--output", options.output, "A new folder")->required();
+  command.add_option("--output", options.output, "A new folder")->transform(as_path)->required();
+  add_choice<DocumentFormat>(command, "--format", options.documents.format,
+                             {"auto", "text", "jsonl"}, "Of every file; auto goes by its name");
   command.add_option("--field", options.documents.field, "The text's field in each JSON line");
   command.add_flag("--skip-malformed", options.documents.skips_malformed_lines,
                    "Leave out bad JSON lines");
@@ -67,7 +88,8 @@ void add_train(CLI::App& app, Job& job) {
   command.add_option("--stop-at-step", options->stop_at_step, "Save and exit after this step")
       ->check(at_least(1));
   command.add_option("--time-limit", options->time_limit, "Save and exit after, say, 4h or 30m");
-  command.add_option("--trace", options->trace, "Write a Chrome trace of the first 10 steps here");
+  command.add_option("--trace", options->trace, "Write a Chrome trace of the first 10 steps here")
+      ->transform(as_path);
   add_json_flag(command, options->json);
   command.callback([&job, options] { train(job, *options); });
 }
@@ -92,6 +114,8 @@ void add_eval(CLI::App& app, Job& job) {
   CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss");
   add_model_options(command, options->model);
   command.add_option("--data", options->data, "Files or folders; default: the validation set");
+  add_choice<TokenType>(command, "--token-type", options->token_type, {"auto", "uint16", "uint32"},
+                        "Of token files with no header; default: the run's");
   command.callback([&job, options] { eval(job, *options); });
 }
 
@@ -121,13 +145,14 @@ void add_export(CLI::App& app, Job& job) {
   const auto options = std::make_shared<ExportOptions>();
   CLI::App& command = *app.add_subcommand("export", "Write a model for transformers or llama.cpp");
   command.option_defaults()->always_capture_default();
-  command.add_option("MODEL", options->model, model_help)->required();
+  command.add_option("MODEL", options->model, model_help)->transform(as_path)->required();
   command.add_option("--format", options->format)
       ->required()
       ->transform(CLI::IsMember({"hf", "gguf"}, CLI::ignore_case));
   command.add_option("--dtype", options->type)
       ->transform(CLI::IsMember({"fp32", "bf16"}, CLI::ignore_case));
   command.add_option("--output", options->output, "A new folder for hf, or a new file for gguf")
+      ->transform(as_path)
       ->required();
   command.add_option("--shard-bytes", options->shard_bytes, "The most in one hf file")
       ->check(at_least(1));
@@ -139,7 +164,7 @@ void add_inspect(CLI::App& app, Job& job, int& status) {
   const auto options = std::make_shared<ModelOptions>();
   CLI::App& command =
       *app.add_subcommand("inspect", "Describe and check a run, checkpoint or export");
-  command.add_option("PATH", options->path)->required();
+  command.add_option("PATH", options->path)->transform(as_path)->required();
   add_json_flag(command, options->json);
   command.callback(
       [&job, &status, options] { status = inspect(job, options->path, options->json) ? 0 : 2; });
@@ -149,7 +174,9 @@ void add_prepare(CLI::App& app, Job& job) {
   const auto options = std::make_shared<PrepareOptions>();
   CLI::App& command = *app.add_subcommand("prepare", "Turn documents into token shards");
   add_corpus_options(command, options->corpus);
-  command.add_option("--tokenizer", options->tokenizer, tokenizer_help)->required();
+  command.add_option("--tokenizer", options->tokenizer, tokenizer_help)
+      ->transform(as_path)
+      ->required();
   command
       .add_option("--validation-fraction", options->shards.validation_fraction,
                   "Held out from the end")
@@ -177,8 +204,10 @@ void add_tokenizer(CLI::App& app, Job& job) {
   train.callback([&job, options] { train_tokenizer(job, options->corpus, options->vocab_size); });
 
   CLI::App& encode = *group.add_subcommand("encode", "Print a file's ids");
-  encode.add_option("TOKENIZER", options->tokenizer, tokenizer_help)->required();
-  encode.add_option("FILE", options->file)->required();
+  encode.add_option("TOKENIZER", options->tokenizer, tokenizer_help)
+      ->transform(as_path)
+      ->required();
+  encode.add_option("FILE", options->file)->transform(as_path)->required();
   add_json_flag(encode, options->corpus.json);
   encode.callback([&job, options] {
     encode_file(job, options->tokenizer, options->file, options->corpus.json);
@@ -260,7 +289,7 @@ void add_sweep(CLI::App& app, Job& job, int& status) {
   const auto options = std::make_shared<SweepOptions>();
   CLI::App& command =
       *app.add_subcommand("sweep", "Train a grid or list of settings, or resume it");
-  command.add_option("SWEEP", options->file, "A YAML file")->required();
+  command.add_option("SWEEP", options->file, "A YAML file")->transform(as_path)->required();
   command.add_option("OVERRIDES", options->overrides,
                      "key=value for every point; output is the sweep's folder");
   add_json_flag(command, options->json);
@@ -270,9 +299,12 @@ void add_sweep(CLI::App& app, Job& job, int& status) {
 void add_report(CLI::App& app, Job& job) {
   const auto options = std::make_shared<ReportOptions>();
   CLI::App& command = *app.add_subcommand("report", "Compare runs on one HTML page");
-  command.add_option("RUN", options->runs, "Run folders or sweep folders")->required();
-  command.add_option("--output", options->output, "The HTML file")->required();
-  command.add_option("--charts", options->charts, "A folder for each chart as an SVG file as well");
+  command.add_option("RUN", options->runs, "Run folders or sweep folders")
+      ->transform(as_path)
+      ->required();
+  command.add_option("--output", options->output, "The HTML file")->transform(as_path)->required();
+  command.add_option("--charts", options->charts, "A folder for each chart as an SVG file as well")
+      ->transform(as_path);
   add_json_flag(command, options->json);
   command.callback([&job, options] { report(job, *options); });
 }

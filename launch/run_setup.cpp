@@ -2,7 +2,9 @@
 
 #include "core/tokenizer/tokenizer_files.h"
 #include "launch/config/print.h"
+#include "launch/config/warnings.h"
 #include "launch/hub.h"
+#include "launch/log.h"
 
 namespace conclave {
 namespace {
@@ -67,6 +69,8 @@ SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
   return tokenizer;
 }
 
+void warn(const std::vector<std::string>& warnings) { std::ranges::for_each(warnings, log::warn); }
+
 }  // namespace
 
 Manifest RunSetup::manifest() const {
@@ -86,8 +90,10 @@ Config foresee_config(const Job& job, Settings settings) {
   }
   job.together([&] { config = resolve(settings); });
   const bool is_named = settings.contains("data.tokenizer");
-  if (settings.contains("model.vocab_size") || (config.data.train.empty() && !is_named))
+  if (settings.contains("model.vocab_size") || (config.data.train.empty() && !is_named)) {
+    warn(warnings_about_settings(settings, config));
     return config;
+  }
 
   // Only with bytes does the answer depend on what kind of files the data is.
   const SharedTokenizer tokenizer = choose_tokenizer(job, is_named, {}, config.data);
@@ -96,6 +102,7 @@ Config foresee_config(const Job& job, Settings settings) {
                                       .implied_vocab_size()
                                       .value_or(config.model.vocab_size)
                                 : tokenizer->size();
+  warn(warnings_about_settings(settings, config));
   return config;
 }
 
@@ -139,6 +146,9 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   if (!settings.contains("model.vocab_size")) {
     config.model.vocab_size = data.implied_vocab_size().value_or(config.model.vocab_size);
   }
+
+  warn(warnings_about_settings(settings, config));
+  if (suffix.empty()) warn(warnings_about_schedule(config));
 
   std::optional<RunSetup> setup;
   job.together([&] {

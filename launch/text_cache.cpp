@@ -39,8 +39,9 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
 
 }  // namespace
 
-InputFiles list_inputs(const std::string& path, const std::string& key) {
-  InputFiles files = find_inputs(path, key);
+InputFiles list_inputs(const std::string& path, const std::string& key, DocumentFormat format) {
+  InputFiles files = find_inputs(path, key, format);
+  for (const std::string& doubt : files.doubts) log::warn(concat(key, ": ", doubt));
   if (const std::vector<Path>& skipped = files.skipped; !skipped.empty()) {
     log::warn(concat(key, ": left out ", plural(std::ssize(skipped), "file"), " with no documents",
                      skipped.size() > 1 ? ", such as " : ": ", skipped[0].string()));

@@ -8,7 +8,8 @@
 namespace conclave {
 
 // Like find_inputs, with a warning about the files that it leaves out.
-InputFiles list_inputs(const std::string& path, const std::string& key);
+InputFiles list_inputs(const std::string& path, const std::string& key,
+                       DocumentFormat format = DocumentFormat::by_name);
 
 // Logs a line every few seconds.
 class ProgressLog {

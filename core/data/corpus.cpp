@@ -6,9 +6,9 @@
 
 namespace conclave {
 
-Corpus::Corpus(const std::vector<Path>& token_files) {
+Corpus::Corpus(const std::vector<Path>& token_files, TokenType headerless) {
   for (const Path& path : token_files) {
-    const auto file = std::make_shared<const TokenFile>(path);
+    const auto file = std::make_shared<const TokenFile>(path, headerless);
     add(file, 0, file->size());
   }
 }

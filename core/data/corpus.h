@@ -8,7 +8,8 @@ namespace conclave {
 class Corpus {
  public:
   Corpus() = default;
-  explicit Corpus(const std::vector<Path>& token_files);
+  explicit Corpus(const std::vector<Path>& token_files,
+                  TokenType headerless = TokenType::automatic);
 
   [[nodiscard]] int64_t size() const { return parts_.empty() ? 0 : parts_.back().end; }
   [[nodiscard]] Corpus slice(int64_t begin, int64_t end) const;

@@ -1,7 +1,7 @@
 #pragma once
 
 // Streams the documents of many files through all cores. A text file is one document. A file whose
-// name has .jsonl, .ndjson or .json has one in each line.
+// name has .jsonl, .ndjson or .json has one in each line, unless the options give the format.
 
 #include <functional>
 
@@ -10,7 +10,12 @@
 
 namespace conclave {
 
+enum class DocumentFormat : std::uint8_t { by_name, text, json_lines };
+
+[[nodiscard]] bool is_json_lines(Path file, DocumentFormat format);
+
 struct DocumentOptions {
+  DocumentFormat format = DocumentFormat::by_name;
   std::string field = "text";  // of each JSON line
   bool skips_malformed_lines = false;
   int threads = 0;  // 0: one for each core that this process may use

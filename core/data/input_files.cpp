@@ -58,7 +58,8 @@ void add(const Path& path, bool is_in_folder, InputFiles& files) {
 
 }  // namespace
 
-InputFiles find_inputs(const std::string& path, const std::string& key) try {
+InputFiles find_inputs(const std::string& path, const std::string& key,
+                       DocumentFormat /*format*/) try {
   const std::vector<Path> matches = matches_of(path);
   if (matches.empty()) reject(key, ": ", path, ": no such file or folder");
   InputFiles files;

@@ -37,14 +37,14 @@ bool TokenFile::is_one(const Path& path) {
   return lower_case(path.extension()) == ".bin" || has_llmc_magic(MappedFile(path).bytes());
 }
 
-TokenFile::TokenFile(Path path) : path_(std::move(path)), file_(path_) {
+TokenFile::TokenFile(Path path, TokenType headerless) : path_(std::move(path)), file_(path_) {
   const Path index = Path(path_).replace_extension(".idx");
   if (has_llmc_magic(file_.bytes())) {
     open_llmc();
   } else if (std::filesystem::exists(index)) {
     open_megatron(index);
   } else {
-    open_nanogpt();
+    open_nanogpt(headerless);
   }
 }
 
@@ -107,16 +107,32 @@ void TokenFile::open_megatron(const Path& index_path) {
   size_ = bytes / widths[type];
 }
 
-void TokenFile::open_nanogpt() {
+void TokenFile::open_nanogpt(TokenType type) {
   const std::string_view bytes = file_.bytes();
-  size_ = std::ssize(bytes) / 2;
-  if (bytes.size() % 2 != 0) expect_bytes(2 * size_ + 2, "as 16-bit tokens it would have");
-  if (bytes.size() <= sizeof(TokenHeader)) return;
+  const int64_t width = type == TokenType::uint32 ? 4 : 2;
+  type_ = width == 4 ? Type::u32 : Type::u16;
+  is_type_assumed_ = type == TokenType::automatic;
+  size_ = std::ssize(bytes) / width;
+  if (bytes.size() % width != 0)
+    expect_bytes(width * (size_ + 1), concat("as ", 8 * width, "-bit tokens it would have"));
+  if (!is_type_assumed_ || bytes.size() <= sizeof(TokenHeader)) return;
   const auto header = read_at<TokenHeader>(bytes, 0);
   if (uint64_t{header.count} * 2 + sizeof header == bytes.size()) {
     reject(path_.string(), ": this has llm.c's header, but the unknown magic number ",
            header.magic);
   }
+}
+
+// The upper half of a 32-bit id is below 16 in any vocabulary of up to a million tokens.
+bool TokenFile::looks_32_bit() const {
+  if (!is_type_assumed_ || size_ % 2 != 0) return false;
+  uint16_t lower = 0;
+  uint16_t upper = 0;
+  for (int64_t i = 0; i < std::min<int64_t>(size_ / 2, 4096); ++i) {
+    lower = std::max(lower, read_at<uint16_t>(file_.bytes(), 4 * i));
+    upper = std::max(upper, read_at<uint16_t>(file_.bytes(), 4 * i + 2));
+  }
+  return upper == 0 ? lower > 0 : upper < 16 && lower >= 256;
 }
 
 template <class Id>

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/config.h"
 #include "core/util/files.h"
 
 namespace conclave {
@@ -29,12 +30,15 @@ class TokenFile {
   // and otherwise nanoGPT's.
   static bool is_one(const Path& path);
 
-  explicit TokenFile(Path path);
+  explicit TokenFile(Path path, TokenType headerless = TokenType::automatic);
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
   // Of the tokenizer that made it, or zero if the file does not say.
   [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
+
+  // Whether it is read as 16-bit only by default, though every second value is tiny.
+  [[nodiscard]] bool looks_32_bit() const;
 
   // Refuses an id that is not below `vocab_size`, naming the offset.
   void read(int64_t start, std::span<int32_t> out, int64_t vocab_size) const;
@@ -46,7 +50,7 @@ class TokenFile {
 
   void open_llmc();
   void open_megatron(const Path& index_path);
-  void open_nanogpt();
+  void open_nanogpt(TokenType type);
   void expect_bytes(int64_t expected, const std::string& reason) const;
 
   template <class Id>
@@ -56,6 +60,7 @@ class TokenFile {
   MappedFile file_;
   int64_t header_bytes_ = 0;
   Type type_ = Type::u16;
+  bool is_type_assumed_ = false;
   int64_t size_ = 0;
   uint64_t fingerprint_ = 0;
 };

@@ -52,6 +52,7 @@ struct ModelOptions {
 struct EvalOptions {
   ModelOptions model;
   std::vector<std::string> data;
+  std::optional<TokenType> token_type;  // default: the run's
 };
 
 void eval(Job& job, const EvalOptions& options);

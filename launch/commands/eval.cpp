@@ -10,6 +10,7 @@ void eval(Job& job, const EvalOptions& options) {
   const Config& config = stored.config;
   DataConfig source = config.data;
   if (!options.data.empty()) source = {.validation = options.data};
+  source.token_type = options.token_type.value_or(config.data.token_type);
   if (!source.validation.empty()) source.train.clear();
   const Datasets datasets(job, source, stored.tokenizer,
                           options.data.empty() ? "data.validation" : "--data");

@@ -22,6 +22,12 @@ struct Real {
 
 using Names = std::vector<std::string_view>;  // of an enumeration's values, in order
 
+// Whether the key holds a path, or a list of them.
+inline bool is_path_key(std::string_view key) {
+  return key == "output" || key == "data.train" || key == "data.validation" ||
+         key == "data.tokenizer" || key == "train.init_from";
+}
+
 // Calls visit(key, field) or visit(key, field, rule).
 template <class AnyConfig, class Visit>
 void for_each_field(AnyConfig& c, Visit visit) {
@@ -71,6 +77,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("data.validation_fraction", c.data.validation_fraction, fraction);
   visit("data.tokenizer", c.data.tokenizer);
   visit("data.shuffle", c.data.shuffle);
+  visit("data.token_type", c.data.token_type, Names{"auto", "uint16", "uint32"});
 
   visit("train.steps", c.train.steps, Whole{1, most_steps});
   visit("train.batch_size", c.train.batch_size, Whole{1, 1 << 24});
@@ -82,6 +89,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("train.init_from", c.train.init_from);
   visit("train.log_every", c.train.log_every, Whole{1, INT64_MAX});
   visit("train.eval_every", c.train.eval_every, Whole{0, INT64_MAX});
+  visit("train.eval_tokens", c.train.eval_tokens, Whole{0, INT64_MAX});
   visit("train.stop_after_skips", c.train.stop_after_skips, Whole{1, INT64_MAX});
 
   visit("optimizer.lr", c.optimizer.lr, weight);

@@ -52,6 +52,11 @@ std::string yaml_value(const Json& value) {
 
 std::string to_json(const Config& config) { return to_line(tree_of(config)); }
 
+std::string value_as_yaml(const Config& config, std::string key) {
+  std::ranges::replace(key, '.', '/');
+  return yaml_value(tree_of(config).at(Json::json_pointer("/" + key)));
+}
+
 std::string to_yaml(const Config& config) {
   const Json tree = tree_of(config);
   std::string text;

@@ -10,4 +10,7 @@ namespace conclave {
 std::string to_json(const Config& config);
 std::string to_yaml(const Config& config);
 
+// One key's value, as to_yaml writes it.
+std::string value_as_yaml(const Config& config, std::string key);
+
 }  // namespace conclave
