@@ -46,9 +46,12 @@ add_library(core STATIC
   optim/schedule.cpp
   tokenizer/bpe_trainer.cpp
   tokenizer/encoder.cpp
+  tokenizer/heritage.cpp
   tokenizer/splitter.cpp
   tokenizer/tokenizer.cpp
   tokenizer/tokenizer_files.cpp
+  tokenizer/tokenizer_json.cpp
+  tokenizer/tokenizer_settings.cpp
   tokenizer/unicode.cpp
   util/files.cpp
   util/home.cpp

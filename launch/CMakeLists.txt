@@ -41,7 +41,8 @@ add_library(launch STATIC
   run_folder.cpp
   run_setup.cpp
   stored_model.cpp
-  text_cache.cpp)
+  text_cache.cpp
+  tokenizer_choice.cpp)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
 # yaml-cpp's target has a namespace from version 0.8 on.
 target_link_libraries(launch PUBLIC parallel PRIVATE logging

@@ -88,34 +88,56 @@ class ShardWriter {
   std::optional<OutputFile> file_;
 };
 
+// What the workers share. Only the one whose turn it is to deliver may touch it.
+struct Output {
+  ShardWriter& writer;
+  const std::function<void(const ReadingProgress&)>& on_progress;
+  bool is_within_document = false;
+  int64_t unknown_bytes = 0;
+};
+
 class Tokenizing final : public DocumentWorker {
  public:
-  Tokenizing(const SharedTokenizer& tokenizer, ShardWriter& writer,
-             const std::function<void(const ReadingProgress&)>& on_progress)
+  Tokenizing(const SharedTokenizer& tokenizer, Output& output)
       : encoder_(tokenizer),
-        end_of_text_(tokenizer->end_of_text()),
-        writer_(writer),
-        on_progress_(on_progress) {}
+        opening_(tokenizer->vocabulary().before),
+        closing_(tokenizer->vocabulary().after),
+        output_(output) {
+    if (closing_.empty() || closing_.back() != tokenizer->end_of_text())
+      closing_.push_back(tokenizer->end_of_text());
+  }
 
   void work(const std::vector<Passage>& passages) override {
     ids_.clear();
+    ends_document_.reset();
     for (const Passage& passage : passages) {
-      encoder_.encode(passage.text, ids_);
-      if (passage.ends_document) ids_.push_back(end_of_text_);
+      if (ends_document_ == true) ids_.insert(ids_.end(), opening_.begin(), opening_.end());
+      encoder_.encode_part(passage.text, ids_);
+      if (passage.ends_document) ids_.insert(ids_.end(), closing_.begin(), closing_.end());
+      ends_document_ = passage.ends_document;
     }
   }
 
   void deliver(const ReadingProgress& progress) override {
-    writer_.append(ids_);
-    on_progress_(progress);
+    if (ends_document_.has_value()) {
+      // Only now is it known whether the first passage starts a document.
+      if (!output_.is_within_document) output_.writer.append(opening_);
+      output_.writer.append(ids_);
+      output_.is_within_document = !*ends_document_;
+    }
+    output_.unknown_bytes += encoder_.unknown_bytes() - delivered_unknown_bytes_;
+    delivered_unknown_bytes_ = encoder_.unknown_bytes();
+    output_.on_progress(progress);
   }
 
  private:
   Encoder encoder_;
-  int32_t end_of_text_;
-  ShardWriter& writer_;
-  const std::function<void(const ReadingProgress&)>& on_progress_;
+  std::vector<int32_t> opening_;
+  std::vector<int32_t> closing_;
+  Output& output_;
   std::vector<int32_t> ids_;
+  std::optional<bool> ends_document_;  // of the last passage, if there was one
+  int64_t delivered_unknown_bytes_ = 0;
 };
 
 void copy_tokens(const Corpus& corpus, int64_t vocab_size, ShardWriter& writer) {
@@ -157,15 +179,15 @@ PreparedData open_prepared(const Path& folder) {
   });
 }
 
-ReadingProgress write_prepared(const Path& folder, const std::vector<Path>& files,
-                               const SharedTokenizer& tokenizer, const DocumentOptions& documents,
-                               const ShardOptions& shards,
-                               const std::function<void(const ReadingProgress&)>& on_progress) {
+PreparedCounts write_prepared(const Path& folder, const std::vector<Path>& files,
+                              const SharedTokenizer& tokenizer, const DocumentOptions& documents,
+                              const ShardOptions& shards,
+                              const std::function<void(const ReadingProgress&)>& on_progress) {
   std::filesystem::create_directory(folder);
   ShardWriter training(folder / "train", *tokenizer, shards.shard_tokens);
-  ReadingProgress progress = read_documents(files, documents, tokenizer, [&] {
-    return std::make_unique<Tokenizing>(tokenizer, training, on_progress);
-  });
+  Output output{training, on_progress};
+  const ReadingProgress progress = read_documents(
+      files, documents, tokenizer, [&] { return std::make_unique<Tokenizing>(tokenizer, output); });
 
   // Only now is it known where the last fraction begins.
   const Corpus all(training.paths());
@@ -183,7 +205,7 @@ ReadingProgress write_prepared(const Path& folder, const std::vector<Path>& file
                        {"train", training.finish(all.size() - held_out)},
                        {"validation", validation.finish(held_out)}};
   write_file(folder / record_name, record.dump(1) + "\n");
-  return progress;
+  return {progress, output.unknown_bytes};
 }
 
 }  // namespace conclave

@@ -22,10 +22,15 @@ struct PreparedData {
 // Refuses a folder with a shard that is missing or has changed in size.
 PreparedData open_prepared(const Path& folder);
 
-// Tokenizes the documents into a new folder, with an end-of-text token after each.
-ReadingProgress write_prepared(const Path& folder, const std::vector<Path>& files,
-                               const SharedTokenizer& tokenizer, const DocumentOptions& documents,
-                               const ShardOptions& shards,
-                               const std::function<void(const ReadingProgress&)>& on_progress);
+struct PreparedCounts : ReadingProgress {
+  int64_t unknown_bytes = 0;  // that the tokenizer has no token for
+};
+
+// Tokenizes the documents into a new folder. Each gets what the tokenizer's post-processor adds,
+// and ends with the end-of-text token.
+PreparedCounts write_prepared(const Path& folder, const std::vector<Path>& files,
+                              const SharedTokenizer& tokenizer, const DocumentOptions& documents,
+                              const ShardOptions& shards,
+                              const std::function<void(const ReadingProgress&)>& on_progress);
 
 }  // namespace conclave

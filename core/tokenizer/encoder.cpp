@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/tokenizer/unicode.h"
-#include "core/util/error.h"
 #include "core/util/random.h"
 
 namespace conclave {
@@ -22,6 +22,13 @@ Encoder::Encoder(SharedTokenizer tokenizer)
     : tokenizer_(std::move(tokenizer)), cache_(tokenizer_->is_bytes() ? 0 : cache_size) {}
 
 void Encoder::encode(std::string_view text, std::vector<int32_t>& ids) {
+  const Vocabulary& vocabulary = tokenizer_->vocabulary();
+  ids.insert(ids.end(), vocabulary.before.begin(), vocabulary.before.end());
+  encode_part(text, ids);
+  ids.insert(ids.end(), vocabulary.after.begin(), vocabulary.after.end());
+}
+
+void Encoder::encode_part(std::string_view text, std::vector<int32_t>& ids) {
   if (tokenizer_->is_bytes()) {
     for (const unsigned char byte : text) ids.push_back(byte);
     return;
@@ -52,9 +59,9 @@ size_t Encoder::find_cut(std::string_view text) {
     if (find_invalid_utf8(window) != std::string_view::npos) return end;
     std::vector<int32_t> whole;
     std::vector<int32_t> parts;
-    encode(window, whole);
-    encode(window.substr(0, cut - begin), parts);
-    encode(window.substr(cut - begin), parts);
+    encode_part(window, whole);
+    encode_part(window.substr(0, cut - begin), parts);
+    encode_part(window.substr(cut - begin), parts);
     if (whole == parts) return cut;
     --tries;
   }
@@ -111,8 +118,9 @@ void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
     return;
   }
   const auto before = std::ssize(ids);
+  const int64_t unknown_before = unknown_bytes_;
   merge_bytes(word, ids);
-  if (std::ssize(ids) - before > std::ssize(cached.ids)) return;
+  if (std::ssize(ids) - before > std::ssize(cached.ids) || unknown_bytes_ > unknown_before) return;
   cached = {key, {-1, -1, -1, -1}};
   std::copy(ids.begin() + before, ids.end(), cached.ids.begin());
 }
@@ -125,12 +133,19 @@ void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
       return ids.push_back(found->second);
     }
   }
-  const auto size = static_cast<int32_t>(word.size());
   symbols_.clear();
-  for (int32_t i = 0; i < size; ++i) {
-    const int byte = static_cast<unsigned char>(word[i]);
-    if (tokenizer.byte_ids_[byte] < 0) reject(tokenizer.source(), " has no token for byte ", byte);
-    symbols_.push_back({tokenizer.byte_ids_[byte], i - 1, i + 1});
+  int32_t size = 0;
+  bool follows_unknown = false;
+  for (const unsigned char byte : word) {
+    int32_t id = tokenizer.byte_ids_[byte];
+    const bool is_repeat = std::exchange(follows_unknown, id < 0);
+    if (id < 0) {
+      ++unknown_bytes_;
+      id = tokenizer.vocabulary().unknown;
+      if (id < 0 || (is_repeat && tokenizer.vocabulary().fuses_unknown)) continue;
+    }
+    symbols_.push_back({id, size - 1, size + 1});
+    ++size;
   }
   const auto merge_at = [&](int32_t at) -> const Tokenizer::Merge* {
     if (at < 0 || symbols_[at].id < 0 || symbols_[at].next == size) return nullptr;

@@ -14,6 +14,12 @@ class Encoder {
   // Appends to `ids`. Unless the tokenizer is bytes, `text` must be valid UTF-8.
   void encode(std::string_view text, std::vector<int32_t>& ids);
 
+  // The same without what the post-processor adds, for a part of a text.
+  void encode_part(std::string_view text, std::vector<int32_t>& ids);
+
+  // How many of the bytes so far had no token.
+  [[nodiscard]] int64_t unknown_bytes() const { return unknown_bytes_; }
+
   // A place near the end of `text` where it can be cut without changing its ids, whatever follows
   // it; or zero. `text` may end within a character.
   [[nodiscard]] size_t find_cut(std::string_view text);
@@ -38,6 +44,7 @@ class Encoder {
   void merge_bytes(std::string_view word, std::vector<int32_t>& ids);
 
   SharedTokenizer tokenizer_;
+  int64_t unknown_bytes_ = 0;
   std::vector<CachedWord> cache_;
   std::vector<std::string_view> words_;
   std::vector<std::string_view> finer_words_;

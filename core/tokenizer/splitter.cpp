@@ -29,7 +29,8 @@ std::string describe(int status) {
 
 }  // namespace
 
-Splitter::Splitter(const std::string& pattern, std::string source) : source_(std::move(source)) {
+Splitter::Splitter(const std::string& pattern, std::string source, Syntax syntax)
+    : source_(std::move(source)), syntax_(syntax) {
   const std::string text = with_unicode_spaces(pattern);
   int status = 0;
   PCRE2_SIZE offset = 0;

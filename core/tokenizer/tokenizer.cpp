@@ -6,21 +6,20 @@
 #include "core/util/random.h"
 
 namespace conclave {
-namespace {
-
-uint64_t fingerprint_of(const Vocabulary& vocabulary) {
-  uint64_t hash = vocabulary.nfc ? 1 : 0;
-  for (const std::string& token : vocabulary.tokens) hash = hash_text(hash, token);
-  for (const auto& [left, right] : vocabulary.merges)
-    hash = random_bits(hash, pair_key(left, right));
-  for (const std::string& pattern : vocabulary.patterns) hash = hash_text(hash, pattern);
-  return hash | 1;
-}
-
-}  // namespace
 
 const char* const gpt2_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+const char* const qwen_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+                                 R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+uint64_t Vocabulary::fingerprint() const {
+  uint64_t hash = nfc ? 1 : 0;
+  for (const std::string& token : tokens) hash = hash_text(hash, token);
+  for (const auto& [left, right] : merges) hash = random_bits(hash, pair_key(left, right));
+  for (const std::string& pattern : patterns) hash = hash_text(hash, pattern);
+  return hash | 1;
+}
 
 Vocabulary Vocabulary::of_bytes() {
   Vocabulary vocabulary{.added = {{256, true, false}}, .end_of_text = 256};
@@ -29,18 +28,23 @@ Vocabulary Vocabulary::of_bytes() {
   return vocabulary;
 }
 
-Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source)
+Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source,
+                     std::string heritage)
     : vocabulary_(std::move(vocabulary)),
       json_(std::move(json)),
       source_(std::move(source)),
+      heritage_(std::move(heritage)),
       is_bytes_(vocabulary_.tokens == Vocabulary::of_bytes().tokens &&
                 vocabulary_.patterns.empty() && !vocabulary_.nfc),
-      fingerprint_(fingerprint_of(vocabulary_)) {
+      fingerprint_(vocabulary_.fingerprint()) {
   const std::vector<std::string>& tokens = vocabulary_.tokens;
   if (end_of_text() < 0 || end_of_text() >= size()) {
     reject(source_, ": the end-of-text token ", end_of_text(), " is not in the vocabulary");
   }
-  for (const std::string& pattern : vocabulary_.patterns) splitters_.emplace_back(pattern, source_);
+  const auto syntax =
+      vocabulary_.version == 1 ? Splitter::Syntax::pcre2 : Splitter::Syntax::oniguruma;
+  for (const std::string& pattern : vocabulary_.patterns)
+    splitters_.emplace_back(pattern, source_, syntax);
 
   std::vector<AddedToken> added = vocabulary_.added;
   std::ranges::stable_sort(added, std::greater<>(),
@@ -68,6 +72,16 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source
     }
     merges_[pair_key(left, right)] = {rank, result->second};
   }
+}
+
+uint64_t Tokenizer::digest() const {
+  const Vocabulary& v = vocabulary_;
+  std::string text = concat(v.version, " ", v.end_of_text, " ", v.unknown, " ", v.fuses_unknown,
+                            v.prefers_whole_words);
+  for (const AddedToken& token : v.added) text += concat("+", token.id, token.after_normalizing);
+  for (const int32_t id : v.before) text += concat("<", id);
+  for (const int32_t id : v.after) text += concat(">", id);
+  return hash_text(fingerprint_, text);
 }
 
 }  // namespace conclave

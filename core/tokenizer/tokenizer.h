@@ -11,6 +11,10 @@
 
 namespace conclave {
 
+// How a tokenizer's files are read. Version 1 ignores the post-processor and the tokens that other
+// files add, and takes split patterns as PCRE2 does. What was made with it keeps it.
+constexpr int64_t tokenizer_version = 2;
+
 // A piece of text that is one token wherever it appears, such as <|endoftext|>.
 struct AddedToken {
   int32_t id;
@@ -27,31 +31,51 @@ struct Vocabulary {
   bool nfc = false;
   bool prefers_whole_words = false;  // a piece that is a token is not merged up from its bytes
   int32_t end_of_text = -1;
+  int32_t unknown = -1;         // for a byte that has no token; with -1 that byte is left out
+  bool fuses_unknown = false;   // a run of such bytes is one token
+  std::vector<int32_t> before;  // what the post-processor puts around a text
+  std::vector<int32_t> after;
+  int64_t version = tokenizer_version;
+  uint64_t earlier_fingerprint = 0;  // of the same files in version 1, if that is another
+
+  // Token shards store it, so it must not change. Never zero.
+  [[nodiscard]] uint64_t fingerprint() const;
 
   // The 256 bytes, then the end-of-text token.
   static Vocabulary of_bytes();
 };
 
 extern const char* const gpt2_pattern;
+extern const char* const qwen_pattern;
 
 // Immutable, and shared between threads. `Encoder` does the work.
 class Tokenizer {
  public:
   // `json` is the same vocabulary as a tokenizer.json; `source` names it in messages.
-  Tokenizer(Vocabulary vocabulary, std::string json, std::string source);
+  // `heritage` is a JSON object, which heritage.h describes.
+  Tokenizer(Vocabulary vocabulary, std::string json, std::string source,
+            std::string heritage = "{}");
 
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
   [[nodiscard]] const std::string& json() const { return json_; }
   [[nodiscard]] const std::string& source() const { return source_; }
+  [[nodiscard]] const std::string& heritage() const { return heritage_; }
   [[nodiscard]] int64_t size() const { return std::ssize(vocabulary_.tokens); }
   [[nodiscard]] int32_t end_of_text() const { return vocabulary_.end_of_text; }
 
   // Bytes takes any input, and has no text that stands for its end-of-text token.
   [[nodiscard]] bool is_bytes() const { return is_bytes_; }
 
-  // Equal for tokenizers that give the same ids, whichever files they came from. Never zero.
-  // Token shards store it, so it must not change.
+  // Equal for tokenizers with the same tokens, merges and patterns, whichever files they came from.
   [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
+
+  // Whether ids that carry this fingerprint were made with this tokenizer.
+  [[nodiscard]] bool made(uint64_t fingerprint) const {
+    return fingerprint == fingerprint_ || fingerprint == vocabulary_.earlier_fingerprint;
+  }
+
+  // Covers everything that decides a document's ids. For caches: it may change between releases.
+  [[nodiscard]] uint64_t digest() const;
 
  private:
   friend class Encoder;
@@ -64,6 +88,7 @@ class Tokenizer {
   Vocabulary vocabulary_;
   std::string json_;
   std::string source_;
+  std::string heritage_;
   bool is_bytes_;
   uint64_t fingerprint_;
   std::vector<Splitter> splitters_;
