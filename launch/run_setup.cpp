@@ -1,10 +1,9 @@
 #include "launch/run_setup.h"
 
-#include "core/tokenizer/tokenizer_files.h"
 #include "launch/config/print.h"
 #include "launch/config/warnings.h"
-#include "launch/hub.h"
 #include "launch/log.h"
+#include "launch/tokenizer_choice.h"
 
 namespace conclave {
 namespace {
@@ -29,44 +28,6 @@ std::map<std::string, std::string> as_written(const Settings& settings) {
     }
   }
   return texts;
-}
-
-// Only the leader looks for it, so that a Hub name is fetched once.
-SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
-  SharedTokenizer found;
-  job.patiently([&] {
-    if (job.is_leader()) found = find_tokenizer(name, "data.tokenizer");
-  });
-  const std::string json = broadcast_text(*job.world(), found ? found->json() : "");
-  const std::string end = broadcast_text(*job.world(), found ? concat(found->end_of_text()) : "");
-  return found ? found : parse_tokenizer(json, name, std::stoll(end));
-}
-
-// The one that the user names, or else the model's, or else that of prepared data, or else bytes.
-SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
-                                 const std::optional<StoredModel>& base, DataConfig& data) {
-  // A model that came without one, or was trained on token files, has bytes only by default.
-  const bool base_has_one = base && (!base->tokenizer->is_bytes() ||
-                                     base->tokenizer->size() == base->config.model.vocab_size);
-  if (!is_named && base_has_one) {
-    data.tokenizer = base->config.data.tokenizer;
-    return base->tokenizer;
-  }
-  job.together([&] {
-    if (!is_named) data.tokenizer = first_prepared_folder(data).value_or("bytes");
-  });
-  SharedTokenizer tokenizer = share_tokenizer(job, data.tokenizer);
-  if (base_has_one && tokenizer->fingerprint() != base->tokenizer->fingerprint()) {
-    throw AgreedError(concat("data.tokenizer is ", data.tokenizer, ", but the model in ",
-                             base->path.string(),
-                             " has another. Leave the key out to take the model's"));
-  }
-  if (lower_case(data.tokenizer) == "bytes") {
-    data.tokenizer = "bytes";
-  } else if (fs::exists(data.tokenizer)) {
-    make_absolute(data.tokenizer);
-  }
-  return tokenizer;
 }
 
 void warn(const std::vector<std::string>& warnings) { std::ranges::for_each(warnings, log::warn); }

@@ -15,13 +15,12 @@ StoredModel open_hugging_face(const Path& folder) {
   Config config{.model = imported->model(), .moe = imported->moe()};
   config.train.micro_batch_size = 1;  // contexts are long
   if (imported->is_fp32()) config.train.precision = Precision::fp32;
-  const bool has_tokenizer = holds_tokenizer(folder);
-  if (has_tokenizer) config.data.tokenizer = fs::absolute(folder);
+  if (holds_tokenizer(folder)) config.data.tokenizer = fs::absolute(folder);
   return {.path = folder,
           .origin = imported->is_dense() ? Origin::dense : Origin::imported,
           .config = resolve(parse_settings(to_json(config), folder / "config.json")),
           .step = imported->step(),
-          .tokenizer = has_tokenizer ? load_tokenizer(folder) : bytes_tokenizer(),
+          .tokenizer = load_model_tokenizer(folder),
           .weights = [imported](const Config& wanted) {
             return imported->weights(std::make_shared<RandomWeights>(
                 list_parameters(wanted.model, wanted.moe), wanted.seed));

@@ -3,6 +3,7 @@
 #include "core/util/random.h"
 #include "launch/hub.h"
 #include "launch/log.h"
+#include "launch/tokenizer_choice.h"
 
 namespace conclave {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 namespace fs = std::filesystem;
 
 Path entry_for(const std::vector<Path>& documents, const Tokenizer& tokenizer) {
-  uint64_t key = random_bits(tokenizer.fingerprint(), tokenizer.end_of_text());
+  uint64_t key = tokenizer.digest();
   for (const Path& file : documents) {
     key = hash_text(key, concat(fs::canonical(file), fs::file_size(file), " ",
                                 fs::last_write_time(file).time_since_epoch().count()));
@@ -29,7 +30,8 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
   }
   log::info(concat("tokenizing ", plural(std::ssize(documents), "file"), " into ", entry.string()));
   const Draft draft(entry, "CONCLAVE_CACHE");
-  write_prepared(draft.path(), documents, tokenizer, {}, {}, ProgressLog());
+  const auto counts = write_prepared(draft.path(), documents, tokenizer, {}, {}, ProgressLog());
+  warn_of_unknown_bytes(*tokenizer, counts.unknown_bytes);
   try {
     draft.publish();
   } catch (const fs::filesystem_error&) {

@@ -74,7 +74,7 @@ SharedTokenizer read_tokenizer(const Path& path, const Json& record) {
   if (record.at("crc32") != extend_crc(0, text)) {
     reject(path.string(), ": this file is corrupt: its checksum is wrong");
   }
-  return parse_tokenizer(std::move(text), path.string(), whole_number(record.at("end_of_text")));
+  return restore_tokenizer(std::move(text), record.dump(), path.string());
 }
 
 Manifest parse_manifest(const Path& path, const Json& fields) {
@@ -143,14 +143,14 @@ void write_checkpoint_file(const Path& folder, CheckpointFile& file,
 
 void write_manifest(const Path& folder, const Manifest& manifest) {
   write_file(folder / "tokenizer.json", manifest.tokenizer->json());
+  Json tokenizer = Json::parse(tokenizer_record(*manifest.tokenizer));
+  tokenizer["crc32"] = extend_crc(0, manifest.tokenizer->json());
   Json fields = {{"format", format_name},
                  {"version", checkpoint_version},
                  {"step", manifest.progress.step},
                  {"data", {{"sequences", manifest.progress.sequences}}},
                  {"config", Json::parse(manifest.config_json)},
-                 {"tokenizer",
-                  {{"end_of_text", manifest.tokenizer->end_of_text()},
-                   {"crc32", extend_crc(0, manifest.tokenizer->json())}}},
+                 {"tokenizer", tokenizer},
                  {"parameters", manifest.shapes},
                  {"digest", manifest.digest()},
                  {"placement", manifest.placement},

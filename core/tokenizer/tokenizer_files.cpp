@@ -188,10 +188,6 @@ SharedTokenizer restore_tokenizer(std::string text, const std::string& record,
   });
 }
 
-SharedTokenizer parse_tokenizer(std::string text, const std::string& source, int64_t end_of_text) {
-  return restore_tokenizer(std::move(text), json{{"end_of_text", end_of_text}}.dump(), source);
-}
-
 bool holds_tokenizer(const Path& folder) {
   return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "vocab.json");
 }

@@ -19,9 +19,6 @@ std::string tokenizer_record(const Tokenizer& tokenizer);
 SharedTokenizer restore_tokenizer(std::string json, const std::string& record,
                                   const std::string& source);
 
-// The same for a record of version 1, which has only the end-of-text token.
-SharedTokenizer parse_tokenizer(std::string json, const std::string& source, int64_t end_of_text);
-
 [[nodiscard]] bool holds_tokenizer(const Path& folder);
 
 // A tokenizer.json, a vocab.json with merges.txt beside it, or a folder with either. The files

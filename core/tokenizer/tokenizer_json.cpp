@@ -186,7 +186,7 @@ json byte_level(bool splits) {
 }
 
 // The library needs every field.
-json added_token(const json& token, int64_t id) {
+json added_token(const json& token, const json& id) {
   const bool is_special = is_set(token, "special");
   return {{"id", id},
           {"content", token.at("content")},
@@ -206,8 +206,8 @@ Vocabulary parse_vocabulary(const json& file, const std::string& source) {
 json tokenizer_json(const json& ids, const json& merges, bool splits) {
   json added = json::array();
   if (ids.contains("<|endoftext|>")) {
-    added.push_back(added_token({{"content", "<|endoftext|>"}, {"special", true}},
-                                whole_number(ids["<|endoftext|>"])));
+    added.push_back(
+        added_token({{"content", "<|endoftext|>"}, {"special", true}}, ids["<|endoftext|>"]));
   }
   return {{"version", "1.0"},
           {"added_tokens", added},
@@ -266,7 +266,7 @@ bool add_tokens(json& file, const json& tokens, int64_t most) {
     if (!is_listed && id >= most) return;
     changes = changes || !is_listed || token.at("id") != id;
     list.push_back(is_listed ? token : added_token(token, id));
-    list.back()["id"] = id;
+    list.back()["id"] = static_cast<uint64_t>(id);
     taken.insert(id);
     next = std::max(next, id + 1);
   };

@@ -39,7 +39,8 @@ json read_chat_template(const Path& folder, const json& setting) {
   if (const Path file = folder / "chat_template.jinja"; fs::exists(file))
     templates["default"] = read_template(file);
   if (const Path others = folder / "additional_chat_templates"; fs::is_directory(others)) {
-    for (const Path file : fs::directory_iterator(others)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(others)) {
+      const Path& file = entry.path();
       if (file.extension() == ".jinja" && !file.filename().string().starts_with('.') &&
           find_invalid_utf8(file.stem().string()) == std::string::npos) {
         templates[file.stem()] = read_template(file);

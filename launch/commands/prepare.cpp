@@ -10,6 +10,7 @@
 #include "launch/hub.h"
 #include "launch/log.h"
 #include "launch/text_cache.h"
+#include "launch/tokenizer_choice.h"
 
 namespace conclave {
 namespace {
@@ -70,9 +71,10 @@ void prepare(Job& job, const PrepareOptions& options) {
     const std::vector<Path> files = list_documents(corpus.inputs);
     const SharedTokenizer tokenizer = find_tokenizer(options.tokenizer, "--tokenizer");
     const Draft draft(corpus.output, "--output");
-    const ReadingProgress progress = write_prepared(
-        draft.path(), files, tokenizer, corpus.documents, options.shards, ProgressLog());
+    const PreparedCounts progress = write_prepared(draft.path(), files, tokenizer, corpus.documents,
+                                                   options.shards, ProgressLog());
     check_outcome(progress, corpus);
+    warn_of_unknown_bytes(*tokenizer, progress.unknown_bytes);
     draft.publish();
     const auto [training, validation] = open_prepared(corpus.output);
     const Json result = {{"output", corpus.output},
@@ -128,7 +130,9 @@ void encode_file(Job& job, const std::string& tokenizer, const std::string& file
              ": this is not UTF-8; save the file as UTF-8");
     }
     std::vector<int32_t> ids;
-    Encoder(found).encode(text, ids);
+    Encoder encoder(found);
+    encoder.encode(text, ids);
+    warn_of_unknown_bytes(*found, encoder.unknown_bytes());
     std::string list;
     for (const int32_t id : ids)
       list += (list.empty() ? "" : json ? "," : " ") + std::to_string(id);
