@@ -26,7 +26,10 @@ add_library(core STATIC
   kernels/cpu/threads.cpp
   kernels/comparison.cpp
   kernels/experts_in_pieces.cpp
+  kernels/fallback.cpp
   kernels/gpu/attention.cpp
+  kernels/gpu/attention_back_ends.cpp
+  kernels/gpu/expert_products.cpp
   kernels/gpu/experts.cpp
   kernels/gpu/kernels.cpp
   kernels/gradients.cpp

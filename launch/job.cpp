@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "core/kernels/cpu/arena.h"
+#include "core/kernels/fallback.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/log.h"
@@ -11,7 +12,13 @@
 namespace conclave {
 
 Job::Job(const MpiSession& session)
-    : session_(session), world_(session.world(limits_)), host_(settle_on_host(*world_)) {}
+    : session_(session), world_(session.world(limits_)), host_(settle_on_host(*world_)) {
+  const std::string who =
+      world_->size() == 1 ? "" : concat("rank ", world_->rank(), " on ", host_.name, ": ");
+  listen_for_fallbacks([who](FallbackCause cause, const std::string& message) {
+    cause == FallbackCause::lacking ? log::warn(message) : log::warn_from_any_rank(who + message);
+  });
+}
 
 void Job::together(const std::function<void()>& action) const {
   std::string complaint;
@@ -83,11 +90,12 @@ Hardware Job::connect(const Config& config) {
   });
   JobShape shape = shape_of_job(config, host_, *device, world_->size(), group.size);
   shape.bf16 = on_any_rank(*world_, is_leader() && shape.bf16);
+  const int64_t sharing = ranks_sharing(*world_, host_, *device);
   return {.device = std::move(device),
           .precision = shape.bf16 ? Precision::bf16 : Precision::fp32,
           .shape = shape,
-          .is_oversubscribed =
-              on_any_rank(*world_, host_.local_ranks > (shape.on_gpu ? gpu_count() : host_.cpus)),
+          .ranks_on_device = sharing,
+          .is_oversubscribed = on_any_rank(*world_, sharing > (shape.on_gpu ? 1 : host_.cpus)),
           .link_remark = link.remark,
           .group_reason = group.reason,
           .mesh = Mesh(link.communicator, group.size, host_.numbers)};

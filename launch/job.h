@@ -27,7 +27,8 @@ struct Hardware {
   std::unique_ptr<Device> device;
   Precision precision;  // never automatic: on unlike hosts, the leader's choice holds for all
   JobShape shape;
-  bool is_oversubscribed;  // some host has more ranks than GPUs, or than cores
+  int64_t ranks_on_device;  // that draw on its memory
+  bool is_oversubscribed;   // some host has more ranks than GPUs, or than cores
   std::string link_remark;
   std::string group_reason;  // why expert groups have their size
   Mesh mesh;

@@ -22,6 +22,7 @@ void start(bool is_leader) {
 
 void info(const std::string& message) { logger().info(message); }
 void warn(const std::string& message) { logger().warn("warning: " + message); }
+void warn_from_any_rank(const std::string& message) { logger().error("warning: " + message); }
 void error(const std::string& message) { logger().error("error: " + message); }
 
 }  // namespace conclave::log

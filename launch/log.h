@@ -12,6 +12,7 @@ void start(bool is_leader);
 
 void info(const std::string& message);
 void warn(const std::string& message);
+void warn_from_any_rank(const std::string& message);
 void error(const std::string& message);
 
 }  // namespace conclave::log

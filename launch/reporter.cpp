@@ -58,15 +58,14 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   log::info(concat("layout  ", plural(mesh.world->size(), "rank"), " on ",
                    plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
                    " x data ", mesh.replicas->size(), "; micro-batches per step: ", micro_batches,
-                   mesh.world->size() > 1 ? "; " + mesh.world->backend() : ""));
+                   mesh.world->backend() != "none" ? "; " + mesh.world->backend() : ""));
   if (!hardware.group_reason.empty()) {
     log::info(concat("        parallel.expert is auto: ", mesh.expert_group->size(), " is ",
                      hardware.group_reason));
   }
   log::info(concat("device  ", hardware.device->description(), "; ",
                    config.train.precision == Precision::bf16 ? "bf16" : "fp32", "; ",
-                   config.train.kernels == KernelChoice::tuned ? "tuned " : "",
-                   model.kernels().name, " kernels"));
+                   model.kernels_description()));
   log::info("output  " + config.output);
   if (!hardware.link_remark.empty()) log::warn(hardware.link_remark);
   if (micro_batches < mesh.world->size()) {
@@ -79,10 +78,9 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   }
 }
 
-void warn_if_too_large(const Config& config, const Job& job, const Hardware& hardware) {
+void warn_if_too_large(const Config& config, const Hardware& hardware) {
   const int64_t needed = estimate_memory(config, hardware.shape).peak();
-  const int64_t available =
-      hardware.device->memory_bytes() / ranks_sharing(job.host(), *hardware.device);
+  const int64_t available = hardware.device->memory_bytes() / hardware.ranks_on_device;
   if (needed <= available) return;
   log::warn(concat("this run is unlikely to fit: each rank needs about ", as_bytes(needed),
                    ", and has ", as_bytes(available),

@@ -14,7 +14,7 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                  const ShardedModel& model, const Sequences& training,
                  const std::optional<Sequences>& validation);
 
-void warn_if_too_large(const Config& config, const Job& job, const Hardware& hardware);
+void warn_if_too_large(const Config& config, const Hardware& hardware);
 
 // Turns a step's metrics into a line for metrics.jsonl and a progress line.
 class Reporter {

@@ -33,6 +33,12 @@ std::string allowed_cpus() {
   return list;
 }
 
+// Collective. Each rank's host and device.
+std::vector<std::string> gather_devices(Communicator& world, const std::string& host,
+                                        const Device& device) {
+  return gather_texts(world, concat(host, " ", device.identity()));
+}
+
 }  // namespace
 
 Host settle_on_host(Communicator& world) {
@@ -74,26 +80,31 @@ JobShape shape_of_job(const Config& config, const Host& host, const Device& devi
           .on_gpu = !device.location().is_cpu()};
 }
 
-int64_t ranks_sharing(const Host& host, const Device& device) {
-  return ceil_div(host.local_ranks, device.location().is_cpu() ? 1 : gpu_count());
+int64_t ranks_sharing(Communicator& world, const Host& host, const Device& device) {
+  const std::vector<std::string> devices = gather_devices(world, host.name, device);
+  return std::ranges::count(devices, devices[world.rank()]);
 }
 
 bool fits_in_memory(Communicator& world, const Host& host, const Device& device, int64_t each_rank,
                     int64_t extra) {
-  const int64_t sharing = ranks_sharing(host, device);
+  const int64_t sharing = ranks_sharing(world, host, device);
   return !on_any_rank(world, each_rank * sharing + extra > device.memory_bytes() / 4 * 3);
 }
 
 Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& host,
                      const Device& device, const ParallelConfig& config) {
   const bool on_gpu = !device.location().is_cpu();
-  const std::vector<std::string> gpus =
-      gather_texts(*world, on_gpu ? concat(host.name, " ", device.identity()) : "");
-  const auto on_cpu = std::ranges::count(gpus, "");
+  const std::vector<std::string> kinds = gather_texts(*world, on_gpu ? "gpu" : "cpu");
+  const auto on_cpu = std::ranges::count(kinds, "cpu");
   if (on_cpu > 0 && on_cpu < world->size()) {
-    reject("rank ", std::ranges::find(gpus, "") - gpus.begin(), " found no GPU, but others did. ",
+    reject("rank ", std::ranges::find(kinds, "cpu") - kinds.begin(),
+           " found no GPU, but others did. ",
            "Give every host a GPU, or set parallel.device to cpu");
   }
+  // NCCL tells hosts apart by this variable, so ranks that each have their own can share a GPU.
+  const char* host_id = config.backend == Backend::nccl ? std::getenv("NCCL_HOSTID") : nullptr;
+  const std::vector<std::string> gpus =
+      gather_devices(*world, host_id ? host_id : host.name, device);
   const bool shared = on_gpu && std::set(gpus.begin(), gpus.end()).size() < gpus.size();
   if (config.backend == Backend::nccl && (!on_gpu || shared)) {
     reject("parallel.backend is nccl, which needs a GPU for each rank, but ",
@@ -101,7 +112,13 @@ Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& hos
   }
   if (config.backend == Backend::nccl ||
       (config.backend == Backend::automatic && on_gpu && !shared && world->size() > 1)) {
-    return {connect_nccl(world, config.timeout_seconds), ""};
+    try {
+      return {connect_nccl(world, config.timeout_seconds), ""};
+    } catch (const NcclUnavailable& error) {
+      if (config.backend == Backend::nccl) throw;
+      return {world, concat(error.what(),
+                            "; tensors go through host memory with MPI, which is far slower")};
+    }
   }
   return {world, shared ? "ranks share a GPU, so tensors go through host memory with MPI" : ""};
 }

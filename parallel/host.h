@@ -27,8 +27,8 @@ std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);
 JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks,
                       int expert_group_size);
 
-// How many ranks draw on this device's memory.
-int64_t ranks_sharing(const Host& host, const Device& device);
+// Collective. How many ranks draw on this device's memory, whichever GPUs each of them can see.
+int64_t ranks_sharing(Communicator& world, const Host& host, const Device& device);
 
 // Collective. Whether every device has a quarter of its memory left, if it holds `each_rank` bytes
 // for each of its ranks, and `extra` once.

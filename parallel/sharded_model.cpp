@@ -3,9 +3,18 @@
 #include <ATen/ops/empty.h>
 
 #include "core/kernels/experts_in_pieces.h"
+#include "core/util/error.h"
 #include "parallel/all_to_all_dispatcher.h"
 
 namespace conclave {
+namespace {
+
+int64_t micro_batch_tokens(const Config& config) {
+  return std::min(config.train.micro_batch_size, config.train.batch_size) *
+         config.model.context_length;
+}
+
+}  // namespace
 
 ShardedModel::ShardedModel(const Config& config, const Mesh& mesh, const Device& device, Use use)
     : config_(config),
@@ -23,11 +32,37 @@ ShardedModel::ShardedModel(const Config& config, const Mesh& mesh, const Device&
                    .divisible_by = mesh.world->size(),
                    .has_exact_gradients = config.parallel.reproducible}) {
   if (mesh.expert_group->size() > 1) {
-    const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
-    kernels_.experts = experts_in_pieces(
-        kernels_.experts, sequences * config.model.context_length * config.moe.top_k);
+    kernels_.experts =
+        experts_in_pieces(kernels_.experts, micro_batch_tokens(config) * config.moe.top_k);
   }
   assemble();
+  const bool is_tuned = kernels_.name != reference_kernels().name;
+  kernels_description_ = concat(is_tuned ? "tuned " : "", kernels_.name, " kernels");
+  if (use != Use::training) return;
+  if (!is_tuned && config.parallel.reproducible) {
+    reject("parallel.reproducible needs the tuned kernels, which do not start on this GPU");
+  }
+  if (is_tuned && !device.location().is_cpu()) kernels_description_ += choose_gpu_paths();
+}
+
+HostWait ShardedModel::host_wait() const {
+  return kernels_.experts->host_wait(expert_weights(config_.moe, parameters_, 0),
+                                     micro_batch_tokens(config_) * config_.moe.top_k);
+}
+
+// A path that fails does so here, before the first step, so that every step takes the same one.
+std::string ShardedModel::choose_gpu_paths() const {
+  const ModelConfig& model = config_.model;
+  const Tensor qkv = parameters_["token_embedding"].value.new_zeros(
+      {micro_batch_tokens(config_), (model.num_heads + 2 * model.num_kv_heads) * model.head_dim});
+  const std::string attention =
+      kernels_.attention->choose_back_end(qkv, {.length = model.context_length,
+                                                .heads = model.num_heads,
+                                                .kv_heads = model.num_kv_heads,
+                                                .head_dim = model.head_dim,
+                                                .repeatable = config_.parallel.reproducible});
+  return concat(", with ", attention, " attention and ",
+                host_wait() == HostWait::none ? "grouped products" : "a product for each expert");
 }
 
 void ShardedModel::assemble() {

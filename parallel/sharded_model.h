@@ -24,6 +24,10 @@ class ShardedModel {
   ShardedModel& operator=(const ShardedModel&) = delete;
 
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
+  // Their name, with the paths that they take for a training step on a GPU.
+  [[nodiscard]] const std::string& kernels_description() const { return kernels_description_; }
+  // Of the experts in a micro-batch.
+  [[nodiscard]] HostWait host_wait() const;
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const Transformer& transformer() const { return *transformer_; }
   [[nodiscard]] const std::vector<Placement>& placements() const {
@@ -39,6 +43,7 @@ class ShardedModel {
 
  private:
   void assemble();
+  [[nodiscard]] std::string choose_gpu_paths() const;
 
   Config config_;
   const Mesh& mesh_;
@@ -47,6 +52,7 @@ class ShardedModel {
   std::vector<Placement> placements_;
   Parameters parameters_;
   std::optional<Transformer> transformer_;
+  std::string kernels_description_;
 };
 
 // Totals::expert_tokens on the host. It waits for the device.

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "core/kernels/fallback.h"
 #include "core/kernels/trace.h"
 #include "core/optim/schedule.h"
 
@@ -14,15 +15,6 @@ namespace {
 // Router losses are averaged over this many layers and micro-batches.
 int64_t router_passes(const Config& config) {
   return config.model.num_layers * ceil_div(config.train.batch_size, config.train.micro_batch_size);
-}
-
-void check_recordable(const ShardedModel& model, const MoeConfig& moe) {
-  if (!model.kernels().experts->waits_for_device(expert_weights(moe, model.parameters(), 0)))
-    return;
-  reject(
-      "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, an SM90 ",
-      "or SM100 GPU, under 1,024 experts, and model.emb_dim and moe.expert_dim that are ",
-      "multiples of 8. Set it to false");
 }
 
 // The checkpoint's placements, if they give every member of a group of this size an expert.
@@ -55,7 +47,12 @@ Trainer::Trainer(const Config& config, const Mesh& mesh, const Device& device, T
   adamw_step_ = allocate(totals_.all, {sizeof(AdamWStep) / sizeof(float)}, at::kFloat);
   grad_norm_ = allocate(totals_.all, {}, at::kFloat);
   skips_ = allocate(totals_.all, {2}, at::kLong).zero_();
-  if (config.train.cuda_graph) check_recordable(model_, config.moe);
+  if (config.train.cuda_graph && model_.host_wait() == HostWait::for_the_model) {
+    reject(
+        "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, under ",
+        "1,024 experts, model.emb_dim and moe.expert_dim that are multiples of 8, and no tensor ",
+        "of 2^31 elements in the experts. Set it to false");
+  }
 }
 
 void Trainer::start_from(const TensorSource& weights) { optimizer_.load_weights(weights); }
@@ -82,7 +79,14 @@ void Trainer::step() {
     return;
   }
   work();
-  if (config_.train.cuda_graph) recorded_step_ = device_.record(work);
+  if (!config_.train.cuda_graph) return;
+  const bool waits = model_.host_wait() != HostWait::none;
+  if (waits) {
+    warn_of_fallback(
+        FallbackCause::lacking,
+        "train.cuda_graph needs the grouped product, so the step runs without a graph");
+  }
+  recorded_step_ = waits ? work : device_.record(work);
 }
 
 void Trainer::compute_gradients() {
@@ -177,6 +181,16 @@ bool Trainer::rebalance() {
 
 void Trainer::place_experts(const std::vector<Placement>& placements) {
   model_.place_experts(placements, std::bind_front(&ShardedOptimizer::move_experts, &optimizer_));
+}
+
+int64_t Trainer::state_bytes() const {
+  size_t bytes = 0;
+  for (const auto& [bucket, group, spec, state, segments] : optimizer_.shards()) {
+    bytes += bucket.value.nbytes() + bucket.grad.nbytes() + state.first_moment.nbytes() +
+             state.second_moment.nbytes();
+    if (!state.master.is_same(state.value)) bytes += state.master.nbytes();
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 Skips Trainer::skips() const {

@@ -57,6 +57,9 @@ class Trainer {
   [[nodiscard]] StepMetrics metrics() const;  // of the last step
   [[nodiscard]] Skips skips() const;
 
+  // This rank's weights, gradients and optimizer state.
+  [[nodiscard]] int64_t state_bytes() const;
+
   [[nodiscard]] const Progress& progress() const { return progress_; }
   [[nodiscard]] const ShardedModel& model() const { return model_; }
   [[nodiscard]] const ShardedOptimizer& optimizer() const { return optimizer_; }

@@ -34,6 +34,12 @@ class AttentionKernel {
   [[nodiscard]] virtual Tensor backward(const Tensor& d_output, const Tensor& qkv,
                                         const Attended& attended,
                                         const AttentionSpec& spec) const = 0;
+
+  // A kernel with several back ends tries them on this shape, and names the one that it will use.
+  [[nodiscard]] virtual std::string choose_back_end(const Tensor& /*qkv*/,
+                                                    const AttentionSpec& /*spec*/) const {
+    return {};
+  }
 };
 
 }  // namespace conclave

@@ -6,6 +6,8 @@
 #include <array>
 #include <map>
 
+#include "core/kernels/fallback.h"
+
 namespace conclave {
 namespace {
 
@@ -281,16 +283,33 @@ KernelCase KernelCase::random(uint64_t seed) {
   return sizes;
 }
 
+KernelCase KernelCase::crowded() {
+  return {.sequences = 20,
+          .length = 128,
+          .width = 136,
+          .heads = 2,
+          .kv_heads = 1,
+          .head_dim = 32,
+          .experts = 4,
+          .expert_width = 72,
+          .vocabulary = 131};
+}
+
 std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device device,
                                               at::ScalarType type, const KernelCase& sizes) {
   const Kernels reference = reference_kernels();
-  Trial actual(kernels, device, type, type, sizes);
   KernelCase plain = sizes;
   plain.exact_gradients = false;
-  Trial expected(reference, at::kCPU, at::kFloat, type, plain);
   std::vector<Deviation> deviations;
+  // Each operation starts its own draws, so that one that throws leaves the others' inputs alone.
   const auto compare = [&](const char* name, Outputs (Trial::*operation)()) {
-    deviations.push_back(worst_of(name, (actual.*operation)(), (expected.*operation)(), type));
+    const Outputs expected = (Trial(reference, at::kCPU, at::kFloat, type, plain).*operation)();
+    try {
+      deviations.push_back(
+          worst_of(name, (Trial(kernels, device, type, type, sizes).*operation)(), expected, type));
+    } catch (const std::exception& error) {
+      deviations.push_back({name, "", INFINITY, 1, first_line(error)});
+    }
   };
   compare("linear", &Trial::linear);
   compare("router projection", &Trial::router_projection);

@@ -36,6 +36,9 @@ struct KernelCase {
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);
+
+  // Over 1,000 rows for each expert in use: LibTorch has another grouped kernel for large groups.
+  static KernelCase crowded();
 };
 
 struct Deviation {
@@ -43,6 +46,7 @@ struct Deviation {
   std::string worst_output;
   double error;  // the largest difference, over the largest reference value
   double tolerance;
+  std::string exception;  // if the operation threw one; the error is then infinite
 
   [[nodiscard]] bool passed() const { return error <= tolerance; }
 };

@@ -25,7 +25,8 @@ class Device {
   virtual void synchronize() const = 0;
 
   // Returns a function that queues what `work` would, on the same memory: on a GPU, a CUDA graph.
-  // `work` must have run once already, and must not wait for the device.
+  // `work` must have run once already, and must not wait for the device. If the graph cannot be
+  // captured, this warns and returns `work`.
   [[nodiscard]] virtual std::function<void()> record(std::function<void()> work) const = 0;
 
   [[nodiscard]] virtual int64_t memory_bytes() const = 0;
@@ -49,7 +50,8 @@ std::unique_ptr<Device> open_cpu();
 // GPUs that this process can use: none in a build without CUDA.
 int gpu_count();
 
-// Makes the GPU current. Without one it is an InputError that says what to change.
+// Makes the GPU current. Its work goes to whichever stream is the calling thread's current one.
+// Without a GPU it is an InputError that says what to change.
 std::unique_ptr<Device> open_gpu(int index);
 
 bool has_cuda();

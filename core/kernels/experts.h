@@ -43,6 +43,9 @@ struct ExpertGradients {
   Tensor gates;  // zero where there is no expert
 };
 
+// Whether the host has to wait for the device to learn the groups' sizes, and what makes it.
+enum class HostWait : std::uint8_t { none, for_the_model, for_the_machine };
+
 // Sort by expert, gather, both projections, activation, gate weighting and combine.
 class ExpertsKernel {
  public:
@@ -56,8 +59,8 @@ class ExpertsKernel {
                                                  const std::vector<Tensor>& saved,
                                                  const ExpertWeights& weights) const = 0;
 
-  // Whether the host has to wait for the device to learn the groups' sizes.
-  [[nodiscard]] virtual bool waits_for_device(const ExpertWeights& weights) const = 0;
+  [[nodiscard]] virtual HostWait host_wait(const ExpertWeights& weights,
+                                           int64_t assignments) const = 0;
 };
 
 }  // namespace conclave

@@ -74,8 +74,10 @@ class InPieces final : public ExpertsKernel {
     return all;
   }
 
-  bool waits_for_device(const ExpertWeights& weights) const override {
-    return share_ || whole_->waits_for_device(weights);
+  // A batch that is cut into shares also waits, to count each piece's assignments.
+  HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
+    return share_ && assignments > 2 * *share_ ? HostWait::for_the_model
+                                               : whole_->host_wait(weights, assignments);
   }
 
  private:

@@ -64,8 +64,17 @@ class TraceRange {
   TraceRange& operator=(const TraceRange&) = delete;
 };
 
-// The CUDA folder supplies these two.
-void push_profiler_range(const char* name);
+// The CUDA folder supplies these two. A number that is not negative follows the name.
+void push_profiler_range(const char* name, int64_t number = -1);
 void pop_profiler_range();
+
+// Marks a scope as one layer's work, for NVTX.
+class LayerRange {
+ public:
+  explicit LayerRange(int64_t layer) { push_profiler_range("layer", layer); }
+  ~LayerRange() { pop_profiler_range(); }
+  LayerRange(const LayerRange&) = delete;
+  LayerRange& operator=(const LayerRange&) = delete;
+};
 
 }  // namespace conclave

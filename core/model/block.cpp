@@ -1,5 +1,7 @@
 #include "core/model/block.h"
 
+#include "core/kernels/trace.h"
+
 namespace conclave {
 
 Block::Block(const Config& config, const Parameters& parameters, int64_t layer, const Tensor& rope,
@@ -14,6 +16,7 @@ Block::Block(const Config& config, const Parameters& parameters, int64_t layer, 
       moe_(config.moe, parameters, layer, kernels, std::move(dispatcher)) {}
 
 void Block::route(const Stream& input, const Pass& pass, Tape& tape) const {
+  const LayerRange layer(layer_);
   if (input.branch.size(0) == 0) return moe_.route(input.branch, pass, tape.moe);
 
   tape.attention_input = kernels_.norm->forward(input, attention_norm_.value, eps_);
@@ -25,11 +28,13 @@ void Block::route(const Stream& input, const Pass& pass, Tape& tape) const {
 }
 
 Stream Block::receive(const Pass& pass, Tape& tape) const {
+  const LayerRange layer(layer_);
   return {tape.moe_input.residual, moe_.receive(tape.moe),
           pass.dropout(dropout_, layer_, Pass::Use::moe_dropout)};
 }
 
 Tensor Block::receive_backward(const Tensor& d_residual, const Pass& pass, Tape& tape) const {
+  const LayerRange layer(layer_);
   Tensor gradient = moe_.receive_backward(pass, tape.moe);
   if (gradient.size(0) == 0) return gradient;
 

@@ -80,6 +80,7 @@ void MoeLayer::route(const Tensor& x, const Pass& pass, Tape& tape) const {
 }
 
 void MoeLayer::send(Tape& tape) const {
+  const LayerRange layer(layer_);
   const TraceRange range(Phase::dispatch);
   tape.gates = tape.route->dispatch(tape.routing.gates);
   tape.rows = tape.route->dispatch(tape.input);
@@ -102,6 +103,7 @@ Tensor MoeLayer::run_experts(Tape& tape) const {
 }
 
 void MoeLayer::serve(Tape& tape) const {
+  const LayerRange layer(layer_);
   const Tensor output = run_experts(tape);
   const TraceRange range(Phase::combine);
   tape.rows = tape.route->combine_results(output);
@@ -113,6 +115,7 @@ Tensor MoeLayer::receive(Tape& tape) const {
 }
 
 void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
+  const LayerRange layer(layer_);
   const TraceRange range(Phase::dispatch);
   tape.d_output = tape.route->dispatch(d_y);
   if (!uses_shared(tape)) return;
@@ -123,6 +126,7 @@ void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
 }
 
 void MoeLayer::serve_backward(Tape& tape) const {
+  const LayerRange layer(layer_);
   if (!tape.batch.rows.defined()) run_experts(tape);
   const Tensor d_output = await(tape.d_output, Phase::dispatch);
   ExpertGradients gradients{tape.batch.rows, tape.batch.gates};

@@ -96,8 +96,9 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
   return line;
 }
 
-void print_result(const Job& job, const Config& config, int64_t step, const Json& line,
+void print_result(const Job& job, const Config& config, const Trainer& trainer, const Json& line,
                   const Device& device, bool json) {
+  const int64_t step = trainer.progress().step;
   const Path checkpoint = checkpoint_folder(config.output, step);
   const bool saved = std::filesystem::exists(checkpoint);
   const bool finished = step >= config.train.steps;
@@ -116,6 +117,7 @@ void print_result(const Job& job, const Config& config, int64_t step, const Json
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
                      {"peak_device_bytes", device.peak_bytes()},
+                     {"state_bytes", trainer.state_bytes()},
                      {"output", config.output},
                      {"checkpoint", saved ? Json(checkpoint.string()) : Json()}}) +
             "\n");
@@ -130,6 +132,11 @@ void train(Job& job, const TrainOptions& options) {
   if (config.train.cuda_graph && job.world()->size() > 1) {
     throw AgreedError("train.cuda_graph is for a job of one rank; set it to false");
   }
+  if (config.train.cuda_graph && config.parallel.backend == Backend::nccl) {
+    throw AgreedError(
+        "train.cuda_graph cannot be used with parallel.backend: nccl, whose watchdog would query "
+        "the graph's events; set parallel.backend to auto");
+  }
   if (config.train.cuda_graph && !options.trace.empty()) {
     throw AgreedError("--trace cannot see into a CUDA graph; set train.cuda_graph to false");
   }
@@ -143,7 +150,7 @@ void train(Job& job, const TrainOptions& options) {
   check_shared(job, config.output);
   ChromeTrace trace(job, *hardware.device, options.trace);
 
-  warn_if_too_large(config, job, hardware);
+  warn_if_too_large(config, hardware);
   Trainer trainer(config, hardware.mesh, *hardware.device,
                   std::bind_front(&Sequences::read, setup.training));
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
@@ -159,7 +166,7 @@ void train(Job& job, const TrainOptions& options) {
   });
 
   const Json line = run_steps(job, setup, pause, hardware, trace, trainer);
-  print_result(job, config, trainer.progress().step, line, *hardware.device, options.json);
+  print_result(job, config, trainer, line, *hardware.device, options.json);
 }
 
 }  // namespace conclave

@@ -4,12 +4,15 @@
 
 #include "parallel/backends/nccl.h"
 
+#include <ATen/ops/zeros.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <nccl.h>
 
 #include <cstdio>
 #include <cstring>
 
+#include "core/kernels/fallback.h"
 #include "core/util/error.h"
 #include "parallel/backends/deadline.h"
 #include "parallel/backends/watchdog.h"
@@ -18,6 +21,7 @@ namespace conclave {
 namespace {
 
 using c10::cuda::CUDAStream;
+using Lock = std::unique_lock<std::mutex>;
 
 ncclDataType_t type_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
@@ -88,12 +92,7 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(std::shared_ptr<Communicator> bootstrap, double timeout_seconds,
                    const CUDAStream& stream)
       : bootstrap_(std::move(bootstrap)), timeout_seconds_(timeout_seconds), stream_(stream) {
-    ncclUniqueId id{};
-    if (rank() == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    std::ranges::copy(broadcast_text(*bootstrap_, {id.internal, sizeof id.internal}), id.internal);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;  // or a lost rank could block a call for ever
-    settle(ncclCommInitRankConfig(&comm_, size(), id, rank(), &config), "connecting with NCCL");
+    connect();
     watchdog_.emplace(
         timeout_seconds,
         [this](const std::string& name) { return bootstrap_->explain_stall(name); },
@@ -106,7 +105,8 @@ class NcclCommunicator final : public Communicator {
     try {
       stream_.synchronize();
       watchdog_.reset();
-      settle(ncclCommFinalize(comm_), "closing NCCL");
+      const Lock calling(calling_);
+      settle(ncclCommFinalize(comm_), "closing NCCL", calling);
       check(ncclCommDestroy(comm_), "closing NCCL");
     } catch (const std::exception& error) {
       give_up(error.what());
@@ -148,22 +148,8 @@ class NcclCommunicator final : public Communicator {
 
   Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows, const Tensor& received,
                      std::span<const int64_t> received_rows) override {
-    const auto outgoing = sent.split_with_sizes({sent_rows.data(), sent_rows.size()});
-    const auto incoming = received.split_with_sizes({received_rows.data(), received_rows.size()});
-    return queue("all-to-all", {sent, received}, [&] {
-      check(ncclGroupStart(), "all-to-all");
-      for (int peer = 0; peer < size(); ++peer) {
-        if (const Tensor& rows = outgoing[peer]; rows.numel() > 0) {
-          check(ncclSend(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_),
-                "sending");
-        }
-        if (const Tensor& rows = incoming[peer]; rows.numel() > 0) {
-          check(ncclRecv(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_),
-                "receiving");
-        }
-      }
-      return ncclGroupEnd();
-    });
+    return queue("all-to-all", {sent, received},
+                 [&] { return exchange(sent, sent_rows, received, received_rows); });
   }
 
   std::string explain_stall(const std::string& operation) override {
@@ -186,8 +172,81 @@ class NcclCommunicator final : public Communicator {
          " (NCCL_DEBUG=INFO shows more)");
   }
 
+  [[nodiscard]] ncclResult_t exchange(const Tensor& sent, std::span<const int64_t> sent_rows,
+                                      const Tensor& received,
+                                      std::span<const int64_t> received_rows) const {
+    const auto outgoing = sent.split_with_sizes({sent_rows.data(), sent_rows.size()});
+    const auto incoming = received.split_with_sizes({received_rows.data(), received_rows.size()});
+    check(ncclGroupStart(), "all-to-all");
+    // The group is always closed, and then reports the first error of a call within it.
+    for (int peer = 0; peer < size(); ++peer) {
+      if (const Tensor& rows = outgoing[peer]; rows.numel() > 0) {
+        ncclSend(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_);
+      }
+      if (const Tensor& rows = incoming[peer]; rows.numel() > 0) {
+        ncclRecv(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_);
+      }
+    }
+    return ncclGroupEnd();
+  }
+
+  // NCCL sets up its transports when they are first used, so this also sends a few bytes over each.
+  void connect() {
+    const Lock calling(calling_);
+    const auto complete = [&](const std::function<ncclResult_t()>& call) {
+      std::optional<Event> end;
+      on_every_rank([&, called = false]() mutable {
+        if (!std::exchange(called, true)) check(call(), "connecting with NCCL");
+        if (comm_ && is_busy("connecting with NCCL", calling)) return false;
+        if (!end) end.emplace(stream_);
+        return end->has_passed();
+      });
+    };
+    ncclUniqueId id{};
+    complete([&] { return rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess; });
+    std::ranges::copy(broadcast_text(*bootstrap_, {id.internal, sizeof id.internal}), id.internal);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // or a lost rank could block a call for ever
+    complete([&] { return ncclCommInitRankConfig(&comm_, size(), id, rank(), &config); });
+
+    const Tensor values = at::zeros({2, size()}, at::device(stream_.device()).dtype(at::kFloat));
+    const CUDAStream computing = c10::cuda::getCurrentCUDAStream(stream_.device_index());
+    C10_CUDA_CHECK(Event(computing).hold(stream_));
+    const std::shared_ptr<void> release(
+        nullptr, [&](void*) { std::ignore = Event(stream_).hold(computing); });
+    const std::vector<int64_t> one_each(size(), 1);
+    complete([&] {
+      return ncclAllReduce(values.data_ptr(), values.data_ptr(), 1, ncclFloat32, ncclSum, comm_,
+                           stream_);
+    });
+    complete([&] { return exchange(values[0], one_each, values[1], one_each); });
+  }
+
+  // Polls until `is_done` holds on all ranks. If it throws on any, or takes too long, all give NCCL
+  // up together. `bootstrap_` carries that news, and names a rank that is lost.
+  void on_every_rank(const std::function<bool()>& is_done) {
+    std::string error;
+    for (const Stopwatch waiting;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+      bool done = false;
+      try {
+        done = is_done();
+        if (!done && waiting.seconds() > timeout_seconds_) {
+          fail("connecting with NCCL took longer than parallel.timeout_seconds");
+        }
+      } catch (const std::exception& failure) {
+        error = concat("on rank ", rank(), ", ", first_line(failure));
+      }
+      if (!on_any_rank(*bootstrap_, !done)) return;
+      if (on_any_rank(*bootstrap_, !error.empty())) break;
+    }
+    error = std::ranges::max(gather_texts(*bootstrap_, error), {}, &std::string::size);
+    const Deadline deadline(timeout_seconds_, concat("error: ", error, "\n"));
+    if (comm_) ncclCommAbort(comm_);
+    throw NcclUnavailable(error);
+  }
+
   // Whether the last call is still being carried out. Raises any error that NCCL has met since.
-  [[nodiscard]] bool is_busy(const char* action) const {
+  [[nodiscard]] bool is_busy(const char* action, const Lock& /*calling*/) const {
     ncclResult_t state = ncclSuccess;
     check(ncclCommGetAsyncError(comm_, &state), action);
     check(state, action);
@@ -195,26 +254,29 @@ class NcclCommunicator final : public Communicator {
   }
 
   // A call on a non-blocking communicator may return before its work is in the stream.
-  void settle(ncclResult_t result, const char* action) const {
+  void settle(ncclResult_t result, const char* action, const Lock& calling) const {
     check(result, action);
-    for (const Stopwatch waiting; is_busy(action); std::this_thread::yield()) {
+    for (const Stopwatch waiting; is_busy(action, calling); std::this_thread::yield()) {
       if (waiting.seconds() > timeout_seconds_) fail(bootstrap_->explain_stall(action));
     }
   }
 
   Pending queue(const char* name, std::vector<Tensor> tensors,
                 const std::function<ncclResult_t()>& call) {
+    const c10::cuda::CUDAGuard on_device(stream_.device_index());
     const CUDAStream computing = c10::cuda::getCurrentCUDAStream();
     C10_CUDA_CHECK(Event(computing).hold(stream_));
     const Event start(stream_);
     {
-      const std::scoped_lock lock(calling_);
-      settle(call(), name);
+      const Lock calling(calling_);
+      settle(call(), name, calling);
     }
     const Event end(stream_);
     watchdog_->watch(name, [this, name, start, end] {
       c10::cuda::set_device(stream_.device_index());  // or this thread would open the first GPU
-      std::ignore = is_busy(name);
+      // Whoever holds the lock is asking NCCL for errors already.
+      if (const Lock calling(calling_, std::try_to_lock); calling)
+        std::ignore = is_busy(name, calling);
       if (end.has_passed()) return Watchdog::State::finished;
       return start.has_passed() ? Watchdog::State::running : Watchdog::State::queued;
     });
@@ -227,7 +289,7 @@ class NcclCommunicator final : public Communicator {
     std::fputs(concat("error: ", message, "\n").c_str(), stderr);
     std::this_thread::sleep_for(std::chrono::seconds(abort_delay_seconds));
     const Deadline deadline(3, "");  // in case the abort itself hangs
-    const std::scoped_lock lock(calling_);
+    const Lock calling(calling_);
     ncclCommAbort(comm_);
     std::_Exit(1);
   }
@@ -236,7 +298,8 @@ class NcclCommunicator final : public Communicator {
   double timeout_seconds_;
   CUDAStream stream_;
   ncclComm_t comm_ = nullptr;
-  std::mutex calling_;  // NCCL may not be aborted during another call
+  // Held for every call on `comm_`. Even asking for errors frees the last call's state, unlocked.
+  std::mutex calling_;
   std::optional<Watchdog> watchdog_;
 };
 

@@ -260,8 +260,7 @@ TEST(OneRank, ReplaysARecordedStep) {
   Config config = tiny_config(true);
   config.train.precision = Precision::bf16;
   Training expected(config, single_rank(), 1);
-  if (expected.trainer.model().kernels().experts->waits_for_device(
-          expert_weights(config.moe, expected.trainer.model().parameters(), 0))) {
+  if (expected.trainer.model().host_wait() != HostWait::none) {
     GTEST_SKIP() << "this GPU has no grouped product";
   }
   config.train.cuda_graph = true;

@@ -183,7 +183,9 @@ class Experts final : public ExpertsKernel {
             rows_->collect(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
   }
 
-  bool waits_for_device(const ExpertWeights& /*weights*/) const override { return false; }
+  HostWait host_wait(const ExpertWeights& /*weights*/, int64_t /*assignments*/) const override {
+    return HostWait::none;
+  }
 
  private:
   const Routines& simd_;

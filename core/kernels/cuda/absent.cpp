@@ -1,5 +1,6 @@
 // Stands in for the rest of this folder in a build without CUDA.
 
+#include "core/kernels/cuda/libraries.h"
 #include "core/kernels/device.h"
 #include "core/kernels/trace.h"
 #include "core/util/error.h"
@@ -16,7 +17,10 @@ std::unique_ptr<Device> open_gpu(int /*index*/) {
 bool has_cuda() { return false; }
 std::string cuda_version() { return "not built in"; }
 
-void push_profiler_range(const char* /*name*/) {}
+void cuda::try_nvrtc() { fail("this build has no CUDA support"); }
+std::map<std::string, std::string> cuda::loaded_libraries() { return {}; }
+
+void push_profiler_range(const char* /*name*/, int64_t /*number*/) {}
 void pop_profiler_range() {}
 
 }  // namespace conclave

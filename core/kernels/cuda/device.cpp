@@ -3,16 +3,18 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
-#include <nvtx3/nvToolsExt.h>
 
 #include <iomanip>
 
 #include "core/kernels/cuda/launch.h"
+#include "core/kernels/cuda/libraries.h"
+#include "core/kernels/fallback.h"
 #include "core/kernels/gpu/column_major.h"
 #include "core/kernels/gpu/kernels.h"
-#include "core/kernels/trace.h"
 #include "core/util/error.h"
 
 namespace conclave {
@@ -22,30 +24,45 @@ cudaDataType_t type_of(const Tensor& tensor) {
   return tensor.scalar_type() == at::kBFloat16 ? CUDA_R_16BF : CUDA_R_32F;
 }
 
+int as_blas_size(int64_t size) {
+  if (size > INT32_MAX) fail("cuBLAS cannot multiply a matrix with a side of ", size);
+  return static_cast<int>(size);
+}
+
+// Queues work on the calling thread's current stream, as LibTorch's own operations do.
 class CudaRunner final : public gpu::Runner {
  public:
-  explicit CudaRunner(const cudaDeviceProp& properties) : major_(properties.major) {}
+  CudaRunner(c10::DeviceIndex index, const cudaDeviceProp& properties)
+      : index_(index), major_(properties.major) {}
 
   void run(const warp::Kernel& kernel, int64_t warps) const override {
+    const c10::cuda::CUDAGuard on_device(index_);
     C10_CUDA_CHECK(cuda::launch(kernel, warps, c10::cuda::getCurrentCUDAStream()));
   }
 
   // LibTorch's own way to add bf16 products into fp32 differs between its versions.
   void multiply(const Tensor& left, const Tensor& right, const Tensor& out,
                 bool add) const override {
+    const c10::cuda::CUDAGuard on_device(index_);
     const gpu::ColumnMajorProduct product(left, right, out);
     const auto form = [](const auto& operand) {
       return operand.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     };
     const float one = 1;
     const float kept = add ? 1 : 0;
-    const auto as_int = [](int64_t value) { return static_cast<int>(value); };
-    const cublasStatus_t status =
-        cublasGemmEx(at::cuda::getCurrentCUDABlasHandle(), form(product.a), form(product.b),
-                     as_int(product.m), as_int(product.n), as_int(product.k), &one, product.a.data,
-                     type_of(right), as_int(product.a.leading), product.b.data, type_of(left),
-                     as_int(product.b.leading), &kept, product.c.data, type_of(out),
-                     as_int(product.c.leading), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    // By default cuBLAS may add the parts of a split product in bf16. LibTorch shares the handle,
+    // and sets its mode again each time that it hands the handle out.
+    cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
+    cublasStatus_t status =
+        cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+    if (status == CUBLAS_STATUS_SUCCESS) {
+      status = cublasGemmEx(handle, form(product.a), form(product.b), as_blas_size(product.m),
+                            as_blas_size(product.n), as_blas_size(product.k), &one, product.a.data,
+                            type_of(right), as_blas_size(product.a.leading), product.b.data,
+                            type_of(left), as_blas_size(product.b.leading), &kept, product.c.data,
+                            type_of(out), as_blas_size(product.c.leading), CUBLAS_COMPUTE_32F,
+                            CUBLAS_GEMM_DEFAULT);
+    }
     if (status != CUBLAS_STATUS_SUCCESS) {
       fail("cuBLAS could not multiply ", left.sizes(), " by ", right.sizes(), ": ",
            cublasGetStatusString(status));
@@ -55,8 +72,23 @@ class CudaRunner final : public gpu::Runner {
   bool has_grouped_product() const override { return major_ == 9 || major_ == 10; }
 
  private:
+  c10::DeviceIndex index_;
   int major_;
 };
+
+// A graph cannot be captured on the default stream, but it can be replayed on any.
+void capture(at::cuda::CUDAGraph& graph, c10::DeviceIndex index,
+             const std::function<void()>& work) {
+  const c10::cuda::CUDAStreamGuard aside(c10::cuda::getStreamFromPool(false, index));
+  graph.capture_begin();
+  try {
+    work();
+  } catch (const std::exception&) {
+    graph.capture_end();  // a capture that is left open would forbid every later wait
+    throw;
+  }
+  graph.capture_end();
+}
 
 class Gpu final : public Device {
  public:
@@ -67,13 +99,18 @@ class Gpu final : public Device {
              ") is older than SM80, the oldest that Conclave ",
              "supports. Set parallel.device to cpu");
     }
-    at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(index_);
-    // A graph cannot be captured on the default stream.
-    c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(false, index_));
+    at::globalContext().lazyInitDevice(location().type());
+    try {
+      cuda::load_nvrtc();
+    } catch (const std::exception& error) {
+      warn_of_fallback(FallbackCause::failed,
+                       concat("NVRTC did not load (", error.what(),
+                              "), so attention may have to do without cuDNN"));
+    }
   }
 
-  at::Device location() const override { return {at::kCUDA, index_}; }
+  at::Device location() const override { return stream().device(); }
 
   std::string description() const override {
     return concat(location(), ", ", properties_.name, ", SM", properties_.major, properties_.minor,
@@ -88,8 +125,22 @@ class Gpu final : public Device {
     return text;
   }
 
+  // The first launch shows whether this build has code that the GPU and its driver can run.
   Kernels tuned_kernels() const override {
-    return gpu::make_kernels("cuda", std::make_shared<CudaRunner>(properties_));
+    Kernels kernels =
+        gpu::make_kernels(cuda::kernels_name, std::make_shared<CudaRunner>(index_, properties_));
+    const Tensor one_row = at::zeros({1, 1}, at::device(location()).dtype(at::kFloat));
+    try {
+      std::ignore = kernels.rows->collect(one_row, one_row.to(at::kInt));
+      return kernels;
+    } catch (const std::exception&) {
+      warn_of_fallback(
+          FallbackCause::failed,
+          concat("Conclave's kernels do not start on ", description(), " (", reason_for_fallback(),
+                 "), so the far slower reference kernels take their place. Build for this GPU with "
+                 "CMAKE_CUDA_ARCHITECTURES"));
+      return reference_kernels();
+    }
   }
 
   bool prefers_bf16() const override { return true; }
@@ -98,16 +149,21 @@ class Gpu final : public Device {
     target.copy_(host.pin_memory(), /*non_blocking=*/true);
   }
 
-  void synchronize() const override { c10::cuda::getCurrentCUDAStream().synchronize(); }
+  void synchronize() const override { stream().synchronize(); }
 
   std::function<void()> record(std::function<void()> work) const override {
     synchronize();
     c10::cuda::CUDACachingAllocator::emptyCache();  // a graph allocates from a pool of its own
     const auto graph = std::make_shared<at::cuda::CUDAGraph>();
-    graph->capture_begin();
-    work();
-    graph->capture_end();
-    return [graph] { graph->replay(); };
+    try {
+      capture(*graph, index_, work);
+      return [graph] { graph->replay(); };
+    } catch (const std::exception& error) {
+      warn_of_fallback(FallbackCause::failed,
+                       concat("the step could not be captured as a CUDA graph (", first_line(error),
+                              "), so it runs without one"));
+      return work;
+    }
   }
 
   int64_t memory_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
@@ -117,6 +173,10 @@ class Gpu final : public Device {
   }
 
  private:
+  [[nodiscard]] c10::cuda::CUDAStream stream() const {
+    return c10::cuda::getCurrentCUDAStream(index_);
+  }
+
   c10::DeviceIndex index_;
   cudaDeviceProp properties_{};
 };
@@ -142,8 +202,5 @@ bool has_cuda() { return true; }
 std::string cuda_version() {
   return concat(CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10);
 }
-
-void push_profiler_range(const char* name) { nvtxRangePushA(name); }
-void pop_profiler_range() { nvtxRangePop(); }
 
 }  // namespace conclave

@@ -5,8 +5,6 @@
 namespace conclave::cuda {
 namespace {
 
-constexpr int warps_per_block = 4;
-
 struct WarpLanes {
   static constexpr int count = 32;
   static constexpr unsigned everyone = 0xffffffff;
@@ -51,6 +49,8 @@ struct Launcher {
 };
 
 }  // namespace
+
+const char* const kernels_name = "cuda";
 
 cudaError_t launch(const warp::Kernel& kernel, int64_t warps, cudaStream_t stream) {
   if (warps == 0) return cudaSuccess;

@@ -6,6 +6,11 @@
 
 namespace conclave::cuda {
 
+constexpr int warps_per_block = 4;
+
+// What the opening summary calls these kernels.
+extern const char* const kernels_name;
+
 // Queues the kernel, and returns the launch's status.
 cudaError_t launch(const warp::Kernel& kernel, int64_t warps, cudaStream_t stream);
 

@@ -1,11 +1,6 @@
-// LibTorch chooses the fused attention kernel that suits the GPU, the type and the head size.
-// Autograd records that one call, so that the backward pass is the one that goes with its choice.
+// QK norm and RoPE are warp kernels, around LibTorch's fused attention.
 
-#include <ATen/Context.h>
-#include <ATen/core/grad_mode.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
-#include <torch/csrc/autograd/autograd.h>
-
+#include "core/kernels/gpu/attention_back_ends.h"
 #include "core/kernels/gpu/kernels.h"
 
 namespace conclave::gpu {
@@ -47,54 +42,39 @@ warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& in
           .inverses = pointer<float>(inverses)};
 }
 
-Tensor attend(const Tensor& queries, Tensor keys, Tensor values) {
-  const int64_t sharing = queries.size(1) / keys.size(1);
-  if (sharing > 1 && queries.scalar_type() == at::kFloat) {  // fp32's fused kernel lacks groups
-    keys = keys.repeat_interleave(sharing, 1);
-    values = values.repeat_interleave(sharing, 1);
-  }
-  return at::scaled_dot_product_attention(queries, keys, values, {}, 0, /*is_causal=*/true, {},
-                                          /*enable_gqa=*/keys.size(1) != queries.size(1));
+// Leaves of the autograd graph, from [N, heads·h] each.
+AttentionInputs as_inputs(const std::vector<Tensor>& parts, const AttentionSpec& spec) {
+  const auto leaf = [&](Saved part) {
+    return by_head(parts[part], spec).detach().requires_grad_();
+  };
+  return {leaf(queries), leaf(keys), leaf(values)};
 }
-
-// While it lives, LibTorch keeps to kernels that add in a fixed order, if the spec asks for that.
-class Determinism {
- public:
-  explicit Determinism(const AttentionSpec& spec) {
-    at::globalContext().setDeterministicFillUninitializedMemory(false);
-    at::globalContext().setDeterministicAlgorithms(spec.repeatable, /*warn_only=*/false);
-  }
-  ~Determinism() { at::globalContext().setDeterministicAlgorithms(false, false); }
-  Determinism(const Determinism&) = delete;
-  Determinism& operator=(const Determinism&) = delete;
-};
 
 class Attention final : public AttentionKernel {
  public:
   explicit Attention(SharedRunner runner) : runner_(std::move(runner)) {}
 
   Attended forward(const Tensor& qkv, const AttentionSpec& spec) const override {
-    const Determinism determinism(spec);
     const std::vector<Tensor> raw = split(qkv, spec);
     std::vector<Tensor> saved(saved_count);
     saved[queries] = prepare(raw[queries], spec.query_norm, saved[query_inverses], spec);
     saved[keys] = prepare(raw[keys], spec.key_norm, saved[key_inverses], spec);
     saved[values] = raw[values];
 
-    const at::AutoGradMode recording(true);
-    for (const Saved part : {queries, keys, values}) {
-      saved[part] = by_head(saved[part], spec).detach().requires_grad_();
-    }
-    saved[mixed] = attend(saved[queries], saved[keys], saved[values]);
+    const AttentionInputs inputs = as_inputs(saved, spec);
+    saved[queries] = inputs.queries;
+    saved[keys] = inputs.keys;
+    saved[values] = inputs.values;
+    saved[mixed] = back_ends_.forward(inputs, spec.repeatable);
     return {by_token(saved[mixed].detach()), saved};
   }
 
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                   const AttentionSpec& spec) const override {
-    const Determinism determinism(spec);
     const std::vector<Tensor>& saved = attended.saved;
-    const std::vector<Tensor> d_prepared = torch::autograd::grad(
-        {saved[mixed]}, {saved[queries], saved[keys], saved[values]}, {by_head(d_output, spec)});
+    const std::vector<Tensor> d_prepared =
+        back_ends_.backward({saved[queries], saved[keys], saved[values]}, saved[mixed],
+                            by_head(d_output, spec), spec.repeatable);
     Tensor d_qkv = qkv.new_empty(qkv.sizes());
     const std::vector<Tensor> raw = split(qkv, spec);
     const std::vector<Tensor> d_raw = split(d_qkv, spec);
@@ -111,6 +91,10 @@ class Attention final : public AttentionKernel {
     return d_qkv;
   }
 
+  std::string choose_back_end(const Tensor& qkv, const AttentionSpec& spec) const override {
+    return back_ends_.choose(as_inputs(split(qkv, spec), spec), spec.repeatable);
+  }
+
  private:
   [[nodiscard]] Tensor prepare(const Tensor& raw, const Weight& norm, Tensor& inverses,
                                const AttentionSpec& spec) const {
@@ -125,6 +109,7 @@ class Attention final : public AttentionKernel {
   }
 
   SharedRunner runner_;
+  mutable AttentionBackEnds back_ends_;
 };
 
 }  // namespace

@@ -1,10 +1,9 @@
 // Rows are sorted by expert, so that each projection is one grouped product. Only the order and the
 // first projection are saved; the backward pass gathers the input again.
 
-#include <ATen/ops/_grouped_mm.h>
-
+#include "core/kernels/gpu/expert_products.h"
 #include "core/kernels/gpu/kernels.h"
-#include "core/kernels/gradients.h"
+#include "core/util/error.h"
 
 namespace conclave::gpu {
 namespace {
@@ -12,15 +11,19 @@ namespace {
 // A slot is a place in the order by expert, then by row.
 enum Saved : std::uint8_t {
   slots,       // [R, k] int32, or -1
-  slot_rows,   // [slots, 1] int32
+  slot_rows,   // [slots and spare rows, 1] int32
   slot_gates,  // [slots] fp32
-  ends,    // [E] int32: one past each expert's last slot; on the host unless products are grouped
-  hidden,  // [slots, F or 2F]
+  ends,        // these three are the Groups
+  packed_ends,
+  packed_places,
+  hidden,  // [slots and spare rows, F or 2F]
+  saved_count
 };
 
-std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batch,
-                                   int64_t experts) {
+std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batch, int64_t experts,
+                                   bool is_grouped) {
   const int64_t size = batch.experts.numel();
+  if (size + experts > INT32_MAX) fail("the experts cannot take ", size, " choices at once");
   const int64_t chunk_size = std::max<int64_t>(16, experts / 4);  // bounds the counters' memory
   const int64_t chunks = ceil_div(size, chunk_size);
   const int64_t warps = ceil_div(chunks, warp::SortArgs::chunks_per_warp);
@@ -29,106 +32,78 @@ std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batc
                             pointer<int32_t>(counters)};
   runner.run(warp::SortCount{args}, warps);
   counters.view(-1).cumsum_(0, at::kInt);
-  std::vector<Tensor> sorted{batch.experts.new_empty(batch.experts.sizes()),
-                             batch.experts.new_empty({batch.assignments, 1}),
-                             batch.gates.new_empty({batch.assignments}),
-                             batch.experts.new_empty({experts}).copy_(counters.select(1, -1))};
-  runner.run(
-      warp::SortPlace{args, static_cast<int32_t>(batch.experts.size(1)),
-                      pointer<float>(batch.gates), pointer<int32_t>(sorted[slots]),
-                      pointer<int32_t>(sorted[slot_rows]), pointer<float>(sorted[slot_gates])},
-      warps);
-  return sorted;
+
+  std::vector<Tensor> saved(saved_count);
+  saved[slots] = batch.experts.new_empty(batch.experts.sizes());
+  saved[slot_rows] = batch.experts.new_empty({batch.assignments + (is_grouped ? experts : 0), 1});
+  saved[slot_gates] = batch.gates.new_empty({batch.assignments});
+  const auto indices = [&](Saved part) { return pointer<int32_t>(saved[part]); };
+  if (is_grouped) {
+    for (const Saved part : {ends, packed_ends, packed_places})
+      saved[part] = counters.new_empty({experts});
+    runner.run(warp::PackGroups{args, experts, indices(ends), indices(packed_ends),
+                                indices(packed_places), indices(slot_rows)},
+               experts);
+  } else {
+    saved[ends] = counters.select(1, -1).contiguous().cpu();  // waits for the device
+  }
+  runner.run(warp::SortPlace{args, static_cast<int32_t>(batch.experts.size(1)),
+                             pointer<float>(batch.gates), indices(slots), indices(slot_rows),
+                             pointer<float>(saved[slot_gates])},
+             warps);
+  return saved;
 }
 
-// Products of sorted rows with each one's expert: one launch, or else one for each expert.
-struct Groups {
-  const Runner& runner;
-  Tensor ends;
-  bool at_once;
-
-  // [slots, in] by [E, in, out].
-  [[nodiscard]] Tensor times(const Tensor& rows, const Tensor& weights) const {
-    if (at_once) return at::_grouped_mm(rows, weights, ends);
-    Tensor result = rows.new_empty({rows.size(0), weights.size(2)});
-    for_each([&](int64_t expert, int64_t begin, int64_t end) {
-      runner.multiply(rows.slice(0, begin, end), weights[expert], result.slice(0, begin, end),
-                      false);
-    });
-    return result;
-  }
-
-  // grad[e] += d_y[e's slots]ᵀ·x[e's slots].
-  void add_gradient(const Tensor& d_y, const Tensor& x, const Tensor& grad) const {
-    add_to_gradient(grad, [&](const Tensor& sum) { add_products(d_y, x, sum); });
-  }
-
-  void add_products(const Tensor& d_y, const Tensor& x, const Tensor& grad) const {
-    if (at_once) {
-      const Tensor addend = at::_grouped_mm(d_y.t(), x, ends);
-      const int64_t size = grad.size(1) * grad.size(2);
-      runner.run(warp::AddGroups{size, pointer<int32_t>(ends), array(addend), array(grad)},
-                 grad.size(0) * ceil_div(size, warp::AddGroups::span));
-      return;
-    }
-    for_each([&](int64_t expert, int64_t begin, int64_t end) {
-      runner.multiply(d_y.slice(0, begin, end).t(), x.slice(0, begin, end), grad[expert], true);
-    });
-  }
-
-  void for_each(const std::function<void(int64_t, int64_t, int64_t)>& task) const {
-    const auto* end = pointer<int32_t>(ends);
-    for (int64_t expert = 0, begin = 0; expert < ends.numel(); begin = end[expert++]) {
-      if (end[expert] > begin) task(expert, begin, end[expert]);
-    }
-  }
-};
+Groups groups_of(const std::vector<Tensor>& saved) {
+  return {saved[ends], saved[packed_ends], saved[packed_places]};
+}
 
 class Experts final : public ExpertsKernel {
  public:
   Experts(SharedRunner runner, std::shared_ptr<const RowsKernel> rows)
-      : runner_(std::move(runner)), rows_(std::move(rows)) {}
+      : runner_(std::move(runner)), rows_(std::move(rows)), products_(runner_) {}
 
   ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
-    std::vector<Tensor> saved = sort_by_expert(*runner_, batch, weights.up.value.size(0));
-    if (waits_for_device(weights)) saved[ends] = saved[ends].cpu();
-    const Groups groups{*runner_, saved[ends], !waits_for_device(weights)};
-    saved.push_back(
-        groups.times(rows_->collect(batch.rows, saved[slot_rows]), weights.up.value.mT()));
-    const Tensor work = batch.rows.new_empty({batch.assignments, weights.down.value.size(2)});
+    std::vector<Tensor> saved =
+        sort_by_expert(*runner_, batch, weights.up.value.size(0),
+                       host_wait(weights, batch.assignments) == HostWait::none);
+    const Groups groups = groups_of(saved);
+    saved[hidden] = products_.multiply(rows_->collect(batch.rows, saved[slot_rows]),
+                                       weights.up.value.mT(), groups);
+    const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.value.size(2)});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
-    return {results(groups.times(work, weights.down.value.mT()), batch, saved), saved};
+    return {results(products_.multiply(work, weights.down.value.mT(), groups), batch, saved),
+            saved};
   }
 
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
                            const std::vector<Tensor>& saved,
                            const ExpertWeights& weights) const override {
-    const Groups groups{*runner_, saved[ends], !waits_for_device(weights)};
+    const Groups groups = groups_of(saved);
     const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
     {
       const Tensor upstream = rows_->collect(d_output, saved[slot_rows]);
-      const Tensor work = groups.times(upstream, weights.down.value);
+      const Tensor work = products_.multiply(upstream, weights.down.value, groups);
       runner_->run(warp::ActivateBackward{arguments(weights, saved, work), pointer<float>(d_gates)},
                    batch.assignments);
-      groups.add_gradient(upstream, work, weights.down.grad);
+      products_.add_gradient(upstream, work, weights.down.grad, groups);
     }
     const Tensor& d_hidden = saved[hidden];
-    groups.add_gradient(d_hidden, rows_->collect(batch.rows, saved[slot_rows]), weights.up.grad);
-    return {results(groups.times(d_hidden, weights.up.value), batch, saved),
+    products_.add_gradient(d_hidden, rows_->collect(batch.rows, saved[slot_rows]), weights.up.grad,
+                           groups);
+    return {results(products_.multiply(d_hidden, weights.up.value, groups), batch, saved),
             rows_->collect(d_gates, saved[slots].view({-1, 1})).view(batch.gates.sizes())};
   }
 
-  // The grouped product takes bf16 rows that are multiples of 16 bytes, in under 1,024 groups.
-  bool waits_for_device(const ExpertWeights& weights) const override {
-    const Tensor& down = weights.down.value;
-    return !runner_->has_grouped_product() || down.scalar_type() != at::kBFloat16 ||
-           down.size(0) >= 1024 || down.size(1) % 8 != 0 || down.size(2) % 8 != 0;
+  HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
+    return products_.host_wait(weights, assignments);
   }
 
  private:
   [[nodiscard]] Tensor results(const Tensor& by_slot, const ExpertBatch& batch,
                                const std::vector<Tensor>& saved) const {
-    return batch.parts.empty() ? rows_->collect(by_slot, saved[slots]) : by_slot;
+    return batch.parts.empty() ? rows_->collect(by_slot, saved[slots])
+                               : by_slot.narrow(0, 0, batch.assignments);
   }
 
   static warp::ActivationArgs arguments(const ExpertWeights& weights,
@@ -139,6 +114,7 @@ class Experts final : public ExpertsKernel {
 
   SharedRunner runner_;
   std::shared_ptr<const RowsKernel> rows_;
+  mutable ExpertProducts products_;
 };
 
 }  // namespace

@@ -130,22 +130,38 @@ class Head final : public OnRunner<HeadKernel> {
     const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most_chunk_tokens));
     const int64_t vocabulary = weight.value.size(0);
     const bool differentiates = weight.grad.defined();
-    // Padded rows keep an odd vocabulary on tensor cores and on 16-byte accesses.
+    // cuBLAS is fastest when every side and row is a multiple of 16 bytes. So the logits' rows are
+    // padded, and the last few tokens of an odd vocabulary get small products of their own.
     const Tensor buffer = x.new_empty({chunk, round_up(vocabulary, 64)});
+    const int64_t bulk = vocabulary % 8 == 0 ? vocabulary : vocabulary / 64 * 64;
+    const auto for_each_part = [&](const auto& multiply) {
+      if (bulk < vocabulary) multiply(bulk, vocabulary);
+      if (bulk > 0) multiply(0, bulk);
+    };
     HeadResult result{allocate(x, {tokens}, at::kFloat),
                       differentiates ? x.new_empty(x.sizes()) : Tensor()};
     for (int64_t begin = 0; begin < tokens; begin += chunk) {
       const Tensor inputs = x.slice(0, begin, begin + chunk);
-      const Tensor logits = buffer.narrow(0, 0, inputs.size(0)).narrow(1, 0, vocabulary);
-      runner().multiply(inputs, weight.value.t(), logits, false);
+      const Tensor logits = buffer.narrow(0, 0, inputs.size(0));
+      for_each_part([&](int64_t first, int64_t end) {
+        runner().multiply(inputs, weight.value.slice(0, first, end).t(),
+                          logits.slice(1, first, end), false);
+      });
       runner().run(warp::CrossEntropy{vocabulary, buffer.size(1), array(buffer),
                                       pointer<int32_t>(targets) + begin,
                                       pointer<float>(result.losses) + begin, differentiates, scale},
                    inputs.size(0));
       if (!differentiates) continue;
-      runner().multiply(logits, weight.value, result.d_x.slice(0, begin, begin + chunk), false);
-      add_to_gradient(weight.grad,
-                      [&](const Tensor& sum) { runner().multiply(logits.t(), inputs, sum, true); });
+      for_each_part([&](int64_t first, int64_t end) {
+        runner().multiply(logits.slice(1, first, end), weight.value.slice(0, first, end),
+                          result.d_x.slice(0, begin, begin + chunk), /*add=*/end < vocabulary);
+      });
+      add_to_gradient(weight.grad, [&](const Tensor& sum) {
+        for_each_part([&](int64_t first, int64_t end) {
+          runner().multiply(logits.slice(1, first, end).t(), inputs, sum.slice(0, first, end),
+                            true);
+        });
+      });
     }
     return result;
   }

@@ -1,7 +1,7 @@
 #pragma once
 
-// This folder builds the GPU's kernels from warp kernels and LibTorch's products. All that is
-// particular to CUDA is behind `Runner`, so the tests run the same code on a CPU.
+// This folder builds the GPU's kernels from warp kernels and LibTorch's products. All that needs
+// CUDA's headers is behind `Runner`, so every build compiles the rest.
 
 #include "core/kernels/tensor.h"
 #include "core/kernels/warp/kernel.h"

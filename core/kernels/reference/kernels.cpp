@@ -112,7 +112,9 @@ class Experts final : public ExpertsKernel {
     return {traced.rows.grad(), traced.gates.grad()};
   }
 
-  bool waits_for_device(const ExpertWeights& /*weights*/) const override { return true; }
+  HostWait host_wait(const ExpertWeights& /*weights*/, int64_t /*assignments*/) const override {
+    return HostWait::for_the_model;
+  }
 };
 
 class Rows final : public RowsKernel {

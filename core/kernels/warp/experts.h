@@ -40,6 +40,42 @@ struct SortCount : SortArgs {
   }
 };
 
+// LibTorch's grouped product has been seen to hang on an empty group in a weight gradient. So for
+// those products the experts that have slots come first, and each of the others gets one of the E
+// spare rows that follow the slots. A warp takes one expert, after the running sum.
+struct PackGroups : SortArgs {
+  int64_t expert_count;
+  int32_t* ends;
+  int32_t* packed_ends;
+  int32_t* packed_places;  // each expert's place among the packed groups, or -1 if it has no slot
+  int32_t* slot_rows;      // the spare ones become -1
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t expert, Lanes lanes) const {
+    const auto end_of = [&](int64_t e) { return e < 0 ? 0 : counters[(e + 1) * chunks - 1]; };
+    const auto is_used = [&](int64_t e) { return end_of(e) > end_of(e - 1); };
+    int32_t used = 0;
+    int32_t used_before = 0;
+    for (int64_t e = lanes.index(); e < expert_count; e += Lanes::count) {
+      used += is_used(e) ? 1 : 0;
+      used_before += is_used(e) && e < expert ? 1 : 0;
+    }
+    used = lanes.sum(used);
+    used_before = lanes.sum(used_before);
+    if (lanes.index() != 0) return;
+    const int32_t slots = end_of(expert_count - 1);
+    const int32_t unused_before = static_cast<int32_t>(expert) - used_before;
+    ends[expert] = end_of(expert);
+    slot_rows[slots + expert] = -1;
+    packed_places[expert] = is_used(expert) ? used_before : -1;
+    if (is_used(expert)) {
+      packed_ends[used_before] = end_of(expert);
+    } else {
+      packed_ends[used + unused_before] = slots + unused_before + 1;
+    }
+  }
+};
+
 struct SortPlace : SortArgs {
   int32_t top_k;
   const float* gates;
@@ -134,13 +170,12 @@ struct ActivateBackward : ActivationArgs {
   }
 };
 
-// grad[e] += addend[e] for each expert that has slots; what a grouped product leaves for an empty
-// group is not to be trusted. There is a warp for each expert and each span.
+// grad[e] += addend[places[e]], unless that place is -1. There is a warp for each expert and span.
 struct AddGroups {
   static constexpr int64_t span = 4 * column_span;
 
   int64_t size;  // of one expert's matrix
-  const int32_t* ends;
+  const int32_t* places;
   Array addend;
   Array grad;
 
@@ -148,10 +183,11 @@ struct AddGroups {
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
     const int64_t spans = ceil_div(size, span);
     const int64_t expert = warp / spans;
-    if (ends[expert] == (expert == 0 ? 0 : ends[expert - 1])) return;
+    const int64_t place = places[expert];
+    if (place < 0) return;
     for_each_pack_in_span(warp % spans, span, size, lanes, [&](int64_t at, int64_t count) {
       const int64_t offset = expert * size + at;
-      grad.store(offset, count, grad.load(offset, count) + addend.load(offset, count));
+      grad.store(offset, count, grad.load(offset, count) + addend.load(place * size + at, count));
     });
   }
 };

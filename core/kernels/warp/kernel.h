@@ -14,9 +14,9 @@
 namespace conclave::warp {
 
 // Every warp kernel. Nothing that this header includes needs LibTorch or CUDA.
-using Kernel =
-    std::variant<RouterForward, RouterLosses, RouterBackward, Collect, ScatterAdd, NormForward,
-                 NormBackward, GammaGradient, HeadsForward, HeadsBackward, SortCount, SortPlace,
-                 Activate, ActivateBackward, AddGroups, CrossEntropy, SquaredNorm, AdamWUpdate>;
+using Kernel = std::variant<RouterForward, RouterLosses, RouterBackward, Collect, ScatterAdd,
+                            NormForward, NormBackward, GammaGradient, HeadsForward, HeadsBackward,
+                            SortCount, PackGroups, SortPlace, Activate, ActivateBackward, AddGroups,
+                            CrossEntropy, SquaredNorm, AdamWUpdate>;
 
 }  // namespace conclave::warp

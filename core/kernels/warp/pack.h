@@ -64,6 +64,11 @@ CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
 #endif
 }
 
+#ifdef CONCLAVE_EMULATED_WARP
+// The simulated GPU checks and counts what an Array moves.
+void note_array_access(const void* address, int bytes);
+#endif
+
 // Memory that holds fp32 or bf16. `count` is how many elements remain from `offset`, and may be any
 // number: a whole, aligned pack moves in 16-byte accesses, and any other element by element.
 // Elements past `count` read as zero and are not written.
@@ -77,22 +82,22 @@ class Array {
   [[nodiscard]] CONCLAVE_PORTABLE bool exists() const { return data_ != nullptr; }
 
   [[nodiscard]] CONCLAVE_PORTABLE float at(int64_t offset) const {
-    if (!is_bf16_) return *address<float>(offset);
-    return same_bits<float>(static_cast<uint32_t>(*address<uint16_t>(offset)) << 16);
+    if (!is_bf16_) return access<float>(offset);
+    return same_bits<float>(static_cast<uint32_t>(access<uint16_t>(offset)) << 16);
   }
 
   [[nodiscard]] CONCLAVE_PORTABLE Pack load(int64_t offset, int64_t count) const {
     if (!is_whole(offset, count)) {
       return make_pack([&](int i) { return i < count ? at(offset + i) : 0.0F; });
     }
-    const Words first = address<Words>(offset)[0];
+    const Words first = access<Words>(offset);
     if (is_bf16_) {
       return make_pack([&](int i) {
         return same_bits<float>(i % 2 == 0 ? first.bits[i / 2] << 16
                                            : first.bits[i / 2] & 0xffff0000);
       });
     }
-    const Words second = address<Words>(offset)[1];
+    const Words second = access<Words>(offset + 4);
     return make_pack([&](int i) { return same_bits<float>((i < 4 ? first : second).bits[i % 4]); });
   }
 
@@ -102,12 +107,12 @@ class Array {
         if (i < count) put(offset + i, pack[i]);
       }
     } else if (is_bf16_) {
-      *address<Words>(offset) = {{to_bf16_pair(pack[0], pack[1]), to_bf16_pair(pack[2], pack[3]),
-                                  to_bf16_pair(pack[4], pack[5]), to_bf16_pair(pack[6], pack[7])}};
+      access<Words>(offset) = {{to_bf16_pair(pack[0], pack[1]), to_bf16_pair(pack[2], pack[3]),
+                                to_bf16_pair(pack[4], pack[5]), to_bf16_pair(pack[6], pack[7])}};
     } else {
       const auto bits = [&](int i) { return same_bits<uint32_t>(pack[i]); };
-      address<Words>(offset)[0] = {{bits(0), bits(1), bits(2), bits(3)}};
-      address<Words>(offset)[1] = {{bits(4), bits(5), bits(6), bits(7)}};
+      access<Words>(offset) = {{bits(0), bits(1), bits(2), bits(3)}};
+      access<Words>(offset + 4) = {{bits(4), bits(5), bits(6), bits(7)}};
     }
   }
 
@@ -116,20 +121,27 @@ class Array {
     uint32_t bits[4];
   };
 
+  [[nodiscard]] CONCLAVE_PORTABLE char* address(int64_t offset) const {
+    return data_ + (offset << (is_bf16_ ? 1 : 2));
+  }
+
   template <class Target>
-  [[nodiscard]] CONCLAVE_PORTABLE Target* address(int64_t offset) const {
-    return reinterpret_cast<Target*>(data_ + (offset << (is_bf16_ ? 1 : 2)));
+  [[nodiscard]] CONCLAVE_PORTABLE Target& access(int64_t offset) const {
+#ifdef CONCLAVE_EMULATED_WARP
+    note_array_access(address(offset), sizeof(Target));
+#endif
+    return *reinterpret_cast<Target*>(address(offset));
   }
 
   [[nodiscard]] CONCLAVE_PORTABLE bool is_whole(int64_t offset, int64_t count) const {
-    return count >= pack_size && reinterpret_cast<uintptr_t>(address<char>(offset)) % 16 == 0;
+    return count >= pack_size && reinterpret_cast<uintptr_t>(address(offset)) % 16 == 0;
   }
 
   CONCLAVE_PORTABLE void put(int64_t offset, float value) const {
     if (is_bf16_) {
-      *address<uint16_t>(offset) = static_cast<uint16_t>(to_bf16_pair(value, 0));
+      access<uint16_t>(offset) = static_cast<uint16_t>(to_bf16_pair(value, 0));
     } else {
-      *address<float>(offset) = value;
+      access<float>(offset) = value;
     }
   }
 

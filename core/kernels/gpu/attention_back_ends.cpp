@@ -1,0 +1,142 @@
+#include "core/kernels/gpu/attention_back_ends.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "core/kernels/fallback.h"
+#include "core/util/text.h"
+
+namespace conclave::gpu {
+namespace {
+
+struct BackEnd {
+  at::SDPBackend id;
+  const char* name;
+  bool (at::Context::*is_enabled)() const;
+  void (at::Context::*enable)(bool);
+};
+
+constexpr std::array fused_back_ends{
+    BackEnd{at::SDPBackend::cudnn_attention, "cuDNN", &at::Context::userEnabledCuDNNSDP,
+            &at::Context::setSDPUseCuDNN},
+    BackEnd{at::SDPBackend::flash_attention, "flash", &at::Context::userEnabledFlashSDP,
+            &at::Context::setSDPUseFlash},
+    BackEnd{at::SDPBackend::efficient_attention, "memory-efficient",
+            &at::Context::userEnabledMemEfficientSDP, &at::Context::setSDPUseMemEfficient}};
+
+// LibTorch's flags for one call.
+class Flags {
+ public:
+  Flags(const std::set<int64_t>& failed, bool repeatable) {
+    context_.setDeterministicFillUninitializedMemory(false);
+    if (repeatable) context_.setDeterministicAlgorithms(true, /*warn_only=*/false);
+    for (const BackEnd& back_end : fused_back_ends) {
+      if (!failed.contains(static_cast<int64_t>(back_end.id))) continue;
+      if ((context_.*back_end.is_enabled)()) turned_off_.push_back(&back_end);
+      (context_.*back_end.enable)(false);
+    }
+  }
+
+  ~Flags() {
+    context_.setDeterministicFillUninitializedMemory(filled_);
+    context_.setDeterministicAlgorithms(was_deterministic_, only_warned_);
+    for (const BackEnd* back_end : turned_off_) (context_.*back_end->enable)(true);
+  }
+
+  Flags(const Flags&) = delete;
+  Flags& operator=(const Flags&) = delete;
+
+ private:
+  at::Context& context_ = at::globalContext();
+  bool filled_ = context_.deterministicFillUninitializedMemory();
+  bool was_deterministic_ = context_.deterministicAlgorithms();
+  bool only_warned_ = context_.deterministicAlgorithmsWarnOnly();
+  std::vector<const BackEnd*> turned_off_;
+  at::AutoGradMode recording_{true};
+};
+
+// `operation` is LibTorch's attention, or its choice of a back end for that.
+auto call(auto operation, const AttentionInputs& inputs) {
+  auto [queries, keys, values] = inputs;
+  const int64_t sharing = queries.size(1) / keys.size(1);
+  if (sharing > 1 && queries.scalar_type() == at::kFloat) {  // fp32's fused kernel lacks groups
+    keys = keys.repeat_interleave(sharing, 1);
+    values = values.repeat_interleave(sharing, 1);
+  }
+  return operation(queries, keys, values, {}, 0, /*is_causal=*/true, {},
+                   /*enable_gqa=*/keys.size(1) != queries.size(1));
+}
+
+// Null for the unfused form, which is the last resort.
+const BackEnd* next_back_end(const AttentionInputs& inputs) {
+  const auto id = static_cast<at::SDPBackend>(call(at::_fused_sdp_choice, inputs));
+  const auto* found = std::ranges::find(fused_back_ends, id, &BackEnd::id);
+  return found == fused_back_ends.end() ? nullptr : found;
+}
+
+std::vector<Tensor> gradients(const AttentionInputs& inputs, const Tensor& output,
+                              const Tensor& d_output) {
+  return torch::autograd::grad({output}, {inputs.queries, inputs.keys, inputs.values}, {d_output});
+}
+
+}  // namespace
+
+Tensor AttentionBackEnds::forward(const AttentionInputs& inputs, bool repeatable) {
+  Tensor output;
+  with_fallback(inputs, repeatable,
+                [&] { output = call(at::scaled_dot_product_attention, inputs); });
+  return output;
+}
+
+std::vector<Tensor> AttentionBackEnds::backward(const AttentionInputs& inputs, const Tensor& output,
+                                                const Tensor& d_output, bool repeatable) {
+  try {
+    const Flags flags(failed_, repeatable);
+    return gradients(inputs, output, d_output);
+  } catch (const std::exception&) {
+    std::ignore = reason_for_fallback();  // the back end that made `output` may be off already
+  }
+  std::vector<Tensor> found;
+  with_fallback(inputs, repeatable, [&] {
+    found = gradients(inputs, call(at::scaled_dot_product_attention, inputs), d_output);
+  });
+  return found;
+}
+
+std::string AttentionBackEnds::choose(const AttentionInputs& inputs, bool repeatable) {
+  const BackEnd* chosen = nullptr;
+  with_fallback(inputs, repeatable, [&] {
+    const Tensor output = call(at::scaled_dot_product_attention, inputs);
+    gradients(inputs, output, output.detach());
+    chosen = next_back_end(inputs);
+  });
+  if (chosen) return chosen->name;
+  warn_of_fallback(
+      FallbackCause::lacking,
+      concat("this GPU has no fused attention for heads of size ", inputs.queries.size(3),
+             ", so attention is slower and takes more memory"));
+  return "unfused";
+}
+
+void AttentionBackEnds::with_fallback(const AttentionInputs& inputs, bool repeatable,
+                                      const std::function<void()>& attempt) {
+  while (true) {
+    const Flags flags(failed_, repeatable);
+    try {
+      return attempt();
+    } catch (const std::exception&) {
+      const std::string reason = reason_for_fallback();
+      const BackEnd* culprit = next_back_end(inputs);
+      if (!culprit) throw;
+      failed_.insert(static_cast<int64_t>(culprit->id));
+      warn_of_fallback(FallbackCause::failed,
+                       concat(culprit->name, " attention failed (", reason,
+                              "), so LibTorch's next back end takes its place"));
+    }
+  }
+}
+
+}  // namespace conclave::gpu

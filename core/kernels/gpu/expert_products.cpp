@@ -1,0 +1,95 @@
+#include "core/kernels/gpu/expert_products.h"
+
+#include <ATen/ops/_grouped_mm.h>
+
+#include "core/kernels/fallback.h"
+#include "core/kernels/gradients.h"
+#include "core/util/text.h"
+
+namespace conclave::gpu {
+namespace {
+
+constexpr const char* instead = ", so each expert takes a product of its own, which is slower";
+
+// The grouped product takes bf16 rows that are multiples of 16 bytes, in under 1,024 groups. It
+// makes illegal accesses once an operand or its result has 2³¹ elements.
+bool suits_grouped_product(const ExpertWeights& weights, int64_t assignments) {
+  const Tensor& up = weights.up.value;
+  const int64_t experts = up.size(0);
+  const int64_t largest =
+      std::max(up.numel(), (assignments + experts) * std::max(up.size(1), up.size(2)));
+  return up.scalar_type() == at::kBFloat16 && experts < 1024 && up.size(2) % 8 == 0 &&
+         weights.down.value.size(2) % 8 == 0 && largest <= INT32_MAX;
+}
+
+void for_each_group(const Groups& groups,
+                    const std::function<void(int64_t expert, int64_t begin, int64_t end)>& task) {
+  const Tensor ends = groups.ends.cpu();
+  const auto* end = pointer<int32_t>(ends);
+  for (int64_t expert = 0, begin = 0; expert < ends.numel(); begin = end[expert++]) {
+    if (end[expert] > begin) task(expert, begin, end[expert]);
+  }
+}
+
+}  // namespace
+
+HostWait ExpertProducts::host_wait(const ExpertWeights& weights, int64_t assignments) {
+  if (!suits_grouped_product(weights, assignments)) return HostWait::for_the_model;
+  if (!std::exchange(has_tried_, true)) try_out(weights.up.value);
+  return is_usable_ ? HostWait::none : HostWait::for_the_machine;
+}
+
+// Each layout of the operands is another kernel. Trying all three keeps a run on one path.
+void ExpertProducts::try_out(const Tensor& weights) {
+  if (!runner_->has_grouped_product()) {
+    is_usable_ = false;
+    return warn_of_fallback(FallbackCause::lacking,
+                            concat("LibTorch has no grouped product for this GPU", instead));
+  }
+  const Tensor square = weights.new_zeros({8, 8});
+  const Tensor ends = allocate(square, {1}, at::kInt).fill_(8);
+  grouped(square, square.unsqueeze(0), ends);
+  grouped(square, square.unsqueeze(0).mT(), ends);
+  grouped(square.t(), square, ends);
+}
+
+Tensor ExpertProducts::grouped(const Tensor& left, const Tensor& right, const Tensor& ends) {
+  if (!is_usable_ || !ends.defined() || ends.is_cpu()) return {};
+  try {
+    return at::_grouped_mm(left, right, ends);
+  } catch (const std::exception&) {
+    const std::string reason = reason_for_fallback();
+    is_usable_ = false;
+    warn_of_fallback(FallbackCause::failed,
+                     concat("the grouped product failed (", reason, ")", instead));
+    return {};
+  }
+}
+
+Tensor ExpertProducts::multiply(const Tensor& rows, const Tensor& weights, const Groups& groups) {
+  Tensor result = grouped(rows, weights, groups.ends);
+  if (result.defined()) return result;
+  result = rows.new_empty({rows.size(0), weights.size(2)});
+  for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
+    runner_->multiply(rows.slice(0, begin, end), weights[expert], result.slice(0, begin, end),
+                      false);
+  });
+  return result;
+}
+
+void ExpertProducts::add_gradient(const Tensor& d_y, const Tensor& x, const Tensor& grad,
+                                  const Groups& groups) {
+  add_to_gradient(grad, [&](const Tensor& sum) {
+    if (const Tensor addend = grouped(d_y.t(), x, groups.packed_ends); addend.defined()) {
+      const int64_t size = sum.size(1) * sum.size(2);
+      return runner_->run(
+          warp::AddGroups{size, pointer<int32_t>(groups.packed_places), array(addend), array(sum)},
+          sum.size(0) * ceil_div(size, warp::AddGroups::span));
+    }
+    for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
+      runner_->multiply(d_y.slice(0, begin, end).t(), x.slice(0, begin, end), sum[expert], true);
+    });
+  });
+}
+
+}  // namespace conclave::gpu
