@@ -1,7 +1,9 @@
 add_library(core STATIC
   data/corpus.cpp
+  data/decompress.cpp
   data/documents.cpp
   data/input_files.cpp
+  data/json_line.cpp
   data/sequences.cpp
   data/shards.cpp
   data/text_stream.cpp
@@ -56,6 +58,7 @@ add_library(core STATIC
   tokenizer/tokenizer_json.cpp
   tokenizer/tokenizer_settings.cpp
   tokenizer/unicode.cpp
+  util/characters.cpp
   util/files.cpp
   util/home.cpp
   util/text.cpp)

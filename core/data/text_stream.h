@@ -1,13 +1,11 @@
 #pragma once
 
-#include <functional>
-
-#include "core/util/files.h"
+#include "core/data/decompress.h"
 
 namespace conclave {
 
 // A text file's bytes, whether it is plain, gzip or zstd, without its byte-order mark.
-// Every fault is an InputError that names the file.
+// A fault in the file is an InputError that names it.
 class TextStream {
  public:
   enum class Zeros : std::uint8_t { mean_binary, allowed };
@@ -21,16 +19,10 @@ class TextStream {
   // Appends about `count` bytes, or returns false at the end.
   bool read(std::string& text, size_t count);
 
-  [[nodiscard]] int64_t stored_bytes_read() const { return source_->position; }
-
-  struct Source {
-    virtual ~Source() = default;
-    virtual size_t read(std::span<char> out) = 0;  // zero only at the end
-    int64_t position = 0;
-  };
+  [[nodiscard]] int64_t stored_bytes_read() const { return source_->stored_bytes_read(); }
 
  private:
-  std::unique_ptr<Source> source_;
+  std::unique_ptr<ByteSource> source_;
   std::string head_;
 };
 

@@ -5,6 +5,7 @@
 #include "core/tokenizer/encoder.h"
 #include "core/tokenizer/tokenizer_files.h"
 #include "core/tokenizer/unicode.h"
+#include "core/util/home.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/hub.h"
@@ -21,10 +22,11 @@ void on_leader(const Job& job, const std::function<void()>& action) {
   });
 }
 
-std::vector<Path> list_documents(const std::vector<std::string>& inputs) {
+std::vector<Path> list_documents(const CorpusOptions& options) {
   std::vector<Path> documents;
-  for (const std::string& input : inputs) {
-    const InputFiles files = list_inputs(input, "INPUT");
+  for (const std::string& input : options.inputs) {
+    if (const std::string warning = home_warning(input); !warning.empty()) log::warn(warning);
+    const InputFiles files = list_inputs(input, "INPUT", options.documents.format);
     for (const std::vector<Path>& tokens : {files.token_files, files.prepared}) {
       if (!tokens.empty())
         reject(tokens[0].string(), ": this is binary, such as tokens, and not text");
@@ -68,7 +70,7 @@ class Counting final : public DocumentWorker {
 void prepare(Job& job, const PrepareOptions& options) {
   on_leader(job, [&] {
     const CorpusOptions& corpus = options.corpus;
-    const std::vector<Path> files = list_documents(corpus.inputs);
+    const std::vector<Path> files = list_documents(corpus);
     const SharedTokenizer tokenizer = find_tokenizer(options.tokenizer, "--tokenizer");
     const Draft draft(corpus.output, "--output");
     const PreparedCounts progress = write_prepared(draft.path(), files, tokenizer, corpus.documents,
@@ -92,7 +94,7 @@ void prepare(Job& job, const PrepareOptions& options) {
 
 void train_tokenizer(Job& job, const CorpusOptions& options, int64_t vocab_size) {
   on_leader(job, [&] {
-    const std::vector<Path> files = list_documents(options.inputs);
+    const std::vector<Path> files = list_documents(options);
     const Draft draft(options.output, "--output");
     WordCounts counts;
     ProgressLog log;
