@@ -6,7 +6,9 @@
 #include <optional>
 #include <set>
 
+#include "core/util/characters.h"
 #include "core/util/error.h"
+#include "core/util/home.h"
 #include "launch/config/fields.h"
 #include "launch/config/print.h"
 
@@ -90,7 +92,9 @@ class Reader {
  private:
   [[noreturn]] void expected(const std::string& wanted) const {
     reject(setting_.origin, ": ", key_, " must be ", wanted, ", but it is ",
-           setting_.is_list ? "a list" : concat('"', setting_.values[0].substr(0, 80), '"'));
+           setting_.is_list ? "a list"
+                            : concat('"', setting_.values[0].substr(0, 80), '"',
+                                     note_on_invisible(setting_.values[0])));
   }
 
   [[nodiscard]] const std::string& text(const std::string& wanted) const {
@@ -224,6 +228,9 @@ Config resolve(const Settings& settings) {
       Reader(key, given->second).read(field, rule...);
     }
   });
+  // The data's paths may be patterns, and keep their ~ until they are looked up.
+  for (std::string* path : {&config.output, &config.data.tokenizer, &config.train.init_from})
+    *path = expand_home(*path);
   derive_defaults(config, settings);
   check_consistency(config, settings);
   return config;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/util/characters.h"
 #include "core/util/error.h"
 #include "launch/config/fields.h"
 #include "launch/config/yaml_document.h"
@@ -53,9 +54,12 @@ void store(Settings& settings, const std::string& key, const YAML::Node& value,
            const std::string& origin) {
   if (is_section(key)) reject(origin, ": ", key, " is a section; it holds keys, not a value");
   if (std::ranges::count(known_keys(), key) == 0) {
-    reject(origin, ": unknown key ", key, suggestion_for(key));
+    reject(origin, ": unknown key ", key.substr(0, 100), note_on_invisible(key),
+           suggestion_for(key));
   }
   settings.erase(key);
+  settings.blank.erase(key);
+  if (is_blank(value)) settings.blank[key] = origin;
   if (value.IsNull()) return;
   Setting& setting = settings[key] = {{}, value.IsSequence(), origin};
   const auto append = [&](const YAML::Node& item) {
@@ -101,6 +105,22 @@ class Flattener {
   std::map<std::string, std::string> origins_;
 };
 
+// YAML gives a meaning to many characters that a path may hold, such as # and !.
+YAML::Node load_path(std::string text) {
+  text.erase(0, text.find_first_not_of(" \t\r\n"));
+  text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  const bool is_null =
+      text.empty() || text == "~" || text == "null" || text == "Null" || text == "NULL";
+  if (is_null || (text.starts_with('[') && text.ends_with(']'))) return load_yaml(text);
+  if (text.find_first_of("[\"'") != 0 && !text.starts_with("- ")) return YAML::Node(text);
+  try {
+    const YAML::Node value = load_yaml(text);
+    return value.IsMap() ? YAML::Node(text) : value;
+  } catch (const YAML::Exception&) {
+    return YAML::Node(text);  // such as [ab]*.txt
+  }
+}
+
 }  // namespace
 
 Settings read_settings(const Path& file, const std::vector<std::string>& overrides) {
@@ -112,7 +132,9 @@ Settings read_settings(const Path& file, const std::vector<std::string>& overrid
 Settings parse_settings(const std::string& yaml, const std::string& source) {
   const YAML::Node document = parse_yaml(yaml, source);
   if (document.IsNull()) return {};
-  if (!document.IsMap()) reject(source, ": expected YAML with lines of the form `key: value`");
+  if (!document.IsMap())
+    reject(source, ":", document.Mark().line + 1,
+           ": expected YAML with lines of the form `key: value`");
   return Flattener(source).flatten(document);
 }
 
@@ -122,10 +144,11 @@ void apply_override(Settings& settings, const std::string& assignment,
   if (equals == std::string::npos) {
     reject(origin, ": expected key=value, such as moe.top_k=4, but got \"", assignment, "\"");
   }
-  store(settings, lower_case(assignment.substr(0, equals)),
-        YAML::Load(assignment.substr(equals + 1)), origin);
+  const std::string key = lower_case(assignment.substr(0, equals));
+  const std::string value = assignment.substr(equals + 1);
+  store(settings, key, is_path_key(key) ? load_path(value) : load_yaml(value), origin);
 } catch (const YAML::Exception& error) {
-  reject(origin, ": the value in ", assignment, " is not valid YAML: ", error.msg);
+  reject(origin, ": the value in ", assignment.substr(0, 200), " is not valid YAML: ", error.msg);
 }
 
 }  // namespace conclave
