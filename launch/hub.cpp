@@ -1,6 +1,9 @@
 #include "launch/hub.h"
 
+#include <unistd.h>
+
 #include "core/tokenizer/tokenizer_files.h"
+#include "core/util/home.h"
 #include "core/util/json.h"
 #include "launch/download.h"
 #include "launch/log.h"
@@ -15,7 +18,36 @@ std::string variable(const char* name, const std::string& otherwise = "") {
   return value && *value != '\0' ? value : otherwise;
 }
 
-Path user_cache() { return variable("XDG_CACHE_HOME", variable("HOME", ".") + "/.cache"); }
+Path path_variable(const char* name, const Path& otherwise) {
+  return expand_home(variable(name, otherwise));
+}
+
+Path user_cache() { return path_variable("XDG_CACHE_HOME", variable("HOME", ".") + "/.cache"); }
+
+// The Hub's variables are read as huggingface_hub reads them.
+
+Path hugging_face_home() { return path_variable("HF_HOME", user_cache() / "huggingface"); }
+
+bool is_true(const char* name) {
+  const std::string value = lower_case(variable(name));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+std::string first_word(std::string_view text) {
+  std::string word;
+  std::istringstream(std::string(without_bom(text))) >> word;
+  return word;
+}
+
+std::string access_token() {
+  if (is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
+  std::string token = first_word(variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN")));
+  const Path file = path_variable("HF_TOKEN_PATH", hugging_face_home() / "token");
+  std::error_code ignored;  // a shared HF_HOME may hold a token that only its owner can read
+  if (token.empty() && fs::is_regular_file(file, ignored) && access(file.c_str(), R_OK) == 0)
+    token = first_word(read_file(file, 1 << 16));
+  return token;
+}
 
 // NAME or OWNER/NAME, and not a file that has been mistyped.
 bool is_hub_name(const std::string& name) {
@@ -34,38 +66,41 @@ std::string folder_name(std::string name) {
 }
 
 std::optional<Path> in_hugging_face_cache(const std::string& name) {
-  const Path home = variable("HF_HOME", user_cache() / "huggingface");
-  const Path repository = Path(variable("HF_HUB_CACHE", home / "hub")) / folder_name(name);
+  const Path repository =
+      path_variable("HF_HUB_CACHE", hugging_face_home() / "hub") / folder_name(name);
   if (!fs::exists(repository / "refs/main")) return {};
-  std::string revision;
-  std::istringstream(read_file(repository / "refs/main", 1000)) >> revision;
+  const std::string revision = first_word(read_file(repository / "refs/main", 1000));
   const Path snapshot = repository / "snapshots" / revision;
   return holds_tokenizer(snapshot) ? std::optional(snapshot) : std::nullopt;
 }
 
 void fetch(const std::string& name, const Path& folder) {
-  const std::string offline = lower_case(variable("HF_HUB_OFFLINE", "0"));
-  if (offline != "0" && offline != "false") reject("HF_HUB_OFFLINE is set");
+  const char* offline =
+      variable("HF_HUB_OFFLINE").empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE";
+  if (is_true(offline)) reject(offline, " is set");
+  const std::string token = access_token();
   log::info("fetching the tokenizer of " + name);
   const Draft draft(folder, "CONCLAVE_CACHE");
   fs::create_directory(draft.path());
   const auto get = [&](const char* file) {
     const auto body = download(concat(variable("HF_ENDPOINT", "https://huggingface.co"), "/", name,
                                       "/resolve/main/", file),
-                               variable("HF_TOKEN"), largest_json_file);
+                               token, largest_json_file);
     if (body) write_file(draft.path() / file, *body);
     return body.has_value();
   };
   if (!get("tokenizer.json") && !(get("vocab.json") && get("merges.txt")))
     reject("the Hub has no such tokenizer");
-  get("tokenizer_config.json");
+  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "chat_template.jinja"})
+    get(file);
   load_tokenizer(draft.path());  // so that a proxy's error page is not kept
   if (!fs::exists(folder)) draft.publish();
 }
 
 }  // namespace
 
-Path cache_folder() { return variable("CONCLAVE_CACHE", user_cache() / "conclave"); }
+Path cache_folder() { return path_variable("CONCLAVE_CACHE", user_cache() / "conclave"); }
 
 SharedTokenizer find_tokenizer(const std::string& name, const std::string& key) {
   if (lower_case(name) == "bytes") return bytes_tokenizer();

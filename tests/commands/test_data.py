@@ -361,7 +361,7 @@ def test_a_hub_name_is_fetched_once_or_taken_from_the_cache(project, trained):
     requests = []
 
     class Hub(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
+        def log_request(self, *_):
             requests.append(self.path)
 
     shutil.copytree(trained, project.folder / "hub/openai-community/gpt2/resolve/main")
@@ -381,6 +381,9 @@ def test_a_hub_name_is_fetched_once_or_taken_from_the_cache(project, trained):
         assert [path.split("/")[-1] for path in requests] == [
             "tokenizer.json",
             "tokenizer_config.json",
+            "special_tokens_map.json",
+            "added_tokens.json",
+            "chat_template.jinja",
         ]
         assert "no such tokenizer" in project.refusal("bad", "data.tokenizer=some/one", env=env)
         server.shutdown()
