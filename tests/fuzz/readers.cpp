@@ -6,15 +6,20 @@
 #include <cstdlib>
 #include <functional>
 
+#include "core/data/input_files.h"
+#include "core/data/json_line.h"
 #include "core/data/shards.h"
 #include "core/formats/checkpoint.h"
 #include "core/formats/gguf.h"
 #include "core/formats/hugging_face_import.h"
 #include "core/tokenizer/encoder.h"
+#include "core/tokenizer/heritage.h"
 #include "core/tokenizer/tokenizer_files.h"
+#include "core/tokenizer/unicode.h"
 #include "core/util/json.h"
 #include "launch/config/print.h"
 #include "launch/config/resolve.h"
+#include "launch/config/warnings.h"
 
 namespace conclave {
 namespace {
@@ -24,14 +29,19 @@ const Path& folder() {
   return path;
 }
 
+std::string_view take_part(std::string_view& input) {
+  constexpr std::string_view separator = "<FILE>";
+  const std::string_view part = input.substr(0, input.find(separator));
+  input.remove_prefix(std::min(input.size(), part.size() + separator.size()));
+  return part;
+}
+
 // Writes the input's parts under these names, and removes any file that it has no part for.
 void lay_out(std::string_view input, std::initializer_list<const char*> names) {
-  constexpr std::string_view separator = "<FILE>";
   for (const char* name : names) {
-    const std::string_view part = input.substr(0, input.find(separator));
+    const std::string_view part = take_part(input);
     std::filesystem::remove(folder() / name);
     if (!part.empty()) OutputFile(folder() / name).write(part);
-    input.remove_prefix(std::min(input.size(), part.size() + separator.size()));
   }
 }
 
@@ -40,14 +50,21 @@ void read_all(const TensorSource& source, const std::string& name, int64_t size)
   source.read(name, size - std::ssize(values), values);
 }
 
+// The parts after the first are overrides.
 void configuration(std::string_view input) {
-  const Config config = resolve(parse_settings(std::string(input), "input"));
+  Settings settings = parse_settings(std::string(take_part(input)), "input");
+  while (!input.empty()) apply_override(settings, std::string(take_part(input)));
+  const Config config = resolve(settings);
+  warnings_about_settings(settings, config);
+  warnings_about_schedule(config);
   if (to_json(resolve(parse_settings(to_yaml(config), "copy"))) != to_json(config)) std::abort();
 }
 
 void token_file(std::string_view input) {
   lay_out(input, {"tokens.bin", "tokens.idx"});
-  Corpus({folder() / "tokens.bin"}).check_ids(1000);
+  std::ignore = TokenFile(folder() / "tokens.bin").looks_32_bit();
+  const TokenType type = input.size() % 3 == 0 ? TokenType::uint32 : TokenType::automatic;
+  Corpus({folder() / "tokens.bin"}, type).check_ids(1000);
 }
 
 void documents(std::string_view input) {
@@ -56,16 +73,53 @@ void documents(std::string_view input) {
     void work(const std::vector<Passage>& /*passages*/) override {}
     void deliver(const ReadingProgress& /*progress*/) override {}
   };
-  lay_out(input, {"lines.jsonl", "text"});
-  read_documents({folder() / "lines.jsonl", folder() / "text"},
+  // Long lines are read in another way, and no input is that long by itself.
+  std::string expanded(input);
+  if (const size_t at = input.find("<LONG>"); at != std::string_view::npos)
+    expanded.insert(at, 2'100'000, ' ');
+  lay_out(expanded, {"lines.jsonl", "text"});
+  read_documents(find_inputs(folder() / "{lines.jsonl,text}", "input").documents,
                  {.skips_malformed_lines = true, .threads = 1}, tokenizer,
                  [] { return std::make_unique<Idle>(); });
 }
 
+// Whatever nlohmann-json reads must come out the same.
+void json_line(std::string_view input) {
+  const JsonLine ours = scan_json_line(input, "text");
+  const std::string text = unescape_json(ours.field);
+  if (find_invalid_utf8(text) != std::string::npos) std::abort();
+  const bool is_line = input.find_first_of(std::string_view("\n\0", 2)) == std::string_view::npos;
+  if (!is_line || without_bom(input) != input) return;
+  with_json(input, "input", [&](const nlohmann::json& theirs) {
+    if (theirs.is_object() != ours.fault.empty()) std::abort();
+    const bool has_text = theirs.contains("text") && theirs["text"].is_string();
+    if (has_text ? theirs["text"] != text : ours.field.data() != nullptr) std::abort();
+  });
+}
+
 void tokenizer(std::string_view input) {
-  lay_out(input, {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"});
-  std::vector<int32_t> ids;
-  Encoder(load_tokenizer(folder())).encode("ab  abba\nb<|endoftext|>e\u0301", ids);
+  lay_out(input, {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt",
+                  "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+                  "config.json", "generation_config.json"});
+  const SharedTokenizer loaded = load_model_tokenizer(folder());
+  std::ignore = Heritage::of(*loaded).stop_tokens();
+  std::ignore = Heritage::of(*loaded).context_length();
+  const auto ids_of = [](const SharedTokenizer& one) {
+    std::vector<int32_t> ids;
+    Encoder(one).encode("ab  abba\nb<|endoftext|>e\u0301", ids);
+    return ids;
+  };
+  if (ids_of(loaded) !=
+      ids_of(restore_tokenizer(loaded->json(), tokenizer_record(*loaded), "copy")))
+    std::abort();
+}
+
+// A pattern and a text.
+void split_pattern(std::string_view input) {
+  if (find_invalid_utf8(input) != std::string::npos) return;
+  const Splitter splitter(std::string(take_part(input)), "input");
+  std::vector<std::string_view> words;
+  splitter.split(input, words);
 }
 
 // The manifest's own checksum is put right, or the fuzzer would never get past it.
@@ -106,7 +160,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
       {"configuration", configuration},
       {"token_file", token_file},
       {"documents", documents},
+      {"json_line", json_line},
       {"tokenizer", tokenizer},
+      {"split_pattern", split_pattern},
       {"checkpoint", checkpoint},
       {"hugging_face", hugging_face},
       {"gguf", gguf}}.at(std::getenv("FUZZ_READER"));
