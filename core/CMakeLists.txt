@@ -1,5 +1,6 @@
 add_library(core STATIC
   data/corpus.cpp
+  data/data_record.cpp
   data/decompress.cpp
   data/documents.cpp
   data/input_files.cpp
@@ -59,8 +60,10 @@ add_library(core STATIC
   tokenizer/tokenizer_settings.cpp
   tokenizer/unicode.cpp
   util/characters.cpp
+  util/draft.cpp
   util/files.cpp
   util/home.cpp
+  util/storage_error.cpp
   util/text.cpp)
 use_tensors(core)
 target_link_libraries(core PUBLIC nlohmann_json::nlohmann_json PRIVATE ZLIB::ZLIB)

@@ -1,6 +1,7 @@
 #include "parallel/checkpoint_writer.h"
 
 #include <ATen/ops/empty.h>
+#include <sys/resource.h>
 
 #include "core/util/stopwatch.h"
 
@@ -10,41 +11,38 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-struct Contents {
-  CheckpointFile file;
-  std::vector<const float*> data;
-};
-
-std::vector<CheckpointFile> write_files(const Path& draft, std::vector<Contents> files) {
-  fs::create_directories(draft);
-  std::vector<CheckpointFile> written;
-  for (auto& [file, data] : files) {
-    if (file.slices.empty()) continue;
-    write_checkpoint_file(draft, file, data);
-    written.push_back(file);
+// Runs `action` with retries. False means that a file or folder that it needs has been deleted.
+bool unless_deleted(const std::function<void()>& action) {
+  try {
+    with_retries(action);
+    return true;
+  } catch (const StorageError& error) {
+    if (error.code != std::errc::no_such_file_or_directory) throw;
+    return false;
   }
-  return written;
 }
 
-void put_in_place(const Path& run, const Manifest& manifest, int64_t keep) {
-  const Path checkpoint = checkpoint_folder(run, manifest.progress.step);
+// Returns the path of something that has vanished, or nothing if the checkpoint is in place.
+std::string put_in_place(const Path& checkpoint, const Manifest& manifest) {
   const Path draft = draft_of(checkpoint);
-  for (const CheckpointFile& file : manifest.files) {
-    if (fs::exists(draft / file.name)) continue;
-    fail("rank 0 cannot see ", (draft / file.name).string(),
-         ". The run folder (output) must be on a file system that all hosts share");
-  }
-  write_manifest(draft, manifest);
-  sync_folder(draft);
-  fs::rename(draft, checkpoint);
-  sync_folder(checkpoint.parent_path());
-
-  // Renamed first, so that a half-removed folder is never taken for a checkpoint.
-  const std::vector<Path> newest_first = list_checkpoints(run);
-  for (int64_t i = keep; i < std::ssize(newest_first); ++i) {
-    fs::rename(newest_first[i], draft_of(newest_first[i]));
-    fs::remove_all(draft_of(newest_first[i]));
-  }
+  Path missing;
+  const auto is_whole = [&](const Path& folder) {
+    with_retries([&] {
+      for (const CheckpointFile& file : manifest.files) {
+        if (!fs::exists(folder / file.name)) missing = folder / file.name;
+      }
+    });
+    return missing.empty();
+  };
+  const bool went_through = unless_deleted([&] {
+    if (!is_whole(draft)) return;
+    write_manifest(draft, manifest);
+    sync_folder(draft);
+    with_retries([&] { fs::rename(draft, checkpoint); });
+    sync_folder(checkpoint.parent_path());
+    if (!is_whole(checkpoint)) with_retries([&] { fs::rename(checkpoint, draft); });
+  });
+  return went_through ? missing : draft;
 }
 
 }  // namespace
@@ -59,10 +57,17 @@ CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
       on_saved_(std::move(on_saved)) {}
 
 void CheckpointWriter::reserve(const Trainer& trainer) {
+  int64_t moment_bytes = 0;
   for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
+    for (const Segment& segment : shard.segments) moment_bytes += 8 * segment.size;
     for (int copy = 0; copy < 3; ++copy) {  // the weights and two moments
       snapshot_.push_back(at::empty(shard.state.master.sizes(), at::kFloat));
     }
+  }
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
+                      std::cmp_greater(moment_bytes, limit.rlim_cur)) {
+    fail("cannot save in ", run_.string(), ": File too large: a checkpoint has a file of ",
+         as_bytes(moment_bytes), ", and `ulimit -f` allows ", as_bytes(limit.rlim_cur));
   }
   reserving_ = std::async(std::launch::async, [this] {
     for (const Tensor& copy : snapshot_) std::fill_n(pointer<float>(copy), copy.numel(), 0.0F);
@@ -97,9 +102,32 @@ void CheckpointWriter::save(const Trainer& trainer) {
     add(moments, shard.state.second_moment, second_moment_prefix);
   }
   report_ = {checkpoint_folder(run_, trainer.progress().step), pause.seconds(), 0};
-  writing_ = std::async(std::launch::async, [this, files = std::vector{weights, moments}] {
+  contents_ = {weights, moments};
+  std::erase_if(contents_, [](const Contents& contents) { return contents.file.slices.empty(); });
+  start_writing();
+}
+
+// A file that could not be written, since its folder was deleted, is listed all the same, and
+// rank 0 finds it missing.
+void CheckpointWriter::start_writing() {
+  writing_ = std::async(std::launch::async, [this] {
     const Stopwatch writing;
-    std::vector<CheckpointFile> written = write_files(draft_of(report_.checkpoint), files);
+    const Path draft = draft_of(report_.checkpoint);
+    std::vector<CheckpointFile> written;
+    try {
+      for (const Contents& contents : contents_) {
+        written.push_back(contents.file);
+        with_retries([&] {
+          fs::create_directories(draft);
+          write_checkpoint_file(draft, written.back(), contents.data);
+        });
+      }
+    } catch (const StorageError& error) {
+      std::error_code ignored;
+      for (const CheckpointFile& file : written) fs::remove(draft / file.name, ignored);
+      fs::remove(draft, ignored);
+      if (error.code != std::errc::no_such_file_or_directory) throw;
+    }
     report_.writing_seconds += writing.seconds();
     return written;
   });
@@ -113,17 +141,26 @@ void CheckpointWriter::poll() {
 }
 
 void CheckpointWriter::finish() {
-  // Ranks keep answering each other while they wait, so a slow disk is not taken for a lost rank.
-  while (writing_.valid() || on_any_rank(*world_, publishing_.valid())) {
-    if (writing_.valid()) writing_.wait_for(100ms);
-    if (publishing_.valid()) publishing_.wait_for(100ms);
-    poll();
+  constexpr int most_attempts = 3;
+  for (int attempt = 1;; ++attempt) {
+    // Ranks keep answering each other while they wait, so a slow disk is not taken for a lost rank.
+    while (writing_.valid() || on_any_rank(*world_, publishing_.valid())) {
+      if (writing_.valid()) writing_.wait_for(100ms);
+      if (publishing_.valid()) publishing_.wait_for(100ms);
+      poll();
+    }
+    if (!vanished_.empty() && attempt == most_attempts) {
+      fail("rank 0 cannot see ", vanished_,
+           ". The run folder (output) must be on a file system that all hosts share");
+    }
+    if (!on_any_rank(*world_, !std::exchange(vanished_, {}).empty())) return;
+    start_writing();
   }
 }
 
 void CheckpointWriter::conclude() {
-  publishing_.get();
-  on_saved_(report_);
+  vanished_ = publishing_.get();
+  if (vanished_.empty()) on_saved_(report_);
 }
 
 bool CheckpointWriter::written_everywhere() {
@@ -142,8 +179,10 @@ void CheckpointWriter::publish() {
   }
   publishing_ = std::async(std::launch::async, [this, keep = keeps_all_ ? INT64_MAX : keep_] {
     const Stopwatch writing;
-    put_in_place(run_, manifest_, keep);
+    std::string vanished = put_in_place(report_.checkpoint, manifest_);
+    if (vanished.empty()) report_.warnings = prune_checkpoints(run_, report_.checkpoint, keep);
     report_.writing_seconds += writing.seconds();
+    return vanished;
   });
 }
 

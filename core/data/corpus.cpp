@@ -59,14 +59,15 @@ void Corpus::check_ids(int64_t vocab_size) const {
   }
 }
 
-uint64_t Corpus::sampled_checksum(int64_t vocab_size) const {
+uint64_t Corpus::sampled_checksum() const {
   constexpr int64_t pieces = 256;
   std::vector<int32_t> piece(std::min<int64_t>(ceil_div(size(), pieces), 1 << 14));
   uint64_t checksum = 0;
   for (int64_t i = 0; i < pieces; ++i) {
-    read((size() - std::ssize(piece)) * i / (pieces - 1), piece, vocab_size);
+    read((size() - std::ssize(piece)) * i / (pieces - 1), piece, INT32_MAX);
     for (const int32_t token : piece) checksum = random_bits(checksum, token);
   }
+  for (const Part& part : parts_) part.file->release_pages();
   return checksum;
 }
 

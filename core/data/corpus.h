@@ -24,7 +24,8 @@ class Corpus {
   void check_ids(int64_t vocab_size) const;
 
   // Of up to 4 million tokens, in pieces spread evenly from the first to the last.
-  [[nodiscard]] uint64_t sampled_checksum(int64_t vocab_size) const;
+  // Checkpoints store it, so it must never change.
+  [[nodiscard]] uint64_t sampled_checksum() const;
 
  private:
   struct Part {

@@ -13,11 +13,30 @@
 namespace conclave {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr const char* format_name = "conclave-checkpoint";
 constexpr const char* draft_extension = ".partial";
 
 uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
   return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+// A network file system may deny for a while that a file exists, so its folder is listed too.
+void read_stored(const std::function<void()>& action) {
+  with_retries([&] {
+    try {
+      action();
+    } catch (const BadPath& error) {
+      if (error.code == std::errc::no_such_file_or_directory &&
+          std::none_of(fs::directory_iterator(error.path.parent_path()), {}, [&](const Path& one) {
+            return one.filename() == error.path.filename();
+          })) {
+        reject(error.path.string(), ": this file is missing");
+      }
+      fail_to("read", error.path, error.code);
+    }
+  });
 }
 
 // A sum with a term for each element, so that slices can be digested apart.
@@ -34,6 +53,8 @@ uint64_t digest_of(const Slice& slice, const float* values) {
 std::string in_hex(uint64_t value) {
   return concat(std::hex, std::setfill('0'), std::setw(16), value);
 }
+
+uint64_t from_hex(const std::string& text) { return std::strtoull(text.c_str(), nullptr, 16); }
 
 Json files_to_json(const std::vector<CheckpointFile>& files) {
   Json list = Json::array();
@@ -60,7 +81,7 @@ std::vector<CheckpointFile> files_from_json(const Json& list) {
                      {},
                      whole_number(entry.at("bytes")),
                      static_cast<uint32_t>(whole_number(entry.at("crc32"))),
-                     std::strtoull(entry.at("digest").get<std::string>().c_str(), nullptr, 16)});
+                     from_hex(entry.at("digest"))});
     for (const Json& slice : entry.at("slices")) {
       files.back().slices.push_back(
           {slice.at("tensor"), whole_number(slice.at("start")), whole_number(slice.at("size"))});
@@ -75,6 +96,40 @@ SharedTokenizer read_tokenizer(const Path& path, const Json& record) {
     reject(path.string(), ": this file is corrupt: its checksum is wrong");
   }
   return restore_tokenizer(std::move(text), record.dump(), path.string());
+}
+
+Json data_to_json(const Manifest& manifest) {
+  const auto describe = [](const DataIdentity& identity) {
+    return Json{{"tokens", identity.tokens}, {"checksum", in_hex(identity.checksum)}};
+  };
+  Json sources = Json::array();
+  for (const SourceRecord& source : manifest.data.sources) {
+    sources.emplace_back(describe(source.identity))
+        .update(Json::parse(to_line({{"path", source.path},
+                                     {"weight", source.weight},
+                                     {"start", source.start},
+                                     {"order", source.order}})));
+  }
+  return {{"sequences", manifest.progress.sequences},
+          {"mix_start", manifest.data.mix_start},
+          {"sources", sources},
+          {"validation", describe(manifest.data.validation)}};
+}
+
+DataRecord data_from_json(const Path& path, const Json& fields) {
+  if (!fields.contains("sources")) return {};
+  const auto identity = [](const Json& entry) {
+    return DataIdentity{whole_number(entry.at("tokens")), from_hex(entry.at("checksum"))};
+  };
+  DataRecord record{whole_number(fields.at("mix_start")), {}, identity(fields.at("validation"))};
+  bool is_possible = record.mix_start <= whole_number(fields.at("sequences"));
+  for (const Json& entry : fields["sources"]) {
+    record.sources.push_back({entry.at("path"), identity(entry), entry.at("weight"),
+                              whole_number(entry.at("start")), whole_number(entry.at("order"))});
+    is_possible &= record.sources.back().weight >= 0 && record.sources.back().weight <= 1e30;
+  }
+  if (!is_possible) reject(path.string(), ": the manifest's position in the data is impossible");
+  return record;
 }
 
 Manifest parse_manifest(const Path& path, const Json& fields) {
@@ -94,7 +149,8 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
                    whole_number(fields.at("data").at("sequences"))},
       .config_json = fields.at("config").dump(),
       .tokenizer = read_tokenizer(path.parent_path() / "tokenizer.json", fields.at("tokenizer")),
-      .files = files_from_json(fields.at("files"))};
+      .files = files_from_json(fields.at("files")),
+      .data = data_from_json(path, fields.at("data"))};
   for (const Json& owners : fields.at("placement")) {
     manifest.placement.push_back(whole_numbers(owners));
   }
@@ -108,8 +164,20 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
 }
 
 Manifest read_manifest(const Path& path) {
-  return with_json_file<Json>(path,
-                              [&](const Json& fields) { return parse_manifest(path, fields); });
+  Manifest manifest;
+  read_stored([&] {
+    manifest = with_json_file<Json>(path, std::bind_front(parse_manifest, path));
+  });
+  return manifest;
+}
+
+std::vector<Path> checkpoint_entries(const Path& run) {
+  const Path folder = run / "checkpoints";
+  std::vector<Path> entries;
+  with_retries([&] {
+    if (fs::is_directory(folder)) entries = {fs::directory_iterator(folder), {}};
+  });
+  return entries;
 }
 
 }  // namespace
@@ -124,6 +192,7 @@ std::string Manifest::digest() const {
 
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
                            const std::vector<const float*>& data) {
+  file = {file.name, file.is_optimizer_state, file.slices};
   OutputFile output(folder / file.name);
   const auto append = [&](std::string_view bytes) {
     output.write(bytes);
@@ -148,7 +217,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
   Json fields = {{"format", format_name},
                  {"version", checkpoint_version},
                  {"step", manifest.progress.step},
-                 {"data", {{"sequences", manifest.progress.sequences}}},
+                 {"data", data_to_json(manifest)},
                  {"config", Json::parse(manifest.config_json)},
                  {"tokenizer", tokenizer},
                  {"parameters", manifest.shapes},
@@ -204,16 +273,17 @@ void Checkpoint::check_coverage(const std::string& tensor, int64_t size) const {
 
 void Checkpoint::verify(const CheckpointFile& file) const {
   const Path path = folder_ / file.name;
-  const InputFile input(path);
-  if (input.size() != file.bytes) {
-    reject(path.string(), ": this file has ", input.size(), " bytes; the manifest says ",
+  std::optional<InputFile> input;
+  read_stored([&] { input.emplace(path); });
+  if (input->size() != file.bytes) {
+    reject(path.string(), ": this file has ", input->size(), " bytes; the manifest says ",
            file.bytes);
   }
   std::string buffer(1 << 20, '\0');
   uint32_t crc = 0;
   for (int64_t position = 0; position < file.bytes; position += std::ssize(buffer)) {
     buffer.resize(std::min(std::ssize(buffer), file.bytes - position));
-    input.read(position, buffer);
+    input->read(position, buffer);
     crc = extend_crc(crc, buffer);
   }
   if (crc != file.crc32) reject(path.string(), ": this file is corrupt: its checksum is wrong");
@@ -224,13 +294,15 @@ void Checkpoint::read(const std::string& name, int64_t start, std::span<float> o
     const int64_t first = std::max(start, slice.start);
     const int64_t end = std::min(start + std::ssize(out), slice.start + slice.size);
     if (first >= end) continue;
-    const SafetensorsFile& file =
-        opened_.try_emplace(index, folder_ / manifest_.files[index].name).first->second;
+    const Path path = folder_ / manifest_.files[index].name;
+    read_stored([&, number = index] { opened_.try_emplace(number, path); });
+    const SafetensorsFile& file = opened_.at(index);
     const auto entry = file.entries().find(slice.key());
     if (entry == file.entries().end() || entry->second.tensor.size() != slice.size) {
-      reject(file.path().string(), ": ", slice.key(), " is missing or has the wrong size");
+      reject(path.string(), ": ", slice.key(), " is missing or has the wrong size");
     }
-    file.read(slice.key(), first - slice.start, out.subspan(first - start, end - first));
+    const int64_t offset = first - slice.start;
+    read_stored([&] { file.read(entry->first, offset, out.subspan(first - start, end - first)); });
   }
 }
 
@@ -240,24 +312,39 @@ Path checkpoint_folder(const Path& run, int64_t step) {
 
 Path draft_of(const Path& checkpoint) { return checkpoint.string() + draft_extension; }
 
-void remove_draft_checkpoints(const Path& run) {
-  if (!std::filesystem::is_directory(run / "checkpoints")) return;
-  for (const auto& entry : std::filesystem::directory_iterator(run / "checkpoints")) {
-    const Path& path = entry.path();
-    if (path.extension() == draft_extension && path.stem().string().starts_with("step-")) {
-      std::filesystem::remove_all(path);
+std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest, int64_t keep) {
+  std::vector<std::string> warnings;
+  const auto check = [&](const Path& path, std::error_code error) {
+    if (!error) return;
+    warnings.push_back(concat("cannot remove ", path.string(), ": ", error.message(),
+                              "; the next save will try again"));
+  };
+  std::error_code error;
+  try {
+    // Renamed first, so that a half-removed folder is never taken for a checkpoint.
+    for (const Path& checkpoint : list_checkpoints(run)) {
+      if (checkpoint >= newest || --keep > 0) continue;
+      fs::rename(checkpoint, draft_of(checkpoint), error);
+      check(checkpoint, error);
     }
+    for (const Path& path : checkpoint_entries(run)) {
+      if (path.extension() != draft_extension || !path.stem().string().starts_with("step-")) continue;
+      fs::remove_all(path, error);
+      check(path, error);
+    }
+  } catch (const StorageError& failure) {
+    warnings.emplace_back(failure.what());
   }
+  return warnings;
 }
 
 std::vector<Path> list_checkpoints(const Path& run) {
   std::vector<Path> folders;
-  if (!std::filesystem::is_directory(run / "checkpoints")) return folders;
-  for (const auto& entry : std::filesystem::directory_iterator(run / "checkpoints")) {
-    const std::string name = entry.path().filename();
+  for (const Path& entry : checkpoint_entries(run)) {
+    const std::string name = entry.filename();
     if (name.size() == 13 && name.starts_with("step-") &&
         name.find_first_not_of("0123456789", 5) == std::string::npos) {
-      folders.push_back(entry.path());
+      folders.push_back(entry);
     }
   }
   std::ranges::sort(folders, std::greater<>());

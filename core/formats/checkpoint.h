@@ -3,6 +3,7 @@
 // The checkpoint format; docs/checkpoints.md describes it. Tensors are named by parameter and
 // global slice, so a reader needs no knowledge of the layout that wrote them.
 
+#include "core/data/data_record.h"
 #include "core/formats/safetensors.h"
 #include "core/model/catalogue.h"
 #include "core/tokenizer/tokenizer.h"
@@ -10,7 +11,7 @@
 
 namespace conclave {
 
-constexpr int64_t checkpoint_version = 1;
+constexpr int64_t checkpoint_version = 2;
 // A parameter's optimizer state is stored under these prefixes.
 constexpr const char* first_moment_prefix = "first_moment.";
 constexpr const char* second_moment_prefix = "second_moment.";
@@ -46,6 +47,7 @@ struct Manifest {
   std::vector<CheckpointFile> files;
   // By layer and expert, its owner in the expert group: for the same layout to go on bit for bit.
   std::vector<std::vector<int64_t>> placement;
+  DataRecord data;  // empty in version 1
 
   // Of the weights' names, places and bits, however they are cut into slices: 16 hex digits.
   [[nodiscard]] std::string digest() const;
@@ -62,14 +64,15 @@ void write_manifest(const Path& folder, const Manifest& manifest);
 std::string encode_files(const std::vector<CheckpointFile>& files);
 std::vector<CheckpointFile> decode_files(const std::string& text);
 
-// A checkpoint that a later release wrote. It is not damaged, so it must not be passed over.
+// A checkpoint that this release cannot use. It is not damaged, so it must not be passed over.
 class NewerFormat : public InputError {
  public:
   using InputError::InputError;
 };
 
 // Opening checks the manifest, and that its slices cover every parameter exactly once.
-// Every fault is an InputError that names the file.
+// Every fault names the file. A plain InputError is proof of damage: bytes that were read and are
+// wrong, or a file that the folder's listing lacks. Any other failure to read is a StorageError.
 class Checkpoint final : public TensorSource {
  public:
   explicit Checkpoint(Path folder);
@@ -101,8 +104,11 @@ Path checkpoint_folder(const Path& run, int64_t step);
 // What a checkpoint's folder is called while it is being written or removed.
 Path draft_of(const Path& checkpoint);
 
-// Removes what interrupted saves have left behind. Only for the holder of the run's lock.
-void remove_draft_checkpoints(const Path& run);
+// Removes the checkpoints before `newest` that are not among the last `keep` up to it, and what
+// interrupted saves have left behind. Only for the holder of the run's lock. It does what it can,
+// and returns a warning for each failure.
+std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest = {},
+                                           int64_t keep = INT64_MAX);
 
 // The finished checkpoints of a run, newest first. Their contents are not looked at.
 std::vector<Path> list_checkpoints(const Path& run);

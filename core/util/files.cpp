@@ -6,31 +6,30 @@
 
 #include <array>
 #include <cerrno>
-#include <random>
-#include <system_error>
-
-#include "core/util/error.h"
 
 namespace conclave {
-namespace {
-
-std::string last_error() { return std::generic_category().message(errno); }
-
-}  // namespace
 
 InputFile::InputFile(Path path) : path_(std::move(path)), file_(nullptr, std::fclose) {
-  std::error_code error;
-  size_ = static_cast<int64_t>(std::filesystem::file_size(path_, error));
-  if (error == std::errc::not_supported) reject(path_.string(), ": this is not a regular file");
-  if (error) reject(path_.string(), ": cannot read this file: ", error.message());
-  file_.reset(std::fopen(path_.c_str(), "rbe"));
-  if (!file_) reject(path_.string(), ": cannot read this file: ", last_error());
+  with_retries([&] {
+    std::error_code error;
+    size_ = static_cast<int64_t>(std::filesystem::file_size(path_, error));
+    if (error == std::errc::not_supported) reject(path_.string(), ": this is not a regular file");
+    if (!error) file_.reset(std::fopen(path_.c_str(), "rbe"));
+    if (file_) return;
+    if (!error) error = last_error();
+    if (!is_bad_path(error)) fail_to("read", path_, error);
+    throw BadPath(concat(path_.string(), ": cannot read this file: ", error.message()), path_,
+                  error);
+  });
 }
 
 void InputFile::read(int64_t position, std::span<char> out) const {
   while (!out.empty()) {
-    const ssize_t count = pread(descriptor(), out.data(), out.size(), position);
-    if (count < 0) reject(path_.string(), ": cannot read this file: ", last_error());
+    ssize_t count = 0;
+    with_retries([&] {
+      count = pread(descriptor(), out.data(), out.size(), position);
+      if (count < 0) fail_to("read", path_, last_error());
+    });
     if (count == 0) reject(path_.string(), ": this file is truncated: it ends at byte ", position);
     position += count;
     out = out.subspan(count);
@@ -52,76 +51,92 @@ MappedFile::MappedFile(const Path& path) {
   const InputFile file(path);
   size_ = file.size();
   if (size_ == 0) return;
-  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  if (address == MAP_FAILED) reject(path.string(), ": cannot map this file: ", last_error());
+  void* address = nullptr;
+  with_retries([&] {
+    address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+    if (address == MAP_FAILED) fail_to("map", path, last_error());
+  });
   mapping_ = {static_cast<char*>(address), [size = size_](char* start) { munmap(start, size); }};
 }
 
 void MappedFile::release_pages() const { madvise(mapping_.get(), size_, MADV_DONTNEED); }
 
-OutputFile::OutputFile(Path path, Mode mode)
-    : path_(std::move(path)),
-      file_(std::fopen(path_.c_str(), std::array{"wbe", "abe", "r+be"}[static_cast<size_t>(mode)]),
-            std::fclose) {
-  check(file_ != nullptr);
+OutputFile::OutputFile(Path path, Mode mode) : path_(std::move(path)), file_(nullptr, std::fclose) {
+  const char* flags = std::array{"wbe", "abe", "r+be"}[static_cast<size_t>(mode)];
+  with_retries([&] {
+    file_.reset(std::fopen(path_.c_str(), flags));
+    if (!file_) fail_to("write", path_, last_error());
+  });
 }
 
+// Unbuffered, so that after a failure it is known how much has been written.
 void OutputFile::write(std::string_view bytes) {
-  if (bytes.empty()) return;
-  check(std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size());
-  check(std::fflush(file_.get()) == 0);
+  while (!bytes.empty()) {
+    with_retries([&] {
+      const ssize_t count = ::write(fileno(file_.get()), bytes.data(), bytes.size());
+      if (count < 0) fail_to("write", path_, last_error());
+      bytes.remove_prefix(count);
+    });
+  }
 }
 
 void OutputFile::overwrite(int64_t position, std::string_view bytes) {
-  check(pwrite(fileno(file_.get()), bytes.data(), bytes.size(), position) == std::ssize(bytes));
+  while (!bytes.empty()) {
+    with_retries([&] {
+      const ssize_t count = pwrite(fileno(file_.get()), bytes.data(), bytes.size(), position);
+      if (count < 0) fail_to("write", path_, last_error());
+      position += count;
+      bytes.remove_prefix(count);
+    });
+  }
 }
 
-void OutputFile::sync() { check(fsync(fileno(file_.get())) == 0); }
-
-void OutputFile::check(bool succeeded) const {
-  if (!succeeded) fail("cannot write ", path_.string(), ": ", last_error());
+void OutputFile::sync() {
+  if (fsync(fileno(file_.get())) != 0) fail_to("write", path_, last_error());
 }
 
 void write_file(const Path& path, std::string_view contents) {
-  const Path draft = path.string() + ".partial";
-  OutputFile file(draft);
-  file.write(contents);
-  file.sync();
-  std::filesystem::rename(draft, path);
-}
-
-Draft::Draft(const Path& target, const std::string& option) {
-  namespace fs = std::filesystem;
-  try {
-    target_ = fs::weakly_canonical(fs::absolute(target));
-    if (!target_.has_filename()) target_ = target_.parent_path();
-    if (fs::exists(target_) && !fs::is_empty(target_)) {
-      reject(option, ": ", target.string(), " exists already; remove it, or choose another name");
+  const Scratch draft({path.string() + ".partial"});
+  with_retries([&] {
+    try {
+      OutputFile file(draft.path());
+      file.write(contents);
+      file.sync();
+    } catch (const StorageError& error) {
+      throw error.about("write", path);
     }
-    fs::create_directories(target_.parent_path());
-  } catch (const fs::filesystem_error& error) {
-    reject(option, ": cannot write to ", target.string(), ": ", error.code().message());
-  }
-  path_ = concat(target_.string(), ".", std::hex, std::random_device()(), ".partial");
-}
-
-Draft::~Draft() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
-void Draft::publish() const {
-  std::error_code ignored;
-  if (std::filesystem::is_empty(target_, ignored)) std::filesystem::remove(target_);
-  std::filesystem::rename(path_, target_);
-  sync_folder(target_.parent_path());
+    draft.rename_to(path);
+  });
 }
 
 void sync_folder(const Path& folder) {
-  const std::unique_ptr<DIR, int (*)(DIR*)> handle(opendir(folder.c_str()), closedir);
-  if (!handle || fsync(dirfd(handle.get())) != 0) {
-    fail("cannot sync ", folder.string(), ": ", last_error());
+  with_retries([&] {
+    const std::unique_ptr<DIR, int (*)(DIR*)> handle(opendir(folder.c_str()), closedir);
+    if (handle && (fsync(dirfd(handle.get())) == 0 || errno == EINVAL || errno == ENOTSUP)) return;
+    fail_to("sync", folder, last_error());
+  });
+}
+
+void with_output_path(const Path& path, const std::string& option,
+                      const std::function<void()>& action) {
+  try {
+    with_retries(action);
+  } catch (const StorageError& error) {
+    const std::string message =
+        concat(option, ": cannot write to ", path.string(), ": ", error.code.message());
+    if (is_bad_path(error.code)) throw BadPath(message, path, error.code);
+    throw StorageError(message, error.code);
   }
+}
+
+void check_writable(const Path& path, const std::string& option) {
+  with_output_path(path, option, [&] {
+    if (std::filesystem::is_directory(path)) {
+      fail_to("write", path, std::make_error_code(std::errc::is_a_directory));
+    }
+    const Scratch draft({path.string() + ".partial"});
+    OutputFile(draft.path()).write("\n");
+  });
 }
 
 }  // namespace conclave

@@ -3,9 +3,13 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "core/util/storage_error.h"
 
 namespace conclave {
 
@@ -13,7 +17,8 @@ using Path = std::filesystem::path;
 
 using FileHandle = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-// A file read in pieces. Every failure is an InputError that names it.
+// A file read in pieces. Every failure names it, and is a BadPath, a StorageError once retries have
+// not helped, or an InputError for reading past the end.
 class InputFile {
  public:
   explicit InputFile(Path path);
@@ -44,18 +49,19 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-// A file being written. Every failure, a full disk included, is an error that names it.
+// A file being written. Every failure, a full disk included, is a StorageError that names it.
 class OutputFile {
  public:
   enum class Mode : std::uint8_t { replace, append, update };
   explicit OutputFile(Path path, Mode mode = Mode::replace);
   void write(std::string_view bytes);
   void overwrite(int64_t position, std::string_view bytes);
-  void sync();  // returns once the bytes are on the disk
+
+  // Returns once the bytes are on the disk. It is never retried: after a failure the system may
+  // have dropped them, and only writing the file anew is safe.
+  void sync();
 
  private:
-  void check(bool succeeded) const;
-
   Path path_;
   FileHandle file_;
 };
@@ -63,25 +69,50 @@ class OutputFile {
 // Replaces a file so that a reader, or a crash, finds either the old contents or the new.
 void write_file(const Path& path, std::string_view contents);
 
-// Makes the creations and renamings within a folder durable.
+// Makes the creations and renamings within a folder durable, where the file system can.
 void sync_folder(const Path& folder);
+
+// Runs `action`, which gets ready to write to the user's `path`, with retries. A failure names
+// `option` and that path, and is an InputError if the path is at fault.
+void with_output_path(const Path& path, const std::string& option,
+                      const std::function<void()>& action);
+
+// Refuses, ahead of the work, a path that write_file could not write to.
+void check_writable(const Path& path, const std::string& option);
+
+// Files or folders that are removed, in order, when this is destroyed.
+class Scratch {
+ public:
+  explicit Scratch(std::vector<Path> paths);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  [[nodiscard]] const Path& path() const { return paths_[0]; }
+  void rename_to(const Path& target) const;
+
+  // For a process that a signal is about to end. Any later use of a Scratch waits for ever.
+  static void remove_all_before_death();
+
+ private:
+  std::vector<Path> paths_;
+};
 
 // A file or folder that appears under its name only once it is whole. It is built beside that
 // name, and removed if it is never published.
 class Draft {
  public:
-  // Refuses a target that holds anything already. `option` names it in that message.
+  // Refuses a target that holds anything already, or cannot be written; `option` names it then.
+  // Removes the drafts that dead writers have left in the same folder.
   Draft(const Path& target, const std::string& option);
-  ~Draft();
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
 
-  [[nodiscard]] const Path& path() const { return path_; }
+  [[nodiscard]] const Path& path() const { return scratch_->path(); }
   void publish() const;
 
  private:
   Path target_;
-  Path path_;
+  FileHandle lock_{nullptr, std::fclose};
+  std::optional<Scratch> scratch_;
 };
 
 }  // namespace conclave

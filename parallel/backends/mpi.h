@@ -26,6 +26,9 @@ class MpiSession {
   // For the message when a deadline passes.
   void note_step(int64_t step) const;
 
+  // A warning if Slurm has started several tasks that MPI has not joined, or else nothing.
+  [[nodiscard]] std::string launch_warning() const;
+
   static std::string library_version();
 
  private:
