@@ -38,11 +38,14 @@ add_library(launch STATIC
   pause.cpp
   phase_times.cpp
   reporter.cpp
+  run_changes.cpp
   run_folder.cpp
   run_setup.cpp
+  signals.cpp
   stored_model.cpp
   text_cache.cpp
-  tokenizer_choice.cpp)
+  tokenizer_choice.cpp
+  validation.cpp)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
 # yaml-cpp's target has a namespace from version 0.8 on.
 target_link_libraries(launch PUBLIC parallel PRIVATE logging

@@ -1,7 +1,5 @@
 #include "launch/chrome_trace.h"
 
-#include <fstream>
-
 #include "core/util/json.h"
 #include "launch/log.h"
 
@@ -13,9 +11,7 @@ ChromeTrace::ChromeTrace(const Job& job, const Device& device, Path file)
     : job_(job), file_(std::move(file)) {
   if (file_.empty()) return;
   job.together([&] {
-    if (job.is_leader() && !std::ofstream(file_, std::ios::app)) {
-      reject("--trace: cannot write to ", file_.string());
-    }
+    if (job.is_leader()) check_writable(file_, "--trace");
   });
   timeline_.emplace([&device] { device.synchronize(); });
 }

@@ -44,7 +44,7 @@ double now() {
 
 // Readers take the files in order of name.
 Path new_file_in(const Path& folder) {
-  std::filesystem::create_directories(folder);
+  with_retries([&] { std::filesystem::create_directories(folder); });
   return folder / concat("events.out.tfevents.", fixed(now(), 6), ".conclave");
 }
 

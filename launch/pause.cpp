@@ -13,7 +13,10 @@ std::atomic<int> caught_signal = 0;
 
 void catch_signal(int number, unsigned flags = 0) {
   struct sigaction action{};
-  action.sa_handler = [](int caught) { caught_signal = caught; };
+  action.sa_handler = [](int caught) {
+    caught_signal = caught;
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that takes the log
+  };
   action.sa_flags = static_cast<int>(SA_RESTART | flags);
   sigaction(number, &action, nullptr);
 }
@@ -46,5 +49,7 @@ bool Pause::is_due(int64_t step) const {
   log::info(concat("saving and stopping at step ", step, ": ", job_.first_complaint(reason)));
   return true;
 }
+
+bool Pause::is_signalled() const { return on_any_rank(*job_.world(), caught_signal != 0); }
 
 }  // namespace conclave

@@ -19,6 +19,7 @@ class Pause {
 
   // Collective: one rank's clock or signal is enough for all.
   [[nodiscard]] bool is_due(int64_t step) const;
+  [[nodiscard]] bool is_signalled() const;
 
  private:
   const Job& job_;

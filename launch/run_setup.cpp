@@ -32,10 +32,29 @@ std::map<std::string, std::string> as_written(const Settings& settings) {
 
 void warn(const std::vector<std::string>& warnings) { std::ranges::for_each(warnings, log::warn); }
 
+// Version 1 has only the configuration to go by.
+DataRecord data_of(const Checkpoint& checkpoint) {
+  DataRecord record = checkpoint.manifest().data;
+  if (!record.sources.empty()) return record;
+  DataConfig data = config_of(checkpoint).data;
+  if (data.weights.empty()) data.weights = {1};
+  for (int64_t i = 0; i < std::min(std::ssize(data.weights), std::ssize(data.train)); ++i) {
+    record.sources.push_back({data.train[i], {}, data.weights[i], 0, i});
+  }
+  return record;
+}
+
 }  // namespace
 
+std::vector<Change> RunSetup::changes() const {
+  if (!checkpoints.found) return {};
+  Config before = config_of(*checkpoints.found);
+  if (config.train.precision == Precision::automatic) before.train.precision = Precision::automatic;
+  return find_changes(before, data_of(*checkpoints.found), config, data);
+}
+
 Manifest RunSetup::manifest() const {
-  Manifest common{.config_json = to_json(config), .tokenizer = tokenizer};
+  Manifest common{.config_json = to_json(config), .tokenizer = tokenizer, .data = data};
   for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
     common.shapes[info.name] = info.shape;
   }
@@ -80,13 +99,21 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     output = resolve_only(settings, "output").output + suffix;
     init_from = resolve_only(settings, "train.init_from").train.init_from;
     timeout = resolve_only(settings, "parallel.timeout_seconds").parallel.timeout_seconds;
-    if (job.is_leader() && fs::exists(output)) folder = std::make_unique<RunFolder>(output);
+    if (!job.is_leader()) return;
+    bool is_there = false;
+    with_output_path(output, "output", [&] { is_there = fs::exists(output); });
+    if (is_there) folder = std::make_unique<RunFolder>(output);
   });
   job.set_timeout(timeout);
   job.expect_same(as_written(settings));
 
   // Once the run has a checkpoint, that supplies the model's shape, and init_from may be gone.
   const CheckpointSearch checkpoints = newest_whole_checkpoint(job, output, Needed::everything);
+  if (!checkpoints.found && !checkpoints.damaged.empty()) {
+    throw AgreedError(concat("output: no checkpoint in ", output, " is whole. Restore one, or ",
+                             "remove ", (Path(output) / "checkpoints").string(),
+                             " to start again at step 0"));
+  }
   std::optional<StoredModel> base;
   if (checkpoints.found) base = stored_model(checkpoints.found, Origin::same_run);
   if (!init_from.empty()) {
@@ -111,24 +138,29 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   warn(warnings_about_settings(settings, config));
   if (suffix.empty()) warn(warnings_about_schedule(config));
 
-  std::optional<RunSetup> setup;
+  std::optional<Sequences> validation;
   job.together([&] {
     if (base) check_same_model(config, base->config, base->path.string(), base->origin);
-    setup = {config,
-             tokenizer,
-             data.training_sequences(config),
-             data.validation_sequences(config.model),
-             std::move(folder),
-             checkpoints};
+    data.check_training(config);
+    validation = data.validation_sequences(config.model, config.train.eval_tokens);
+    if (job.is_leader()) data.warn_of_split(config.data, settings.contains("data.validation_fraction"));
   });
-  data.compare_ranks(job, config);
-  setup->initial_weights = base ? base->weights(config)
-                                : std::make_shared<RandomWeights>(
-                                      list_parameters(config.model, config.moe), config.seed);
-  std::ranges::for_each(setup->config.data.train, make_absolute);
-  std::ranges::for_each(setup->config.data.validation, make_absolute);
-  make_absolute(setup->config.train.init_from);
-  return std::move(setup).value();
+  DataRecord record = data.identify(job, config.data);
+  for (SourceRecord& source : record.sources) {
+    make_absolute(source.path);
+    source.path = broadcast_text(*job.world(), source.path);  // ranks may work in other folders
+  }
+  if (const auto& found = checkpoints.found) {
+    record.go_on_from(data_of(*found), found->manifest().progress.sequences);
+  }
+  const std::shared_ptr<const TensorSource> weights =
+      base ? base->weights(config)
+           : std::make_shared<RandomWeights>(list_parameters(config.model, config.moe), config.seed);
+  std::ranges::for_each(config.data.train, make_absolute);
+  std::ranges::for_each(config.data.validation, make_absolute);
+  make_absolute(config.train.init_from);
+  return {config,      tokenizer, data.training_sequences(config, record),
+          validation,  std::move(folder), checkpoints, weights, record};
 }
 
 }  // namespace conclave

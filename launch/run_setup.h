@@ -16,6 +16,10 @@ struct RunSetup {
   std::unique_ptr<RunFolder> folder;  // on the leader, if the folder was there already
   CheckpointSearch checkpoints;
   std::shared_ptr<const TensorSource> initial_weights;  // unless there is a checkpoint to resume
+  DataRecord data;
+
+  // From the checkpoint that is resumed, if there is one.
+  [[nodiscard]] std::vector<Change> changes() const;
 
   // What all checkpoints of the run have in common.
   [[nodiscard]] Manifest manifest() const;

@@ -63,9 +63,12 @@ StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Or
           [checkpoint](const Config& /*wanted*/) { return checkpoint; }};
 }
 
-Config config_of(const Checkpoint& checkpoint) {
+// The manifest's checksum is right, so a key that is refused here is no sign of damage.
+Config config_of(const Checkpoint& checkpoint) try {
   const std::string source = (checkpoint.folder() / "manifest.json").string();
   return resolve(parse_settings(checkpoint.manifest().config_json, source));
+} catch (const InputError& error) {
+  throw NewerFormat(concat(error.what(), ". Use the Conclave that wrote this checkpoint"));
 }
 
 CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed needed) {
@@ -80,9 +83,10 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
     const Path folder = run / "checkpoints" / name;
     std::string fault;
     job.patiently([&] {
-      if (!fs::exists(folder)) {
+      with_retries([&] {
+        if (fs::exists(folder)) return;
         reject("cannot see ", folder.string(), ": all hosts must share the run folder");
-      }
+      });
       try {
         search.found = open_checked(*job.world(), folder, needed);
       } catch (const NewerFormat&) {

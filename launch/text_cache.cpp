@@ -34,7 +34,7 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
   warn_of_unknown_bytes(*tokenizer, counts.unknown_bytes);
   try {
     draft.publish();
-  } catch (const fs::filesystem_error&) {
+  } catch (const StorageError&) {
     if (!is_prepared(entry)) throw;  // otherwise another job was quicker
   }
 }

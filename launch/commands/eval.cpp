@@ -15,7 +15,10 @@ void eval(Job& job, const EvalOptions& options) {
   const Datasets datasets(job, source, stored.tokenizer,
                           options.data.empty() ? "data.validation" : "--data");
   std::optional<Sequences> data;
-  job.together([&] { data = datasets.validation_sequences(config.model); });
+  job.together([&] {
+    data = datasets.validation_sequences(config.model,
+                                         options.data.empty() ? config.train.eval_tokens : 0);
+  });
   if (!data) throw AgreedError(options.model.path + " has no validation set; name one with --data");
 
   const Hardware hardware = job.connect(config);

@@ -44,7 +44,13 @@ Json describe_run(const Path& run) {
   Json result = {{"integrity", "no whole checkpoint"}};
   Json checkpoints = Json::object();
   for (const Path& folder : list_checkpoints(run)) {
-    const Json found = describe_checkpoint(folder);
+    Json found;
+    try {
+      found = describe_checkpoint(folder);
+    } catch (const StorageError&) {
+      if (fs::exists(folder)) throw;
+      continue;  // a live run has removed it meanwhile
+    }
     checkpoints[folder.filename().string()] = found.value("fault", "ok");
     if (result["integrity"] != "ok" && found["integrity"] == "ok") result = found;
   }

@@ -26,12 +26,15 @@ std::string missing_rates(const Machine& machine, int64_t ranks) {
   return "";
 }
 
+int64_t bytes_per_rank(const Machine& machine) {
+  return machine.device_bytes / (machine.has_gpus ? 1 : machine.ranks_per_host);
+}
+
 Layout examine(const Config& config, const Machine& machine, int64_t ranks, int64_t group) {
   const JobShape shape{ranks, group, machine.ranks_per_host, machine.bf16, machine.has_gpus};
   Layout layout{shape, estimate_memory(config, shape), estimate_traffic(config, shape)};
   if (machine.device_bytes > 0) {
-    layout.fits = layout.memory.peak() <=
-                  machine.device_bytes / (machine.has_gpus ? 1 : machine.ranks_per_host);
+    layout.fits = layout.memory.peak() <= bytes_per_rank(machine);
   }
   if (missing_rates(machine, ranks).empty()) {
     layout.time = estimate_step_time(config, shape, *machine.compute,
@@ -149,8 +152,14 @@ void plan(Job& job, const PlanOptions& options) {
         "train.micro_batch_size.");
   }
   if (best.fits == false) {
-    notes.emplace_back(
-        "No layout fits: lower train.micro_batch_size, set train.recompute, or use more devices.");
+    const int64_t available = bytes_per_rank(machine);
+    notes.push_back(concat("No layout fits: the smallest, ", best.shape.expert_group, " x ",
+                           ranks / best.shape.expert_group, ", needs ",
+                           as_bytes(best.memory.peak() - available), " more than the ",
+                           as_bytes(available), " that a rank has. ",
+                           best.memory.state() > available
+                               ? "Use more devices, or a smaller model."
+                               : "Lower train.micro_batch_size, set train.recompute, or use more devices."));
   }
   Json result = {{"parameters", counts.total},
                  {"active_parameters", counts.active},
@@ -168,8 +177,9 @@ void plan(Job& job, const PlanOptions& options) {
                    " active; ", with_commas(flops), " FLOPs per token; vocabulary ",
                    with_commas(config.model.vocab_size), "\n", plural(ranks, "rank"), ", ",
                    machine.ranks_per_host, " per host, in ", machine.bf16 ? "bf16" : "fp32", " on ",
-                   machine.has_gpus ? "GPUs" : "CPUs", "\n\n", tabulate(described),
-                   "\nRecommended: parallel.expert=", best.shape.expert_group, "\n"));
+                   machine.has_gpus ? "GPUs" : "CPUs", "\n\n", tabulate(described), "\n"));
+  if (best.fits.value_or(true))
+    job.print(concat("Recommended: parallel.expert=", best.shape.expert_group, "\n"));
   for (const std::string& note : notes) job.print(note + "\n");
 }
 

@@ -12,7 +12,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-double flops_per_step(const Config& config) { return RunRecord{config}.flops_per_step(); }
+double flops_per_step(const Config& config) {
+  return static_cast<double>(config.train.batch_size * config.model.context_length) *
+         RunRecord{config}.token_flops();
+}
 
 // Each point's entry in the results. One whose settings do not fit together has failed already.
 Json plan_points(const Job& job, const Sweep& sweep) {
@@ -75,6 +78,29 @@ void keep_finished(const Path& folder, Json& points) {
   }
 }
 
+std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point) {
+  std::vector<std::string> overrides = point["overrides"];
+  overrides.push_back("output=" + to_line((sweep.output / point["folder"].get<std::string>()).string()));
+  return overrides;
+}
+
+// A point that went on with other settings or other data would stand for neither.
+void check_unfinished(Job& job, const Sweep& sweep, const Json& point) {
+  const Path run = sweep.output / point["folder"].get<std::string>();
+  if (point["status"] != "pending" || list_checkpoints(run).empty()) return;
+  std::vector<Change> changes;
+  try {
+    changes = set_up_run(job, sweep.config, overrides_of(sweep, point)).changes();
+  } catch (const InputError&) {
+    return;  // the point will fail for the same reason, and that will be recorded
+  }
+  for (const Json& earlier : read_changes(run))
+    changes.push_back({earlier["key"], earlier["from"], earlier["to"]});
+  if (changes.empty()) return;
+  reject(run.string(), " was started with other settings: ", changes[0].text(),
+         "; remove it, or choose another output");
+}
+
 std::string describe_failure(const Path& log, int status) {
   if (status == 127) return "cannot start mpirun; put it on the PATH, as scripts/env does";
   std::ifstream input(log);
@@ -84,7 +110,8 @@ std::string describe_failure(const Path& log, int status) {
   return concat("the job ended with status ", status, "; see ", log.string());
 }
 
-void train_point(const Sweep& sweep, Json& point) {
+// Returns whether a signal has asked the sweep to stop.
+bool train_point(const Sweep& sweep, Json& point) {
   const Path folder = sweep.output / point["folder"].get<std::string>();
   std::vector<std::string> command{"mpirun", "-n", concat(point["ranks"])};
   if (sweep.threads)
@@ -92,14 +119,17 @@ void train_point(const Sweep& sweep, Json& point) {
   std::ranges::copy(sweep.mpirun_options, std::back_inserter(command));
   command.insert(command.end(),
                  {fs::read_symlink("/proc/self/exe"), "train", fs::absolute(sweep.config)});
-  for (const Json& text : point["overrides"]) command.push_back(text);
-  command.push_back("output=" + to_line(folder.string()));
+  std::ranges::move(overrides_of(sweep, point), std::back_inserter(command));
   fs::create_directories(folder);
-  if (const int status = run_child(command, folder / "train.log"); status != 0) {
+  const auto [status, was_signalled] = run_child(command, folder / "train.log");
+  if (status == 0) {
+    const RunRecord run = read_run(folder);
+    if (run.step >= point["config"]["train"]["steps"] && !run.awaits_validation)
+      point["status"] = "finished";
+  } else if (!was_signalled) {
     point.update({{"status", "failed"}, {"error", describe_failure(folder / "train.log", status)}});
-  } else if (read_run(folder).step >= point["config"]["train"]["steps"]) {
-    point["status"] = "finished";
   }
+  return was_signalled;
 }
 
 }  // namespace
@@ -111,20 +141,21 @@ bool sweep(Job& job, const SweepOptions& options) {
   Json points = plan_points(job, sweep);
   const FileHandle lock = lock_folder(sweep.output);
   keep_finished(sweep.output, points);
+  for (const Json& point : points) check_unfinished(job, sweep, point);
 
   std::vector<Variant> finished;
   Json results = write_results(sweep.output, points, finished);
+  bool is_stopping = false;
   for (size_t i = 0; i < points.size(); ++i) {
     Json& point = points[i];
     const std::string name =
         concat("point ", i + 1, "/", points.size(), ", ", sweep.points[i].folder);
+    if (point["status"] == "pending" && is_stopping) continue;
     if (point["status"] == "pending") {
       log::info(name);
-      train_point(sweep, point);
-    }
-    if (point["status"] == "pending") {
-      log::info(name + ", saved and stopped; the same command goes on from there");
-      break;
+      is_stopping = train_point(sweep, point) || point["status"] == "pending";
+      if (is_stopping) log::info(name + ", saved and stopped; the same command goes on from there");
+      if (point["status"] == "pending") continue;
     }
     if (point["status"] == "failed") {
       log::warn(concat(name, ", failed: ", point["error"].get<std::string>()));

@@ -200,6 +200,7 @@ void verify(Job& job, const VerifyOptions& options) {
   config.train.precision = hardware.precision;
   config.train.cuda_graph = false;  // a replayed step cannot stop at its gradients
   cut_depth(job, hardware, options.layers, config);
+  check_fits(config, job, hardware);
   if (!options.distort.empty() && !setup.manifest().shapes.contains(options.distort)) {
     throw AgreedError(concat("--distort: the model has no parameter \"", options.distort,
                              "\"; one that it has is layers.0.moe.experts.up"));
@@ -210,10 +211,8 @@ void verify(Job& job, const VerifyOptions& options) {
   job.together([&] {
     if (job.is_leader()) setup.folder = std::make_unique<RunFolder>(config.output);
   });
-  const std::shared_ptr<void> removal(nullptr, [&](void*) {
-    std::error_code ignored;
-    if (std::exchange(setup.folder, {})) std::filesystem::remove_all(config.output, ignored);
-  });
+  std::optional<Scratch> removal;
+  if (std::exchange(setup.folder, {})) removal.emplace(std::vector<Path>{config.output});
   check_shared(job, config.output);
 
   Comparison comparison(job, setup, hardware);

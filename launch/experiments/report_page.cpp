@@ -59,11 +59,12 @@ std::string overview(const std::vector<Variant>& variants) {
   for (const Variant& variant : variants) {
     const RunRecord& run = variant.runs[0];
     const ParameterCounts counts = count_parameters(run.config.model, run.config.moe);
-    const int64_t step = std::ranges::min(variant.runs, {}, &RunRecord::step).step;
+    const RunRecord& slowest = *std::ranges::min_element(variant.runs, {}, &RunRecord::step);
+    const int64_t step = slowest.step;
     rows.push_back(
         {variant.label, concat(variant.runs.size()), with_commas(counts.total),
          with_commas(counts.active), concat(step, "/", run.config.train.steps),
-         concat(std::setprecision(3), step * run.flops_per_step()),
+         concat(std::setprecision(3), slowest.tokens_at(step) * run.token_flops()),
          with_spread(variant.final_values(&RunRecord::loss)),
          with_spread(variant.final_values(&RunRecord::val_loss)), concat(run.ranks),
          variant.speeds().empty() ? "" : with_commas(std::llround(mean_of(variant.speeds()))),
@@ -77,7 +78,7 @@ std::string overview(const std::vector<Variant>& variants) {
 }
 
 // The mean over seeds at the steps that all have reached, averaged into at most 200 points.
-Series mean_curve(const Variant& variant, Curve RunRecord::* curve, double per_step) {
+Series mean_curve(const Variant& variant, Curve RunRecord::* curve, double per_token) {
   std::map<int64_t, std::vector<double>> by_step;
   size_t runs = 0;
   for (const RunRecord& run : variant.runs) {
@@ -86,13 +87,13 @@ Series mean_curve(const Variant& variant, Curve RunRecord::* curve, double per_s
   }
   std::erase_if(by_step, [&](const auto& entry) { return entry.second.size() < runs; });
   Series series{variant.label};
-  std::vector<double> steps;
+  std::vector<double> tokens;
   std::vector<double> values;
   for (const auto& [step, at_step] : by_step) {
-    steps.push_back(step);
+    tokens.push_back(variant.runs[0].tokens_at(step));
     values.push_back(mean_of(at_step));
-    if (steps.size() <= by_step.size() / 200 && step != by_step.rbegin()->first) continue;
-    series.points.emplace_back(per_step * mean_of(std::exchange(steps, {})),
+    if (tokens.size() <= by_step.size() / 200 && step != by_step.rbegin()->first) continue;
+    series.points.emplace_back(per_token * mean_of(std::exchange(tokens, {})),
                                mean_of(std::exchange(values, {})));
   }
   return series;
@@ -160,8 +161,8 @@ class Builder {
     std::vector<Series> by_tokens;
     std::vector<Series> by_flops;
     for (const Variant& variant : variants_) {
-      by_tokens.push_back(mean_curve(variant, curve, variant.runs[0].tokens_per_step()));
-      by_flops.push_back(mean_curve(variant, curve, variant.runs[0].flops_per_step()));
+      by_tokens.push_back(mean_curve(variant, curve, 1));
+      by_flops.push_back(mean_curve(variant, curve, variant.runs[0].token_flops()));
     }
     const std::string axis = lower_case(title) + " (nats)";
     add(name + "-by-tokens", title + " against tokens",

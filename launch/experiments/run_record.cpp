@@ -1,6 +1,5 @@
 #include "launch/experiments/run_record.h"
 
-#include <fstream>
 #include <numeric>
 
 #include "core/model/catalogue.h"
@@ -11,8 +10,22 @@
 namespace conclave {
 namespace {
 
+// Older lines have no `tokens`, but their speed gives away the size of a step.
+double tokens_so_far(const Json& line, const RunRecord& run) {
+  if (line.contains("tokens")) return line["tokens"];
+  const Json seconds = line.value("step_seconds", Json());
+  const double per_step =
+      seconds.is_number()
+          ? std::round(seconds.get<double>() * line.at("tokens_per_second").get<double>())
+          : static_cast<double>(run.config.train.batch_size * run.config.model.context_length);
+  return run.tokens_at(run.step) + per_step * (whole_number(line.at("step")) - run.step);
+}
+
 void take_line(const Json& line, RunRecord& run) {
+  const double tokens = tokens_so_far(line, run);
   const bool is_first = std::exchange(run.step, whole_number(line.at("step"))) == 0;
+  run.tokens[run.step] = tokens;
+  run.awaits_validation = line.contains("validation_interrupted");
   for (const auto& [key, curve] : {std::pair{"loss", &run.loss}, {"val_loss", &run.val_loss}}) {
     if (line.value(key, Json()).is_number()) (*curve)[run.step] = line[key];
   }
@@ -35,21 +48,22 @@ std::string scaling_family(Config config) {
 
 }  // namespace
 
-double RunRecord::tokens_per_step() const {
-  return static_cast<double>(config.train.batch_size * config.model.context_length);
+double RunRecord::tokens_at(int64_t logged_step) const {
+  const auto next = tokens.upper_bound(logged_step);
+  return next == tokens.begin() ? 0 : std::prev(next)->second;
 }
 
-double RunRecord::flops_per_step() const {
-  return tokens_per_step() * static_cast<double>(flops_per_token(config.model, config.moe).total());
+double RunRecord::token_flops() const {
+  return static_cast<double>(flops_per_token(config.model, config.moe).total());
 }
 
 RunRecord read_run(const Path& folder) {
   const Path file = folder / "metrics.jsonl";
-  std::ifstream input(file);
-  if (!input)
+  if (!std::filesystem::exists(file))
     reject(folder.string(), ": found no metrics.jsonl; expected a run folder or a sweep folder");
-  check_run_version(folder);
-  RunRecord run{.config = resolve(read_settings(folder / "config.yaml"))};
+  RunRecord run{.changes = read_changes(folder)};
+  run.config = resolve(read_settings(folder / "config.yaml"));
+  std::istringstream input(read_file(file, INT64_MAX));
   std::string text;
   for (int64_t number = 1; std::getline(input, text); ++number) {
     if (without_bom(text).find_first_not_of(" \t\r") == std::string::npos) continue;

@@ -16,6 +16,9 @@ struct RunRecord {
   int64_t step = 0;  // the last that was logged
   Curve loss;
   Curve val_loss;
+  Curve tokens;  // trained on so far
+  Json changes;  // as read_changes gives them
+  bool awaits_validation = false;  // a signal cut that of the last step short
   // These describe the last rank count that the run had.
   int64_t ranks = 1;
   bool is_oversubscribed = false;
@@ -23,8 +26,8 @@ struct RunRecord {
   std::vector<Json> phases;
   std::vector<std::vector<int64_t>> expert_tokens;  // of the last step
 
-  [[nodiscard]] double tokens_per_step() const;
-  [[nodiscard]] double flops_per_step() const;
+  [[nodiscard]] double tokens_at(int64_t logged_step) const;  // or at the last one before it
+  [[nodiscard]] double token_flops() const;
 };
 
 // The run may be going on: a last line that is not whole yet is left out.

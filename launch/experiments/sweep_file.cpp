@@ -2,16 +2,22 @@
 
 #include <algorithm>
 #include <array>
+#include <iomanip>
 #include <regex>
 #include <set>
 
 #include "core/util/error.h"
+#include "core/util/home.h"
+#include "core/util/random.h"
 #include "launch/config/yaml_document.h"
+#include "launch/experiments/run_record.h"
+#include "launch/log.h"
 
 namespace conclave {
 namespace {
 
 constexpr size_t most_points = 10'000;
+constexpr size_t longest_name = 100;  // in a folder's name
 
 using Choice = std::vector<Assignment>;  // with `name` and `ranks` still among them
 using Axis = std::vector<Choice>;
@@ -22,6 +28,11 @@ int64_t read_count(const Assignment& given) {
            given.value, "\"");
   }
   return std::stoll(given.value);
+}
+
+Path as_path(const std::string& text) {
+  if (const std::string warning = home_warning(text); !warning.empty()) log::warn(warning);
+  return expand_home(text);
 }
 
 class Reader {
@@ -169,21 +180,46 @@ SweepPoint make_point(const Choice& common, const Choice& own) {
     }
   }
   if (point.label.empty()) point.label = "base";
-  point.folder = "run-" + std::regex_replace(point.label.substr(0, 100) + seed.substr(0, 30),
+  point.folder = "run-" + std::regex_replace(point.label.substr(0, longest_name) + seed.substr(0, 30),
                                              std::regex("[^A-Za-z0-9_.]+"), "-");
   return point;
 }
 
+// A label may lose what tells it from another on its way to a folder's name, so such a name gets a
+// hash of the label. A point keeps any folder that the stored sweep has given it.
+void settle_folders(Sweep& sweep) {
+  std::map<std::pair<std::string, std::string>, std::string> stored;  // by label and plain name
+  std::map<std::string, int> users;                                   // by plain name
+  for (const Json& point : read_sweep_points(sweep.output)) {
+    const std::string folder = point["folder"];
+    const std::string plain = folder.substr(0, folder.find('+'));
+    stored[{to_line(point["label"]), plain}] = folder;
+    ++users[lower_case(plain)];
+  }
+  for (const SweepPoint& point : sweep.points) {
+    if (!stored.contains({to_line(point.label), point.folder})) ++users[lower_case(point.folder)];
+  }
+  for (SweepPoint& point : sweep.points) {
+    const auto is_ascii = [](unsigned char letter) { return letter < 128; };
+    if (const auto found = stored.find({to_line(point.label), point.folder});
+        found != stored.end() && found->second.find('/') == std::string::npos) {
+      point.folder = found->second;
+    } else if (users[lower_case(point.folder)] > 1 || point.label.size() > longest_name ||
+               !std::ranges::all_of(point.label, is_ascii)) {
+      point.folder +=
+          concat("+", std::hex, std::setfill('0'), std::setw(12), hash_text(0, point.label) >> 16);
+    }
+  }
+}
+
 void make_points(const Choice& common, const Axis& choices, const Path& file, Sweep& sweep) {
-  std::map<std::string, int> folders;
   std::set<std::pair<std::string, std::string>> seen;
   for (const Choice& own : choices) {
-    SweepPoint& point = sweep.points.emplace_back(make_point(common, own));
+    const SweepPoint& point = sweep.points.emplace_back(make_point(common, own));
     if (!seen.emplace(point.label, point.folder).second)
       reject(file.string(), ": two points are both \"", point.label, "\"");
-    if (const int count = ++folders[lower_case(point.folder)]; count > 1)
-      point.folder += concat("+", count);
   }
+  settle_folders(sweep);
 }
 
 }  // namespace
@@ -196,9 +232,9 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
   Axis seeds{{}};
   const auto read = [&](const std::string& key, const YAML::Node& value, const std::string& where) {
     if (key == "config") {
-      sweep.config = file.parent_path() / reader.text(value, key);
+      sweep.config = file.parent_path() / as_path(reader.text(value, key));
     } else if (key == "output") {
-      sweep.output = reader.text(value, key);
+      sweep.output = as_path(reader.text(value, key));
     } else if (key == "compare") {
       sweep.kind = read_kind(reader.text(value, key), where);
     } else if (key == "threads") {
@@ -233,7 +269,7 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
     const Assignment given{lower_case(text.substr(0, equals)), text.substr(equals + 1),
                            "command line"};
     if (given.key == "output") {
-      sweep.output = given.value;
+      sweep.output = as_path(given.value);
       continue;
     }
     Settings unused;

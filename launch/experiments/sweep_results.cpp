@@ -57,8 +57,8 @@ void add_measurements(const RunRecord& run, Json& point) {
                 {"parameters", counts.total},
                 {"active_parameters", counts.active},
                 {"steps", run.step},
-                {"tokens", std::llround(run.step * run.tokens_per_step())},
-                {"flops", run.step * run.flops_per_step()},
+                {"tokens", std::llround(run.tokens_at(run.step))},
+                {"flops", run.tokens_at(run.step) * run.token_flops()},
                 {"loss", last(run.loss)},
                 {"val_loss", last(run.val_loss)},
                 {"tokens_per_second", median_of(run.speeds)}});
