@@ -39,6 +39,12 @@ set_tests_properties(gpu_kernels gpu_2_ranks PROPERTIES SKIP_REGULAR_EXPRESSION 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)
 
+# The tests of the commands preload this, to make calls to the file system fail.
+add_library(fault_shim MODULE faults/shim.cpp)
+target_link_libraries(fault_shim PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(fault_shim PROPERTIES POSITION_INDEPENDENT_CODE ON
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
 # Only so that they are linted; scripts/fuzz and the tests of the package make the programs.
 add_library(example OBJECT EXCLUDE_FROM_ALL ../docs/example/main.cpp)
 target_link_libraries(example PRIVATE conclave::conclave)

@@ -95,7 +95,11 @@ SharedTokenizer read_tokenizer(const Path& path, const Json& record) {
   if (record.at("crc32") != extend_crc(0, text)) {
     reject(path.string(), ": this file is corrupt: its checksum is wrong");
   }
-  return restore_tokenizer(std::move(text), record.dump(), path.string());
+  try {
+    return restore_tokenizer(std::move(text), record.dump(), path.string());
+  } catch (const InputError& error) {
+    throw NewerFormat(error.what());  // the bytes are the ones that were written
+  }
 }
 
 Json data_to_json(const Manifest& manifest) {

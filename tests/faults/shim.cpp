@@ -1,0 +1,195 @@
+// Preloaded into the program, this makes calls to the file system fail. The environment says which:
+//
+//   FAULT_PATH     only calls on a path that contains this count
+//   FAULT_CALLS    and only these, if it is set: "pread fsync-folder"
+//   FAULT_AT       the one that fails, from 1
+//   FAULT_LASTS    if set, so does every later call of that function
+//   FAULT_ERRNO    with this; EIO by default
+//   FAULT_COMMAND  if set, this shell command runs before that call, which then goes through
+//   FAULT_LOG      gets a line for each call that counts
+//
+// With FAULT_SERVER the program is loaded once, which is most of its start, and forks for each line
+// of standard input: a folder, variables, "--" and arguments, with tabs between. It prints each
+// exit status. A child's output goes to the files FAULT_STDOUT and FAULT_STDERR.
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <cstdlib>
+#include <iostream>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace {
+
+// Every argument and result here fits one register.
+using Word = intptr_t;
+using Function = Word (*)(Word, Word, Word, Word, Word, Word);
+
+thread_local bool is_inside = false;
+
+template <class Pointer>
+Pointer as(Word word) {
+  return reinterpret_cast<Pointer>(word);  // NOLINT(performance-no-int-to-ptr)
+}
+
+int number(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? static_cast<int>(std::strtol(text, nullptr, 10)) : otherwise;
+}
+
+std::string opened(Word descriptor) {
+  const int file = static_cast<int>(descriptor);
+  const std::string link =
+      file == AT_FDCWD ? "/proc/self/cwd" : "/proc/self/fd/" + std::to_string(file);
+  std::array<char, 4096> path{};
+  return readlink(link.c_str(), path.data(), path.size() - 1) > 0 ? path.data() : "";
+}
+
+std::string named(Word name, Word folder = AT_FDCWD) {
+  const std::string path = as<const char*>(name);
+  return path.starts_with('/') ? path : opened(folder) + "/" + path;
+}
+
+bool should_fail(std::string call, const std::string& path) {
+  if (path.find(std::getenv("FAULT_PATH")) == std::string::npos) return false;
+  if (call == "fsync" && access((path + "/.").c_str(), F_OK) == 0) call = "fsync-folder";
+  const char* calls = std::getenv("FAULT_CALLS");
+  if (calls && (" " + std::string(calls) + " ").find(" " + call + " ") == std::string::npos)
+    return false;
+
+  static std::mutex mutex;
+  static int count = 0;
+  static std::array<char, 32> failed{};
+  const std::lock_guard held(mutex);
+  if (const char* log = std::getenv("FAULT_LOG")) {
+    const int file = open(log, O_WRONLY | O_APPEND | O_CREAT, 0600);
+    dprintf(file, "%s %s\n", call.c_str(), path.c_str());
+    close(file);
+  }
+  if (++count != number("FAULT_AT", 0)) return std::getenv("FAULT_LASTS") && call == failed.data();
+  if (const char* command = std::getenv("FAULT_COMMAND")) {
+    unsetenv("LD_PRELOAD");
+    return std::system(command) != 0;  // NOLINT(bugprone-command-processor)
+  }
+  call.copy(failed.data(), failed.size() - 1);
+  return true;
+}
+
+template <class FindPath>
+bool fails(const char* call, FindPath find_path) {
+  if (is_inside || !std::getenv("FAULT_PATH")) return false;
+  is_inside = true;
+  const int before = errno;
+  const bool result = should_fail(call, find_path());
+  errno = result ? number("FAULT_ERRNO", EIO) : before;
+  is_inside = false;
+  return result;
+}
+
+using Main = int (*)(int, char**, char**);
+Main program = nullptr;
+
+int run_line(const std::string& line, char* name) {
+  std::istringstream words(line);
+  std::string word;
+  if (!std::getline(words, word, '\t') || chdir(word.c_str()) != 0) return 125;
+  while (std::getline(words, word, '\t') && word != "--") {
+    const size_t equals = word.find('=');
+    setenv(word.substr(0, equals).c_str(), word.substr(equals + 1).c_str(), 1);
+  }
+  std::vector<std::string> texts;
+  while (std::getline(words, word, '\t')) texts.push_back(word);
+  std::vector<char*> arguments(texts.size() + 2);
+  arguments[0] = name;
+  for (size_t i = 0; i < texts.size(); ++i) arguments[i + 1] = texts[i].data();
+  is_inside = true;
+  dup2(creat(std::getenv("FAULT_STDOUT"), 0600), STDOUT_FILENO);
+  dup2(creat(std::getenv("FAULT_STDERR"), 0600), STDERR_FILENO);
+  is_inside = false;
+  alarm(120);
+  const int status = program(static_cast<int>(texts.size()) + 1, arguments.data(), environ);
+  std::fflush(nullptr);
+  return status;
+}
+
+int serve(int /*count*/, char** arguments, char** /*variables*/) {
+  for (std::string line; std::getline(std::cin, line);) {
+    const pid_t child = fork();
+    if (child == 0) _exit(run_line(line, arguments[0]));
+    int status = 0;
+    waitpid(child, &status, 0);
+    dprintf(STDOUT_FILENO, "%d\n", WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status));
+  }
+  return 0;
+}
+
+}  // namespace
+
+// Defines the symbol `name` without meeting the system's declaration of it.
+#define REPLACE(name)                                                                  \
+  extern "C" [[gnu::visibility("default")]] Word replace_##name(Word, Word, Word, Word, \
+                                                                Word, Word) asm(#name); \
+  Word replace_##name(Word a, Word b, Word c, Word d, Word e, Word f)
+
+#define NEXT(name) reinterpret_cast<Function>(dlsym(RTLD_NEXT, #name))
+
+#define WRAP(name, call, failure, path)                 \
+  REPLACE(name) {                                       \
+    static const Function next = NEXT(name);            \
+    if (fails(call, [&] { return path; })) return failure; \
+    return next(a, b, c, d, e, f);                      \
+  }
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+WRAP(access, "access", -1, named(a))
+WRAP(flock, "flock", -1, opened(a))
+WRAP(fopen, "open", 0, named(a))
+WRAP(fopen64, "open", 0, named(a))
+WRAP(fsync, "fsync", -1, opened(a))
+WRAP(lstat, "stat", -1, named(a))
+WRAP(mkdir, "mkdir", -1, named(a))
+WRAP(mmap, "mmap", -1, opened(e))
+WRAP(open, "open", -1, named(a))
+WRAP(open64, "open", -1, named(a))
+WRAP(openat, "open", -1, named(b, a))
+WRAP(opendir, "open", 0, named(a))
+WRAP(pread, "pread", -1, opened(a))
+WRAP(pwrite, "write", -1, opened(a))
+WRAP(read, "read", -1, opened(a))
+WRAP(readdir, "readdir", 0, opened(dirfd(as<DIR*>(a))))
+WRAP(readdir64, "readdir", 0, opened(dirfd(as<DIR*>(a))))
+WRAP(realpath, "realpath", 0, named(a))
+WRAP(remove, "remove", -1, named(a))
+WRAP(rename, "rename", -1, named(a))
+WRAP(rmdir, "remove", -1, named(a))
+WRAP(stat, "stat", -1, named(a))
+WRAP(truncate, "truncate", -1, named(a))
+WRAP(unlink, "remove", -1, named(a))
+WRAP(unlinkat, "remove", -1, named(b, a))
+WRAP(write, "write", -1, opened(a))
+WRAP(__lxstat, "stat", -1, named(b))  // as programs that were built for glibc before 2.33 call it
+WRAP(__xstat, "stat", -1, named(b))
+
+// The waits between retries would take most of a test's time.
+REPLACE(nanosleep) {
+  const auto& time = *as<const timespec*>(a);
+  if (std::getenv("FAULT_PATH") && time.tv_sec == 0 && time.tv_nsec >= 100'000'000) return 0;
+  return NEXT(nanosleep)(a, b, c, d, e, f);
+}
+
+extern "C" [[gnu::visibility("default")]] int __libc_start_main(Main main, Word a, Word b, Word c,
+                                                                Word d, Word e, Word f) {
+  program = main;
+  const auto next = reinterpret_cast<decltype(&__libc_start_main)>(dlsym(RTLD_NEXT, __func__));
+  return next(std::getenv("FAULT_SERVER") ? serve : main, a, b, c, d, e, f);
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
