@@ -194,6 +194,7 @@ void RunFolder::sync_metrics() {
 }
 
 void RunFolder::restore_if_deleted() {
+  if (!metrics_) return;
   const bool lost_lock = is_deleted(path_ / ".lock", fileno(lock_.get()));
   const bool lost_metrics = is_deleted(path_ / "metrics.jsonl");
   const bool lost_events = is_deleted(path_ / "tensorboard");

@@ -85,11 +85,14 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(project, name, damage):
     assert_same_state(run, whole)
 
 
-def test_a_run_whose_only_checkpoint_is_damaged_starts_again_from_init_from(project):
+def test_a_run_whose_only_checkpoint_is_damaged_starts_again_only_when_told_to(project):
     base = project.train("base")
     run = project.train("run", f"train.init_from={base}")
     first = metrics(run, "loss")
     os.remove(newest_checkpoint(run) / "manifest.json")
+    assert f"remove {run}/checkpoints" in project.refusal("run", f"train.init_from={base}")
+    assert os.listdir(run / "checkpoints") == ["step-00000010"]
+    shutil.rmtree(run / "checkpoints")
     assert metrics(project.train("run", f"train.init_from={base}"), "loss") == first
     shutil.rmtree(base)
     project.train("run", f"train.init_from={base}", "train.steps=11")

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import yaml
@@ -22,12 +23,14 @@ from conftest import (
     result_of,
     write_tokens,
 )
+from faults import with_shim
 from safetensors.torch import load_file, save_file
 
 TWO_HOSTS = ROOT / "scripts" / "two-hosts"
 MPIRUN = "mpirun -x OMP_NUM_THREADS=1 --host host-a:2,host-b:2"
 # Long enough to be interrupted, and slow to drift with the layout.
 LONG_RUN = ["train.steps=300", "optimizer.lr=1e-4", "optimizer.eps=1e-3", "checkpoint.every=5"]
+FORWARDED = {"NCCL_DEBUG": "warn", "HF_TOKEN": "hush", "CONCLAVE_X": "y", "OMP_NUM_THREADS": "1"}
 # With the rank's daemon paused, the other ranks find its sockets closed before mpirun is told.
 KILL_AND_REPORT_LATE = """
     daemon=$(ps -o ppid= $last)
@@ -52,9 +55,9 @@ def shell(*arguments):
     return shlex.join(map(str, arguments))
 
 
-def start(command, until):
+def start(command, until, **options):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    job = subprocess.Popen(command, text=True, **pipes)
+    job = subprocess.Popen(command, text=True, **pipes, **options)
     assert any(until in line for line in job.stderr)
     return job
 
@@ -245,6 +248,57 @@ def test_launch_gives_up_after_its_restarts_and_at_once_on_bad_input(project):
     launch = [ROOT / "scripts" / "launch", "--restarts", "1", *project.arguments("run")[1:]]
     assert run([*launch, "optimizer.lr=1e30"], status=1).count("error: stopping at step") == 2
     assert run([*launch, "moe.topk=1"], status=2).count("did you mean") == 1
+
+
+@pytest.mark.parametrize("way", ["env", "launch", "sweep", "killed env"])
+def test_ctrl_c_waits_for_a_slow_save(project, way):
+    """The save takes longer than the second that mpirun would allow."""
+    run_folder = project.folder / ("out/run-base" if way == "sweep" else "run")
+    long = ["train.steps=9999999", "checkpoint.every=0", "train.log_every=1000"]
+    train = project.arguments("run", *long)
+    (project.folder / "sweep.yaml").write_text("config: tiny.yaml")
+    command = {
+        "launch": [ROOT / "scripts/launch", "--ranks", "2", *train[1:]],
+        "sweep": command_line("sweep", "sweep.yaml", "output=out", *long),
+    }.get(way, [ROOT / "scripts/env", *command_line(*train, ranks=2)])
+    slow = with_shim(path="weights-00000", calls="open", at=1, command="sleep 2.5")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    job = subprocess.Popen(command, cwd=project.folder, env=slow, process_group=0, **pipes)
+    lines = run_folder / "metrics.jsonl"
+    while job.poll() is None and not (lines.exists() and lines.stat().st_size):
+        time.sleep(0.05)
+    # A terminal signals the whole process group.
+    os.killpg(job.pid, signal.SIGKILL if way == "killed env" else signal.SIGINT)
+    log = finish(job)
+    assert job.returncode == (-signal.SIGKILL if way == "killed env" else 0), log
+    assert newest_checkpoint(run_folder).name == f"step-{metrics(run_folder, 'step')[-1]:08}"
+
+
+def test_launch_forwards_variables_by_name(project, two_hosts):
+    agent, hosts = project.folder / "agent", project.folder / "hosts"
+    agent.write_text(f'#!/bin/sh\nunset {" ".join(FORWARDED)}\nexec /run/agent "$@"\n')
+    agent.chmod(0o755)
+    hosts.write_text("host-b slots=1")
+    arguments = project.arguments("run", "train.steps=9999999")[1:]
+    script = f"""
+        export PRTE_MCA_plm_ssh_agent={agent}
+        {shell(ROOT / "scripts/launch", "--hostfile", hosts, *arguments)} </dev/null &
+        read -r
+        xargs -0 -n 1 <"$(grep -lsxz OMPI_COMM_WORLD_RANK=0 /proc/*/environ)" >&2
+        ps -eww -o args >&2
+        kill -TERM $!; wait $!"""
+    assignments = [f"{name}={value}" for name, value in FORWARDED.items()]
+    job = start([*two_hosts, script], until="step 1/", env=os.environ | FORWARDED)
+    lines = finish(job, "\n").splitlines()
+    assert set(assignments) < set(lines)
+    assert [line for line in lines if "hush" in line] == ["HF_TOKEN=hush"]
+
+
+def test_tasks_of_slurm_that_mpi_has_not_joined_are_told_so(project):
+    slurm = os.environ | {"SLURM_STEP_NUM_TASKS": "2"}
+    project.train("alone", env=slurm)
+    assert re.search("Slurm started 2 tasks.*--mpi=pmix.*scripts/launch", project.log)
+    assert "Slurm" not in conclave("--version", ranks=2, env=slurm).stderr
 
 
 def test_a_trace_has_a_row_for_each_rank(project):

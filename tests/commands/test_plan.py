@@ -79,12 +79,26 @@ def test_a_steps_time_is_its_work_over_the_measured_rates(project):
     assert "two ranks" in refusal("bench", "all-to-all")
 
 
-def test_train_warns_before_a_run_that_will_not_fit(project):
-    huge = ["model.emb_dim=65536", "model.vocab_size=16000000", "model.num_heads=64"]
-    limit = 8 << 30  # so that the allocation fails, however the system overcommits
+def test_a_model_that_no_layout_holds_gets_no_recommendation():
+    arguments = ["plan", LARGE, "parallel.expert=auto", "--ranks", 2, "--gpu", "h100"]
+    plan, text = result_of(*arguments), conclave(*arguments).stdout
+    assert (plan["fits"], plan["recommended_expert"]) == (False, 2)
+    assert "Recommended" not in text
+    lack, room = re.search(r"smallest, 2 x 1, needs (\S+) GiB more than the (\S+) GiB", text).groups()
+    assert float(lack) + float(room) == pytest.approx(plan["peak_bytes_per_rank"] / 2**30, abs=0.2)
+
+
+def test_train_refuses_weights_that_cannot_fit_and_warns_of_a_near_miss(project):
+    limit = 4 << 30  # so that the allocation fails, however the system overcommits
 
     def confine():
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
-    log = conclave(*project.arguments("run", *huge), status=1, preexec_fn=confine).stderr
+    huge = ["model.emb_dim=65536", "model.num_layers=1024"]
+    message = project.refusal("run", *huge, preexec_fn=confine)
+    assert re.search(r"weights alone take [\d.]+ TiB", message)
+    assert not (project.folder / "run").exists()
+    wide = ["model.emb_dim=1024", "model.context_length=1024", "moe.expert_dim=8"]
+    wide += ["train.batch_size=8192", "train.micro_batch_size=8192", "model.num_layers=16"]
+    log = conclave(*project.arguments("run", *wide), status=1, preexec_fn=confine).stderr
     assert re.search(r"unlikely to fit: each rank needs about [\d.]+ TiB.*out of memory", log, re.S)
