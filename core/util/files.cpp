@@ -131,9 +131,8 @@ void with_output_path(const Path& path, const std::string& option,
 
 void check_writable(const Path& path, const std::string& option) {
   with_output_path(path, option, [&] {
-    if (std::filesystem::is_directory(path)) {
-      fail_to("write", path, std::make_error_code(std::errc::is_a_directory));
-    }
+    if (std::filesystem::exists(path) && !std::filesystem::is_regular_file(path))
+      reject(option, ": cannot write to ", path.string(), ": this is not a regular file");
     const Scratch draft({path.string() + ".partial"});
     OutputFile(draft.path()).write("\n");
   });
