@@ -26,8 +26,9 @@ void add_files(const Corpus& corpus, std::vector<Path>& paths) {
 }
 
 std::string name_some(const std::vector<Path>& files) {
-  return concat(files[0].string(),
-                files.size() > 1 ? ", like " + plural(std::ssize(files) - 1, "other file") + "," : "");
+  return concat(
+      files[0].string(),
+      files.size() > 1 ? ", like " + plural(std::ssize(files) - 1, "other file") + "," : "");
 }
 
 }  // namespace
@@ -193,10 +194,12 @@ Sequences Datasets::training_sequences(const Config& config, const DataRecord& r
   }
   std::optional<uint64_t> shuffle_seed;
   if (config.data.shuffle) shuffle_seed = config.seed;
-  return {sources, config.model.context_length, config.model.vocab_size, shuffle_seed, record.mix_start};
+  return {sources, config.model.context_length, config.model.vocab_size, shuffle_seed,
+          record.mix_start};
 }
 
-std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model, int64_t most_tokens) const {
+std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model,
+                                                        int64_t most_tokens) const {
   if (!validation_) return {};
   if (validation_->size() < 2) {
     reject(validation_key_, " gives ", plural(validation_->size(), "token"),
@@ -213,7 +216,8 @@ DataRecord Datasets::identify(const Job& job, const DataConfig& config) const {
   std::map<std::string, std::string> facts;
   const auto identity = [&](const std::string& name, const Corpus& corpus) {
     const DataIdentity found{corpus.size(), corpus.sampled_checksum()};
-    facts[name] = concat(plural(found.tokens, "token"), " with checksum ", std::hex, found.checksum);
+    facts[name] =
+        concat(plural(found.tokens, "token"), " with checksum ", std::hex, found.checksum);
     return found;
   };
   DataRecord record;

@@ -40,8 +40,8 @@ class Datasets {
   // What one path stands for.
   struct Entry {
     Corpus corpus;
-    Corpus validation;     // that came with prepared data
-    Corpus to_validate;    // if the path is named for that: prepared data gives only its own set
+    Corpus validation;        // that came with prepared data
+    Corpus to_validate;       // if the path is named for that: prepared data gives only its own set
     std::vector<Path> files;  // of `corpus`, as the user knows them
     std::vector<Path> files_to_validate;
   };

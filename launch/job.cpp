@@ -8,8 +8,19 @@
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/log.h"
+#include "launch/signals.h"
 
 namespace conclave {
+namespace {
+
+// A reader that has closed its pipe wants no more, which is no fault.
+void check_standard_output() {
+  if (std::cout.flush()) return;
+  if (errno != EPIPE) fail_to("write", "the standard output", last_error());
+  std::cout.clear();
+}
+
+}  // namespace
 
 Job::Job(const MpiSession& session)
     : session_(session), world_(session.world(limits_)), host_(settle_on_host(*world_)) {
@@ -102,7 +113,9 @@ Hardware Job::connect(const Config& config) {
 }
 
 void Job::print(const std::string& text) const {
-  if (is_leader()) std::cout << text << std::flush;
+  if (!is_leader()) return;
+  std::cout << text;
+  check_standard_output();
 }
 
 int run_job(const std::string& version, const std::function<int(Job&, bool)>& command) {
@@ -110,6 +123,8 @@ int run_job(const std::string& version, const std::function<int(Job&, bool)>& co
   MpiSession session;
   Job job(session);
   log::start(job.is_leader());
+  handle_fatal_signals();
+  if (const std::string warning = session.launch_warning(); !warning.empty()) log::warn(warning);
   // The other ranks may be waiting for this one, so the only way out is to end them all.
   const auto give_up = [&](const std::string& message, int status) {
     const bool alone = job.world()->size() == 1;
@@ -123,6 +138,7 @@ int run_job(const std::string& version, const std::function<int(Job&, bool)>& co
   try {
     job.expect_same({{"Conclave's version", version}});
     status = command(job, job.is_leader());
+    check_standard_output();
   } catch (const AgreedError& error) {
     if (job.is_leader()) log::error(error.what());
     status = 2;
@@ -138,6 +154,8 @@ int run_job(const std::string& version, const std::function<int(Job&, bool)>& co
             1);
   } catch (const c10::Error& error) {
     give_up(error.what_without_backtrace(), 1);
+  } catch (const std::filesystem::filesystem_error& error) {
+    give_up(StorageError(error).what(), 1);
   } catch (const std::exception& error) {
     give_up(error.what(), 1);
   }

@@ -1,5 +1,7 @@
 #include "launch/reporter.h"
 
+#include <sys/sysinfo.h>
+
 #include <numeric>
 
 #include "launch/log.h"
@@ -78,6 +80,21 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   }
 }
 
+void check_fits(const Config& config, const Job& job, const Hardware& hardware) {
+  struct sysinfo host{};
+  if (!hardware.shape.on_gpu) sysinfo(&host);
+  const auto swap = static_cast<int64_t>(host.totalswap * host.mem_unit);
+  const int64_t available = (hardware.device->memory_bytes() + swap) / hardware.ranks_on_device;
+  const int64_t weights = estimate_memory(config, hardware.shape).weights;
+  job.together([&] {
+    if (weights <= available) return;
+    reject("this model cannot fit: its weights alone take ", as_bytes(weights),
+           " on each rank, which has ", as_bytes(available), " of memory",
+           hardware.shape.on_gpu ? "" : " and swap",
+           ". Make the model smaller, or use more devices; `conclave plan` compares layouts");
+  });
+}
+
 void warn_if_too_large(const Config& config, const Hardware& hardware) {
   const int64_t needed = estimate_memory(config, hardware.shape).peak();
   const int64_t available = hardware.device->memory_bytes() / hardware.ranks_on_device;
@@ -92,6 +109,7 @@ Reporter::Reporter(const Config& config, const Hardware& hardware, int64_t compl
     : hardware_(hardware),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
+      context_length_(config.model.context_length),
       tokens_per_step_(config.train.batch_size * config.model.context_length),
       reported_step_(completed_steps) {}
 
@@ -111,6 +129,7 @@ Json Reporter::measure(const Trainer& trainer) {
       {"z_loss", metrics.z_loss},
       {"grad_norm", metrics.grad_norm},
       {"lr", metrics.lr},
+      {"tokens", trainer.progress().sequences * context_length_},
       {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
       {"step_seconds", seconds},
       {"ranks", hardware_.shape.ranks},

@@ -14,6 +14,9 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                  const ShardedModel& model, const Sequences& training,
                  const std::optional<Sequences>& validation);
 
+// Collective. Refuses a model whose weights alone exceed a device's memory, with the swap of a CPU.
+void check_fits(const Config& config, const Job& job, const Hardware& hardware);
+
 void warn_if_too_large(const Config& config, const Hardware& hardware);
 
 // Turns a step's metrics into a line for metrics.jsonl and a progress line.
@@ -31,6 +34,7 @@ class Reporter {
   const Hardware& hardware_;
   bool has_capacity_;
   int64_t total_steps_;
+  int64_t context_length_;
   int64_t tokens_per_step_;
   int64_t reported_step_;
   int64_t reported_skips_ = 0;

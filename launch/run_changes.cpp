@@ -10,10 +10,9 @@ namespace {
 
 // What the paths and data.token_type stand for is compared by its contents.
 bool can_change_result(const std::string& key) {
-  const std::set<std::string> harmless{"data.token_type",  "train.kernels",
-                                       "train.recompute",  "train.cuda_graph",
-                                       "train.log_every",  "train.eval_every",
-                                       "train.stop_after_skips"};
+  const std::set<std::string> harmless{
+      "data.token_type", "train.kernels",    "train.recompute",       "train.cuda_graph",
+      "train.log_every", "train.eval_every", "train.stop_after_skips"};
   if (key.starts_with("parallel.")) return key == "parallel.reproducible";
   return !is_path_key(key) && !key.starts_with("checkpoint.") && !harmless.contains(key);
 }
@@ -82,7 +81,8 @@ std::vector<Change> find_changes(const Config& before, const DataRecord& data_be
   }
   const bool is_held_out = before.data.validation.empty() && after.data.validation.empty();
   if (data_before.validation != data_after.validation && !(is_held_out && has_other_text)) {
-    changes.push_back({"data.validation", describe(before.data.validation, {data_before.validation}),
+    changes.push_back({"data.validation",
+                       describe(before.data.validation, {data_before.validation}),
                        describe(after.data.validation, {data_after.validation}),
                        "Later values of val_loss do not compare with earlier ones"});
   }

@@ -143,7 +143,8 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     if (base) check_same_model(config, base->config, base->path.string(), base->origin);
     data.check_training(config);
     validation = data.validation_sequences(config.model, config.train.eval_tokens);
-    if (job.is_leader()) data.warn_of_split(config.data, settings.contains("data.validation_fraction"));
+    if (job.is_leader())
+      data.warn_of_split(config.data, settings.contains("data.validation_fraction"));
   });
   DataRecord record = data.identify(job, config.data);
   for (SourceRecord& source : record.sources) {
@@ -154,13 +155,20 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     record.go_on_from(data_of(*found), found->manifest().progress.sequences);
   }
   const std::shared_ptr<const TensorSource> weights =
-      base ? base->weights(config)
-           : std::make_shared<RandomWeights>(list_parameters(config.model, config.moe), config.seed);
+      base
+          ? base->weights(config)
+          : std::make_shared<RandomWeights>(list_parameters(config.model, config.moe), config.seed);
   std::ranges::for_each(config.data.train, make_absolute);
   std::ranges::for_each(config.data.validation, make_absolute);
   make_absolute(config.train.init_from);
-  return {config,      tokenizer, data.training_sequences(config, record),
-          validation,  std::move(folder), checkpoints, weights, record};
+  return {config,
+          tokenizer,
+          data.training_sequences(config, record),
+          validation,
+          std::move(folder),
+          checkpoints,
+          weights,
+          record};
 }
 
 }  // namespace conclave

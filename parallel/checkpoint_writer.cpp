@@ -64,8 +64,8 @@ void CheckpointWriter::reserve(const Trainer& trainer) {
       snapshot_.push_back(at::empty(shard.state.master.sizes(), at::kFloat));
     }
   }
-  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
-                      std::cmp_greater(moment_bytes, limit.rlim_cur)) {
+  if (rlimit limit{};
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(moment_bytes, limit.rlim_cur)) {
     fail("cannot save in ", run_.string(), ": File too large: a checkpoint has a file of ",
          as_bytes(moment_bytes), ", and `ulimit -f` allows ", as_bytes(limit.rlim_cur));
   }

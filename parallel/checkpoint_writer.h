@@ -9,8 +9,8 @@ namespace conclave {
 
 struct SaveReport {
   Path checkpoint;
-  double pause_seconds;    // that training waited for the copy
-  double writing_seconds;  // that it would also have waited, without the threads
+  double pause_seconds;               // that training waited for the copy
+  double writing_seconds;             // that it would also have waited, without the threads
   std::vector<std::string> warnings;  // of old checkpoints that could not be removed
 };
 

@@ -17,7 +17,7 @@ struct DataIdentity {
 };
 
 struct SourceRecord {
-  std::string path;  // of its first entry in data.train
+  std::string path;       // of its first entry in data.train
   DataIdentity identity;  // without tokens if the checkpoint is too old to say
   double weight = 1;      // 0 for one that has left the mix, and may come back
   int64_t start = 0;      // as in WeightedCorpus

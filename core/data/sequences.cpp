@@ -49,7 +49,8 @@ int64_t permute(int64_t index, int64_t size, uint64_t key) {
 std::vector<int64_t> share_out(int64_t places, const std::vector<double>& weights) {
   std::vector<int64_t> counts;
   counts.reserve(weights.size());
-  for (const uint64_t share : shares_of(weights)) places -= counts.emplace_back(taken(places, share));
+  for (const uint64_t share : shares_of(weights))
+    places -= counts.emplace_back(taken(places, share));
   return counts;
 }
 

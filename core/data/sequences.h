@@ -11,8 +11,8 @@ int64_t permute(int64_t index, int64_t size, uint64_t key);
 
 struct WeightedCorpus {
   Corpus corpus;
-  double weight = 1;            // above zero
-  int64_t start = 0;            // the sequences that it had given when the mix began
+  double weight = 1;             // above zero
+  int64_t start = 0;             // the sequences that it had given when the mix began
   std::optional<int64_t> order;  // tells its shuffle from the others'; by default, its index
 };
 

@@ -29,9 +29,8 @@ void read_stored(const std::function<void()>& action) {
       action();
     } catch (const BadPath& error) {
       if (error.code == std::errc::no_such_file_or_directory &&
-          std::none_of(fs::directory_iterator(error.path.parent_path()), {}, [&](const Path& one) {
-            return one.filename() == error.path.filename();
-          })) {
+          std::none_of(fs::directory_iterator(error.path.parent_path()), {},
+                       [&](const Path& one) { return one.filename() == error.path.filename(); })) {
         reject(error.path.string(), ": this file is missing");
       }
       fail_to("read", error.path, error.code);
@@ -169,9 +168,8 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
 
 Manifest read_manifest(const Path& path) {
   Manifest manifest;
-  read_stored([&] {
-    manifest = with_json_file<Json>(path, std::bind_front(parse_manifest, path));
-  });
+  read_stored(
+      [&] { manifest = with_json_file<Json>(path, std::bind_front(parse_manifest, path)); });
   return manifest;
 }
 
@@ -332,7 +330,8 @@ std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest, 
       check(checkpoint, error);
     }
     for (const Path& path : checkpoint_entries(run)) {
-      if (path.extension() != draft_extension || !path.stem().string().starts_with("step-")) continue;
+      if (path.extension() != draft_extension || !path.stem().string().starts_with("step-"))
+        continue;
       fs::remove_all(path, error);
       check(path, error);
     }

@@ -19,11 +19,10 @@ std::string describe(const char* verb, const std::filesystem::path& path, std::e
 }  // namespace
 
 StorageError::StorageError(const std::filesystem::filesystem_error& error)
-    : StorageError(
-          error.path1().empty()
-              ? error.what()
-              : describe(error.path2().empty() ? "use" : "rename", error.path1(), error.code()),
-          error.code()) {}
+    : StorageError(error.path1().empty() ? error.what()
+                                         : describe(error.path2().empty() ? "use" : "rename",
+                                                    error.path1(), error.code()),
+                   error.code()) {}
 
 StorageError StorageError::about(const char* verb, const std::filesystem::path& path) const {
   StorageError other(describe(verb, path, code), code);

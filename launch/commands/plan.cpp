@@ -153,13 +153,13 @@ void plan(Job& job, const PlanOptions& options) {
   }
   if (best.fits == false) {
     const int64_t available = bytes_per_rank(machine);
-    notes.push_back(concat("No layout fits: the smallest, ", best.shape.expert_group, " x ",
-                           ranks / best.shape.expert_group, ", needs ",
-                           as_bytes(best.memory.peak() - available), " more than the ",
-                           as_bytes(available), " that a rank has. ",
-                           best.memory.state() > available
-                               ? "Use more devices, or a smaller model."
-                               : "Lower train.micro_batch_size, set train.recompute, or use more devices."));
+    notes.push_back(concat(
+        "No layout fits: the smallest, ", best.shape.expert_group, " x ",
+        ranks / best.shape.expert_group, ", needs ", as_bytes(best.memory.peak() - available),
+        " more than the ", as_bytes(available), " that a rank has. ",
+        best.memory.state() > available
+            ? "Use more devices, or a smaller model."
+            : "Lower train.micro_batch_size, set train.recompute, or use more devices."));
   }
   Json result = {{"parameters", counts.total},
                  {"active_parameters", counts.active},

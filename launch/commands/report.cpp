@@ -56,7 +56,8 @@ Json write_report(const ReportOptions& options) {
   check_writable(output, "--output");
   if (const Path folder = options.charts; !folder.empty()) {
     with_output_path(folder, "--charts", [&] { fs::create_directories(folder); });
-    for (const auto& [name, chart] : page.charts) check_writable(folder / (name + ".svg"), "--charts");
+    for (const auto& [name, chart] : page.charts)
+      check_writable(folder / (name + ".svg"), "--charts");
   }
   write_file(output, page.html);
   Json charts = Json::array();

@@ -80,7 +80,8 @@ void keep_finished(const Path& folder, Json& points) {
 
 std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point) {
   std::vector<std::string> overrides = point["overrides"];
-  overrides.push_back("output=" + to_line((sweep.output / point["folder"].get<std::string>()).string()));
+  overrides.push_back("output=" +
+                      to_line((sweep.output / point["folder"].get<std::string>()).string()));
   return overrides;
 }
 

@@ -5,6 +5,7 @@
 #include "launch/phase_times.h"
 #include "launch/reporter.h"
 #include "launch/run_setup.h"
+#include "launch/validation.h"
 #include "parallel/checkpoint_writer.h"
 
 namespace conclave {
@@ -16,6 +17,39 @@ void log_save(const SaveReport& report) {
   log::info(concat("saved ", report.checkpoint.filename().string(), ": paused ",
                    fixed(report.pause_seconds, 3), " s, then wrote for ",
                    fixed(report.writing_seconds, 3), " s"));
+  std::ranges::for_each(report.warnings, log::warn);
+}
+
+// Says what this start changes. A resumed run's record changes only once a step has run.
+void open_record(const RunSetup& setup, int64_t step, bool will_step) {
+  for (const Change& change : setup.changes()) {
+    log::warn(concat(change.text(),
+                     will_step ? concat(", and holds from step ", step + 1)
+                               : ", but no step is taken, so the run's record stays as it is",
+                     will_step && !change.remark.empty() ? ". " + change.remark : ""));
+  }
+  setup.folder->tidy();
+  if (step == 0) {
+    setup.folder->begin(setup.config, step, {}, {});
+  } else if (!will_step && !setup.folder->has_record()) {
+    setup.folder->begin(config_of(*setup.checkpoints.found), step, {}, {});
+  }
+}
+
+// Repeats the validation that a signal cut short before the checkpoint was saved, if there was one,
+// and gives its line of metrics. Returns false if a signal cuts it short again.
+bool catch_up_on_validation(const Job& job, const RunSetup& setup, const Pause& pause,
+                            Trainer& trainer, Json& line) {
+  if (!setup.checkpoints.found || !setup.validation) return true;
+  Json awaiting;
+  if (setup.folder && setup.changes().empty())
+    awaiting = setup.folder->line_awaiting_validation(trainer.progress().step);
+  if (!on_any_rank(*job.world(), !awaiting.is_null())) return true;
+  const std::optional<double> loss =
+      validate(trainer, setup.config.train, *setup.validation, pause);
+  if (setup.folder) line = awaiting;
+  if (setup.folder && loss) setup.folder->complete_validation(line, *loss);
+  return loss.has_value();
 }
 
 [[noreturn]] void give_up_on_skips(int64_t step, int64_t skips) {
@@ -47,20 +81,26 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
   RunFolder* folder = setup.folder.get();
   CheckpointWriter checkpoints(config.output, config.checkpoint.keep, setup.manifest(), job.world(),
                                log_save);
-  Reporter reporter(config, hardware, trainer.progress().step);
+  const int64_t start = trainer.progress().step;
+  bool pausing = start >= config.train.steps || pause.has_passed(start);
+  if (!pausing && config.checkpoint.every > 0) checkpoints.reserve(trainer);
+  job.together([&] {
+    if (folder) open_record(setup, start, !pausing);
+  });
   Json line = Json::object();
   Pause::catch_interrupts();
-  bool pausing = pause.has_passed(trainer.progress().step);
-  if (!pausing && config.checkpoint.every > 0) checkpoints.reserve(trainer);
-  for (int64_t step = trainer.progress().step + 1; !pausing && step <= config.train.steps; ++step) {
+  if (!catch_up_on_validation(job, setup, pause, trainer, line)) pausing = true;
+  Reporter reporter(config, hardware, start);
+  for (int64_t step = start + 1; !pausing && step <= config.train.steps; ++step) {
     job.note_step(step);
     const bool last = step == config.train.steps;
     const bool timing = (last || is_multiple(step, steps_between_timings(config.train))) &&
                         !config.train.cuda_graph && !trace.is_recording();
     const Json phases = take_step(job, device, trainer, timing);
+    if (folder && start > 0 && step == start + 1)
+      folder->begin(config, start, setup.checkpoints.damaged, setup.changes());
     pausing = pause.is_due(step);
-    const bool validating =
-        setup.validation && (last || is_multiple(step, config.train.eval_every));
+    const bool validating = setup.validation && is_validated(config.train, step);
     const bool logging =
         step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every);
     const bool saving = is_multiple(step, config.checkpoint.every);
@@ -72,7 +112,13 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
     if (logging || skips > 0) {
       line = reporter.measure(trainer);
       if (timing) line["phase_seconds"] = phases;
-      if (validating) line["val_loss"] = trainer.evaluate(*setup.validation).loss;
+      if (const auto loss = validating ? validate(trainer, config.train, *setup.validation, pause)
+                                       : std::nullopt) {
+        line["val_loss"] = *loss;
+      } else if (validating) {
+        line["validation_interrupted"] = true;
+        pausing = pausing || pause.is_due(step);
+      }
       if (folder) folder->append_metrics(line);
       reporter.announce(line);
     }
@@ -92,6 +138,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
     trace.after_step();
   }
   checkpoints.finish();
+  if (folder) folder->restore_if_deleted();
   trace.finish();
   return line;
 }
@@ -101,7 +148,7 @@ void print_result(const Job& job, const Config& config, const Trainer& trainer, 
   const int64_t step = trainer.progress().step;
   const Path checkpoint = checkpoint_folder(config.output, step);
   const bool saved = std::filesystem::exists(checkpoint);
-  const bool finished = step >= config.train.steps;
+  const bool finished = step >= config.train.steps && !line.contains("validation_interrupted");
   if (!json) {
     job.print(concat(finished ? "finished" : "stopped", " at step ", step,
                      line.contains("loss") ? ", loss " + fixed(line["loss"], 4) : "",
@@ -143,6 +190,7 @@ void train(Job& job, const TrainOptions& options) {
   job.expect_same({{"--trace", options.trace}});
   const Hardware hardware = job.connect(config);
   config.train.precision = hardware.precision;
+  check_fits(config, job, hardware);
 
   job.together([&] {
     if (job.is_leader() && !setup.folder) setup.folder = std::make_unique<RunFolder>(config.output);
@@ -154,16 +202,13 @@ void train(Job& job, const TrainOptions& options) {
   Trainer trainer(config, hardware.mesh, *hardware.device,
                   std::bind_front(&Sequences::read, setup.training));
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
+  if (setup.validation) warn_of_long_validation(config, *setup.validation);
   if (const auto& checkpoint = setup.checkpoints.found) {
     log::info("resuming from " + checkpoint->folder().string());
     trainer.resume_from(*checkpoint);
   } else {
     trainer.start_from(*setup.initial_weights);
   }
-  job.together([&] {
-    if (setup.folder)
-      setup.folder->begin(config, trainer.progress().step, setup.checkpoints.damaged);
-  });
 
   const Json line = run_steps(job, setup, pause, hardware, trace, trainer);
   print_result(job, config, trainer, line, *hardware.device, options.json);

@@ -48,9 +48,11 @@ ChildResult run_child(std::vector<std::string> command, const Path& log) {
   running_child = child;
   signalled_at = 0;
   std::array<void (*)(int), forwarded.size()> handlers{};
-  for (size_t i = 0; i < forwarded.size(); ++i) handlers[i] = std::signal(forwarded[i], forward_signal);
+  for (size_t i = 0; i < forwarded.size(); ++i)
+    handlers[i] = std::signal(forwarded[i], forward_signal);
   int status = 0;
-  if (waitpid(child, &status, 0) < 0) fail("cannot wait for ", command[0], ": ", std::strerror(errno));
+  if (waitpid(child, &status, 0) < 0)
+    fail("cannot wait for ", command[0], ": ", std::strerror(errno));
   for (size_t i = 0; i < forwarded.size(); ++i) std::signal(forwarded[i], handlers[i]);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), signalled_at != 0};
 }

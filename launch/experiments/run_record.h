@@ -16,8 +16,8 @@ struct RunRecord {
   int64_t step = 0;  // the last that was logged
   Curve loss;
   Curve val_loss;
-  Curve tokens;  // trained on so far
-  Json changes;  // as read_changes gives them
+  Curve tokens;                    // trained on so far
+  Json changes;                    // as read_changes gives them
   bool awaits_validation = false;  // a signal cut that of the last step short
   // These describe the last rank count that the run had.
   int64_t ranks = 1;

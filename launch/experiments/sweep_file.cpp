@@ -180,8 +180,9 @@ SweepPoint make_point(const Choice& common, const Choice& own) {
     }
   }
   if (point.label.empty()) point.label = "base";
-  point.folder = "run-" + std::regex_replace(point.label.substr(0, longest_name) + seed.substr(0, 30),
-                                             std::regex("[^A-Za-z0-9_.]+"), "-");
+  point.folder =
+      "run-" + std::regex_replace(point.label.substr(0, longest_name) + seed.substr(0, 30),
+                                  std::regex("[^A-Za-z0-9_.]+"), "-");
   return point;
 }
 

@@ -19,7 +19,7 @@ struct Assignment {
 };
 
 struct SweepPoint {
-  std::string label;  // the same for points that differ only in their seed
+  std::string label;   // the same for points that differ only in their seed
   std::string folder;  // follows from the label and seed, unless the stored sweep has another
   int64_t ranks = 1;
   std::vector<Assignment> assignments;  // later ones win

@@ -201,7 +201,8 @@ std::string MpiSession::launch_warning() const {
   // Under mpirun, the step's tasks are its daemons.
   const char* text = std::getenv("SLURM_STEP_NUM_TASKS");
   const int64_t tasks = text ? std::strtoll(text, nullptr, 10) : 1;
-  if (tasks < 2 || std::getenv("OMPI_COMM_WORLD_SIZE") || (engine_ && engine_->ranks() > 1)) return "";
+  if (tasks < 2 || std::getenv("OMPI_COMM_WORLD_SIZE") || (engine_ && engine_->ranks() > 1))
+    return "";
   return concat("Slurm started ", tasks, " tasks, but MPI has one rank, so each is a job of its ",
                 "own. To make them one job, use `srun --mpi=pmix`, or scripts/launch");
 }

@@ -84,7 +84,9 @@ def test_a_model_that_no_layout_holds_gets_no_recommendation():
     plan, text = result_of(*arguments), conclave(*arguments).stdout
     assert (plan["fits"], plan["recommended_expert"]) == (False, 2)
     assert "Recommended" not in text
-    lack, room = re.search(r"smallest, 2 x 1, needs (\S+) GiB more than the (\S+) GiB", text).groups()
+    lack, room = re.search(
+        r"smallest, 2 x 1, needs (\S+) GiB more than the (\S+) GiB", text
+    ).groups()
     assert float(lack) + float(room) == pytest.approx(plan["peak_bytes_per_rank"] / 2**30, abs=0.2)
 
 

@@ -191,7 +191,9 @@ def test_a_fraction_that_prepared_data_overrules_is_named(project, program, trai
         data = ["data.train=tokens", f"data.validation_fraction={fraction}", "--stop-at-step=1"]
         found = warnings(train(*data, name=f"run{number}"))
         assert len(found) == (fraction == 0.5)
-    assert re.match("data.validation_fraction has no effect.*prepare --validation-fraction", found[0])
+    assert re.match(
+        "data.validation_fraction has no effect.*prepare --validation-fraction", found[0]
+    )
 
 
 def test_a_cap_evaluates_evenly_spaced_sequences_and_leaves_training_alone(project, program, train):

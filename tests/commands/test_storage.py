@@ -1,4 +1,4 @@
-"""Storage that fails, fills up or is pulled away, and commands that are stopped while they write."""
+"""Storage that fails, fills up or goes away, and commands that are stopped while they write."""
 
 import errno
 import json
@@ -36,7 +36,7 @@ def disk(project, train):
 
 
 def with_each_call_failing(command, disk):
-    """Runs the command on the disk as it is now, for each of its calls failing once and for good."""
+    """Runs the command on the disk as it is now, with each call failing once, and for good."""
     before, log = shutil.copytree(disk, disk.with_name("before")), disk.with_name("calls")
     command(path=disk, log=log)
     calls = log.read_text().splitlines()
@@ -148,7 +148,13 @@ def test_a_folder_need_not_be_syncable_but_a_file_must(project, program, train, 
     for name, number in [("first", errno.EINVAL), ("second", errno.ENOTSUP)]:
         fault = {"path": disk, "errno": number, "at": 1, "lasts": 1}
         export = ["export", disk / "run", "--format=hf", "--output", disk / name]
-        prepare = ["prepare", project.text, "--tokenizer=bytes", "--output", disk / f"{name}-tokens"]
+        prepare = [
+            "prepare",
+            project.text,
+            "--tokenizer=bytes",
+            "--output",
+            disk / f"{name}-tokens",
+        ]
         shutil.rmtree(disk / "run", ignore_errors=True)
         for calls, status in [("fsync", 1), ("fsync-folder", 0)]:
             train(calls=calls, status=status, **fault)

@@ -135,18 +135,18 @@ int serve(int /*count*/, char** arguments, char** /*variables*/) {
 }  // namespace
 
 // Defines the symbol `name` without meeting the system's declaration of it.
-#define REPLACE(name)                                                                  \
-  extern "C" [[gnu::visibility("default")]] Word replace_##name(Word, Word, Word, Word, \
-                                                                Word, Word) asm(#name); \
+#define REPLACE(name)                                                                         \
+  extern "C" [[gnu::visibility("default")]] Word replace_##name(Word, Word, Word, Word, Word, \
+                                                                Word) asm(#name);             \
   Word replace_##name(Word a, Word b, Word c, Word d, Word e, Word f)
 
 #define NEXT(name) reinterpret_cast<Function>(dlsym(RTLD_NEXT, #name))
 
-#define WRAP(name, call, failure, path)                 \
-  REPLACE(name) {                                       \
-    static const Function next = NEXT(name);            \
+#define WRAP(name, call, failure, path)                    \
+  REPLACE(name) {                                          \
+    static const Function next = NEXT(name);               \
     if (fails(call, [&] { return path; })) return failure; \
-    return next(a, b, c, d, e, f);                      \
+    return next(a, b, c, d, e, f);                         \
   }
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
