@@ -17,6 +17,7 @@ namespace conclave {
 namespace {
 
 constexpr size_t most_points = 10'000;
+constexpr size_t most_bytes = 64 << 20;
 constexpr size_t longest_name = 100;  // in a folder's name
 
 using Choice = std::vector<Assignment>;  // with `name` and `ranks` still among them
@@ -127,13 +128,30 @@ SweepKind read_kind(const std::string& text, const std::string& where) {
   return static_cast<SweepKind>(found - names.begin());
 }
 
+size_t bytes_of(const Choice& choice) {
+  size_t bytes = 0;
+  for (const Assignment& one : choice) bytes += one.key.size() + one.value.size();
+  return bytes;
+}
+
+// Each point has a copy of its settings.
+void check_size(const Choice& common, const std::vector<Axis>& axes, const Path& file) {
+  double points = 1;
+  auto each = static_cast<double>(bytes_of(common));
+  for (const Axis& axis : axes) {
+    points *= axis.size();
+    for (const Choice& choice : axis) each += static_cast<double>(bytes_of(choice)) / axis.size();
+  }
+  if (points > most_points)
+    reject(file.string(), ": a sweep may have at most ", with_commas(most_points), " points");
+  if (points * each > most_bytes)
+    reject(file.string(), ": the points' settings may total at most ", as_bytes(most_bytes));
+}
+
 // Every way to take one choice from each axis. The last axis changes fastest.
-Axis combine(const std::vector<Axis>& axes, const Path& file) {
+Axis combine(const std::vector<Axis>& axes) {
   Axis all{{}};
   for (const Axis& axis : axes) {
-    if (all.size() * axis.size() > most_points) {
-      reject(file.string(), ": a sweep may have at most ", with_commas(most_points), " points");
-    }
     for (const Choice& before : std::exchange(all, {})) {
       for (const Choice& choice : axis)
         std::ranges::copy(choice, std::back_inserter(all.emplace_back(before)));
@@ -281,7 +299,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
     reject(file.string(), ": config is required: name the configuration that the points change");
   std::ranges::for_each(axes, name_points);
   axes.push_back(seeds);
-  make_points(common, combine(axes, file), file, sweep);
+  check_size(common, axes, file);
+  make_points(common, combine(axes), file, sweep);
   return sweep;
 }
 

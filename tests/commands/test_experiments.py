@@ -101,6 +101,7 @@ def test_a_wrong_sweep_is_refused_before_anything_runs(project):
         ("compare: best", "compare must be one of"),
         ("set: {moe.top_k: 9}", "moe.top_k is 9"),
         (f"seeds: {list(range(999))}\ngrid: {{ranks: {list(range(1, 999))}}}", "at most 10,000"),
+        (f"seeds: {list(range(999))}\nset: {{data.train: {'a' * 99_999}}}", "at most 64.0 MiB"),
     ]:
         assert expected in refusal("sweep", write_sweep(project, text))
         assert not (project.folder / "out").exists()

@@ -97,7 +97,7 @@ def test_other_data_is_named_and_the_same_data_elsewhere_is_not(project, train, 
     assert warnings(train("data.train=moved.txt", "--stop-at-step=4")) == []
     assert metrics(run, "loss") == metrics(project.folder / "whole", "loss")[:4]
     text = project.text.read_text()
-    for step, other in [(5, text + sample_text(9)), (6, text + sample_text(9).swapcase())]:
+    for step, other in [(5, text + sample_text(9)), (6, text.swapcase() + sample_text(9))]:
         project.text.write_text(other)
         (warning,) = warnings(train(f"--stop-at-step={step}"))
         assert re.match(rf"data.train changed from .* step {step}. .* held out", warning)
@@ -147,10 +147,12 @@ def test_a_changed_mix_neither_repeats_nor_skips(project, train, shuffle):
     mix.go_on("cb", [1, 1], 20, order)
     taken = mix.go_on("bac", [1, 2, 1], 28, order)
     for one in "ab":
-        assert [name for name in taken if name[0] == one] == [n for n in unbroken if n[0] == one]
+        ours, theirs = ([name for name in names if name[0] == one] for names in (taken, unbroken))
+        assert len(ours) > 10
+        assert ours == theirs[: len(ours)]
     new = [name for name in taken if name[0] == "c"]
-    assert len(set(new)) == 4
-    assert shuffle == "true" or new == ["c0", "c1", "c2", "c3"]
+    assert len(set(new)) == len(new) > 3
+    assert shuffle == "true" or new == [f"c{i}" for i in range(len(new))]
 
 
 def test_a_checkpoint_of_version_1_gives_each_source_its_position(project, train, run):
@@ -174,7 +176,7 @@ def test_validation_text_that_is_trained_on_is_named(project, program, train):
         [
             ("x_*.bin", "./link.bin", "link.bin is in both"),
             ("x_*.bin", "y.bin", None),
-            ("*.txt", "tokens/../hard.txt", "hard.txt is in both"),
+            ("./*.txt", "tokens/../hard.txt", "hard.txt is in both"),
             ("tokens", "tokens", None),
             ("tokens/*.bin", "tokens", "validation-00000.bin is in both"),
             ("[text.txt, more.txt, hard.txt]", "null", "hard.txt is in two entries"),

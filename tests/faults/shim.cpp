@@ -20,6 +20,7 @@
 
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
@@ -115,6 +116,8 @@ int run_line(const std::string& line, char* name) {
   dup2(creat(std::getenv("FAULT_STDOUT"), 0600), STDOUT_FILENO);
   dup2(creat(std::getenv("FAULT_STDERR"), 0600), STDERR_FILENO);
   is_inside = false;
+  unsetenv("FAULT_SERVER");
+  for (const int signal : {SIGINT, SIGHUP}) std::signal(signal, SIG_DFL);  // as at a terminal
   alarm(120);
   const int status = program(static_cast<int>(texts.size()) + 1, arguments.data(), environ);
   std::fflush(nullptr);
