@@ -60,6 +60,21 @@ std::string named(Word name, Word folder = AT_FDCWD) {
   return path.starts_with('/') ? path : opened(folder) + "/" + path;
 }
 
+// Unlike `system`, this leaves the caller's SIGINT as it is.
+pid_t start_shell(const char* command) {
+  const pid_t child = fork();
+  if (child != 0) return child;
+  unsetenv("LD_PRELOAD");
+  execl("/bin/sh", "sh", "-c", command, nullptr);
+  _exit(127);
+}
+
+int wait_for(pid_t child) {
+  int status = 0;
+  waitpid(child, &status, 0);
+  return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+}
+
 bool should_fail(std::string call, const std::string& path) {
   if (path.find(std::getenv("FAULT_PATH")) == std::string::npos) return false;
   if (call == "fsync" && access((path + "/.").c_str(), F_OK) == 0) call = "fsync-folder";
@@ -78,8 +93,7 @@ bool should_fail(std::string call, const std::string& path) {
   }
   if (++count != number("FAULT_AT", 0)) return std::getenv("FAULT_LASTS") && call == failed.data();
   if (const char* command = std::getenv("FAULT_COMMAND")) {
-    unsetenv("LD_PRELOAD");
-    return std::system(command) != 0;  // NOLINT(bugprone-command-processor)
+    return wait_for(start_shell(command)) != 0;
   }
   call.copy(failed.data(), failed.size() - 1);
   return true;
@@ -128,9 +142,7 @@ int serve(int /*count*/, char** arguments, char** /*variables*/) {
   for (std::string line; std::getline(std::cin, line);) {
     const pid_t child = fork();
     if (child == 0) _exit(run_line(line, arguments[0]));
-    int status = 0;
-    waitpid(child, &status, 0);
-    dprintf(STDOUT_FILENO, "%d\n", WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status));
+    dprintf(STDOUT_FILENO, "%d\n", wait_for(child));
   }
   return 0;
 }
