@@ -1,5 +1,7 @@
 #include "launch/run_setup.h"
 
+#include <set>
+
 #include "launch/config/print.h"
 #include "launch/config/warnings.h"
 #include "launch/log.h"
@@ -30,7 +32,13 @@ std::map<std::string, std::string> as_written(const Settings& settings) {
   return texts;
 }
 
-void warn(const std::vector<std::string>& warnings) { std::ranges::for_each(warnings, log::warn); }
+// A sweep resolves the same settings for each of its points.
+void warn(const std::vector<std::string>& warnings) {
+  static std::set<std::string> said;
+  for (const std::string& warning : warnings) {
+    if (said.insert(warning).second) log::warn(warning);
+  }
+}
 
 // Version 1 has only the configuration to go by.
 DataRecord data_of(const Checkpoint& checkpoint) {

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "core/data/json_line.h"
@@ -21,10 +22,19 @@ std::vector<Path> matches_of(const std::string& written) {
   const std::string path = expand_home(written);
   if (fs::exists(path)) return {path};
   if (fs::exists(path + ".idx")) return {path + ".idx"};  // how Megatron names a pair
+  // glob() would take a folder that the storage fails to list for an empty one.
+  static thread_local std::optional<fs::filesystem_error> failure;
+  const auto on_error = [](const char* folder, int number) {
+    const std::error_code code(number, std::generic_category());
+    if (!is_bad_path(code)) failure.emplace("", folder, code);
+    return 0;
+  };
+  failure.reset();
   glob_t found{};
-  glob(written.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, nullptr, &found);
+  glob(written.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, on_error, &found);
   std::vector<Path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
+  if (failure) throw StorageError(*failure);
   std::ranges::sort(paths);
   return paths;
 }
@@ -159,6 +169,7 @@ InputFiles find_inputs(const std::string& path, const std::string& key, Document
   if (format == DocumentFormat::by_name) doubt_text_files(files);
   return files;
 } catch (const fs::filesystem_error& error) {
+  if (!is_bad_path(error.code())) throw StorageError(error);
   reject(key, ": ", error.path1().string(), ": ", error.code().message());
 }
 

@@ -1,6 +1,8 @@
 #include <fstream>
+#include <set>
 
 #include "launch/config/print.h"
+#include "launch/config/warnings.h"
 #include "launch/experiments/child.h"
 #include "launch/experiments/sweep_file.h"
 #include "launch/experiments/sweep_results.h"
@@ -22,6 +24,7 @@ Json plan_points(const Job& job, const Sweep& sweep) {
   const Settings base = read_settings(sweep.config);
   Json points = Json::array();
   std::optional<double> budget;
+  std::set<std::string> warned;
   for (const SweepPoint& point : sweep.points) {
     Json& entry = points.emplace_back(Json{{"label", point.label},
                                            {"folder", point.folder},
@@ -46,8 +49,11 @@ Json plan_points(const Job& job, const Sweep& sweep) {
                 concat(std::max(1LL, std::llround(*budget / flops_per_step(config)))),
                 "equal_compute"});
       }
-      entry.update(
-          {{"seed", config.seed}, {"config", Json::parse(to_json(foresee_config(job, settings)))}});
+      const Config adjusted = foresee_config(job, settings);
+      entry.update({{"seed", config.seed}, {"config", Json::parse(to_json(adjusted))}});
+      for (const std::string& warning : warnings_about_schedule(adjusted)) {
+        if (warned.insert(warning).second) log::warn(concat(point.label, ": ", warning));
+      }
     } catch (const InputError& error) {
       entry.update({{"status", "failed"}, {"error", error.what()}});
     }

@@ -91,7 +91,7 @@ class Reader {
     } else if (!value.IsNull()) {
       written << text(value, key);
     }
-    const Assignment result{key, value.IsNull() ? "null" : written.c_str(), where};
+    const Assignment result{key, value.IsNull() ? "null" : written.c_str(), where, is_blank(value)};
     Settings unused;
     apply_override(unused, result.text(), where);
     return result;

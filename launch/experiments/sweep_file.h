@@ -14,8 +14,9 @@ struct Assignment {
   std::string key;
   std::string value;  // YAML
   std::string origin;
+  bool is_blank = false;  // null because nothing was written
 
-  [[nodiscard]] std::string text() const { return key + "=" + value; }
+  [[nodiscard]] std::string text() const { return key + "=" + (is_blank ? "" : value); }
 };
 
 struct SweepPoint {

@@ -177,6 +177,14 @@ def test_a_key_with_no_value_and_a_long_warm_up_get_warnings(project):
     assert metrics(run, "lr") == pytest.approx([6e-4 * step / 100 for step in range(1, 7)])
 
 
+def test_a_sweep_gives_those_warnings_once(project):
+    file = project.folder / "sweep.yaml"
+    file.write_text(f"config: {project.config}\nseeds: [1, 2]\nset:\n  optimizer.warmup_steps:\n")
+    log = conclave("sweep", file, f"output={project.folder}/sweep").stderr
+    assert log.count("sweep.yaml:4: optimizer.warmup_steps has no value") == 1
+    assert log.count("optimizer.warmup_steps is 100 and train.steps is 10") == 1
+
+
 def test_paths_are_kept_as_typed_and_a_tilde_is_the_home_folder(project):
     home, here = project.folder / "home", project.folder / "here"
     home.mkdir()
