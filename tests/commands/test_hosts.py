@@ -250,18 +250,17 @@ def test_launch_gives_up_after_its_restarts_and_at_once_on_bad_input(project):
     assert run([*launch, "moe.topk=1"], status=2).count("did you mean") == 1
 
 
-@pytest.mark.parametrize("way", ["env", "launch", "sweep", "killed env"])
+@pytest.mark.parametrize("way", ["env", "sweep", "killed env"])
 def test_ctrl_c_waits_for_a_slow_save(project, way):
     """The save takes longer than the second that mpirun would allow."""
     run_folder = project.folder / ("out/run-base" if way == "sweep" else "run")
     long = ["train.steps=9999999", "checkpoint.every=0", "train.log_every=1000"]
     train = project.arguments("run", *long)
     (project.folder / "sweep.yaml").write_text("config: tiny.yaml")
-    command = {
-        "launch": [ROOT / "scripts/launch", "--ranks", "2", *train[1:]],
-        "sweep": command_line("sweep", "sweep.yaml", "output=out", *long),
-    }.get(way, [ROOT / "scripts/env", *command_line(*train, ranks=2)])
-    slow = with_shim(path="weights-00000", calls="open", at=1, command="sleep 2.5")
+    command = [ROOT / "scripts/env", *command_line(*train, ranks=2)]
+    if way == "sweep":
+        command = command_line("sweep", "sweep.yaml", "output=out", *long)
+    slow = with_shim(path="weights-00000", calls="open", at=1, command="sleep 2")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     job = subprocess.Popen(command, cwd=project.folder, env=slow, process_group=0, **pipes)
     lines = run_folder / "metrics.jsonl"

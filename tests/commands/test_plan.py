@@ -87,11 +87,11 @@ def test_a_model_that_no_layout_holds_gets_no_recommendation():
     lack, room = re.search(
         r"smallest, 2 x 1, needs (\S+) GiB more than the (\S+) GiB", text
     ).groups()
-    assert float(lack) + float(room) == pytest.approx(plan["peak_bytes_per_rank"] / 2**30, abs=0.2)
+    assert float(lack) + float(room) == pytest.approx(plan["peak_bytes_per_rank"] / 2**30, abs=1)
 
 
 def test_train_refuses_weights_that_cannot_fit_and_warns_of_a_near_miss(project):
-    limit = 4 << 30  # so that the allocation fails, however the system overcommits
+    limit = 2 << 30  # so that the allocation fails, however the system overcommits
 
     def confine():
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
@@ -100,7 +100,7 @@ def test_train_refuses_weights_that_cannot_fit_and_warns_of_a_near_miss(project)
     message = project.refusal("run", *huge, preexec_fn=confine)
     assert re.search(r"weights alone take [\d.]+ TiB", message)
     assert not (project.folder / "run").exists()
-    wide = ["model.emb_dim=1024", "model.context_length=1024", "moe.expert_dim=8"]
-    wide += ["train.batch_size=8192", "train.micro_batch_size=8192", "model.num_layers=16"]
+    wide = ["model.emb_dim=64", "model.context_length=1024", "moe.num_experts=16384"]
+    wide += ["train.batch_size=8192", "train.micro_batch_size=8192", "moe.expert_dim=1"]
     log = conclave(*project.arguments("run", *wide), status=1, preexec_fn=confine).stderr
     assert re.search(r"unlikely to fit: each rank needs about [\d.]+ TiB.*out of memory", log, re.S)

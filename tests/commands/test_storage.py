@@ -15,6 +15,7 @@ from conftest import QWEN3, command_line, conclave, metrics, newest_checkpoint, 
 from faults import contents, program_fixture, warnings, with_shim  # noqa: F401
 
 SMALL = [*QWEN3, "model.num_layers=1", "model.tie_embeddings=true", "train.steps=6"]
+SMALL += ["train.batch_size=1", "model.emb_dim=8", "model.num_heads=2", "moe.num_experts=2"]
 
 
 @pytest.fixture
@@ -36,11 +37,15 @@ def disk(project, train):
 
 
 def with_each_call_failing(command, disk):
-    """Runs the command on the disk as it is now, with each call failing once, and for good."""
+    """Runs the command on the disk as it is now, with each call failing once, and for good.
+
+    Yields the result, the call, whether its fault lasts, and whether it left a new set of files.
+    """
     before, log = shutil.copytree(disk, disk.with_name("before")), disk.with_name("calls")
     command(path=disk, log=log)
     calls = log.read_text().splitlines()
     assert {"open", "write", "fsync", "fsync-folder", "rename"} <= {c.split()[0] for c in calls}
+    seen = set()
     for number, call in enumerate(calls, 1):
         for lasts in ({}, {"lasts": 1}):
             shutil.rmtree(disk)
@@ -50,7 +55,10 @@ def with_each_call_failing(command, disk):
             assert done.returncode in (0, 1), done.stderr
             if done.returncode == 1:
                 assert re.search(rf"error: .*{disk}.*Input/output error", done.stderr)
-            yield done, call, bool(lasts)
+            names = [str(path.relative_to(disk)) for path in sorted(disk.rglob("*"))]
+            state = done.returncode, re.sub(r"\.[0-9a-f]{8}\.|\.[0-9.]{17}", "", " ".join(names))
+            yield done, call, bool(lasts), state not in seen
+            seen.add(state)
 
 
 def test_no_failing_call_of_a_resume_and_a_save_loses_anything(train, disk):
@@ -63,13 +71,15 @@ def test_no_failing_call_of_a_resume_and_a_save_loses_anything(train, disk):
     shutil.rmtree(disk)
     unbroken.rename(disk)
 
-    for done, call, lasts in with_each_call_failing(lambda **f: train(keep, **f), disk):
+    for done, call, lasts, is_new in with_each_call_failing(lambda **f: train(keep, **f), disk):
         assert not [*run.rglob("*.damaged*"), *run.rglob("*.old*")]
         assert contents(newest_checkpoint(run)) in ([new] if done.returncode == 0 else [old, new])
         assert metrics(run, "loss")[:5] == losses[:5]
         if not lasts and "/checkpoints/step-00000005" in call:
             assert done.returncode == 0
         if done.returncode != 0:
+            if not is_new:
+                continue
             train(keep)
         assert contents(newest_checkpoint(run)) == new
         assert metrics(run, "loss") == losses
@@ -94,10 +104,12 @@ def test_no_failing_call_leaves_a_wrong_output_or_a_draft(project, program, trai
     command()
     whole = contents(disk)
     (disk / "out").rename(project.folder / "whole")
-    for done, _, _ in with_each_call_failing(command, disk):
+    for done, _, _, is_new in with_each_call_failing(command, disk):
         if not (disk / "out").exists():
             assert done.returncode == 1
             assert contents(disk).items() >= before.items()
+            if not is_new:
+                continue
             command()
         found = contents(disk)
         assert {name: found[name] for name in found if not name.endswith(".lock")} == whole
