@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Runs a training job so that a signal makes it save. mpirun kills its ranks a second after SIGINT
-# or SIGTERM, which can be too soon. So it gets a session of its own, out of the terminal's reach,
-# and is sent SIGUSR1 in their place, which it passes on.
+# Runs a training job so that a signal makes it save. mpirun kills its ranks within a second of
+# SIGINT or SIGTERM, which can be too soon. So it gets a session of its own, out of the terminal's
+# reach, and is sent SIGUSR1 in their place, which it passes on.
 
 job='' stopping=false interrupted_at=''
 

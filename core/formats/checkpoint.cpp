@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <iomanip>
 
 #include "core/tokenizer/tokenizer_files.h"
@@ -243,7 +244,8 @@ Checkpoint::Checkpoint(Path folder)
     : folder_(std::move(folder)), manifest_(read_manifest(folder_ / "manifest.json")) {
   for (size_t i = 0; i < manifest_.files.size(); ++i) {
     const std::string& name = manifest_.files[i].name;
-    if (Path(name).filename() != name) {
+    if (name.empty() || name[0] == '.' || name.size() > NAME_MAX ||
+        name.find_first_of(std::string{'/', '\0'}) != std::string::npos) {
       reject(folder_.string(), ": the manifest names a file outside the checkpoint: ", name);
     }
     for (const Slice& slice : manifest_.files[i].slices)

@@ -77,6 +77,13 @@ def test_a_checkpoint_with_a_key_of_a_later_release_is_not_damaged(train, run):
     assert contents(run) == before
 
 
+def test_a_manifest_that_names_an_impossible_file_is_damaged(program, train, run):
+    train("--stop-at-step=1")
+    for name in ("", "..", "../x", "\0", "x" * 300):
+        edit_manifest(run, lambda fields, name=name: fields["files"][0].update(name=name))
+        assert "outside the checkpoint" in program("inspect", run, status=2).stdout
+
+
 def test_tokens_are_summed_as_they_were_trained(project, program, train, run):
     train("train.steps=6", "train.batch_size=2", "--stop-at-step=4")
     train("train.steps=6", "train.batch_size=20", "train.log_every=100")

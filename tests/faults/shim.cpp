@@ -149,6 +149,8 @@ int serve(int /*count*/, char** arguments, char** /*variables*/) {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-*,readability-identifier-naming)
+
 // Defines the symbol `name` without meeting the system's declaration of it.
 #define REPLACE(name)                                                                         \
   extern "C" [[gnu::visibility("default")]] Word replace_##name(Word, Word, Word, Word, Word, \
@@ -164,7 +166,6 @@ int serve(int /*count*/, char** arguments, char** /*variables*/) {
     return next(a, b, c, d, e, f);                         \
   }
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 WRAP(access, "access", -1, named(a))
 WRAP(flock, "flock", -1, opened(a))
 WRAP(fopen, "open", 0, named(a))
@@ -207,4 +208,4 @@ extern "C" [[gnu::visibility("default")]] int __libc_start_main(Main main, Word 
   const auto next = reinterpret_cast<decltype(&__libc_start_main)>(dlsym(RTLD_NEXT, __func__));
   return next(std::getenv("FAULT_SERVER") ? serve : main, a, b, c, d, e, f);
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(bugprone-reserved-identifier,bugprone-macro-*,readability-identifier-naming)
