@@ -11,8 +11,10 @@ add_library(core STATIC
   data/token_file.cpp
   formats/checkpoint.cpp
   formats/elements.cpp
+  formats/export.cpp
   formats/foreign_tensors.cpp
   formats/gguf_read.cpp
+  formats/gguf_tokenizer.cpp
   formats/gguf_write.cpp
   formats/hugging_face_export.cpp
   formats/hugging_face_import.cpp
@@ -53,6 +55,7 @@ add_library(core STATIC
   tokenizer/bpe_trainer.cpp
   tokenizer/encoder.cpp
   tokenizer/heritage.cpp
+  tokenizer/pattern.cpp
   tokenizer/splitter.cpp
   tokenizer/tokenizer.cpp
   tokenizer/tokenizer_files.cpp

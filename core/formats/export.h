@@ -14,12 +14,22 @@ struct ExportedModel {
   const Tokenizer& tokenizer;
   int64_t step;
   ElementType type;
+
+  // With RoPE, the longest that the model or a parent of it has had.
+  [[nodiscard]] int64_t context_length() const;
+
+  // Those that the model brought, and the end-of-text token if it has been trained on that since.
+  [[nodiscard]] std::vector<int32_t> stop_tokens() const;
+
+  // The id for "bos" or "pad": the model's, or else its tokenizer's, or else end-of-text; or -1.
+  [[nodiscard]] int32_t special_token(const std::string& role) const;
 };
 
 // Creates a folder that transformers loads: a stock Qwen3-MoE, or else one with our modelling file.
 void write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes);
 
 // A model that llama.cpp's qwen3moe cannot represent is an InputError that names the setting.
-void write_gguf(const ExportedModel& exported, const Path& path);
+// Returns warnings.
+std::vector<std::string> write_gguf(const ExportedModel& exported, const Path& path);
 
 }  // namespace conclave

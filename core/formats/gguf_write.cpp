@@ -1,111 +1,27 @@
 #include <ranges>
 
-#include "core/formats/export.h"
-#include "core/formats/gguf.h"
-#include "core/tokenizer/unicode.h"
+#include "core/formats/gguf_metadata.h"
 #include "core/util/error.h"
 #include "core/util/portable.h"
 
 namespace conclave {
 namespace {
 
-template <class Number>
-std::string encode(Number value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-std::string encode(const std::string& text) { return encode(uint64_t{text.size()}) + text; }
-std::string encode(GgufValue type) { return encode(static_cast<uint32_t>(type)); }
-
 std::string padding_after(int64_t size) {
   return std::string(round_up(size, gguf_alignment) - size, '\0');
 }
 
-class Metadata {
- public:
-  void whole(const std::string& key, int64_t value) {
-    add(key, GgufValue::u32, encode(static_cast<uint32_t>(value)));
-  }
-  void real(const std::string& key, double value) {
-    add(key, GgufValue::f32, encode(static_cast<float>(value)));
-  }
-  void flag(const std::string& key, bool value) { add(key, GgufValue::boolean, encode(value)); }
-  void text(const std::string& key, const std::string& value) {
-    add(key, GgufValue::text, encode(value));
-  }
-
-  template <class Item>
-  void list(const std::string& key, GgufValue type, const std::vector<Item>& items) {
-    add(key, GgufValue::list, encode(type) + encode(uint64_t{items.size()}));
-    for (const Item& item : items) bytes_ += encode(item);
-  }
-
-  [[nodiscard]] std::string bytes() const { return encode(count_) + bytes_; }
-
- private:
-  void add(const std::string& key, GgufValue type, const std::string& value) {
-    bytes_ += encode(key) + encode(type) + value;
-    ++count_;
-  }
-
-  std::string bytes_;
-  uint64_t count_ = 0;
-};
-
-// llama.cpp knows split patterns by name. Without merges it makes no difference which.
-std::string pattern_name(const Tokenizer& tokenizer) {
-  const auto with_digits = [](const char* digits) {
-    return std::vector{concat(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|)", digits,
-                              R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)")};
-  };
-  const Vocabulary& vocabulary = tokenizer.vocabulary();
-  if (vocabulary.merges.empty() || vocabulary.patterns == std::vector<std::string>{gpt2_pattern})
-    return "gpt-2";
-  if (vocabulary.patterns == with_digits("\\p{N}")) return "qwen2";
-  if (vocabulary.patterns == with_digits("\\p{N}{1,3}")) return "llama-bpe";
-  reject("GGUF cannot hold this model: llama.cpp does not know the split pattern of its ",
-         "data.tokenizer. Use --format hf");
-}
-
-void describe_tokenizer(const Tokenizer& tokenizer, int64_t vocab_size, Metadata& metadata) {
-  enum TokenType : std::uint8_t { normal = 1, control = 3, user_defined = 4, unused = 5 };
-  const Vocabulary& vocabulary = tokenizer.vocabulary();
-  std::vector<std::string> tokens;
-  std::vector<int32_t> types;
-  for (int64_t id = 0; id < vocab_size; ++id) {
-    const bool used = id < tokenizer.size() && !vocabulary.tokens[id].empty();
-    tokens.push_back(used ? to_printable(vocabulary.tokens[id]) : concat("[PAD", id, "]"));
-    types.push_back(used ? normal : unused);
-  }
-  std::vector<std::string> merges;
-  merges.reserve(vocabulary.merges.size());
-  for (const auto& [left, right] : vocabulary.merges)
-    merges.push_back(tokens[left] + " " + tokens[right]);
-  for (const AddedToken& added : vocabulary.added) {
-    tokens[added.id] = vocabulary.tokens[added.id];
-    types[added.id] = added.is_special ? control : user_defined;
-  }
-  metadata.text("tokenizer.ggml.model", "gpt2");
-  metadata.text("tokenizer.ggml.pre", pattern_name(tokenizer));
-  metadata.list("tokenizer.ggml.tokens", GgufValue::text, tokens);
-  metadata.list("tokenizer.ggml.token_type", GgufValue::i32, types);
-  metadata.list("tokenizer.ggml.merges", GgufValue::text, merges);
-  metadata.whole("tokenizer.ggml.bos_token_id", tokenizer.end_of_text());
-  metadata.whole("tokenizer.ggml.eos_token_id", tokenizer.end_of_text());
-  metadata.flag("tokenizer.ggml.add_bos_token", false);
-}
-
-Metadata describe(const ExportedModel& exported) {
+GgufMetadata describe(const ExportedModel& exported) {
   const ModelConfig& model = exported.model;
   const MoeConfig& moe = exported.moe;
-  Metadata metadata;
+  GgufMetadata metadata;
   metadata.text("general.architecture", "qwen3moe");
   metadata.whole("general.file_type", exported.type == ElementType::fp32 ? 0 : 32);
   metadata.whole("conclave.export_version", export_version);
   metadata.whole("conclave.step", exported.step);
   metadata.whole("qwen3moe.vocab_size", model.vocab_size);
   metadata.whole("qwen3moe.block_count", model.num_layers);
-  metadata.whole("qwen3moe.context_length", model.context_length);
+  metadata.whole("qwen3moe.context_length", exported.context_length());
   metadata.whole("qwen3moe.embedding_length", model.emb_dim);
   metadata.whole("qwen3moe.feed_forward_length", moe.expert_dim);
   metadata.whole("qwen3moe.expert_feed_forward_length", moe.expert_dim);
@@ -117,7 +33,6 @@ Metadata describe(const ExportedModel& exported) {
   metadata.whole("qwen3moe.attention.key_length", model.head_dim);
   metadata.whole("qwen3moe.attention.value_length", model.head_dim);
   metadata.real("qwen3moe.attention.layer_norm_rms_epsilon", model.norm_eps);
-  describe_tokenizer(exported.tokenizer, model.vocab_size, metadata);
   return metadata;
 }
 
@@ -137,20 +52,40 @@ void check_representable(const ExportedModel& exported) {
          ": llama.cpp's qwen3moe has no such form. ", "Use --format hf");
 }
 
+// llama.cpp sizes its graph by the number of tensors, though each expert that a token visits adds
+// two nodes to each layer. The counts are those of build 9222 with flash attention.
+int64_t largest_top_k(int64_t layers, int64_t tensors) {
+  constexpr std::array<int64_t, 7> table_sizes{1031, 2053, 4099, 8209, 16411, 32771, 65537};
+  constexpr int64_t inputs = 7;
+  const int64_t capacity = std::max<int64_t>(1024, 8 * tensors);
+  // The scheduler's table also holds the weights and each layer's keys and values.
+  const int64_t table = *std::ranges::lower_bound(table_sizes, capacity);
+  const int64_t nodes = std::min(capacity, table - tensors - 2 * layers) - inputs;
+  return (nodes - 7 - 47 * layers) / (2 * layers);
+}
+
 }  // namespace
 
-void write_gguf(const ExportedModel& exported, const Path& path) {
+std::vector<std::string> write_gguf(const ExportedModel& exported, const Path& path) {
   check_representable(exported);
   std::vector<ForeignTensor> tensors =
       list_foreign_tensors(exported.model, exported.moe, Naming::gguf);
+  GgufMetadata metadata = describe(exported);
+  std::vector<std::string> warnings = describe_tokenizer(exported, metadata);
+  const int64_t layers = exported.model.num_layers;
+  if (const int64_t most = largest_top_k(layers, std::ssize(tensors)); exported.moe.top_k > most) {
+    warnings.push_back(concat("moe.top_k is ", exported.moe.top_k, ", but with ",
+                              plural(layers, "layer"), " llama.cpp has room in its graph for ",
+                              most, " at most, and will abort"));
+  }
   std::string header =
-      "GGUF" + encode(uint32_t{3}) + encode(uint64_t{tensors.size()}) + describe(exported).bytes();
+      "GGUF" + gguf_bytes(uint32_t{3}) + gguf_bytes(uint64_t{tensors.size()}) + metadata.bytes();
   int64_t offset = 0;
   for (auto& [stored, runs, needs_fp32] : tensors) {
     if (!needs_fp32) stored.type = exported.type;
-    header += encode(stored.name) + encode(static_cast<uint32_t>(stored.shape.size()));
-    for (const int64_t extent : std::views::reverse(stored.shape)) header += encode(extent);
-    header += encode(gguf_type(stored.type)) + encode(offset);
+    header += gguf_bytes(stored.name) + gguf_bytes(static_cast<uint32_t>(stored.shape.size()));
+    for (const int64_t extent : std::views::reverse(stored.shape)) header += gguf_bytes(extent);
+    header += gguf_bytes(gguf_type(stored.type)) + gguf_bytes(offset);
     offset = round_up(offset + stored.bytes(), gguf_alignment);
   }
   OutputFile file(path);
@@ -160,6 +95,7 @@ void write_gguf(const ExportedModel& exported, const Path& path) {
     file.write(padding_after(tensor.stored.bytes()));
   }
   file.sync();
+  return warnings;
 }
 
 }  // namespace conclave

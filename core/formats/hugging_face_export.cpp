@@ -1,6 +1,6 @@
 #include "core/formats/export.h"
+#include "core/tokenizer/heritage.h"
 #include "core/tokenizer/tokenizer_files.h"
-#include "core/util/json.h"
 
 namespace conclave {
 
@@ -16,7 +16,7 @@ Json describe(const ExportedModel& exported) {
   return {{"architectures", {"Qwen3MoeForCausalLM"}},
           {"model_type", "qwen3_moe"},
           {"vocab_size", model.vocab_size},
-          {"max_position_embeddings", model.context_length},
+          {"max_position_embeddings", exported.context_length()},
           {"hidden_size", model.emb_dim},
           {"num_hidden_layers", model.num_layers},
           {"num_attention_heads", model.num_heads},
@@ -58,6 +58,28 @@ void use_own_modelling_file(const ModelConfig& model, const MoeConfig& moe, cons
                  {"num_groups", moe.num_groups},
                  {"top_groups", moe.top_groups},
                  {"shared_experts", moe.shared_experts}});
+}
+
+// Each file keeps the ids that the model brought in it.
+void name_special_tokens(const ExportedModel& exported, Json& config, Json& generation) {
+  const Heritage heritage = Heritage::of(exported.tokenizer);
+  const auto fits = [&](const std::vector<int32_t>& ids) {
+    return !ids.empty() && std::ranges::max(ids) < exported.model.vocab_size;
+  };
+  for (const std::string role : {"bos", "pad"}) {
+    const std::string key = role + "_token_id";
+    const int32_t id = exported.special_token(role);
+    if (id < 0) continue;
+    if (!fits(token_ids(heritage.generation, key.c_str()))) generation[key] = id;
+    // In config.json, a padding token's embedding stops learning.
+    if (role == "bos" || fits(token_ids(heritage.model, key.c_str()))) config[key] = id;
+  }
+  const char* key = "eos_token_id";
+  const std::vector<int32_t> stops = exported.stop_tokens();
+  if (stops.empty()) return;
+  if (stops != token_ids(heritage.generation, key))
+    generation[key] = stops.size() == 1 ? Json(stops[0]) : Json(stops);
+  config[key] = fits(token_ids(heritage.model, key)) ? Json(heritage.model[key]) : generation[key];
 }
 
 void write_weights(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
@@ -104,15 +126,12 @@ void write_hugging_face(const ExportedModel& exported, const Path& folder, int64
   if (!departure_from_qwen3(exported.model, exported.moe).empty()) {
     use_own_modelling_file(exported.model, exported.moe, folder, config);
   }
-  Json generation = {{"do_sample", false}};
   // A model that was trained on token files can be too small for the tokenizer that it names.
-  if (exported.tokenizer.size() <= exported.model.vocab_size) {
+  if (exported.tokenizer.size() <= exported.model.vocab_size)
     save_tokenizer(exported.tokenizer, folder);
-    for (const char* key : {"bos_token_id", "eos_token_id"}) {
-      config[key] = generation[key] = exported.tokenizer.end_of_text();
-    }
-    generation["pad_token_id"] = exported.tokenizer.end_of_text();
-  }
+  Json generation = Heritage::of(exported.tokenizer).generation;
+  generation.emplace("do_sample", false);
+  name_special_tokens(exported, config, generation);
   write_file(folder / "config.json", config.dump(2) + "\n");
   write_file(folder / "generation_config.json", generation.dump(2) + "\n");
   write_weights(exported, folder, shard_bytes);

@@ -64,8 +64,7 @@ class Description {
             .qkv_bias = is_ours() && fields_.at("qkv_bias"),
             .positions = is_ours() && fields_.at("positions") == "learned" ? Positions::learned
                                                                            : Positions::rope,
-            .rope_theta =
-                get("rope_parameters", json::object()).value("rope_theta", get("rope_theta", 1e4)),
+            .rope_theta = rope_theta(),
             .qk_norm = !is_ours() || fields_.at("qk_norm"),
             .norm_eps = get("rms_norm_eps", 1e-6),
             .tie_embeddings = get("tie_word_embeddings", false)};
@@ -97,6 +96,13 @@ class Description {
   }
 
  private:
+  // As in transformers, rope_scaling stands in for all of rope_parameters.
+  [[nodiscard]] double rope_theta() const {
+    const json rope =
+        get(get("rope_scaling").empty() ? "rope_parameters" : "rope_scaling", json::object());
+    return rope.value("rope_theta", get("rope_theta", 1e4));
+  }
+
   [[nodiscard]] json get(const char* key, const json& otherwise = {}) const {
     const json value = fields_.value(key, json());
     return value.is_null() ? otherwise : value;

@@ -5,16 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers import (
+    DynamicCache,
+    GenerationMixin,
+    PretrainedConfig,
+    PreTrainedModel,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 
 class ConclaveConfig(PretrainedConfig):
     model_type = "conclave"
+    keys_to_ignore_at_inference = ["past_key_values"]  # noqa: RUF012
 
-    def __init__(self, rope_theta: float = 10000.0, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.rope_theta = rope_theta
+    def __init__(
+        self,
+        rope_theta: float = 10000.0,
+        use_cache: bool = True,
+        tie_word_embeddings: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(tie_word_embeddings=tie_word_embeddings, **settings)
+        self.rope_theta, self.use_cache = rope_theta, use_cache
 
 
 def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
@@ -46,7 +61,10 @@ class Attention(nn.Module):
         if self.config.positions == "rope":
             q, k = (rotate(part, positions, self.config.rope_theta) for part in (q, k))
         if cache is not None:
-            k, v = cache.update(k, v, self.layer)
+            # A static cache is longer than the text, and in transformers 4 is told where to write.
+            slots = torch.arange(x.shape[1], device=x.device) + cache.get_seq_length(self.layer)
+            stored = cache.update(k, v, self.layer, {"cache_position": slots})
+            k, v = (part[:, :, : visible.shape[-1]] for part in stored)
         mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -94,7 +112,8 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         config, rows = self.config, x.flatten(0, 1)
-        scores = functional.linear(rows.float(), self.gate.weight.float())
+        with torch.autocast(x.device.type, enabled=False):
+            scores = functional.linear(rows.float(), self.gate.weight.float())
         affinities = scores.sigmoid() if config.scoring == "sigmoid" else scores.softmax(-1)
         if config.selection_bias or config.top_groups < config.num_groups:
             scores = self.steer(affinities)
@@ -111,7 +130,7 @@ class Mixture(nn.Module):
         return total.to(x.dtype).view_as(x)
 
 
-class Block(nn.Module):
+class Block(GradientCheckpointingLayer):
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -124,6 +143,19 @@ class Block(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
+def visible_keys(mask: Tensor | None, positions: Tensor, cached: int) -> Tensor:
+    """Which keys each query sees: [batch, 1, new tokens, cached and new tokens]."""
+    keys = torch.arange(cached + positions.shape[1], device=positions.device)
+    queries = keys[cached:, None]
+    if mask is not None:
+        return (keys < queries) & mask.bool()[:, None, None, :] | (keys == queries)
+    if cached > 0:
+        return (keys <= queries)[None, None]
+    # Documents that are packed into one row start where the positions do not go on by one.
+    documents = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)[:, None]
+    return (keys <= queries) & (documents[..., None] == documents[..., None, :])
+
+
 class Backbone(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -134,51 +166,98 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, ids: Tensor, mask: Tensor | None, cache: Any) -> Any:
-        """`mask` is [batch, cached and new tokens], and zero at padding."""
-        known = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
-        real = ids.new_ones(len(ids), known).bool() if mask is None else mask.bool()
-        positions = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        keys = torch.arange(known, device=ids.device)
-        queries = keys[-ids.shape[1] :, None]
-        visible = (keys < queries) & real[:, None, None, :] | (keys == queries)
-        x = self.embed_tokens(ids)
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        cache: Any,
+        keeps_states: bool,
+    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+        """`mask` is [batch, cached and new tokens] and zero at padding, or attention's 4D one."""
+        cached = 0 if cache is None else int(cache.get_seq_length())
+        if positions is None and mask is not None and mask.dim() == 2:
+            positions = (mask.bool().cumsum(1) - 1).clamp(min=0)[:, cached:]
+        elif positions is None:
+            positions = torch.arange(cached, cached + x.shape[1], device=x.device)[None]
+        if mask is None or mask.dim() == 2:
+            mask = visible_keys(mask, positions, cached)
         if self.embed_positions is not None:
             if positions.max() >= (limit := self.embed_positions.num_embeddings):
                 raise ValueError(f"this model has learned positions for only {limit} tokens")
             x = x + self.embed_positions(positions)
+        states = []
         for block in self.layers:
-            x = block(x, positions, visible, cache)
-        return self.norm(x)
+            states += [x] if keeps_states else []
+            x = block(x, positions, mask, cache)
+        x = self.norm(x)
+        return x, (*states, x) if keeps_states else None
+
+
+class ContextIsFull(StoppingCriteria):
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        return input_ids.new_full((len(input_ids),), input_ids.shape[1] >= self.length).bool()
 
 
 class ConclaveForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = ConclaveConfig
     base_model_prefix = "model"
-    _keep_in_fp32_modules_strict = ["selection_bias"]  # noqa: RUF012
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _no_split_modules = ["Block"]  # noqa: RUF012
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.model = Backbone(config)
-        self.lm_head = None
-        if not config.tie_word_embeddings:
-            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+        # Set only now, since post_init in transformers 4 refuses a name that is no parameter's.
+        self._keep_in_fp32_modules_strict = {"selection_bias"}
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         past_key_values: Any = None,
         labels: Tensor | None = None,
-        use_cache: bool = False,
-        **_: Any,
-    ) -> CausalLMOutputWithPast:
-        if use_cache and past_key_values is None:
+        use_cache: bool | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **loss_options: Any,
+    ) -> Any:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        if self.training and self.is_gradient_checkpointing:
+            past_key_values = None
+        elif past_key_values is None and (
+            self.config.use_cache if use_cache is None else use_cache
+        ):
             past_key_values = DynamicCache()
-        x = self.model(input_ids, attention_mask, past_key_values)
-        logits: Any = functional.linear(x, (self.lm_head or self.model.embed_tokens).weight)
-        loss: Any = None
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        x = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        x, states = self.model(
+            x, attention_mask, position_ids, past_key_values, output_hidden_states
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(x[:, kept])
+        loss = None
         if labels is not None:
-            loss = functional.cross_entropy(logits[:, :-1].float().transpose(1, 2), labels[:, 1:])
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past_key_values)
+            loss = self.loss_function(logits, labels, logits.shape[-1], **loss_options)
+        output = CausalLMOutputWithPast(loss, logits, past_key_values, states)
+        return output.to_tuple() if return_dict is False else output
+
+    def generate(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        """With learned positions, it also stops at the end of the context."""
+        if self.config.positions == "learned":
+            full = ContextIsFull(self.config.max_position_embeddings)
+            others = options.get("stopping_criteria") or []
+            options["stopping_criteria"] = StoppingCriteriaList([*others, full])
+        return super().generate(*arguments, **options)

@@ -5,21 +5,11 @@
 
 #include <array>
 
+#include "core/tokenizer/pattern.h"
 #include "core/util/error.h"
 
 namespace conclave {
 namespace {
-
-// PCRE2's \s also takes U+180E, which is not white space to Unicode or to the tokenizers library.
-std::string with_unicode_spaces(const std::string& pattern) {
-  std::string result;
-  for (size_t i = 0; i < pattern.size(); ++i) {
-    const std::string item = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
-    result += item == "\\s" ? "\\p{White_Space}" : item == "\\S" ? "\\P{White_Space}" : item;
-    i += item.size() - 1;
-  }
-  return result;
-}
 
 std::string describe(int status) {
   std::array<PCRE2_UCHAR, 200> message{};
@@ -31,7 +21,8 @@ std::string describe(int status) {
 
 Splitter::Splitter(const std::string& pattern, std::string source, Syntax syntax)
     : source_(std::move(source)), syntax_(syntax) {
-  const std::string text = with_unicode_spaces(pattern);
+  const std::string text =
+      syntax == Syntax::pcre2 ? untranslated_pattern(pattern) : translate_pattern(pattern, source_);
   int status = 0;
   PCRE2_SIZE offset = 0;
   pcre2_code* code =
@@ -49,21 +40,38 @@ void Splitter::split(std::string_view text, std::vector<std::string_view>& piece
   thread_local const std::shared_ptr<pcre2_match_context> limits = [] {
     pcre2_match_context* context = pcre2_match_context_create(nullptr);
     pcre2_set_match_limit(context, 1U << 28);
+    pcre2_set_heap_limit(context, 1U << 19);  // in KiB
     return std::shared_ptr<pcre2_match_context>(context, pcre2_match_context_free);
   }();
   const PCRE2_SIZE* range = pcre2_get_ovector_pointer(match.get());
-  // The compiled form's own entry skips checks that cost as much as matching a word does.
-  const auto find = is_compiled_ ? pcre2_jit_match : pcre2_match;
+  const uint32_t options = PCRE2_NO_UTF_CHECK | (syntax_ == Syntax::pcre2 ? PCRE2_NOTEMPTY : 0);
+  const auto find = [&](size_t from) {
+    const auto* code = static_cast<const pcre2_code*>(code_.get());
+    const auto* subject = reinterpret_cast<PCRE2_SPTR>(text.data());
+    // The compiled form's own entry skips checks that cost as much as matching a word does. Its
+    // stack is too small for a group that repeats thousands of times.
+    if (is_compiled_) {
+      const int status =
+          pcre2_jit_match(code, subject, text.size(), from, options, match.get(), limits.get());
+      if (status != PCRE2_ERROR_JIT_STACKLIMIT) return status;
+    }
+    return pcre2_match(code, subject, text.size(), from, options | PCRE2_NO_JIT, match.get(),
+                       limits.get());
+  };
   size_t done = 0;
-  while (done < text.size()) {
-    const int status =
-        find(static_cast<const pcre2_code*>(code_.get()), reinterpret_cast<PCRE2_SPTR>(text.data()),
-             text.size(), done, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), limits.get());
+  for (size_t from = 0; from < text.size();) {
+    const int status = find(from);
     if (status == PCRE2_ERROR_NOMATCH) break;
     if (status < 0) reject(source_, ": the split pattern failed: ", describe(status));
     if (range[0] > done) pieces.push_back(text.substr(done, range[0] - done));
-    pieces.push_back(text.substr(range[0], range[1] - range[0]));
-    done = range[1];
+    from = done = range[1];
+    if (range[1] > range[0]) {
+      pieces.push_back(text.substr(range[0], range[1] - range[0]));
+      continue;
+    }
+    // An empty match cuts the text too, and the search goes on from the next character.
+    ++from;
+    while (from < text.size() && (text[from] & 0xc0) == 0x80) ++from;
   }
   if (done < text.size()) pieces.push_back(text.substr(done));
 }

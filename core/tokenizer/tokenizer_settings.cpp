@@ -56,11 +56,14 @@ json read_chat_template(const Path& folder, const json& setting) {
 
 // Version 1 left no mark, but it is all that wrote a prepared folder, or a trained model that
 // transformers has not saved since, without one.
-int64_t version_of(const Path& folder, const json& config, const json& model) {
+int64_t version_of(const Path& folder, const json& config) {
   if (config.contains("conclave")) return whole_number(config["conclave"].at("tokenizer_version"));
-  const bool is_trained = model.value("conclave", json::object()).value("step", json(0)) != 0 &&
-                          !model.contains("transformers_version");
-  return is_trained || fs::exists(folder / "conclave-dataset.json") ? 1 : tokenizer_version;
+  if (fs::exists(folder / "conclave-dataset.json")) return 1;
+  if (!config.contains("split_special_tokens") || config.contains("added_tokens_decoder"))
+    return tokenizer_version;
+  const json model = read_settings_file(folder / "config.json");
+  const bool is_trained = model.value("conclave", json::object()).value("step", json(0)) != 0;
+  return is_trained && !model.contains("transformers_version") ? 1 : tokenizer_version;
 }
 
 }  // namespace
@@ -69,9 +72,12 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
     : config(read_settings_file(folder / "tokenizer_config.json")),
       tokens(json::array()),
       heritage(json::object()) {
-  const json model = read_settings_file(folder / "config.json");
-  version = version_of(folder, config, model);
-  const json kind = config.value("tokenizer_class", model.value("model_type", json()));
+  // The model's files are read only for what the tokenizer's own leave open.
+  const auto model = [&] { return read_settings_file(folder / "config.json"); };
+  version = version_of(folder, config);
+  json kind = config.value("tokenizer_class", json());
+  if (kind.is_null() && !fs::exists(folder / "tokenizer.json"))
+    kind = model().value("model_type", kind);
   is_qwen = kind.is_string() && lower_case(kind).starts_with("qwen");
 
   std::map<int64_t, json> by_id;
@@ -124,7 +130,7 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
     if (!config.contains("conclave") || token["content"] != end_of_text) tokens.push_back(token);
   }
   if (end_of_text.is_null()) {
-    std::vector<int32_t> ids = token_ids(model, "eos_token_id");
+    std::vector<int32_t> ids = token_ids(model(), "eos_token_id");
     if (ids.empty())
       ids = token_ids(read_settings_file(folder / "generation_config.json"), "eos_token_id");
     if (!ids.empty()) end_of_text = ids[0];

@@ -1,10 +1,29 @@
 #include "core/formats/export.h"
 
+#include "core/tokenizer/pattern.h"
 #include "core/util/json.h"
 #include "launch/log.h"
 #include "launch/stored_model.h"
 
 namespace conclave {
+namespace {
+
+bool engines_agree(const std::string& pattern) try {
+  return translate_pattern(pattern, "") == untranslated_pattern(pattern);
+} catch (const InputError&) {
+  return false;
+}
+
+void warn_of_older_patterns(const Vocabulary& vocabulary) {
+  if (vocabulary.version > 1) return;
+  for (const std::string& pattern : vocabulary.patterns) {
+    if (engines_agree(pattern)) continue;
+    log::warn(concat("this model was trained with PCRE2's reading of the split pattern ", pattern,
+                     ", so the tokenizers library may give other ids for some texts"));
+  }
+}
+
+}  // namespace
 
 void export_model(Job& job, const ExportOptions& options) {
   const StoredModel stored = open_model(job, options.model);
@@ -13,6 +32,7 @@ void export_model(Job& job, const ExportOptions& options) {
     log::warn(concat("the model has ", plural(config.model.vocab_size, "token"),
                      ", but names no tokenizer other than bytes"));
   }
+  warn_of_older_patterns(stored.tokenizer->vocabulary());
   job.patiently([&] {
     if (!job.is_leader()) return;
     const auto weights = stored.weights(config);
@@ -21,8 +41,11 @@ void export_model(Job& job, const ExportOptions& options) {
         *weights,     *stored.tokenizer,
         stored.step,  options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
     const Draft draft(options.output, "--output");
-    options.format == "gguf" ? write_gguf(exported, draft.path())
-                             : write_hugging_face(exported, draft.path(), options.shard_bytes);
+    if (options.format == "gguf") {
+      std::ranges::for_each(write_gguf(exported, draft.path()), log::warn);
+    } else {
+      write_hugging_face(exported, draft.path(), options.shard_bytes);
+    }
     draft.publish();
   });
   const bool own_code =

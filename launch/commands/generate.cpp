@@ -2,10 +2,12 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/tokenizer/encoder.h"
+#include "core/tokenizer/heritage.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/json.h"
 #include "launch/log.h"
 #include "launch/stored_model.h"
+#include "launch/tokenizer_choice.h"
 #include "parallel/sharded_model.h"
 
 namespace conclave {
@@ -43,7 +45,9 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const StoredModel&
   const ModelConfig& model = stored.config.model;
   if (find_invalid_utf8(prompt) != std::string::npos) throw AgreedError("--prompt is not UTF-8");
   std::vector<int32_t> tokens;
-  Encoder(stored.tokenizer).encode(prompt, tokens);
+  Encoder encoder(stored.tokenizer);
+  encoder.encode(prompt, tokens);
+  warn_of_unknown_bytes(*stored.tokenizer, encoder.unknown_bytes());
   if (tokens.empty()) tokens.push_back(stored.tokenizer->end_of_text());
   if (std::ranges::max(tokens) >= model.vocab_size) {
     throw AgreedError(concat("--prompt needs token ", std::ranges::max(tokens),
@@ -81,6 +85,8 @@ void generate(Job& job, const GenerateOptions& options) {
   Decoder decoder(model.transformer(), config.model.context_length, hardware.device->location(),
                   prompt);
   const int64_t choices = std::min(config.model.vocab_size, stored.tokenizer->size());
+  std::vector<int32_t> stops = Heritage::of(*stored.tokenizer).stop_tokens();
+  stops.push_back(stored.tokenizer->end_of_text());
   std::vector<int32_t> tokens;
   Json all_logits = Json::array();
   std::string text;
@@ -96,7 +102,7 @@ void generate(Job& job, const GenerateOptions& options) {
     const int32_t token =
         leaders_choice(job, sample_token(std::span(pointer<float>(logits), choices),
                                          options.sampling, std::ssize(tokens)));
-    if (token == stored.tokenizer->end_of_text()) break;
+    if (std::ranges::count(stops, token) > 0) break;
     tokens.push_back(token);
     decoder.append(token);
     emit(stream.push(stored.tokenizer->vocabulary().tokens[token]));

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 
 import pytest
@@ -111,13 +112,21 @@ def test_routing_is_that_of_transformers_deepseek_v3(project):
     assert narrow.model.layers[0].mlp.selection_bias.equal(ours.selection_bias)
 
 
-def run_llama(program, *arguments):
+def run_llama(program, *arguments, stderr=subprocess.PIPE, aborts=False):
     command = [f"{os.environ['LLAMA_BIN']}/{program}", *map(str, arguments)]
     if not os.path.isdir(os.environ["LLAMA_BIN"]):
         pytest.skip("installing llama.cpp takes a conda tool")
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout.decode()
+    done = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        env=os.environ | {"GGML_NO_BACKTRACE": "1"},
+        errors="replace",
+        timeout=120,
+    )
+    assert done.returncode == (-signal.SIGABRT if aborts else 0), done.stderr or done.stdout
+    return done.stdout
 
 
 @pytest.mark.parametrize(
@@ -193,7 +202,7 @@ def make_foreign(folder, dense=False, **settings):
         model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**settings))
     else:
         experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-        model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**experts, **settings))
+        model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**experts | settings))
     with torch.no_grad():
         for vector in (p for p in model.parameters() if p.dim() == 1):
             vector.uniform_(0.5, 1.5)

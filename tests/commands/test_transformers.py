@@ -1,0 +1,48 @@
+"""An export with our modelling file behaves as a stock model does, in transformers 4.57 and 5."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import QWEN3, Project, result_of
+from test_export import export, greedy
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("exports"))
+    stock = export(project.train("qwen", *QWEN3, "model.rope_theta=77"), project.folder / "stock")
+    learned = project.train("classic", "model.tie_embeddings=true", "moe.selection_bias=true")
+    learned = export(learned, project.folder / "learned")
+    own = shutil.copytree(stock, project.folder / "own")
+    shutil.copy(learned / "modeling_conclave.py", own)
+    ours, theirs = (json.loads((f / "config.json").read_text()) for f in (learned, stock))
+    config = theirs | {
+        key: ours[key] for key in ("architectures", "model_type", *ours.keys() - theirs.keys())
+    }
+    config |= {"positions": "rope", "qk_norm": True, "selection_bias": False}
+    del config["rope_parameters"]
+    (own / "config.json").write_text(json.dumps(config))
+    return stock, own, learned
+
+
+@pytest.mark.parametrize("version", ["4.57", "5"])
+def test_an_export_behaves_as_a_stock_model_does(folders, version):
+    extras = Path(os.environ["PYTHON_EXTRAS"])
+    paths = [extras / "accelerate", *([extras / "transformers4"] if version == "4.57" else [])]
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("in_transformers.py"), version, *folders],
+        env=os.environ | {"PYTHONPATH": ":".join(map(str, paths)), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    learned = folders[2]
+    saved = learned.parent / f"saved{version}"
+    assert result_of("inspect", saved)["parameters"] > result_of("inspect", learned)["parameters"]
+    assert greedy(saved, "the", 4)["text"] == greedy(learned, "the", 4)["text"]
