@@ -47,7 +47,9 @@ def with_each_call_failing(command, disk):
     assert {"open", "write", "fsync", "fsync-folder", "rename"} <= {c.split()[0] for c in calls}
     seen = set()
     for number, call in enumerate(calls, 1):
-        for lasts in ({}, {"lasts": 1}):
+        # Amid a loop over a file's tensors, a lasting fault is the same as one at the loop's end.
+        is_amid_loop = calls[:number].count(call) > 3 and call in calls[number:]
+        for lasts in [{}] if is_amid_loop else [{}, {"lasts": 1}]:
             shutil.rmtree(disk)
             shutil.copytree(before, disk)
             done = command(path=disk, at=number, status=None, **lasts)

@@ -170,7 +170,6 @@ WRAP(access, "access", -1, named(a))
 WRAP(flock, "flock", -1, opened(a))
 WRAP(fopen, "open", 0, named(a))
 WRAP(fopen64, "open", 0, named(a))
-WRAP(fsync, "fsync", -1, opened(a))
 WRAP(lstat, "stat", -1, named(a))
 WRAP(mkdir, "mkdir", -1, named(a))
 WRAP(mmap, "mmap", -1, opened(e))
@@ -195,7 +194,12 @@ WRAP(write, "write", -1, opened(a))
 WRAP(__lxstat, "stat", -1, named(b))  // as programs that were built for glibc before 2.33 call it
 WRAP(__xstat, "stat", -1, named(b))
 
-// The waits between retries would take most of a test's time.
+// Waiting for the disk, and between retries, would take most of a test's time.
+REPLACE(fsync) {
+  if (!std::getenv("FAULT_PATH")) return NEXT(fsync)(a, b, c, d, e, f);
+  return fails("fsync", [&] { return opened(a); }) ? -1 : 0;
+}
+
 REPLACE(nanosleep) {
   const auto& time = *as<const timespec*>(a);
   if (std::getenv("FAULT_PATH") && time.tv_sec == 0 && time.tv_nsec >= 100'000'000) return 0;
