@@ -84,7 +84,7 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
   const bool has_decoder = config.contains("added_tokens_decoder");
   if (has_decoder) {
     for (const auto& [id, token] : config["added_tokens_decoder"].items())
-      by_id[whole_number(json::parse(id))] = token;
+      by_id[with_json(id, folder / "tokenizer_config.json", whole_number<json>)] = token;
   } else {
     const json special_tokens = read_settings_file(folder / "special_tokens_map.json");
     config.update(special_tokens);
