@@ -28,8 +28,9 @@ class ConclaveConfig(PretrainedConfig):
         tie_word_embeddings: bool = False,
         **settings: Any,
     ) -> None:
-        super().__init__(tie_word_embeddings=tie_word_embeddings, **settings)
+        super().__init__(**settings)
         self.rope_theta, self.use_cache = rope_theta, use_cache
+        self.tie_word_embeddings = tie_word_embeddings
 
 
 def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
@@ -254,10 +255,10 @@ class ConclaveForCausalLM(PreTrainedModel, GenerationMixin):
         output = CausalLMOutputWithPast(loss, logits, past_key_values, states)
         return output.to_tuple() if return_dict is False else output
 
-    def generate(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def generate(self, *arguments: Any, **options: Any) -> Any:
         """With learned positions, it also stops at the end of the context."""
         if self.config.positions == "learned":
             full = ContextIsFull(self.config.max_position_embeddings)
             others = options.get("stopping_criteria") or []
             options["stopping_criteria"] = StoppingCriteriaList([*others, full])
-        return super().generate(*arguments, **options)
+        return super().generate(*arguments, **options)  # type: ignore[misc]
