@@ -52,11 +52,30 @@ find_torch_library(TORCH_C10_LIBRARY c10)
 if(CONCLAVE_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for; later ones use PTX")
   set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # one runtime, shared with LibTorch
   enable_language(CUDA)
-  find_package(CUDAToolkit REQUIRED)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None) # LibTorch's is linked below
   find_torch_library(TORCH_CUDA_LIBRARY torch_cuda)
   find_torch_library(TORCH_C10_CUDA_LIBRARY c10_cuda)
+
+  # NVIDIA's libraries must be the copies that LibTorch loads, and the toolkit may have only nvcc.
+  # pip installs them beside torch, with their headers, under their versioned names only.
+  string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+  set(pip_nvidia ${TORCH_INCLUDE_DIR}/../../nvidia)
+  function(find_nvidia_library name version header)
+    set(folders ${pip_nvidia}/cu${cuda_major} ${pip_nvidia}/${name} ${TORCH_INCLUDE_DIR}/..)
+    find_path(${name}_INCLUDE_DIR ${header} PATH_SUFFIXES include
+      HINTS ${folders} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} REQUIRED)
+    find_library(${name}_LIBRARY NAMES lib${name}.so.${version} PATH_SUFFIXES lib
+      HINTS ${folders} ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
+    add_library(nvidia_${name} INTERFACE)
+    target_include_directories(nvidia_${name} SYSTEM INTERFACE
+      ${${name}_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_link_libraries(nvidia_${name} INTERFACE ${${name}_LIBRARY})
+  endfunction()
+  find_nvidia_library(cudart ${cuda_major} cuda_runtime_api.h)
+  find_nvidia_library(cublas ${cuda_major} cublas_v2.h)
+  find_nvidia_library(cublasLt ${cuda_major} cublasLt.h)
+  find_nvidia_library(nccl 2 nccl.h)
 endif()
 
 # One precompiled header, shared by the optimised targets that use tensors.

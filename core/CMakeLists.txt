@@ -108,8 +108,12 @@ endif()
 
 if(CONCLAVE_CUDA)
   add_library(cuda_kernels OBJECT kernels/cuda/launch.cu)
-  target_sources(core PRIVATE kernels/cuda/device.cpp $<TARGET_OBJECTS:cuda_kernels>)
-  target_link_libraries(core PUBLIC CUDA::cudart PRIVATE CUDA::cublas CUDA::nvtx3)
+  target_compile_options(cuda_kernels PRIVATE -Xptxas=--warn-on-spills)
+  target_sources(core PRIVATE kernels/cuda/device.cpp kernels/cuda/libraries.cpp
+    kernels/cuda/profiler.cpp $<TARGET_OBJECTS:cuda_kernels>)
+  target_link_libraries(core PUBLIC nvidia_cudart PRIVATE nvidia_cublas ${CMAKE_DL_LIBS})
+  # Nothing here calls cuBLASLt, but this way the loader looks for it where it looks for cuBLAS.
+  target_link_libraries(core PRIVATE -Wl,--push-state,--no-as-needed ${cublasLt_LIBRARY} -Wl,--pop-state)
 else()
   target_sources(core PRIVATE kernels/cuda/absent.cpp)
 endif()

@@ -59,13 +59,15 @@ else()
   target_sources(launch PRIVATE download_absent.cpp)
 endif()
 
-add_executable(conclave main.cpp)
-target_compile_definitions(conclave PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(conclave PRIVATE launch CLI11::CLI11)
+add_library(command_line OBJECT main.cpp)
+target_compile_definitions(command_line PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(command_line PUBLIC launch PRIVATE CLI11::CLI11)
+add_executable(conclave)
+target_link_libraries(conclave PRIVATE command_line)
 install(TARGETS conclave)
 add_subdirectory(library)
 
 # Parsing and bookkeeping gain little from full optimisation. With none at all, the linker would
 # hand their slow copies of std::string and the like to the whole program.
 target_compile_options(launch PRIVATE -O1)
-target_compile_options(conclave PRIVATE -O1)
+target_compile_options(command_line PRIVATE -O1)

@@ -36,13 +36,12 @@ ShardedModel::ShardedModel(const Config& config, const Mesh& mesh, const Device&
         experts_in_pieces(kernels_.experts, micro_batch_tokens(config) * config.moe.top_k);
   }
   assemble();
-  const bool is_tuned = kernels_.name != reference_kernels().name;
-  kernels_description_ = concat(is_tuned ? "tuned " : "", kernels_.name, " kernels");
+  kernels_description_ = concat(is_tuned() ? "tuned " : "", kernels_.name, " kernels");
   if (use != Use::training) return;
-  if (!is_tuned && config.parallel.reproducible) {
+  if (!is_tuned() && config.parallel.reproducible) {
     reject("parallel.reproducible needs the tuned kernels, which do not start on this GPU");
   }
-  if (is_tuned && !device.location().is_cpu()) kernels_description_ += choose_gpu_paths();
+  if (is_tuned() && !device.location().is_cpu()) kernels_description_ += choose_gpu_paths();
 }
 
 HostWait ShardedModel::host_wait() const {

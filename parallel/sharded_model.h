@@ -24,6 +24,7 @@ class ShardedModel {
   ShardedModel& operator=(const ShardedModel&) = delete;
 
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
+  [[nodiscard]] bool is_tuned() const { return kernels_.name != reference_kernels().name; }
   // Their name, with the paths that they take for a training step on a GPU.
   [[nodiscard]] const std::string& kernels_description() const { return kernels_description_; }
   // Of the experts in a micro-batch.

@@ -47,7 +47,11 @@ Trainer::Trainer(const Config& config, const Mesh& mesh, const Device& device, T
   adamw_step_ = allocate(totals_.all, {sizeof(AdamWStep) / sizeof(float)}, at::kFloat);
   grad_norm_ = allocate(totals_.all, {}, at::kFloat);
   skips_ = allocate(totals_.all, {2}, at::kLong).zero_();
-  if (config.train.cuda_graph && model_.host_wait() == HostWait::for_the_model) {
+  // Where the reference kernels only stand in for others, the settings are not at fault.
+  const bool has_chosen_kernels =
+      config.train.kernels == KernelChoice::reference || model_.is_tuned();
+  if (config.train.cuda_graph && has_chosen_kernels &&
+      model_.host_wait() == HostWait::for_the_model) {
     reject(
         "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, under ",
         "1,024 experts, model.emb_dim and moe.expert_dim that are multiples of 8, and no tensor ",

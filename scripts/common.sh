@@ -10,7 +10,7 @@ die() {
   exit "${2:-1}"
 }
 
-# cpu or cuda: CONCLAVE_BUILD if it is set, or else whichever suits this machine.
+# CONCLAVE_BUILD if it is set, or else cpu or cuda, whichever suits this machine.
 default_flavour() {
   if [[ -n ${CONCLAVE_BUILD:-} ]]; then
     echo "$CONCLAVE_BUILD"
@@ -53,7 +53,7 @@ has_open_mpi_4() { [[ $(realpath "$(type -P mpirun || echo .)") == *orterun ]]; 
 
 # Puts a flavour's conclave and mpirun on the PATH. Open MPI settings of the user's own are kept.
 enter_environment() {
-  export PATH=$root/build/$1/bin:$environments/$1/bin:$PATH
+  export PATH=$root/build/$1/bin:$environments/${1/simulated/cpu}/bin:$PATH
   # Mapped by core, an oversubscribed job would put all its ranks on the first host.
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-slot:oversubscribe}
   # Otherwise mpirun gives each rank of a small job a single core.
@@ -76,7 +76,7 @@ stay_on_this_host() {
 # Sets up a flavour and runs CMake for it, unless that has been done.
 configure() (
   local flavour=$1 prefix=$environments/$1
-  [[ $flavour == cpu || $flavour == cuda ]] || die "expected cpu or cuda, but got \"$flavour\"" 2
+  [[ $flavour == cpu || $flavour == cuda ]] || die "expected cpu, cuda or simulated, but got \"$flavour\"" 2
   ensure_environment "$flavour"
   [[ ! $root/build/$flavour/build.ninja -nt $prefix/.packages ]] || return 0
   enter_environment "$flavour"
@@ -90,7 +90,14 @@ configure() (
 )
 
 # Usage: build_targets FLAVOUR TARGET...
+# The simulated programs are a part of the CPU build, whose objects they share.
 build_targets() (
+  if [[ $1 == simulated ]]; then
+    mkdir -p "$root/build"
+    ln -sfn cpu/simulated "$root/build/simulated"
+    set -- cpu "${@:2}"
+    set -- "${@/#conclave/simulated_conclave}"
+  fi
   configure "$1"
   enter_environment "$1"
   cd "$root" || exit

@@ -20,10 +20,12 @@ CLEAN = ROOT / "build" / "tidy"
 
 def clang_flags(command: str) -> list[str]:
     """GCC's command line, without its precompiled header, which clang cannot read."""
-    compiler, *flags = shlex.split(re.sub(r" -(include|o|c) \S+| -Winvalid-pch", "", command))
+    compiler, *flags = shlex.split(
+        re.sub(r" -(include|o|c) \S+| -Winvalid-pch| --param\S+", "", command)
+    )
     prefix = Path(compiler).parents[1]
     sysroot = prefix / "x86_64-conda-linux-gnu" / "sysroot"
-    return [*flags, f"--gcc-toolchain={prefix}", f"--sysroot={sysroot}", "-Wno-unknown-pragmas"]
+    return [*flags, f"--gcc-toolchain={prefix}", f"--sysroot={sysroot}", "-Wno-unknown-pragmas", "-Wno-unknown-attributes"]
 
 
 def project_files(source: Path, found: set[Path]) -> set[Path]:

@@ -1,32 +1,34 @@
 find_package(GTest REQUIRED)
 
+add_subdirectory(simulator)
+
 # Tests spend their time in the libraries, so they are built without optimisation.
 add_compile_options(-O0)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF) # or programs could not share a library's header
-add_library(test_support OBJECT support/emulator.cpp)
-target_link_libraries(test_support PUBLIC launch GTest::gmock GTest::gtest)
-target_precompile_headers(test_support PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)
+add_library(test_header OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
+target_link_libraries(test_header PUBLIC launch GTest::gmock GTest::gtest)
+target_precompile_headers(test_header PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)
 
-function(add_test_program name)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE test_support)
-  target_precompile_headers(${name} REUSE_FROM test_support)
+function(add_test_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PUBLIC test_header)
+  target_precompile_headers(${name} REUSE_FROM test_header)
 endfunction()
 
-add_test_program(unit_tests
+add_test_objects(kernel_tests core/kernels_test.cpp)
+add_test_objects(other_unit_tests
   core/arena_test.cpp
   core/data_test.cpp
-  core/kernels_test.cpp
   core/model_test.cpp
   launch/config_test.cpp
   parallel/layout_test.cpp)
-target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
+add_executable(unit_tests)
+target_link_libraries(unit_tests PRIVATE kernel_tests other_unit_tests GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-*OnGpu*)
 
-add_test_program(parallel_tests
-  parallel/communicator_test.cpp
-  parallel/main.cpp
-  parallel/training_test.cpp)
+add_test_objects(rank_tests parallel/communicator_test.cpp parallel/main.cpp parallel/training_test.cpp)
+add_executable(parallel_tests)
+target_link_libraries(parallel_tests PRIVATE rank_tests)
 foreach(ranks 2 3 4)
   add_test(NAME ${ranks}_ranks
     COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:parallel_tests> --gtest_brief=1)
@@ -35,6 +37,20 @@ endforeach()
 add_test(NAME gpu_kernels COMMAND unit_tests --gtest_filter=*OnGpu*)
 add_test(NAME gpu_2_ranks COMMAND ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:parallel_tests> cuda)
 set_tests_properties(gpu_kernels gpu_2_ranks PROPERTIES SKIP_REGULAR_EXPRESSION "there is no GPU")
+
+# The same tests on the simulated GPU, and those of the simulator's own checks.
+add_test_objects(simulator_tests simulator/checks_test.cpp simulator/device_test.cpp)
+target_include_directories(simulator_tests SYSTEM BEFORE PRIVATE simulator/include)
+add_simulated_program(simulated_unit_tests unit_tests simulated_nccl
+  kernel_tests simulator_tests planted_kernels GTest::gtest_main)
+add_simulated_program(simulated_parallel_tests parallel_tests simulated_nccl rank_tests)
+add_test(NAME simulated_sm90 COMMAND simulated_unit_tests --gtest_brief=1 --gtest_filter=*OnGpu*:*Simulat*:GpuCode.*)
+add_test(NAME simulated_sm80 COMMAND simulated_unit_tests --gtest_brief=1 --gtest_filter=*OnGpu*)
+foreach(ranks 2 4)
+  add_test(NAME simulated_${ranks}_ranks
+    COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:simulated_parallel_tests> cuda nccl --gtest_brief=1)
+endforeach()
+set_tests_properties(simulated_sm80 simulated_2_ranks PROPERTIES ENVIRONMENT CONCLAVE_SIMULATED_SM=80)
 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)

@@ -35,6 +35,22 @@ Config configure(const BenchMoeOptions& options, const Shape& shape) {
   return resolve(settings);
 }
 
+// Holds the timed path to the reference experts, on the last tokens, whose offsets are the largest.
+void check_values(const MoeLayer& timed, const MoeLayer& reference, const Tensor& x,
+                  const Pass& pass) {
+  MoeLayer::Tape whole;
+  MoeLayer::Tape part;
+  const auto last = [](const Tensor& rows) { return rows.slice(0, -64).contiguous(); };
+  const Tensor actual = last(timed.forward(x, pass, whole)).to(at::kFloat);
+  const Tensor expected = reference.forward(last(x), pass, part).to(at::kFloat);
+  // A product of another size may round a router's score otherwise, and so flip a token's choice.
+  const Tensor routed_alike = last(whole.routing.experts).eq(part.routing.experts).all(1, true);
+  const auto error =
+      actual.sub(expected).mul(routed_alike).abs().max().div(expected.abs().max()).item<double>();
+  if (!(error < 0.05))
+    fail("the layer's output is off by ", error, " of the reference's; run `conclave doctor`");
+}
+
 // The median of several timings. Each covers a few passes, so that the host can run ahead.
 double seconds_per_pass(const Config& config, const Hardware& hardware) {
   constexpr int timings = 7;
@@ -69,6 +85,9 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
     device.synchronize();
     if (timing > 0) seconds.push_back(stopwatch.seconds() / passes);
   }
+  Kernels plain = kernels;
+  plain.experts = reference_kernels().experts;
+  check_values(layer, MoeLayer(config.moe, parameters, 0, plain, dispatcher), x, pass);
   std::ranges::sort(seconds);
   return seconds[timings / 2];
 }

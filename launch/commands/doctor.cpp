@@ -1,8 +1,11 @@
 #include <torch/csrc/api/include/torch/version.h>
 
+#include <filesystem>
 #include <iomanip>
 
 #include "core/kernels/comparison.h"
+#include "core/kernels/cuda/libraries.h"
+#include "core/kernels/fallback.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
@@ -13,13 +16,21 @@
 namespace conclave {
 namespace {
 
-// The shapes of a real model, then small ones with odd sizes and other options.
-std::vector<Deviation> worst_deviations(const Device& device, at::ScalarType type) {
-  const Kernels kernels = device.tuned_kernels();
-  std::vector<Deviation> worst = compare_with_reference(kernels, device.location(), type, {});
-  for (uint64_t seed = 1; seed <= 6; ++seed) {
-    const auto found =
-        compare_with_reference(kernels, device.location(), type, KernelCase::random(seed));
+Json check(const std::string& name, bool passed, const std::string& detail, const char* advice) {
+  Json result = {{"name", name}, {"passed", passed}, {"detail", detail}};
+  if (!passed) result["advice"] = advice;
+  return result;
+}
+
+// Aligned shapes, then small ones with odd sizes and other options, and on a GPU large groups.
+std::vector<Deviation> worst_deviations(const Kernels& kernels, at::Device device,
+                                        at::ScalarType type) {
+  std::vector<KernelCase> cases;
+  for (uint64_t seed = 1; seed <= 6; ++seed) cases.push_back(KernelCase::random(seed));
+  if (!device.is_cpu()) cases.push_back(KernelCase::crowded());
+  std::vector<Deviation> worst = compare_with_reference(kernels, device, type, {});
+  for (const KernelCase& sizes : cases) {
+    const auto found = compare_with_reference(kernels, device, type, sizes);
     for (size_t i = 0; i < worst.size(); ++i) {
       if (found[i].error / found[i].tolerance > worst[i].error / worst[i].tolerance)
         worst[i] = found[i];
@@ -28,21 +39,51 @@ std::vector<Deviation> worst_deviations(const Device& device, at::ScalarType typ
   return worst;
 }
 
-Json check_kernels(const Device& device) {
-  Json checks = Json::array();
+// A fast path that fails would not stop a run, but it is a failed check here.
+void check_kernels(const Device& device, Json& rank) {
+  Json& checks = rank["checks"];
+  const FallbackListener logging =
+      listen_for_fallbacks([&](FallbackCause cause, const std::string& message) {
+        if (cause == FallbackCause::lacking) return;
+        checks.push_back(
+            check("fast path", false, message, "Training works without it, but more slowly."));
+      });
+  const Kernels kernels = device.tuned_kernels();
+  rank["kernels"] = kernels.name;
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
-    for (const Deviation& deviation : worst_deviations(device, type)) {
-      checks.push_back(
-          {{"name", concat(deviation.operation, type == at::kFloat ? ", fp32" : ", bf16")},
-           {"passed", deviation.passed()},
-           {"detail", concat(std::setprecision(2), "off by ", deviation.error, ", limit ",
-                             deviation.tolerance, " (", deviation.worst_output, ")")},
-           {"advice",
-            "Set train.kernels to reference, and report this output as a bug. If only "
-            "some ranks fail, suspect their hardware."}});
+    for (const Deviation& found : worst_deviations(kernels, device.location(), type)) {
+      checks.push_back(check(
+          concat(found.operation, type == at::kFloat ? ", fp32" : ", bf16"), found.passed(),
+          found.exception.empty() ? concat(std::setprecision(2), "off by ", found.error, ", limit ",
+                                           found.tolerance, " (", found.worst_output, ")")
+                                  : found.exception,
+          "Set train.kernels to reference, and report this output as a bug. If only some ranks "
+          "fail, suspect their hardware."));
     }
   }
-  return checks;
+  listen_for_fallbacks(logging);
+}
+
+// Neither check needs a GPU.
+void check_cuda_libraries(Json& rank) {
+  std::string error;
+  try {
+    cuda::try_nvrtc();
+  } catch (const std::exception& failure) {
+    error = failure.what();
+  }
+  rank["checks"].push_back(
+      check("NVRTC", error.empty(), error.empty() ? "compiles a kernel" : error,
+            "cuDNN attention needs it. Put the folder of libnvrtc on LD_LIBRARY_PATH."));
+  std::map<std::string, std::string> paths = cuda::loaded_libraries();
+  rank["libraries"] = paths;
+  const auto folder = [&](const char* name) {
+    return std::filesystem::path(paths[name]).parent_path();
+  };
+  const bool is_one_copy = folder("cublas") == folder("cublasLt");
+  rank["checks"].push_back(check(
+      "cuBLAS and cuBLASLt", is_one_copy, is_one_copy ? "from one folder" : "from two folders",
+      "They must be of one version. Take other copies off LD_LIBRARY_PATH."));
 }
 
 Json library_versions() {
@@ -55,25 +96,21 @@ Json library_versions() {
 Json examine_rank(const Job& job, const Hardware& hardware) {
   const Device& device = *hardware.device;
   Communicator& link = *hardware.mesh.world;
-  Json checks = Json::array();
+  Json rank = {{"rank", job.world()->rank()},    {"host", job.host().name},
+               {"device", device.description()}, {"kernels", ""},
+               {"versions", library_versions()}, {"libraries", Json::object()},
+               {"checks", Json::array()}};
   // Collectives come first, while the ranks are still in step.
   for (const auto& [operation, passed] : check_collectives(link, device.location(), 100'003)) {
-    checks.push_back(
-        {{"name", operation},
-         {"passed", passed},
-         {"detail", concat(plural(link.size(), "rank"), ", back end ", link.backend())},
-         {"advice", link.backend() == "nccl"
-                        ? "Run again with NCCL_DEBUG=INFO, and with --backend mpi to "
-                          "see whether the fault is NCCL's."
-                        : "Check that every host runs the same build and the same MPI."}});
+    rank["checks"].push_back(check(
+        operation, passed, concat(plural(link.size(), "rank"), ", back end ", link.backend()),
+        link.backend() == "nccl" ? "Run again with NCCL_DEBUG=INFO, and with --backend mpi to see "
+                                   "whether the fault is NCCL's."
+                                 : "Check that every host runs the same build and the same MPI."));
   }
-  for (const Json& check : check_kernels(device)) checks.push_back(check);
-  for (Json& check : checks) {
-    if (check["passed"]) check.erase("advice");
-  }
-  return {{"rank", job.world()->rank()},    {"host", job.host().name},
-          {"device", device.description()}, {"kernels", device.tuned_kernels().name},
-          {"versions", library_versions()}, {"checks", checks}};
+  if (has_cuda()) check_cuda_libraries(rank);
+  check_kernels(device, rank);
+  return rank;
 }
 
 // Rank 0's checks in full, and only the failures of the others.
@@ -85,6 +122,9 @@ std::string describe(const Json& rank) {
     lines += concat(" ", name, ": ", text(version), ";");
   }
   lines.back() = '\n';
+  for (const auto& [name, path] : rank["libraries"].items()) {
+    if (rank["rank"] == 0) lines += concat("  ", name, " is ", text(path), "\n");
+  }
   for (const Json& check : rank["checks"]) {
     if (check["passed"] && rank["rank"] != 0) continue;
     lines += concat(check["passed"] ? "  ok      " : "  FAILED  ", std::left, std::setw(26),

@@ -35,6 +35,7 @@ class Timing:
     step_seconds: list[float]
     parameters: int
     peak_device_bytes: int | None
+    state_bytes: int  # of one rank: weights, gradients and optimizer state
 
 
 Forms = dict[str, Callable[[], Timing]]
@@ -63,7 +64,7 @@ def time_conclave(config: Path, steps: int, ranks: int, overrides: list[str]) ->
         result = json.loads(output_of(command, {}))
         lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
     seconds = [json.loads(line)["step_seconds"] for line in lines[WARMUP:]]
-    return Timing(seconds, result["parameters"], result.get("peak_device_bytes"))
+    return Timing(seconds, result["parameters"], result["peak_device_bytes"], result["state_bytes"])
 
 
 def time_peer(config: Path, steps: int, ranks: int, options: list[str]) -> Timing:
@@ -92,12 +93,16 @@ def list_forms(config: Path, args: argparse.Namespace) -> tuple[Forms, Forms]:
     ours, peer = partial(time_conclave, config, steps), partial(time_peer, config, steps)
     on_device = [f"parallel.device={device}"]
     if device == "cuda":
+        compiled = ["--device=cuda", "--precision=bf16", "--compile"]
         return (
             {
                 "eager": partial(ours, 1, on_device),
                 "graph": partial(ours, 1, [*on_device, "train.cuda_graph=true"]),
             },
-            {"bf16 compiled": partial(peer, 1, ["--device=cuda", "--precision=bf16", "--compile"])},
+            {
+                "bf16 compiled": partial(peer, 1, compiled),
+                "bf16 compiled, fp32 state": partial(peer, 1, [*compiled, "--fp32-state"]),
+            },
         )
     peers: Forms = {}
     for precision in peer_precisions():
@@ -109,13 +114,24 @@ def list_forms(config: Path, args: argparse.Namespace) -> tuple[Forms, Forms]:
     return {f"ranks: {n}": partial(ours, n, on_device) for n in sorted({1, ranks})}, peers
 
 
+def describe_memory(timing: Timing) -> str:
+    if not timing.peak_device_bytes:
+        return ""
+    peak, state = timing.peak_device_bytes / 2**30, timing.state_bytes / 2**30
+    return (
+        f", {peak:.1f} GiB: {state:.1f} of state and {peak - state:.1f} of activations and buffers"
+    )
+
+
 def fastest(forms: Forms, side: str) -> str:
     if len(forms) == 1:
         return next(iter(forms))
     seconds = {}
     for name, run in forms.items():
-        seconds[name] = statistics.median(run().step_seconds)
-        print(f"{side}, {name}: {seconds[name]:.3f} s per step", file=sys.stderr)
+        timing = run()
+        seconds[name] = statistics.median(timing.step_seconds)
+        memory = describe_memory(timing)
+        print(f"{side}, {name}: {seconds[name]:.3f} s per step{memory}", file=sys.stderr)
     return min(seconds, key=lambda name: seconds[name])
 
 
@@ -130,8 +146,7 @@ def compare(shape: str, config: Path, args: argparse.Namespace) -> str:
     cells, speeds = [], []
     for name, turns in zip(names, zip(*rounds, strict=True), strict=True):
         speeds.append(tokens / statistics.median(s for turn in turns for s in turn.step_seconds))
-        peak = turns[0].peak_device_bytes
-        cells.append(f"{speeds[-1]:,.0f} ({name}{f', {peak / 2**30:.1f} GiB' if peak else ''})")
+        cells.append(f"{speeds[-1]:,.0f} ({name}{describe_memory(turns[0])})")
     return f"| {shape} | {cells[0]} | {cells[1]} | {speeds[0] / speeds[1]:.2f} |"
 
 

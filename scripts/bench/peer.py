@@ -1,7 +1,8 @@
 """Times one form of the PyTorch peer on a Conclave configuration and prints one JSON line.
 
 The peer is transformers' Qwen3MoeForCausalLM with grouped experts, fused AdamW, clipping and its
-balance loss. Under torchrun it runs with DistributedDataParallel.
+balance loss. Under torchrun it runs with DistributedDataParallel. Its optimizer's state has the
+model's precision, unless --fp32-state gives it master weights and moments in fp32, as Conclave has.
 """
 
 import argparse
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("--precision", choices=DTYPES, required=True)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--fp32-state", action="store_true")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--warmup", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10)
@@ -58,7 +60,9 @@ def main() -> None:
     with torch.device(args.device):
         model: Any = build_model(config).to(DTYPES[args.precision]).train()
     parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, lr=6e-5, betas=(0.9, 0.95), fused=True)
+    masters = [p.detach().to(torch.float32, copy=True) for p in parameters if args.fp32_state]
+    optimized = masters or parameters
+    optimizer = torch.optim.AdamW(optimized, lr=6e-5, betas=(0.9, 0.95), fused=True)
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -72,18 +76,25 @@ def main() -> None:
         tokens = torch.randint(config["model"]["vocab_size"], shape, device=args.device)
         start = time.perf_counter()
         model(input_ids=tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        for parameter, master in zip(parameters, masters, strict=False):
+            master.grad, parameter.grad = parameter.grad.float(), None
+        torch.nn.utils.clip_grad_norm_(optimized, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        if masters:
+            torch._foreach_copy_([parameter.detach() for parameter in parameters], masters)
         if on_gpu:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
 
     if rank == 0:
+        # A gradient and two moments for each weight that the optimizer updates.
+        state = [*parameters, *masters, *optimized * 3]
         result = {
             "step_seconds": seconds[args.warmup :],
             "parameters": sum(parameter.numel() for parameter in parameters),
             "peak_device_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
+            "state_bytes": sum(tensor.nbytes for tensor in state),
         }
         print(json.dumps(result))
     if ranks > 1:

@@ -6,13 +6,12 @@
 #include "core/kernels/comparison.h"
 #include "core/kernels/cpu/instruction_sets.h"
 #include "core/kernels/device.h"
-#include "tests/support/emulator.h"
 
 namespace conclave {
 namespace {
 
 std::vector<std::string> implementations() {
-  std::vector<std::string> names{"emulated_sm80", "emulated_sm90", "OnGpu"};
+  std::vector<std::string> names{"OnGpu"};
   for (const cpu::Routines* simd : cpu::supported_routines()) names.emplace_back(simd->name);
   return names;
 }
@@ -25,20 +24,18 @@ class Tuned : public testing::TestWithParam<std::string> {
       const auto gpu = open_gpu(0);
       kernels = gpu->tuned_kernels();
       device = gpu->location();
-    } else if (is_emulated()) {
-      kernels = emulated_gpu_kernels(GetParam() == "emulated_sm90");
+      ASSERT_NE(kernels.name, reference_kernels().name);
     }
     for (const cpu::Routines* simd : cpu::supported_routines()) {
       if (simd->name == GetParam()) kernels = cpu::make_kernels(*simd);
     }
   }
 
-  static bool is_emulated() { return GetParam().starts_with("emulated"); }
-
   void expect_agreement(const KernelCase& sizes, at::ScalarType type) const {
     for (const Deviation& found : compare_with_reference(kernels, device, type, sizes)) {
       EXPECT_TRUE(found.passed()) << found.operation << ", " << found.worst_output << ", " << type
-                                  << ", seed " << sizes.seed << ": " << found.error;
+                                  << ", seed " << sizes.seed << ": " << found.error << " "
+                                  << found.exception;
     }
   }
 
@@ -52,16 +49,13 @@ class Tuned : public testing::TestWithParam<std::string> {
 };
 
 TEST_P(Tuned, MatchesTheReferenceOnRandomShapes) {
-  // The two emulated GPUs share most of their code, so they share out the cases.
-  const uint64_t first = GetParam() == "emulated_sm90" ? 13 : 1;
-  for (uint64_t seed = first; seed < first + (is_emulated() ? 12 : 24); ++seed) {
+  for (uint64_t seed = 1; seed <= 24; ++seed) {
     expect_agreement(KernelCase::random(seed), at::kFloat);
     expect_agreement(KernelCase::random(seed), at::kBFloat16);
   }
 }
 
 TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
-  if (GetParam() == "emulated_sm80") return;
   const KernelCase wide{.sequences = 1,
                         .length = 5,
                         .width = 1100,
@@ -81,9 +75,9 @@ TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
                         .top_k = 1,
                         .expert_width = 8,
                         .vocabulary = 9};
-  for (const KernelCase& sizes : {wide, tall}) {
+  for (const KernelCase& sizes : {wide, tall, KernelCase::crowded()}) {
     expect_agreement(sizes, at::kBFloat16);
-    if (!is_emulated()) expect_agreement(sizes, at::kFloat);
+    expect_agreement(sizes, at::kFloat);
   }
 }
 
@@ -221,7 +215,7 @@ TEST_P(Tuned, AnExactNormDoesNotDependOnTheCut) {
 INSTANTIATE_TEST_SUITE_P(Kernels, Tuned, testing::ValuesIn(implementations()),
                          [](const auto& named) { return named.param; });
 
-TEST(Comparison, CatchesAKernelThatIsSlightlyWrong) {
+TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
   struct Scaled final : RowsKernel {
     std::shared_ptr<const RowsKernel> right = reference_kernels().rows;
     [[nodiscard]] Tensor collect(const Tensor& rows, const Tensor& slots) const override {
@@ -232,10 +226,19 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrong) {
       right->scatter_add(rows, indices, target);
     }
   };
+  struct Throwing final : HeadKernel {
+    [[nodiscard]] HeadResult run(const Tensor& /*x*/, const Weight& /*weight*/,
+                                 const Tensor& /*targets*/, float /*scale*/) const override {
+      throw std::runtime_error("no such kernel\nand its backtrace");
+    }
+  };
   Kernels kernels = reference_kernels();
   kernels.rows = std::make_shared<Scaled>();
+  kernels.head = std::make_shared<Throwing>();
   for (const Deviation& found : compare_with_reference(kernels, at::kCPU, at::kFloat, {})) {
-    EXPECT_EQ(found.passed(), found.operation != "rows") << found.operation;
+    EXPECT_EQ(found.passed(), found.operation != "rows" && found.operation != "head")
+        << found.operation;
+    EXPECT_EQ(found.exception, found.operation == "head" ? "no such kernel" : "");
   }
 }
 

@@ -5,7 +5,6 @@
 #include "core/model/sampler.h"
 #include "core/model/transformer.h"
 #include "core/optim/schedule.h"
-#include "tests/support/emulator.h"
 #include "tests/support/tiny_model.h"
 
 namespace conclave {
@@ -48,11 +47,9 @@ TEST(Model, CpuAndGpuKernelsGiveTheReferenceGradients) {
   for (const bool qwen3 : {false, true}) {
     const Local reference(tiny_config(qwen3), reference_kernels());
     const Tensor expected = reference.train();
-    for (const Kernels& kernels : {open_cpu()->tuned_kernels(), emulated_gpu_kernels(true)}) {
-      const Local tuned(tiny_config(qwen3), kernels);
-      EXPECT_TRUE(tuned.train().allclose(expected, 1e-4, 1e-6)) << kernels.name;
-      EXPECT_TRUE(tuned.totals.all.allclose(reference.totals.all)) << kernels.name;
-    }
+    const Local tuned(tiny_config(qwen3));
+    EXPECT_TRUE(tuned.train().allclose(expected, 1e-4, 1e-6));
+    EXPECT_TRUE(tuned.totals.all.allclose(reference.totals.all));
   }
 }
 

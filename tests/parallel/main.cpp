@@ -17,6 +17,7 @@ int run_tests(const MpiSession& session, bool on_gpu, Backend backend) {
   const std::shared_ptr<Communicator> world = session.world({.timeout_seconds = 100});
   const Host host = settle_on_host(*world);
   const auto device = open_device(on_gpu ? DeviceChoice::cuda : DeviceChoice::cpu, host);
+  if (on_gpu && device->tuned_kernels().name == reference_kernels().name) return 1;
   const Ranks all{session, *device,
                   connect_devices(world, host, *device, {.backend = backend}).communicator};
   current = &all;

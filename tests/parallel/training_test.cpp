@@ -256,6 +256,16 @@ TEST(OneRank, MatchesTheReferenceKernelsOnTheCpu) {
   }
 }
 
+TEST(OneRank, GivesTheRawGradientsOfTheReferenceKernelsOnTheCpu) {
+  const auto cpu = open_cpu();
+  for (Config config : {tiny_config(false), tiny_config(true), steered_config()}) {
+    Training actual(config, single_rank(), 1);
+    config.train.kernels = KernelChoice::reference;
+    Training expected(config, single_rank(), 1, *cpu);
+    expect_same_gradients(actual, expected);
+  }
+}
+
 TEST(OneRank, ReplaysARecordedStep) {
   Config config = tiny_config(true);
   config.train.precision = Precision::bf16;

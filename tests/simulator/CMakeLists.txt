@@ -1,0 +1,58 @@
+# The simulated GPU: stand-ins for CUDA, cuBLAS and NCCL, under the product's own code for those.
+# Its objects define every symbol that the libraries have for a GPU, so the linker takes them instead.
+
+function(add_simulator_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} SYSTEM BEFORE PUBLIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include)
+endfunction()
+
+# Has GCC report each load and store to kernel_accesses.cpp.
+function(compile_for_emulated_warp target)
+  target_compile_definitions(${target} PRIVATE CONCLAVE_EMULATED_WARP)
+  target_compile_options(${target} PRIVATE -O2 -fno-sanitize=all -fsanitize=kernel-address
+    --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
+endfunction()
+
+add_simulator_objects(emulated_kernels kernels.cpp)
+compile_for_emulated_warp(emulated_kernels)
+add_simulator_objects(planted_kernels planted_kernels.cpp)
+compile_for_emulated_warp(planted_kernels)
+
+# Sanitizers cannot follow coroutines from stack to stack.
+add_simulator_objects(emulated_warp kernel_accesses.cpp warp.cpp)
+target_compile_options(emulated_warp PRIVATE -fno-sanitize=all)
+
+add_simulator_objects(simulated_device
+  ../../core/kernels/cuda/device.cpp
+  ../../core/kernels/cuda/profiler.cpp
+  aten_operations.cpp
+  attention.cpp
+  counts.cpp
+  cuda_runtime.cpp
+  graph.cpp
+  machine.cpp
+  memory.cpp
+  products.cpp
+  tensors.cpp)
+use_tensors(simulated_device)
+
+# The code that has threads, once as it is and once for ThreadSanitizer.
+set(threaded ../../parallel/backends/nccl.cpp nccl.cpp sockets.cpp streams.cpp)
+add_simulator_objects(simulated_nccl ${threaded})
+use_tensors(simulated_nccl)
+add_simulator_objects(watched_threads ${threaded}
+  ../../parallel/backends/mpi.cpp ../../parallel/backends/mpi_engine.cpp ../../parallel/backends/watchdog.cpp)
+target_link_libraries(watched_threads PUBLIC libtorch OpenMP::OpenMP_CXX MPI::MPI_CXX)
+target_compile_options(watched_threads PRIVATE -fsanitize=thread -O1 -g1)
+target_link_options(watched_threads PUBLIC -fsanitize=thread)
+
+# Links a program as simulated/bin/NAME. THREADS is simulated_nccl or watched_threads.
+function(add_simulated_program target name threads)
+  add_executable(${target})
+  target_link_libraries(${target} PRIVATE ${threads} simulated_device emulated_warp emulated_kernels ${ARGN})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name}
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated/bin)
+endfunction()
+
+add_simulated_program(simulated_conclave conclave simulated_nccl command_line)
+add_simulated_program(watched_conclave conclave-tsan watched_threads command_line)

@@ -1,0 +1,77 @@
+#pragma once
+
+// An emulated warp: 32 coroutines that run a kernel's own source, and meet at its reductions.
+//
+// Sources that call `entry` are compiled so that each load and store calls the simulator, which
+// holds it to a GPU's rules. tests/simulator/CMakeLists.txt has the flags.
+
+#include <cstddef>
+#include <cstdint>
+#include <source_location>
+#include <span>
+#include <type_traits>
+#include <typeinfo>
+
+#include "core/kernels/warp/kernel.h"
+
+namespace conclave::simulator {
+
+// Two values of one type, in the low bytes of these words, become one.
+using Combine = uint64_t (*)(uint64_t, uint64_t);
+
+// Returns once every lane has got here, with the combination of the values of this lane's team.
+uint64_t meet(uint64_t value, Combine combine, int team, std::source_location place);
+
+// What lanes.h describes.
+struct Lanes {
+  using Place = std::source_location;
+  static constexpr int count = 32;
+
+  int lane;
+
+  [[nodiscard]] int index() const { return lane; }
+  static void sync(Place place = Place::current()) { meet(0, nullptr, 1, place); }
+
+  template <class Value>
+  static Value sum(Value value, int team = count, Place place = Place::current()) {
+    return reduce<Value, decltype([](Value a, Value b) { return a + b; })>(value, team, place);
+  }
+
+  template <class Value>
+  static Value max(Value value, Place place = Place::current()) {
+    return reduce<Value, decltype([](Value a, Value b) { return b > a ? b : a; })>(value, count,
+                                                                                   place);
+  }
+
+ private:
+  template <class Value, class Operation>
+  static Value reduce(Value value, int team, Place place) {
+    using Word = std::conditional_t<sizeof(Value) == 8, uint64_t, uint32_t>;
+    const Combine combine = [](uint64_t a, uint64_t b) -> uint64_t {
+      return same_bits<Word>(Operation()(same_bits<Value>(static_cast<Word>(a)),
+                                         same_bits<Value>(static_cast<Word>(b))));
+    };
+    return same_bits<Value>(static_cast<Word>(meet(same_bits<Word>(value), combine, team, place)));
+  }
+};
+
+struct Entry {
+  void (*run)(const void* kernel, int64_t warp, Lanes lanes);
+  const char* mangled_name;
+};
+
+template <class Kernel>
+Entry entry() {
+  return {[](const void* kernel, int64_t warp, Lanes lanes) {
+            (*static_cast<const Kernel*>(kernel))(warp, lanes);
+          },
+          typeid(Kernel).name()};
+}
+
+// For one of the product's kernels.
+Entry entry_of(const warp::Kernel& kernel);
+
+// Launches on the current stream. `arguments` is the kernel's struct, which is passed by value.
+void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps);
+
+}  // namespace conclave::simulator
