@@ -15,9 +15,9 @@ class Resources:
     stack_bytes: int
 
 
-# With 64 registers, a multiprocessor holds 32 warps, which is enough to hide the memory's latency.
-DEFAULT_BUDGET = Resources(64, 0)
-BUDGETS: dict[str, Resources] = {}
+# With 96 registers, a multiprocessor holds 20 warps. The router's stack is cosf's, for huge angles.
+DEFAULT_BUDGET = Resources(96, 0)
+BUDGETS = {"RouterForward": Resources(128, 32), "RouterBackward": Resources(128, 0)}
 
 
 def read_usage(listing: str) -> dict[tuple[str, str], Resources]:

@@ -25,7 +25,13 @@ def clang_flags(command: str) -> list[str]:
     )
     prefix = Path(compiler).parents[1]
     sysroot = prefix / "x86_64-conda-linux-gnu" / "sysroot"
-    return [*flags, f"--gcc-toolchain={prefix}", f"--sysroot={sysroot}", "-Wno-unknown-pragmas", "-Wno-unknown-attributes"]
+    return [
+        *flags,
+        f"--gcc-toolchain={prefix}",
+        f"--sysroot={sysroot}",
+        "-Wno-unknown-pragmas",
+        "-Wno-unknown-attributes",
+    ]
 
 
 def project_files(source: Path, found: set[Path]) -> set[Path]:

@@ -46,10 +46,14 @@ add_simulated_program(simulated_unit_tests unit_tests simulated_nccl
 add_simulated_program(simulated_parallel_tests parallel_tests simulated_nccl rank_tests)
 add_test(NAME simulated_sm90 COMMAND simulated_unit_tests --gtest_brief=1 --gtest_filter=*OnGpu*:*Simulat*:GpuCode.*)
 add_test(NAME simulated_sm80 COMMAND simulated_unit_tests --gtest_brief=1 --gtest_filter=*OnGpu*)
-foreach(ranks 2 4)
-  add_test(NAME simulated_${ranks}_ranks
-    COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:simulated_parallel_tests> cuda nccl --gtest_brief=1)
-endforeach()
+# It is slow, so each rank count takes a share of these. scripts/gpu-check --simulated runs them all.
+function(add_simulated_ranks ranks filter)
+  add_test(NAME simulated_${ranks}_ranks COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks}
+    $<TARGET_FILE:simulated_parallel_tests> cuda nccl --gtest_brief=1 --gtest_filter=${filter})
+endfunction()
+add_simulated_ranks(1 OneRank.*)
+add_simulated_ranks(2 Clipping.*:*Reproducible:*Overlap:*ValidationSequenceOnce)
+add_simulated_ranks(4 Layouts.*RawGradients:*NoMicroBatch:*GoesToOneRank)
 set_tests_properties(simulated_sm80 simulated_2_ranks PROPERTIES ENVIRONMENT CONCLAVE_SIMULATED_SM=80)
 
 get_directory_property(all_tests TESTS)

@@ -113,22 +113,26 @@ def test_a_frozen_rank_ends_the_job_within_its_deadline(project):
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [
-        ("", 0, "saved step-00000010"),
+        ("", 0, "saved step-00000004"),
+        ("data_race", 66, "ThreadSanitizer: data race"),
         ("nccl_hang_later", 1, r"error: .* at step \d+ waited for another rank .* one is slow"),
         ("nccl_error_later", 1, r"error: .*failed: network error. simulated failure"),
     ],
 )
 def test_the_back_ends_threads_have_no_race(project, fault, status, message):
-    """Under ThreadSanitizer, in a healthy job and when the watchdog has to end one."""
-    options = [*BF16, "parallel.expert=2", f"parallel.timeout_seconds={8 if fault else 60}"]
-    settings = f"TSAN_OPTIONS=suppressions={ROOT}/tests/simulator/thread_sanitizer.supp"
+    """Under ThreadSanitizer: a healthy job, a planted race, and jobs that the watchdog ends."""
+    options = [*BF16, "train.steps=4", f"parallel.timeout_seconds={8 if 'hang' in fault else 60}"]
+    # Only the back ends are instrumented, so the sanitizer must leave other code's accesses alone.
+    settings = f"TSAN_OPTIONS=ignore_interceptors_accesses=1:suppressions={ROOT}/tests/simulator/thread_sanitizer.supp"
     done = run_ranks(
         project.arguments("run", *options),
         [[settings], [settings, f"CONCLAVE_SIMULATED_FAULTS={fault}"]],
         program="conclave-tsan",
-        launcher=["setarch", "--addr-no-randomize"],  # some kernels randomise more than it can take
+        # The sanitizer needs addresses to be laid out its way, and its own hooks on memory calls.
+        launcher=["env", "PMIX_MCA_gds=hash", "OMPI_MCA_memory=^patcher", "setarch", "-R"],
     )
-    assert "ThreadSanitizer" not in done.stderr and "simulated GPU:" not in done.stderr, done.stderr
+    assert ("ThreadSanitizer" in done.stderr) == (fault == "data_race"), done.stderr
+    assert "simulated GPU:" not in done.stderr
     assert done.returncode == status
     assert re.search(message, done.stderr), done.stderr
 
@@ -256,6 +260,58 @@ def test_doctor_reports_each_failure_and_goes_on():
 def step_counts(folder):
     """Of rank 0's second step."""
     return json.loads((folder / "rank-0.jsonl").read_text().splitlines()[1])
+
+
+def test_a_layers_launches_waits_and_bytes_stay_as_they_are(project):
+    tokens, width, inner, experts, slots = 128, 64, 48, 8, 256
+    options = [*BF16, "train.steps=3", "model.vocab_size=1001", "train.micro_batch_size=8"]
+    options += [f"model.emb_dim={width}", f"moe.expert_dim={inner}", f"moe.num_experts={experts}"]
+
+    def count(name, ranks=1, sm=90):
+        folder = project.folder / f"{name}-counts"
+        settings = simulated(sm=sm, CONCLAVE_SIMULATED_COUNTS=str(folder))
+        project.train(name, *options, f"train.batch_size={8 * ranks}", ranks=ranks, env=settings)
+        return step_counts(folder)
+
+    def each_layer(step, what):
+        """By phase. The norms have none."""
+        first, second = (
+            {
+                place[8:]: found[what]
+                for place, found in step.items()
+                if place.startswith(layer) and found[what]
+            }
+            for layer in ("layer 0", "layer 1")
+        )
+        assert first == second
+        return first
+
+    # Three gathers, two combines and the activation; then the sort's counters.
+    moved = (
+        16 * slots * width + 4 * tokens * width + 18 * slots * inner + 12 * experts * slots // 16
+    )
+    # The grouped product's spare rows, and its bf16 gradients on their way into fp32.
+    added = 6 * experts * width + 30 * experts * width * inner
+    grouped, apart, sharded = count("grouped"), count("apart", sm=80), count("sharded", ranks=2)
+    others = {"": 10, "attention": 19, "router": 16}
+
+    assert each_layer(grouped, "launches") == others | {"experts": 21}
+    assert sum(place["host_waits"] for place in grouped.values()) == 0
+    assert grouped["layer 1/experts"]["bytes"] == moved + added
+    assert each_layer(grouped, "product_flops")["experts"] == 18 * slots * width * inner
+    assert each_layer(grouped, "slow_accesses") == {"experts": 2 * slots}  # the gates' gradients
+    # Of the head's products, only those of the 41 tokens past a multiple of 64 are unaligned.
+    assert each_layer(grouped, "unaligned_flops") == {}
+    assert grouped["head"]["unaligned_flops"] == 6 * tokens * width * 41
+
+    assert each_layer(apart, "launches") == others | {"experts": 6 * experts + 14}
+    assert each_layer(apart, "host_waits") == {"experts": 1}
+    assert apart["layer 1/experts"]["bytes"] == moved + 12 * experts  # and the groups' ends
+
+    exchanges = {"": 12, "experts": 21, "dispatch": 21, "combine": 3}
+    assert each_layer(sharded, "launches") == others | exchanges
+    assert each_layer(sharded, "host_waits") == {"dispatch": 1}
+    assert each_layer(sharded, "collectives") == {"dispatch": 5, "combine": 3}
 
 
 def test_gpu_check_prints_each_stage_and_names_those_left_over(tmp_path):

@@ -9,7 +9,7 @@ endfunction()
 # Has GCC report each load and store to kernel_accesses.cpp.
 function(compile_for_emulated_warp target)
   target_compile_definitions(${target} PRIVATE CONCLAVE_EMULATED_WARP)
-  target_compile_options(${target} PRIVATE -O2 -fno-sanitize=all -fsanitize=kernel-address
+  target_compile_options(${target} PRIVATE -O3 -fno-sanitize=all -fsanitize=kernel-address
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
 endfunction()
 
@@ -43,7 +43,7 @@ use_tensors(simulated_nccl)
 add_simulator_objects(watched_threads ${threaded}
   ../../parallel/backends/mpi.cpp ../../parallel/backends/mpi_engine.cpp ../../parallel/backends/watchdog.cpp)
 target_link_libraries(watched_threads PUBLIC libtorch OpenMP::OpenMP_CXX MPI::MPI_CXX)
-target_compile_options(watched_threads PRIVATE -fsanitize=thread -O1 -g1)
+target_compile_options(watched_threads PRIVATE -fsanitize=thread -O1 -g1 -Wno-maybe-uninitialized)
 target_link_options(watched_threads PUBLIC -fsanitize=thread)
 
 # Links a program as simulated/bin/NAME. THREADS is simulated_nccl or watched_threads.

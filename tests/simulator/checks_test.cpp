@@ -117,7 +117,8 @@ const Fault faults[] = {
     {"LargeGrid", "grid of 8589934592 warps",
      [] { launch_planted(Planted::nothing, nullptr, int64_t{1} << 33); }},
     {"LargeArguments", "4,096 bytes of arguments", launch_with_large_arguments},
-    {"MixedDevices", "both the host and the GPU", [] { zeros({4}).add_(at::ones({4})); }},
+    {"MixedDevices", "both the host and the GPU",
+     [] { zeros({4}).index_select(0, at::arange(2)); }},
 
     // Products.
     {"SumsInBf16", "partial sums in bf16", [] { multiply(CUDA_R_16BF, 8); }},
@@ -240,7 +241,7 @@ const Fault faults[] = {
      [] {
        Tensor input = zeros({4});
        const auto replay = open_gpu(0)->record([&] { input.add_(1); });
-       input = {};
+       input = Tensor();
        replay();
      }},
 };

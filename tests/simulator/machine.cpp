@@ -15,7 +15,7 @@ constexpr std::array parts{"cudnn_attention", "cudnn_attention_backward",
                            "nvrtc",           "kernel_image",
                            "graph_capture",   "nccl_start",
                            "nccl_transport",  "nccl_error_later",
-                           "nccl_hang_later"};
+                           "nccl_hang_later", "data_race"};
 
 std::vector<std::string> list_in(const char* name) {
   std::vector<std::string> items;

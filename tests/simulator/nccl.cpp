@@ -6,9 +6,14 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
+#include <memory>
+#include <optional>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "tests/simulator/counts.h"
 #include "tests/simulator/graph.h"
@@ -147,9 +152,11 @@ class NcclComm {
     const bool is_later = ++started_ > calls_before_later_faults;
     const bool fails = is_broken("nccl_transport") || (is_later && is_broken("nccl_error_later"));
     const bool hangs = is_later && is_broken("nccl_hang_later");
+    const bool races = is_broken("data_race");
     ++running_;
     stream.enqueue([=, this, delay = std::chrono::microseconds(random_() % 300)] {
       std::this_thread::sleep_for(delay);
+      if (races) ++started_;
       if (fails) raise(ncclSystemError, "simulated failure of the network");
       if (!fails && !hangs && !carry_out(operation))
         raise(ncclRemoteError, "a peer has closed its connection");

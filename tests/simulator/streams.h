@@ -8,6 +8,7 @@
 // its next. The checks on memory use that, so they do not depend on timing.
 
 #include <array>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <string_view>

@@ -30,8 +30,13 @@ struct WarpLanes {
   }
 };
 
+// The blocks that a multiprocessor must be able to hold, or 0 to leave that to the compiler. It
+// would spill the router's registers to fit more.
 template <class Kernel>
-__global__ void __launch_bounds__(warps_per_block* WarpLanes::count)
+constexpr int least_blocks = std::is_base_of_v<warp::RouterArgs, Kernel> ? 4 : 0;
+
+template <class Kernel>
+__global__ void __launch_bounds__(warps_per_block* WarpLanes::count, least_blocks<Kernel>)
     run_warps(const __grid_constant__ Kernel kernel, int64_t warps) {
   const int64_t warp = int64_t{blockIdx.x} * warps_per_block + threadIdx.x / WarpLanes::count;
   if (warp < warps) kernel(warp, WarpLanes{});
