@@ -267,9 +267,11 @@ class NcclCommunicator final : public Communicator {
     const CUDAStream computing = c10::cuda::getCurrentCUDAStream();
     C10_CUDA_CHECK(Event(computing).hold(stream_));
     const Event start(stream_);
-    {
+    try {
       const Lock calling(calling_);
       settle(call(), name, calling);
+    } catch (const std::exception& error) {
+      give_up(first_line(error));  // unwinding would free tensors that NCCL may be using
     }
     const Event end(stream_);
     watchdog_->watch(name, [this, name, start, end] {

@@ -1,4 +1,4 @@
-"""The whole program on the simulated GPU: its kernels on the emulated warp, and its NCCL back end."""
+"""The whole program on the simulated GPU: its own kernels, and its NCCL back end."""
 
 import json
 import os
@@ -123,7 +123,8 @@ def test_the_back_ends_threads_have_no_race(project, fault, status, message):
     """Under ThreadSanitizer: a healthy job, a planted race, and jobs that the watchdog ends."""
     options = [*BF16, "train.steps=4", f"parallel.timeout_seconds={8 if 'hang' in fault else 60}"]
     # Only the back ends are instrumented, so the sanitizer must leave other code's accesses alone.
-    settings = f"TSAN_OPTIONS=ignore_interceptors_accesses=1:suppressions={ROOT}/tests/simulator/thread_sanitizer.supp"
+    suppressions = ROOT / "tests" / "simulator" / "thread_sanitizer.supp"
+    settings = f"TSAN_OPTIONS=ignore_interceptors_accesses=1:suppressions={suppressions}"
     done = run_ranks(
         project.arguments("run", *options),
         [[settings], [settings, f"CONCLAVE_SIMULATED_FAULTS={fault}"]],
