@@ -3,6 +3,7 @@ project(conclave VERSION 0.1.0 LANGUAGES CXX)
 
 option(CONCLAVE_CUDA "Build the CUDA kernels and the NCCL back end" OFF)
 option(CONCLAVE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(CONCLAVE_SANITIZE "Build with ASan and UBSan, and little optimisation" OFF)
 option(CONCLAVE_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -25,6 +26,12 @@ include(GNUInstallDirs)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi>")
+
+if(CONCLAVE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -D_GLIBCXX_ASSERTIONS")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)

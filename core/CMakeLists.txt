@@ -94,7 +94,7 @@ function(add_instruction_set name)
   add_library(simd_${name} OBJECT kernels/cpu/simd/routines.cpp)
   target_compile_definitions(simd_${name} PRIVATE CONCLAVE_ISA=${name} CONCLAVE_ISA_NAME="${name}")
   target_compile_options(simd_${name} PRIVATE
-    -O3 -ffp-contract=fast -fno-math-errno -fopenmp-simd ${ARGN})
+    $<IF:$<BOOL:${CONCLAVE_SANITIZE}>,-O1,-O3> -ffp-contract=fast -fno-math-errno -fopenmp-simd ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:simd_${name}>)
 endfunction()
 

@@ -3,6 +3,16 @@
 add_library(logging OBJECT log.cpp)
 target_link_libraries(logging PRIVATE spdlog::spdlog)
 
+add_library(configuration STATIC
+  config/print.cpp
+  config/resolve.cpp
+  config/settings.cpp
+  config/warnings.cpp
+  config/yaml_document.cpp)
+# yaml-cpp's target has a namespace from version 0.8 on.
+target_link_libraries(configuration PUBLIC core PRIVATE
+  $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+
 add_library(launch STATIC
   chrome_trace.cpp
   commands/bench_all_to_all.cpp
@@ -19,11 +29,6 @@ add_library(launch STATIC
   commands/sweep.cpp
   commands/train.cpp
   commands/verify.cpp
-  config/print.cpp
-  config/resolve.cpp
-  config/settings.cpp
-  config/warnings.cpp
-  config/yaml_document.cpp
   datasets.cpp
   event_file.cpp
   experiments/charts.cpp
@@ -47,8 +52,7 @@ add_library(launch STATIC
   tokenizer_choice.cpp
   validation.cpp)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
-# yaml-cpp's target has a namespace from version 0.8 on.
-target_link_libraries(launch PUBLIC parallel PRIVATE logging
+target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 
 find_package(CURL)
@@ -69,5 +73,6 @@ add_subdirectory(library)
 
 # Parsing and bookkeeping gain little from full optimisation. With none at all, the linker would
 # hand their slow copies of std::string and the like to the whole program.
+target_compile_options(configuration PRIVATE -O1)
 target_compile_options(launch PRIVATE -O1)
 target_compile_options(command_line PRIVATE -O1)

@@ -48,12 +48,25 @@ ensure_environment() {
   echo "${packages[*]}" >"$prefix/.packages"
 }
 
+# Usage: ensure_python_extra NAME PACKAGE...
+# Pure Python packages, without their dependencies, that only some tests put on their path.
+ensure_python_extra() {
+  local folder=$environments/extras/$1
+  if [[ -f $folder/.packages && $(<"$folder/.packages") == "${*:2}" ]]; then return; fi
+  rm -rf "$folder"
+  "$environments/python/bin/python" -m pip install --quiet --no-deps --no-compile --target "$folder" "${@:2}" >&2
+  echo "${*:2}" >"$folder/.packages"
+}
+
 # Debian 12 and Ubuntu 24.04 have it, and it names its settings differently from version 5.
 has_open_mpi_4() { [[ $(realpath "$(type -P mpirun || echo .)") == *orterun ]]; }
 
+# The environment that a flavour is built in.
+environment_of() { if [[ $1 == cuda ]]; then echo cuda; else echo cpu; fi; }
+
 # Puts a flavour's conclave and mpirun on the PATH. Open MPI settings of the user's own are kept.
 enter_environment() {
-  export PATH=$root/build/$1/bin:$environments/${1/simulated/cpu}/bin:$PATH
+  PATH=$root/build/$1/bin:$environments/$(environment_of "$1")/bin:$PATH
   # Mapped by core, an oversubscribed job would put all its ranks on the first host.
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-slot:oversubscribe}
   # Otherwise mpirun gives each rank of a small job a single core.
@@ -75,9 +88,10 @@ stay_on_this_host() {
 
 # Sets up a flavour and runs CMake for it, unless that has been done.
 configure() (
-  local flavour=$1 prefix=$environments/$1
-  [[ $flavour == cpu || $flavour == cuda ]] || die "expected cpu, cuda or simulated, but got \"$flavour\"" 2
-  ensure_environment "$flavour"
+  local flavour=$1 prefix
+  prefix=$environments/$(environment_of "$flavour")
+  [[ $flavour == @(cpu|cuda|sanitized) ]] || die "expected cpu, cuda or simulated, but got \"$flavour\"" 2
+  ensure_environment "${prefix##*/}"
   [[ ! $root/build/$flavour/build.ninja -nt $prefix/.packages ]] || return 0
   enter_environment "$flavour"
   cd "$root" || exit

@@ -6,7 +6,7 @@ add_subdirectory(simulator)
 add_compile_options(-O0)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF) # or programs could not share a library's header
 add_library(test_header OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
-target_link_libraries(test_header PUBLIC launch GTest::gmock GTest::gtest)
+target_link_libraries(test_header PUBLIC configuration parallel GTest::gmock GTest::gtest)
 target_precompile_headers(test_header PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)
 
 function(add_test_objects name)

@@ -24,7 +24,7 @@ install_without_conda() {
   local shared=$environments/pip packages
   case $1 in
     cpu | cuda) packages=(torch==2.11.0) ;;
-    python) packages=(torch==2.11.0 'pytest==9.*' 'tiktoken==0.12.*' 'transformers==5.9.*') ;;
+    python) packages=(torch==2.11.0 psutil 'pytest==9.*' 'tiktoken==0.12.*' 'transformers==5.9.*') ;;
     tensorboard) packages=('tensorboard==2.20.*' 'setuptools<81') ;;
     llama) return ;; # its tests are skipped
     *) die "the $1 environment needs micromamba, mamba or conda" ;;
