@@ -58,7 +58,10 @@ find_torch_library(TORCH_C10_LIBRARY c10)
 
 if(CONCLAVE_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for; later ones use PTX")
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_EXTENSIONS OFF)
   enable_language(CUDA)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # which Debian 12's CMake does not know
   set(CMAKE_CUDA_RUNTIME_LIBRARY None) # LibTorch's is linked below
   find_torch_library(TORCH_CUDA_LIBRARY torch_cuda)
   find_torch_library(TORCH_C10_CUDA_LIBRARY c10_cuda)

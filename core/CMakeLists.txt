@@ -108,8 +108,7 @@ endif()
 
 if(CONCLAVE_CUDA)
   add_library(cuda_kernels OBJECT kernels/cuda/launch.cu)
-  # Debian 12's CMake does not know the flag for C++20.
-  target_compile_options(cuda_kernels PRIVATE -std=c++20 -Xptxas=--warn-on-spills)
+  target_compile_options(cuda_kernels PRIVATE -Xptxas=--warn-on-spills)
   target_sources(core PRIVATE kernels/cuda/device.cpp kernels/cuda/libraries.cpp
     kernels/cuda/profiler.cpp $<TARGET_OBJECTS:cuda_kernels>)
   target_link_libraries(core PUBLIC nvidia_cudart PRIVATE nvidia_cublas ${CMAKE_DL_LIBS})
