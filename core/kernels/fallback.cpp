@@ -2,11 +2,14 @@
 
 #include <c10/util/Exception.h>
 
+#include <atomic>
 #include <iostream>
 #include <utility>
 
 namespace conclave {
 namespace {
+
+std::atomic<int> bans = 0;
 
 FallbackListener& current_listener() {
   static FallbackListener listener = [](FallbackCause /*cause*/, const std::string& message) {
@@ -25,7 +28,11 @@ void warn_of_fallback(FallbackCause cause, const std::string& message) {
   current_listener()(cause, message);
 }
 
+NoFallbacks::NoFallbacks() { ++bans; }
+NoFallbacks::~NoFallbacks() { --bans; }
+
 std::string reason_for_fallback() {
+  if (bans > 0) throw;
   try {
     throw;
   } catch (const c10::OutOfMemoryError&) {

@@ -33,11 +33,26 @@ struct Ceiling {
   [[nodiscard]] double best() const { return std::max(conclave, libtorch); }
 };
 
+// On a GPU it doubles up to 8,192, unless the product is already slow, as a simulated one is.
+Tensor large_square(const Device& device, at::ScalarType type) {
+  const auto options = at::device(device.location()).dtype(type);
+  if (device.location().is_cpu()) return at::empty({1536, 1536}, options).normal_();
+  for (int64_t side = 512;; side *= 2) {
+    Tensor square = at::empty({side, side}, options).normal_();
+    double seconds = 0;
+    for (int run = 0; run < 2; ++run) {  // the first may load a kernel
+      const Stopwatch stopwatch;
+      at::mm(square, square);
+      device.synchronize();
+      seconds = stopwatch.seconds();
+    }
+    if (side == 8192 || seconds > 0.02) return square;
+  }
+}
+
 // Each form's fastest large square product within half a second.
 Ceiling measure_ceiling(const Job& job, const Device& device, at::ScalarType type) {
-  const int64_t side = device.location().is_cpu() ? 1536 : 8192;
-  const Tensor square =
-      at::empty({side, side}, at::device(device.location()).dtype(type)).normal_();
+  const Tensor square = large_square(device, type);
   const auto rate = [&](const std::function<Tensor()>& multiply) {
     sum_over_ranks(job, 0);  // so that all start together
     double fastest = INFINITY;
@@ -47,7 +62,7 @@ Ceiling measure_ceiling(const Job& job, const Device& device, at::ScalarType typ
       device.synchronize();
       fastest = std::min(fastest, one.seconds());
     }
-    return sum_over_ranks(job, 2e-9 * std::pow(side, 3) / fastest);
+    return sum_over_ranks(job, 2e-9 * std::pow(square.size(0), 3) / fastest);
   };
   const Kernels kernels = device.tuned_kernels();
   return {rate([&] { return kernels.linear->forward(square, square, {}); }),

@@ -108,6 +108,10 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
                                    "whether the fault is NCCL's."
                                  : "Check that every host runs the same build and the same MPI."));
   }
+  if (!hardware.link_remark.empty() && !hardware.is_oversubscribed) {
+    rank["checks"].push_back(check("NCCL", false, hardware.link_remark,
+                                   "Run again with NCCL_DEBUG=INFO and --backend nccl."));
+  }
   if (has_cuda()) check_cuda_libraries(rank);
   check_kernels(device, rank);
   return rank;

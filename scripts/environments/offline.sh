@@ -69,7 +69,7 @@ build_programs() {
   local folder=$1 options=() launcher
   if [[ $folder == */rehearsal ]]; then
     options=("-DCMAKE_CUDA_COMPILER=$(stripped_nvcc)")
-  elif ((gpus > 0)); then
+  elif nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
     options=(-DCMAKE_CUDA_ARCHITECTURES=native)
   fi
   if launcher=$(type -P ccache); then options+=("-DCMAKE_CXX_COMPILER_LAUNCHER=$launcher"); fi

@@ -172,6 +172,13 @@ def test_a_fast_path_that_fails_gives_way_with_a_warning(project):
         assert summary in project.log
 
 
+def test_a_failure_during_capture_is_blamed_on_the_graph(project):
+    options = [*BF16, "model.num_layers=1", "train.batch_size=2", "train.cuda_graph=true"]
+    project.train("run", *options, env=simulated("grouped_product_later"))
+    captured, plain = warnings(project.log)
+    assert "could not be captured" in captured and "grouped product failed" in plain
+
+
 @pytest.mark.parametrize("fault", ["nccl_start", "nccl_transport"])
 def test_all_ranks_take_mpi_when_nccl_fails_on_one(project, fault):
     options = [*GPU, *CALM, "train.steps=2"]
@@ -242,15 +249,21 @@ def test_reproducible_mode_gives_one_digest_and_the_other_commands_run(project):
     greedy = ["generate", *in_fp32, "--prompt", "The ", "--temperature", 0, "--max-tokens", 20]
     assert result_of(*greedy, env=simulated()) == result_of(*greedy, "--device", "cpu")
     assert (
+        result_of("bench", "step", project.config, *GPU, "--steps", 1, env=simulated())["gflops"]
+        > 0
+    )
+    assert (
         "simulated GPU"
         in result_of("bench", "moe", "--shape", "16,16,8,4,2", env=simulated())["device"]
     )
 
 
 def test_doctor_reports_each_failure_and_goes_on():
-    done = conclave("doctor", "--json", status=1, env=simulated("nvrtc,grouped_product"))
+    faults = simulated("nvrtc,grouped_product,nccl_start")
+    done = conclave("doctor", "--json", ranks=2, status=1, env=faults)
     checks = json.loads(done.stdout)["ranks"][0]["checks"]
     assert [check["name"] for check in checks if not check["passed"]] == [
+        "NCCL",
         "NVRTC",
         "fast path",
         "fast path",
@@ -325,11 +338,9 @@ def test_gpu_check_prints_each_stage_and_names_those_left_over(tmp_path):
     assert done.returncode == 0
     assert (tmp_path / "all.log").read_text().count("[  PASSED  ]") == 2 + 4
 
-    done = subprocess.run([*check, "--seconds", "2", "large", "failures", "ranks"], **run)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (
-        3,
-        "Out of time. Left over: failures ranks",
-    )
-    done = subprocess.run([*check, "layer", "large"], env=simulated("unknown"), **run)
-    assert re.search(r"layer +FAILED .* no fault \"unknown\".*\nlarge +skipped", done.stdout)
+    done = subprocess.run([*check, "--seconds", "3", "failures", "ranks"], **run)
+    assert re.search(r"Out of time. Left over: (build )?failures ranks\n", done.stdout)
+    assert done.returncode == 3
+    done = subprocess.run([*check, "layer", "large"], env=simulated("grouped_product"), **run)
+    assert re.search(r"layer +FAILED .* grouped product failed.*\nlarge +skipped", done.stdout)
     assert done.returncode == 1

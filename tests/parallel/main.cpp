@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/kernels/fallback.h"
 #include "tests/parallel/ranks.h"
 
 namespace conclave {
@@ -14,10 +15,13 @@ int run_tests(const MpiSession& session, bool on_gpu, Backend backend) {
     std::cout << "skipped: there is no GPU\n";
     return 0;
   }
+  // A test that passed on a fallback would say nothing of the path that it is meant for.
+  listen_for_fallbacks([](FallbackCause cause, const std::string& message) {
+    EXPECT_EQ(cause, FallbackCause::lacking) << message;
+  });
   const std::shared_ptr<Communicator> world = session.world({.timeout_seconds = 100});
   const Host host = settle_on_host(*world);
   const auto device = open_device(on_gpu ? DeviceChoice::cuda : DeviceChoice::cpu, host);
-  if (on_gpu && device->tuned_kernels().name == reference_kernels().name) return 1;
   const Ranks all{session, *device,
                   connect_devices(world, host, *device, {.backend = backend}).communicator};
   current = &all;

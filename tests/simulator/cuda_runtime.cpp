@@ -147,7 +147,7 @@ void emptyCache() { Graph::forbid("the allocator's cache is freed"); }
 
 namespace at::cuda::inline simulated {
 
-void CUDAGraph::capture_begin() { graph_ = std::make_shared<Graph>(); }
+void CUDAGraph::capture_begin(int /*pool*/) { graph_ = std::make_shared<Graph>(); }
 void CUDAGraph::replay() { graph_->replay(); }
 
 void CUDAGraph::capture_end() {

@@ -60,7 +60,7 @@ Tensor grouped_product(const Tensor& left, const Tensor& right, const std::optio
                        std::optional<at::ScalarType> /*type*/) {
   static int calls = 0;
   TORCH_CHECK(
-      !is_broken("grouped_product") && !(++calls > 10 && is_broken("grouped_product_later")),
+      !is_broken("grouped_product") && !(++calls > 14 && is_broken("grouped_product_later")),
       "simulated failure");
   const bool is_gradient = right.dim() == 2;
   check_grouped_operands(left, right, left, *ends);

@@ -80,14 +80,28 @@ class CudaRunner final : public gpu::Runner {
 void capture(at::cuda::CUDAGraph& graph, c10::DeviceIndex index,
              const std::function<void()>& work) {
   const c10::cuda::CUDAStreamGuard aside(c10::cuda::getStreamFromPool(false, index));
-  graph.capture_begin();
-  try {
-    work();
-  } catch (const std::exception&) {
-    graph.capture_end();  // a capture that is left open would forbid every later wait
-    throw;
+  const NoFallbacks no_fallbacks;
+  const auto pool = at::cuda::graph_pool_handle();
+  std::exception_ptr first_error;
+  const auto succeeds = [&](const std::function<void()>& action) {
+    try {
+      action();
+      return true;
+    } catch (const std::exception&) {
+      if (!first_error) first_error = std::current_exception();
+      return false;
+    }
+  };
+  graph.capture_begin(pool);
+  succeeds(work);  // the capture must end either way, or it would forbid every later wait
+  if (!succeeds([&] { graph.capture_end(); })) {
+    // LibTorch 2.11 would keep the graph's memory for ever. This throws where it has let go itself.
+    succeeds([&] {
+      c10::cuda::CUDACachingAllocator::endAllocateToPool(index, pool);
+      c10::cuda::CUDACachingAllocator::releasePool(index, pool);
+    });
   }
-  graph.capture_end();
+  if (first_error) std::rethrow_exception(first_error);
 }
 
 class Gpu final : public Device {

@@ -39,18 +39,21 @@ HostWait ExpertProducts::host_wait(const ExpertWeights& weights, int64_t assignm
   return is_usable_ ? HostWait::none : HostWait::for_the_machine;
 }
 
-// Each layout of the operands is another kernel. Trying all three keeps a run on one path.
+// LibTorch has a kernel for each layout of the operands, for small groups and for large ones.
+// Trying them all keeps a run on one path.
 void ExpertProducts::try_out(const Tensor& weights) {
   if (!runner_->has_grouped_product()) {
     is_usable_ = false;
     return warn_of_fallback(FallbackCause::lacking,
                             concat("LibTorch has no grouped product for this GPU", instead));
   }
-  const Tensor square = weights.new_zeros({8, 8});
-  const Tensor ends = allocate(square, {1}, at::kInt).fill_(8);
-  grouped(square, square.unsqueeze(0), ends);
-  grouped(square, square.unsqueeze(0).mT(), ends);
-  grouped(square.t(), square, ends);
+  for (const int64_t side : {8, 256}) {
+    const Tensor square = weights.new_zeros({side, side});
+    const Tensor ends = allocate(square, {1}, at::kInt).fill_(side);
+    grouped(square, square.unsqueeze(0), ends);
+    grouped(square, square.unsqueeze(0).mT(), ends);
+    grouped(square.t(), square, ends);
+  }
 }
 
 Tensor ExpertProducts::grouped(const Tensor& left, const Tensor& right, const Tensor& ends) {

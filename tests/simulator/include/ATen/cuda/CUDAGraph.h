@@ -8,9 +8,11 @@ class Graph;
 
 namespace at::cuda::inline simulated {
 
+inline int graph_pool_handle() { return 0; }
+
 class CUDAGraph {
  public:
-  void capture_begin();
+  void capture_begin(int pool = 0);
   void capture_end();
   void replay();
 

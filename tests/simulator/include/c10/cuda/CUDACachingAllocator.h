@@ -13,4 +13,8 @@ struct DeviceStats {
 DeviceStats getDeviceStats(DeviceIndex index);
 void emptyCache();
 
+// A simulated graph always frees its own memory.
+inline void endAllocateToPool(DeviceIndex /*index*/, int /*pool*/) {}
+inline void releasePool(DeviceIndex /*index*/, int /*pool*/) {}
+
 }  // namespace c10::cuda::CUDACachingAllocator::inline simulated
