@@ -19,9 +19,9 @@ CLEAN = ROOT / "build" / "tidy"
 
 
 def clang_flags(command: str) -> list[str]:
-    """GCC's command line, without its precompiled header, which clang cannot read."""
+    """GCC's command line, without its precompiled header and the options that clang lacks."""
     compiler, *flags = shlex.split(
-        re.sub(r" -(include|o|c) \S+| -Winvalid-pch| --param\S+", "", command)
+        re.sub(r" -(include|o|c) \S+| -Winvalid-pch| --param\S+| -Wno-maybe-\S+", "", command)
     )
     prefix = Path(compiler).parents[1]
     sysroot = prefix / "x86_64-conda-linux-gnu" / "sysroot"

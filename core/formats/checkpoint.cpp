@@ -169,8 +169,8 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
 
 Manifest read_manifest(const Path& path) {
   Manifest manifest;
-  read_stored(
-      [&] { manifest = with_json_file<Json>(path, std::bind_front(parse_manifest, path)); });
+  const auto parse = [&](const Json& fields) { return parse_manifest(path, fields); };
+  read_stored([&] { manifest = with_json_file<Json>(path, parse); });
   return manifest;
 }
 

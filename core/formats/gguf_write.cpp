@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <ranges>
 
 #include "core/formats/gguf_metadata.h"

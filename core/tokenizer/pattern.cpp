@@ -92,6 +92,8 @@ class Translator {
   }
 
  private:
+  static constexpr const char* anchor_kinds = "an anchor or \\R";
+
   struct Options {
     bool ignores_case = false;
     bool dot_takes_all = false;
@@ -157,14 +159,16 @@ class Translator {
         result += '|';
         last_letter_ = 0;
       } else {
-        result += repeated(atom(options), options);
+        const int anchors_before = anchors_;
+        const std::string item = atom(options);
+        result += repeated(item, options, anchors_ > anchors_before);
       }
     }
     return result;
   }
 
   // A quantifier may follow another. Only ?, * and + have a possessive form, and {n} no lazy one.
-  std::string repeated(std::string atom, Options options) {
+  std::string repeated(std::string atom, Options options, bool has_anchor) {
     for (bool is_first = true;; is_first = false) {
       skip_comments(options);
       std::string quantifier = take_any("?*+", 1);
@@ -175,6 +179,8 @@ class Translator {
         if (quantifier.find(',') != std::string::npos) quantifier += take_any("?", 1);
       }
       if (quantifier.empty()) return atom;
+      if (has_anchor && quantifier[0] == '{') refuse(concat(anchor_kinds, " under a count"));
+      ++variations_;
       deepen(options.depth);
       if (!is_first) atom = concat("(?:", atom, ")");
       atom += quantifier;
@@ -199,6 +205,10 @@ class Translator {
     if (take("(")) return group(options);
     if (!take_any("?*+", 1).empty() || !interval().empty()) refuse("a quantifier of nothing");
     const char letter = std::exchange(last_letter_, 0);
+    for (const char* anchor : {"^", "$", "\\A", "\\z", "\\Z", "\\b", "\\B", "\\R"}) {
+      anchors_ += rest_.starts_with(anchor) ? 1 : 0;
+    }
+    variations_ += rest_.starts_with("\\R") ? 1 : 0;
     if (take("[")) return brackets(options).pattern();
     if (take(".")) return options.dot_takes_all ? "(?s:.)" : ".";
     if (take("^")) return R"((?:\A|(?<=\n)(?!\z)))";
@@ -252,8 +262,14 @@ class Translator {
       if (take(")")) return opening + alternatives(options) + ")";
       if (!take(":")) refuse("the group or option (?" + take_character());
     }
+    const int anchors_before = anchors_;
+    const int variations_before = ++variations_;
     const std::string inside = alternatives(options);
     if (!take(")")) refuse("a ( that is not closed");
+    if (opening.starts_with("(?<") && anchors_ > anchors_before &&
+        variations_ > variations_before) {
+      refuse(concat(anchor_kinds, " in a look-behind whose length can vary"));
+    }
     return opening + inside + ")";
   }
 
@@ -389,6 +405,9 @@ class Translator {
   const std::string& pattern_;
   std::string_view rest_;
   const std::string& source_;
+  // So far. The engines differ on an anchor that is counted, or in a look-behind of varying length.
+  int anchors_ = 0;
+  int variations_ = 0;    // quantifiers, groups and \R
   char last_letter_ = 0;  // under (?i), if that is what came last
 };
 

@@ -62,7 +62,8 @@ Vocabulary read_vocabulary(std::string& text, const std::string& source, int64_t
       (*amended)["post_processor"] = nullptr;
     }
     Vocabulary vocabulary = parse_vocabulary(amended ? *amended : given, source);
-    if (json file; version > 1 && amend && amend(file = given)) {
+    const bool may_amend = version > 1 && amend;
+    if (json file = may_amend ? given : json(); may_amend && amend(file)) {
       const uint64_t earlier = vocabulary.fingerprint();
       vocabulary = parse_vocabulary(file, source);
       if (vocabulary.fingerprint() != earlier) vocabulary.earlier_fingerprint = earlier;

@@ -19,7 +19,7 @@ constexpr std::array special_list_keys{"additional_special_tokens", "extra_speci
 // A token is its text, or an object with that and its options.
 json text_of(const json& token) {
   const json text = token.is_object() ? token.value("content", json()) : token;
-  return text.is_string() && text != "" ? text : json();
+  return text.is_string() && !text.get_ref<const std::string&>().empty() ? text : json();
 }
 
 // As Python reads a text file.

@@ -12,6 +12,7 @@ namespace conclave {
 
 std::vector<std::string> warnings_about_settings(const Settings& settings, const Config& config) {
   std::vector<std::string> warnings;
+  warnings.reserve(settings.blank.size());
   for (const auto& [key, origin] : settings.blank) {
     warnings.push_back(concat(origin, ": ", key, " has no value, so it takes its default, ",
                               value_as_yaml(config, key), ". Write null if that is meant"));

@@ -102,6 +102,8 @@ def test_a_pattern_with_no_translation_is_refused_by_its_construct(tmp_path):
         (r"\p{InThai}", r"\p{InThai}"),
         (r"(?i:ss)", '"ss"'),
         (r"(?~ab)", "(?~"),
+        (r"(?:a|^){2}", "under a count"),
+        (r"(?<=a?$)\n", "in a look-behind"),
     ]:
         theirs.pre_tokenizer = split_by(pattern)
         message = refusal("tokenizer", "encode", save(theirs, tmp_path), tmp_path / "text")

@@ -91,9 +91,7 @@ struct Fault {
   void (*plant)();
 };
 
-void PrintTo(const Fault& fault, std::ostream* out) {
-  *out << fault.name;
-}  // NOLINT(readability-identifier-naming)
+std::ostream& operator<<(std::ostream& out, const Fault& fault) { return out << fault.name; }
 
 const Fault faults[] = {
     // Kernels.

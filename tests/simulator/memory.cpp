@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <mutex>
@@ -59,8 +60,9 @@ struct Memory {
   std::pair<char* const, Block>& find(const void* address, std::string_view who) {
     if (!is_on_device(address)) violation(who, " is given host memory");
     auto* byte = static_cast<char*>(const_cast<void*>(address));
-    auto found = live.upper_bound(byte);
-    if (found == live.begin() || byte >= (--found)->first + found->second.bytes) {
+    const auto next = live.upper_bound(byte);
+    const auto found = next == live.begin() ? live.end() : std::prev(next);
+    if (found == live.end() || byte >= found->first + found->second.bytes) {
       violation(who, " uses memory that is not allocated: it is out of bounds, or has been freed");
     }
     return *found;

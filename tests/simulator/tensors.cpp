@@ -97,6 +97,7 @@ Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type,
                                    c10::dtype_or_default(type), format);
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the signature is LibTorch's
 const Tensor& resize(const Tensor& self, at::IntArrayRef sizes,
                      std::optional<at::MemoryFormat> /*format*/) {
   if (self.sizes() == sizes) return self;
@@ -111,6 +112,7 @@ const Tensor& resize(const Tensor& self, at::IntArrayRef sizes,
   storage.set_nbytes(needed);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // As on a GPU, a copy to or from the host makes it wait, unless it is non-blocking and pinned.
 Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
