@@ -102,7 +102,7 @@ def test_a_pattern_with_no_translation_is_refused_by_its_construct(tmp_path):
         (r"\p{InThai}", r"\p{InThai}"),
         (r"(?i:ss)", '"ss"'),
         (r"(?~ab)", "(?~"),
-        (r"(?:a|^){2}", "under a count"),
+        (r"(?:a|b$){2}", "under a count"),
         (r"(?<=a?$)\n", "in a look-behind"),
     ]:
         theirs.pre_tokenizer = split_by(pattern)
