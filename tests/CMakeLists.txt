@@ -6,7 +6,7 @@ add_subdirectory(simulator)
 add_compile_options(-O0)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF) # or programs could not share a library's header
 add_library(test_header OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
-target_link_libraries(test_header PUBLIC configuration parallel GTest::gmock GTest::gtest)
+target_link_libraries(test_header PUBLIC configuration parallel_logic GTest::gmock GTest::gtest)
 target_precompile_headers(test_header PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)
 
 function(add_test_objects name)
@@ -27,6 +27,7 @@ target_link_libraries(unit_tests PRIVATE kernel_tests other_unit_tests GTest::gt
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-*OnGpu*)
 
 add_test_objects(rank_tests parallel/communicator_test.cpp parallel/main.cpp parallel/training_test.cpp)
+target_link_libraries(rank_tests PUBLIC parallel)
 add_executable(parallel_tests)
 target_link_libraries(parallel_tests PRIVATE rank_tests)
 foreach(ranks 2 3 4)
@@ -42,7 +43,7 @@ set_tests_properties(gpu_kernels gpu_2_ranks PROPERTIES SKIP_REGULAR_EXPRESSION 
 add_test_objects(simulator_tests simulator/checks_test.cpp simulator/device_test.cpp)
 target_include_directories(simulator_tests SYSTEM BEFORE PRIVATE simulator/include)
 add_simulated_program(simulated_unit_tests unit_tests simulated_nccl
-  kernel_tests simulator_tests planted_kernels GTest::gtest_main)
+  kernel_tests simulator_tests planted_kernels parallel GTest::gtest_main)
 add_simulated_program(simulated_parallel_tests parallel_tests simulated_nccl rank_tests)
 add_test(NAME simulated_sm90 COMMAND simulated_unit_tests --gtest_brief=1 --gtest_filter=*OnGpu*:*Simulat*:GpuCode.*)
 add_test(NAME simulated_sm80 COMMAND simulated_unit_tests --gtest_brief=1 --gtest_filter=*OnGpu*)
