@@ -143,9 +143,9 @@ class Parser {
         if (is_set(token, option)) unsupported(concat("BPE with ", option, " on ", content));
       }
       if (content.empty()) reject(source_, ": an added token is empty");
-      slot(token.at("id"), count) = added_texts[whole_number(token["id"])] = content;
-      vocabulary_.added.push_back(
-          {token["id"], is_set(token, "special"), is_set(token, "normalized")});
+      const json& id = token.at("id");
+      slot(id, count) = added_texts[whole_number(id)] = content;
+      vocabulary_.added.push_back({id, is_set(token, "special"), is_set(token, "normalized")});
     }
     for (const auto& [text, id] : ids.get_ref<const json::object_t&>()) {
       std::string& bytes = slot(id, count);

@@ -94,6 +94,12 @@ def test_a_split_pattern_means_what_it_does_in_tokenizers(tmp_path, pattern):
     assert encode(save(theirs, tmp_path), TEXT) == theirs.encode(TEXT).ids
 
 
+def test_an_added_token_without_an_id_is_refused(tmp_path):
+    file = save(make_tokenizer(), tmp_path) / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"added_tokens": [{"content": "x"}]}))
+    assert "key 'id' not found" in refusal("tokenizer", "encode", tmp_path, file)
+
+
 def test_a_pattern_with_no_translation_is_refused_by_its_construct(tmp_path):
     theirs = make_tokenizer()
     (tmp_path / "text").write_text("a")
