@@ -51,7 +51,7 @@ add_library(launch STATIC
   text_cache.cpp
   tokenizer_choice.cpp
   validation.cpp)
-target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
+target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <filesystem> ../core/util/json.h)
 target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 

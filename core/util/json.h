@@ -1,11 +1,24 @@
 #pragma once
 
+// Include this header, never nlohmann's own. The library only asserts that a key exists when a
+// const object is indexed, so its assertions are made to throw, and bad input cannot crash a reader.
+
+namespace conclave {
+[[noreturn]] inline void fail_json_assertion();
+}
+
+#define JSON_ASSERT(condition) ((condition) ? void() : conclave::fail_json_assertion())
+
 #include <nlohmann/json.hpp>
 
 #include "core/util/error.h"
 #include "core/util/files.h"
 
 namespace conclave {
+
+inline void fail_json_assertion() {
+  throw nlohmann::json::out_of_range::create(403, "a required key or item is missing", nullptr);
+}
 
 // Keeps keys in order, for what we write.
 using Json = nlohmann::ordered_json;
