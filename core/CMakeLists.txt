@@ -1,26 +1,26 @@
 add_library(core STATIC
-  data/corpus.cpp
-  data/data_record.cpp
-  data/decompress.cpp
-  data/documents.cpp
-  data/input_files.cpp
-  data/json_line.cpp
-  data/sequences.cpp
-  data/shards.cpp
-  data/text_stream.cpp
-  data/token_file.cpp
+  data/text/decompress.cpp
+  data/text/documents.cpp
+  data/text/input_files.cpp
+  data/text/json_line.cpp
+  data/text/text_stream.cpp
+  data/tokens/corpus.cpp
+  data/tokens/data_record.cpp
+  data/tokens/sequences.cpp
+  data/tokens/shards.cpp
+  data/tokens/token_file.cpp
   formats/checkpoint.cpp
   formats/elements.cpp
   formats/export.cpp
-  formats/foreign_tensors.cpp
-  formats/gguf_read.cpp
-  formats/gguf_tokenizer.cpp
-  formats/gguf_write.cpp
-  formats/hugging_face_export.cpp
-  formats/hugging_face_import.cpp
+  formats/families/foreign_tensors.cpp
+  formats/gguf/read.cpp
+  formats/gguf/tokenizer.cpp
+  formats/gguf/write.cpp
+  formats/hugging_face/export.cpp
+  formats/hugging_face/import.cpp
   formats/safetensors.cpp
-  kernels/cpu/attention.cpp
   kernels/cpu/arena.cpp
+  kernels/cpu/attention.cpp
   kernels/cpu/device.cpp
   kernels/cpu/experts.cpp
   kernels/cpu/head.cpp
@@ -29,38 +29,38 @@ add_library(core STATIC
   kernels/cpu/product.cpp
   kernels/cpu/rows.cpp
   kernels/cpu/threads.cpp
-  kernels/comparison.cpp
-  kernels/experts_in_pieces.cpp
-  kernels/fallback.cpp
   kernels/gpu/attention.cpp
   kernels/gpu/attention_back_ends.cpp
   kernels/gpu/expert_products.cpp
   kernels/gpu/experts.cpp
   kernels/gpu/kernels.cpp
-  kernels/gradients.cpp
+  kernels/ops/experts_in_pieces.cpp
+  kernels/ops/rows.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
-  kernels/rows.cpp
-  kernels/trace.cpp
+  kernels/support/comparison.cpp
+  kernels/support/fallback.cpp
+  kernels/support/gradients.cpp
+  kernels/support/trace.cpp
   kernels/warp/router_kernel.cpp
-  model/attention_layer.cpp
   model/block.cpp
   model/catalogue.cpp
-  model/load_control.cpp
-  model/moe_layer.cpp
+  model/layers/gqa_layer.cpp
+  model/layers/load_control.cpp
+  model/layers/moe_layer.cpp
   model/parameters.cpp
   model/sampler.cpp
   model/transformer.cpp
-  optim/schedule.cpp
+  optim/lr_schedule.cpp
   tokenizer/bpe_trainer.cpp
   tokenizer/encoder.cpp
-  tokenizer/heritage.cpp
+  tokenizer/files/heritage.cpp
+  tokenizer/files/tokenizer_files.cpp
+  tokenizer/files/tokenizer_json.cpp
+  tokenizer/files/tokenizer_settings.cpp
   tokenizer/pattern.cpp
   tokenizer/splitter.cpp
   tokenizer/tokenizer.cpp
-  tokenizer/tokenizer_files.cpp
-  tokenizer/tokenizer_json.cpp
-  tokenizer/tokenizer_settings.cpp
   tokenizer/unicode.cpp
   util/characters.cpp
   util/draft.cpp
@@ -83,8 +83,8 @@ use_library(utf8proc utf8proc.h)
 use_library(zstd zstd.h)
 
 # The program carries the modelling file that it writes beside an export.
-file(READ formats/modeling_conclave.py modelling_file)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/modeling_conclave.py)
+file(READ formats/families/modeling_conclave.py modelling_file)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/families/modeling_conclave.py)
 file(CONFIGURE OUTPUT modelling_file.cpp @ONLY CONTENT
   "namespace conclave { extern const char* const modelling_file = R\"py(@modelling_file@)py\"; }")
 target_sources(core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/modelling_file.cpp)

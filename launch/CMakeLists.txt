@@ -1,6 +1,6 @@
 # Compiled without LibTorch's include path, where pip's build keeps a copy of fmt that spdlog
 # cannot use.
-add_library(logging OBJECT log.cpp)
+add_library(logging OBJECT job/log.cpp)
 target_link_libraries(logging PRIVATE spdlog::spdlog)
 
 add_library(configuration STATIC
@@ -14,10 +14,10 @@ target_link_libraries(configuration PUBLIC core PRIVATE
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 
 add_library(launch STATIC
-  chrome_trace.cpp
-  commands/bench_all_to_all.cpp
-  commands/bench_moe.cpp
-  commands/bench_step.cpp
+  commands/bench/all_to_all.cpp
+  commands/bench/machine.cpp
+  commands/bench/moe.cpp
+  commands/bench/step.cpp
   commands/doctor.cpp
   commands/eval.cpp
   commands/export.cpp
@@ -29,38 +29,38 @@ add_library(launch STATIC
   commands/sweep.cpp
   commands/train.cpp
   commands/verify.cpp
-  datasets.cpp
-  event_file.cpp
+  data/datasets.cpp
+  data/hub.cpp
+  data/text_cache.cpp
+  data/tokenizer_choice.cpp
   experiments/charts.cpp
   experiments/child.cpp
   experiments/report_page.cpp
   experiments/run_record.cpp
   experiments/sweep_file.cpp
   experiments/sweep_results.cpp
-  hub.cpp
-  job.cpp
-  machine.cpp
-  pause.cpp
-  phase_times.cpp
-  reporter.cpp
-  run_changes.cpp
-  run_folder.cpp
-  run_setup.cpp
-  signals.cpp
-  stored_model.cpp
-  text_cache.cpp
-  tokenizer_choice.cpp
-  validation.cpp)
+  job/job.cpp
+  job/signals.cpp
+  job/stop_request.cpp
+  metrics/chrome_trace.cpp
+  metrics/event_file.cpp
+  metrics/phase_times.cpp
+  metrics/reporter.cpp
+  run/run_changes.cpp
+  run/run_folder.cpp
+  run/run_setup.cpp
+  run/stored_model.cpp
+  run/validation.cpp)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <filesystem> ../core/util/json.h)
 target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 
 find_package(CURL)
 if(CURL_FOUND)
-  target_sources(launch PRIVATE download.cpp)
+  target_sources(launch PRIVATE data/download.cpp)
   target_link_libraries(launch PRIVATE CURL::libcurl)
 else()
-  target_sources(launch PRIVATE download_absent.cpp)
+  target_sources(launch PRIVATE data/download_absent.cpp)
 endif()
 
 add_library(command_line OBJECT main.cpp)

@@ -2,7 +2,7 @@
 
 #include "core/util/home.h"
 #include "launch/commands/commands.h"
-#include "launch/log.h"
+#include "launch/job/log.h"
 
 namespace conclave {
 namespace {

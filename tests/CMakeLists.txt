@@ -15,18 +15,18 @@ function(add_test_objects name)
   target_precompile_headers(${name} REUSE_FROM test_header)
 endfunction()
 
-add_test_objects(kernel_tests core/kernels_test.cpp)
+add_test_objects(kernel_tests core/kernels/kernels_test.cpp)
 add_test_objects(other_unit_tests
-  core/arena_test.cpp
-  core/data_test.cpp
-  core/model_test.cpp
-  launch/config_test.cpp
-  parallel/layout_test.cpp)
+  core/data/text/documents_test.cpp
+  core/kernels/cpu/arena_test.cpp
+  core/model/transformer_test.cpp
+  launch/config/resolve_test.cpp
+  parallel/topology/layout_test.cpp)
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_tests other_unit_tests GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-*OnGpu*)
 
-add_test_objects(rank_tests parallel/communicator_test.cpp parallel/main.cpp parallel/training_test.cpp)
+add_test_objects(rank_tests parallel/comm/communicator_test.cpp support/ranks.cpp parallel/train/trainer_test.cpp)
 target_link_libraries(rank_tests PUBLIC parallel)
 add_executable(parallel_tests)
 target_link_libraries(parallel_tests PRIVATE rank_tests)

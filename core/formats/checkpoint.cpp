@@ -7,7 +7,7 @@
 #include <climits>
 #include <iomanip>
 
-#include "core/tokenizer/tokenizer_files.h"
+#include "core/tokenizer/files/tokenizer_files.h"
 #include "core/util/json.h"
 #include "core/util/random.h"
 

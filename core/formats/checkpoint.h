@@ -3,7 +3,7 @@
 // The checkpoint format; docs/checkpoints.md describes it. Tensors are named by parameter and
 // global slice, so a reader needs no knowledge of the layout that wrote them.
 
-#include "core/data/data_record.h"
+#include "core/data/tokens/data_record.h"
 #include "core/formats/safetensors.h"
 #include "core/model/catalogue.h"
 #include "core/tokenizer/tokenizer.h"

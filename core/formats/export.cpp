@@ -1,6 +1,6 @@
 #include "core/formats/export.h"
 
-#include "core/tokenizer/heritage.h"
+#include "core/tokenizer/files/heritage.h"
 
 namespace conclave {
 

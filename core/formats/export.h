@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/formats/foreign_tensors.h"
+#include "core/formats/families/foreign_tensors.h"
 #include "core/tokenizer/tokenizer.h"
 
 namespace conclave {

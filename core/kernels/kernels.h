@@ -2,14 +2,14 @@
 
 #include <memory>
 
-#include "core/kernels/adamw.h"
-#include "core/kernels/attention.h"
-#include "core/kernels/experts.h"
-#include "core/kernels/head.h"
-#include "core/kernels/linear.h"
-#include "core/kernels/norm.h"
-#include "core/kernels/router.h"
-#include "core/kernels/rows.h"
+#include "core/kernels/ops/adamw.h"
+#include "core/kernels/ops/attention.h"
+#include "core/kernels/ops/experts.h"
+#include "core/kernels/ops/head.h"
+#include "core/kernels/ops/linear.h"
+#include "core/kernels/ops/norm.h"
+#include "core/kernels/ops/router.h"
+#include "core/kernels/ops/rows.h"
 
 namespace conclave {
 

@@ -1,6 +1,6 @@
 #include "core/model/block.h"
 
-#include "core/kernels/trace.h"
+#include "core/kernels/support/trace.h"
 
 namespace conclave {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/model/attention_layer.h"
-#include "core/model/moe_layer.h"
+#include "core/model/layers/gqa_layer.h"
+#include "core/model/layers/moe_layer.h"
 
 namespace conclave {
 

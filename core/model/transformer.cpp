@@ -3,8 +3,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
-#include "core/kernels/gradients.h"
-#include "core/kernels/trace.h"
+#include "core/kernels/support/gradients.h"
+#include "core/kernels/support/trace.h"
 
 namespace conclave {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/data/shards.h"
+#include "core/data/tokens/shards.h"
 #include "core/model/sampler.h"
 
 namespace conclave {

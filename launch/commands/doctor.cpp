@@ -3,15 +3,15 @@
 #include <filesystem>
 #include <iomanip>
 
-#include "core/kernels/comparison.h"
 #include "core/kernels/cuda/libraries.h"
-#include "core/kernels/fallback.h"
+#include "core/kernels/support/comparison.h"
+#include "core/kernels/support/fallback.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
-#include "launch/job.h"
+#include "launch/job/job.h"
 #include "parallel/backends/nccl.h"
-#include "parallel/collective_check.h"
+#include "parallel/comm/collective_check.h"
 
 namespace conclave {
 namespace {

@@ -1,7 +1,7 @@
 #include "core/util/json.h"
-#include "launch/datasets.h"
-#include "launch/stored_model.h"
-#include "parallel/sharded_model.h"
+#include "launch/data/datasets.h"
+#include "launch/run/stored_model.h"
+#include "parallel/train/sharded_model.h"
 
 namespace conclave {
 

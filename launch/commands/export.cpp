@@ -2,8 +2,8 @@
 
 #include "core/tokenizer/pattern.h"
 #include "core/util/json.h"
-#include "launch/log.h"
-#include "launch/stored_model.h"
+#include "launch/job/log.h"
+#include "launch/run/stored_model.h"
 
 namespace conclave {
 namespace {

@@ -2,13 +2,13 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/tokenizer/encoder.h"
-#include "core/tokenizer/heritage.h"
+#include "core/tokenizer/files/heritage.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/json.h"
-#include "launch/log.h"
-#include "launch/stored_model.h"
-#include "launch/tokenizer_choice.h"
-#include "parallel/sharded_model.h"
+#include "launch/data/tokenizer_choice.h"
+#include "launch/job/log.h"
+#include "launch/run/stored_model.h"
+#include "parallel/train/sharded_model.h"
 
 namespace conclave {
 namespace {

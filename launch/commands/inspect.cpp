@@ -1,9 +1,9 @@
 #include <iomanip>
 
-#include "core/formats/gguf.h"
+#include "core/formats/gguf/gguf.h"
 #include "core/util/json.h"
 #include "launch/config/print.h"
-#include "launch/stored_model.h"
+#include "launch/run/stored_model.h"
 
 namespace conclave {
 namespace {

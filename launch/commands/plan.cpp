@@ -1,8 +1,8 @@
 #include <iomanip>
 
 #include "core/model/catalogue.h"
-#include "launch/machine.h"
-#include "launch/run_setup.h"
+#include "launch/commands/bench/machine.h"
+#include "launch/run/run_setup.h"
 
 namespace conclave {
 namespace {

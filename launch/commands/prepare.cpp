@@ -1,17 +1,17 @@
 // The commands that read documents: prepare, tokenizer train and tokenizer encode.
 
-#include "core/data/text_stream.h"
+#include "core/data/text/text_stream.h"
 #include "core/tokenizer/bpe_trainer.h"
 #include "core/tokenizer/encoder.h"
-#include "core/tokenizer/tokenizer_files.h"
+#include "core/tokenizer/files/tokenizer_files.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/home.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
-#include "launch/hub.h"
-#include "launch/log.h"
-#include "launch/text_cache.h"
-#include "launch/tokenizer_choice.h"
+#include "launch/data/hub.h"
+#include "launch/data/text_cache.h"
+#include "launch/data/tokenizer_choice.h"
+#include "launch/job/log.h"
 
 namespace conclave {
 namespace {

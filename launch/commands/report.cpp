@@ -1,7 +1,7 @@
 #include "launch/commands/commands.h"
 #include "launch/experiments/report_page.h"
-#include "launch/job.h"
-#include "launch/run_changes.h"
+#include "launch/job/job.h"
+#include "launch/run/run_changes.h"
 
 namespace conclave {
 namespace {

@@ -6,8 +6,8 @@
 #include "launch/experiments/child.h"
 #include "launch/experiments/sweep_file.h"
 #include "launch/experiments/sweep_results.h"
-#include "launch/log.h"
-#include "launch/run_setup.h"
+#include "launch/job/log.h"
+#include "launch/run/run_setup.h"
 
 namespace conclave {
 namespace {

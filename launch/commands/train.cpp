@@ -1,12 +1,12 @@
-#include "launch/chrome_trace.h"
 #include "launch/config/print.h"
-#include "launch/log.h"
-#include "launch/pause.h"
-#include "launch/phase_times.h"
-#include "launch/reporter.h"
-#include "launch/run_setup.h"
-#include "launch/validation.h"
-#include "parallel/checkpoint_writer.h"
+#include "launch/job/log.h"
+#include "launch/job/stop_request.h"
+#include "launch/metrics/chrome_trace.h"
+#include "launch/metrics/phase_times.h"
+#include "launch/metrics/reporter.h"
+#include "launch/run/run_setup.h"
+#include "launch/run/validation.h"
+#include "parallel/state/checkpoint_writer.h"
 
 namespace conclave {
 namespace {

@@ -6,11 +6,11 @@
 #include <iomanip>
 #include <random>
 
-#include "launch/log.h"
-#include "launch/reporter.h"
-#include "launch/run_setup.h"
-#include "parallel/checkpoint_writer.h"
-#include "parallel/shard_comparison.h"
+#include "launch/job/log.h"
+#include "launch/metrics/reporter.h"
+#include "launch/run/run_setup.h"
+#include "parallel/state/checkpoint_writer.h"
+#include "parallel/state/shard_comparison.h"
 
 namespace conclave {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "core/fields.h"
 #include "core/util/json.h"
 #include "core/util/text.h"
-#include "launch/config/fields.h"
 
 namespace conclave {
 namespace {

@@ -6,10 +6,10 @@
 #include <optional>
 #include <set>
 
+#include "core/fields.h"
 #include "core/util/characters.h"
 #include "core/util/error.h"
 #include "core/util/home.h"
-#include "launch/config/fields.h"
 #include "launch/config/print.h"
 
 namespace conclave {

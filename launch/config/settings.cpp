@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "core/fields.h"
 #include "core/util/characters.h"
 #include "core/util/error.h"
-#include "launch/config/fields.h"
 #include "launch/config/yaml_document.h"
 
 namespace conclave {

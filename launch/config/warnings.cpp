@@ -3,9 +3,9 @@
 #include <cmath>
 #include <iomanip>
 
+#include "core/fields.h"
 #include "core/util/home.h"
 #include "core/util/text.h"
-#include "launch/config/fields.h"
 #include "launch/config/print.h"
 
 namespace conclave {

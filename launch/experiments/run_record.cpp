@@ -5,7 +5,7 @@
 #include "core/model/catalogue.h"
 #include "launch/config/print.h"
 #include "launch/config/resolve.h"
-#include "launch/run_folder.h"
+#include "launch/run/run_folder.h"
 
 namespace conclave {
 namespace {

@@ -11,7 +11,7 @@
 #include "core/util/random.h"
 #include "launch/config/yaml_document.h"
 #include "launch/experiments/run_record.h"
-#include "launch/log.h"
+#include "launch/job/log.h"
 
 namespace conclave {
 namespace {

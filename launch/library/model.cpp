@@ -1,6 +1,6 @@
 #include "launch/library/session.h"
-#include "launch/stored_model.h"
-#include "parallel/sharded_model.h"
+#include "launch/run/stored_model.h"
+#include "parallel/train/sharded_model.h"
 
 namespace conclave {
 

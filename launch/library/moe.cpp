@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "core/model/moe_layer.h"
+#include "core/model/layers/moe_layer.h"
 #include "launch/library/session.h"
-#include "parallel/all_to_all_dispatcher.h"
+#include "parallel/experts/all_to_all_dispatcher.h"
 
 namespace conclave {
 namespace {

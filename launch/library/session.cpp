@@ -1,7 +1,7 @@
 #include "launch/library/session.h"
 
-#include "launch/log.h"
-#include "launch/run_setup.h"
+#include "launch/job/log.h"
+#include "launch/run/run_setup.h"
 
 namespace conclave {
 

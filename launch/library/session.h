@@ -1,7 +1,7 @@
 #pragma once
 
 #include "conclave/conclave.h"
-#include "launch/job.h"
+#include "launch/job/job.h"
 
 namespace conclave {
 

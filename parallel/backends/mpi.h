@@ -1,7 +1,7 @@
 #pragma once
 
 #include "parallel/backends/launcher_guard.h"
-#include "parallel/communicator.h"
+#include "parallel/comm/communicator.h"
 
 namespace conclave {
 

@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "core/kernels/trace.h"
+#include "core/kernels/support/trace.h"
 #include "core/util/error.h"
 #include "core/util/stopwatch.h"
 

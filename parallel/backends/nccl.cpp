@@ -12,7 +12,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "core/kernels/fallback.h"
+#include "core/kernels/support/fallback.h"
 #include "core/util/error.h"
 #include "parallel/backends/deadline.h"
 #include "parallel/backends/watchdog.h"

@@ -6,15 +6,15 @@
 #include <cstdlib>
 #include <functional>
 
-#include "core/data/input_files.h"
-#include "core/data/json_line.h"
-#include "core/data/shards.h"
+#include "core/data/text/input_files.h"
+#include "core/data/text/json_line.h"
+#include "core/data/tokens/shards.h"
 #include "core/formats/checkpoint.h"
-#include "core/formats/gguf.h"
-#include "core/formats/hugging_face_import.h"
+#include "core/formats/gguf/gguf.h"
+#include "core/formats/hugging_face/import.h"
 #include "core/tokenizer/encoder.h"
-#include "core/tokenizer/heritage.h"
-#include "core/tokenizer/tokenizer_files.h"
+#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/tokenizer_files.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/json.h"
 #include "launch/config/print.h"

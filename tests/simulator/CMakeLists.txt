@@ -6,38 +6,38 @@ function(add_simulator_objects name)
   target_include_directories(${name} SYSTEM BEFORE PUBLIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include)
 endfunction()
 
-# Has GCC report each load and store to kernel_accesses.cpp.
+# GCC then reports each load and store to warp/kernel_accesses.cpp.
 function(compile_for_emulated_warp target)
   target_compile_definitions(${target} PRIVATE CONCLAVE_EMULATED_WARP)
   target_compile_options(${target} PRIVATE -O3 -fno-sanitize=all -fsanitize=kernel-address
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
 endfunction()
 
-add_simulator_objects(emulated_kernels kernels.cpp)
+add_simulator_objects(emulated_kernels warp/kernels.cpp)
 compile_for_emulated_warp(emulated_kernels)
-add_simulator_objects(planted_kernels planted_kernels.cpp)
+add_simulator_objects(planted_kernels warp/planted_kernels.cpp)
 compile_for_emulated_warp(planted_kernels)
 
 # Sanitizers cannot follow coroutines from stack to stack.
-add_simulator_objects(emulated_warp kernel_accesses.cpp warp.cpp)
+add_simulator_objects(emulated_warp warp/kernel_accesses.cpp warp/warp.cpp)
 target_compile_options(emulated_warp PRIVATE -fno-sanitize=all)
 
 add_simulator_objects(simulated_device
   ../../core/kernels/cuda/device.cpp
   ../../core/kernels/cuda/profiler.cpp
-  aten_operations.cpp
-  attention.cpp
-  counts.cpp
-  cuda_runtime.cpp
-  graph.cpp
-  machine.cpp
-  memory.cpp
-  products.cpp
-  tensors.cpp)
+  gpu/counts.cpp
+  gpu/graph.cpp
+  gpu/machine.cpp
+  gpu/memory.cpp
+  libraries/aten_operations.cpp
+  libraries/attention.cpp
+  libraries/cuda_runtime.cpp
+  libraries/products.cpp
+  libraries/tensors.cpp)
 use_tensors(simulated_device)
 
 # The code that has threads, once as it is and once for ThreadSanitizer.
-set(threaded ../../parallel/backends/nccl.cpp nccl.cpp sockets.cpp streams.cpp)
+set(threaded ../../parallel/backends/nccl.cpp libraries/nccl.cpp libraries/sockets.cpp gpu/streams.cpp)
 add_simulator_objects(simulated_nccl ${threaded})
 use_tensors(simulated_nccl)
 add_simulator_objects(watched_threads ${threaded}

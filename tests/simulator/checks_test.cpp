@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "core/kernels/device.h"
-#include "tests/simulator/planted_kernels.h"
+#include "tests/simulator/warp/planted_kernels.h"
 
 namespace conclave::simulator {
 namespace {

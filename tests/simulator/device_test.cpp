@@ -7,8 +7,8 @@
 #include <c10/cuda/CUDAStream.h>
 #include <gmock/gmock.h>
 
-#include "core/kernels/comparison.h"
-#include "core/kernels/fallback.h"
+#include "core/kernels/support/comparison.h"
+#include "core/kernels/support/fallback.h"
 
 namespace conclave {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "core/data/sequences.h"
+#include "core/data/tokens/sequences.h"
 #include "core/util/error.h"
 
 namespace conclave {

@@ -2,7 +2,7 @@
 
 #include "core/kernels/cpu/kernels.h"
 
-#include "core/kernels/gradients.h"
+#include "core/kernels/support/gradients.h"
 #include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::cpu {

@@ -3,8 +3,8 @@
 // The single-threaded inner loops of the CPU kernels. simd/ implements them once, and is compiled
 // for each instruction set. Unless a comment says otherwise a Matrix may be fp32 or bf16.
 
-#include "core/kernels/adamw_spec.h"
 #include "core/kernels/cpu/matrix.h"
+#include "core/kernels/ops/adamw_spec.h"
 #include "core/kernels/warp/router_backward.h"
 #include "core/kernels/warp/router_forward.h"
 

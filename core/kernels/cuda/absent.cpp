@@ -2,7 +2,7 @@
 
 #include "core/kernels/cuda/libraries.h"
 #include "core/kernels/device.h"
-#include "core/kernels/trace.h"
+#include "core/kernels/support/trace.h"
 #include "core/util/error.h"
 
 namespace conclave {

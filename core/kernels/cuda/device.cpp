@@ -12,9 +12,9 @@
 
 #include "core/kernels/cuda/launch.h"
 #include "core/kernels/cuda/libraries.h"
-#include "core/kernels/fallback.h"
 #include "core/kernels/gpu/column_major.h"
 #include "core/kernels/gpu/kernels.h"
+#include "core/kernels/support/fallback.h"
 #include "core/util/error.h"
 
 namespace conclave {

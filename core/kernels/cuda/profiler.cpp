@@ -1,6 +1,6 @@
 // Ranges for NVIDIA's profilers. A build without NVTX's header marks none.
 
-#include "core/kernels/trace.h"
+#include "core/kernels/support/trace.h"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>

@@ -6,7 +6,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "core/kernels/fallback.h"
+#include "core/kernels/support/fallback.h"
 #include "core/util/text.h"
 
 namespace conclave::gpu {

@@ -2,8 +2,8 @@
 
 #include <ATen/ops/_grouped_mm.h>
 
-#include "core/kernels/fallback.h"
-#include "core/kernels/gradients.h"
+#include "core/kernels/support/fallback.h"
+#include "core/kernels/support/gradients.h"
 #include "core/util/text.h"
 
 namespace conclave::gpu {

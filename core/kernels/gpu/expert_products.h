@@ -3,8 +3,8 @@
 // Products of rows, sorted by expert, with each one's expert. They are one launch of LibTorch's
 // grouped product where that works, and otherwise one cuBLAS product for each expert.
 
-#include "core/kernels/experts.h"
 #include "core/kernels/gpu/runner.h"
+#include "core/kernels/ops/experts.h"
 
 namespace conclave::gpu {
 

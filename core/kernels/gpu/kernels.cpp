@@ -2,8 +2,8 @@
 
 #include "core/kernels/gpu/kernels.h"
 
-#include "core/kernels/experts_in_pieces.h"
-#include "core/kernels/gradients.h"
+#include "core/kernels/ops/experts_in_pieces.h"
+#include "core/kernels/support/gradients.h"
 #include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::gpu {

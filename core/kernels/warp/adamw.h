@@ -2,7 +2,7 @@
 
 // A warp takes one span of a flat shard.
 
-#include "core/kernels/adamw_spec.h"
+#include "core/kernels/ops/adamw_spec.h"
 #include "core/kernels/warp/pack.h"
 
 namespace conclave::warp {

@@ -3,7 +3,7 @@
 // What the router's kernels share. A warp takes a block of tokens; its lanes share out each token's
 // experts.
 
-#include "core/kernels/router_spec.h"
+#include "core/kernels/ops/router_spec.h"
 #include "core/kernels/warp/lanes.h"
 
 namespace conclave::warp {

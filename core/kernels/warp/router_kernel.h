@@ -3,7 +3,7 @@
 #include <functional>
 #include <variant>
 
-#include "core/kernels/router.h"
+#include "core/kernels/ops/router.h"
 #include "core/kernels/warp/router_backward.h"
 #include "core/kernels/warp/router_forward.h"
 

@@ -3,7 +3,7 @@
 // Exact sums, as exact_sum.h defines them.
 
 #include "core/kernels/cpu/simd/vector.h"
-#include "core/kernels/exact_sum.h"
+#include "core/kernels/support/exact_sum.h"
 
 namespace conclave::cpu {
 namespace {

@@ -1,0 +1,63 @@
+#include "core/data/tokens/data_record.h"
+
+#include <algorithm>
+
+#include "core/data/tokens/sequences.h"
+
+namespace conclave {
+namespace {
+
+// For each source, the index of the earlier one that it is, if any.
+std::vector<std::optional<size_t>> match(const std::vector<SourceRecord>& now,
+                                         const std::vector<SourceRecord>& earlier) {
+  std::vector<std::optional<size_t>> matches(now.size());
+  std::vector<bool> is_taken(earlier.size());
+  const auto pair_up = [&](const auto& are_same) {
+    for (size_t i = 0; i < now.size(); ++i) {
+      for (size_t j = 0; j < earlier.size() && !matches[i]; ++j) {
+        if (is_taken[j] || !are_same(i, j)) continue;
+        matches[i] = j;
+        is_taken[j] = true;
+      }
+    }
+  };
+  pair_up([&](size_t i, size_t j) { return now[i].identity == earlier[j].identity; });
+  pair_up([&](size_t i, size_t j) { return now[i].path == earlier[j].path; });
+  // Where the contents are not known, the data is taken to have moved.
+  pair_up([&](size_t i, size_t j) { return i == j && earlier[j].identity.tokens == 0; });
+  return matches;
+}
+
+}  // namespace
+
+std::vector<double> DataRecord::weights() const {
+  std::vector<double> all;
+  for (const SourceRecord& source : sources) {
+    if (source.weight == 0) break;
+    all.push_back(source.weight);
+  }
+  return all;
+}
+
+void DataRecord::go_on_from(DataRecord earlier, int64_t sequences) {
+  const std::vector<std::optional<size_t>> matches = match(sources, earlier.sources);
+  constexpr int64_t many = int64_t{1} << 40;  // 1:3 and 2:6 share them out alike
+  bool is_same_mix = share_out(many, weights()) == share_out(many, earlier.weights());
+  for (size_t i = 0; i < matches.size(); ++i) is_same_mix &= matches[i] == i;
+
+  mix_start = is_same_mix ? earlier.mix_start : sequences;
+  const std::vector<int64_t> taken = share_out(mix_start - earlier.mix_start, earlier.weights());
+  for (size_t j = 0; j < taken.size(); ++j) earlier.sources[j].start += taken[j];
+
+  int64_t next_order = std::ssize(earlier.sources);
+  for (size_t i = 0; i < matches.size(); ++i) {
+    sources[i].start = matches[i] ? earlier.sources[*matches[i]].start : 0;
+    sources[i].order = matches[i] ? earlier.sources[*matches[i]].order : next_order++;
+  }
+  for (size_t j = 0; j < earlier.sources.size(); ++j) {
+    if (std::ranges::count(matches, std::optional(j)) > 0) continue;
+    sources.emplace_back(earlier.sources[j]).weight = 0;
+  }
+}
+
+}  // namespace conclave

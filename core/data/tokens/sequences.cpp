@@ -1,0 +1,107 @@
+#include "core/data/tokens/sequences.h"
+
+#include <bit>
+#include <utility>
+
+#include "core/util/random.h"
+
+namespace conclave {
+namespace {
+
+constexpr int share_bits = 62;
+
+// A source takes a place when its share of the places so far passes a whole number.
+// The places that it leaves are offered to the next, and the last takes all.
+int64_t taken(int64_t places, uint64_t share) {
+  return static_cast<int64_t>(static_cast<__uint128_t>(places) * share >> share_bits);
+}
+
+std::vector<uint64_t> shares_of(const std::vector<double>& weights) {
+  std::vector<uint64_t> shares(weights.size());
+  double weight_from_here = 0;
+  for (size_t i = weights.size(); i-- > 0;) {
+    weight_from_here += weights[i];
+    shares[i] = static_cast<uint64_t>(std::ldexp(weights[i] / weight_from_here, share_bits));
+  }
+  return shares;
+}
+
+}  // namespace
+
+// A Feistel network permutes a power of four; applying it again until the result is in range
+// permutes the range.
+int64_t permute(int64_t index, int64_t size, uint64_t key) {
+  constexpr int rounds = 6;
+  const auto half_bits = (std::bit_width(static_cast<uint64_t>(size)) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    uint64_t high = value >> half_bits;
+    uint64_t low = value & mask;
+    for (int round = 0; round < rounds; ++round) {
+      high = std::exchange(low, high ^ (random_bits(random_bits(key, round), low) & mask));
+    }
+    value = high << half_bits | low;
+  } while (std::cmp_greater_equal(value, size));
+  return static_cast<int64_t>(value);
+}
+
+std::vector<int64_t> share_out(int64_t places, const std::vector<double>& weights) {
+  std::vector<int64_t> counts;
+  counts.reserve(weights.size());
+  for (const uint64_t share : shares_of(weights))
+    places -= counts.emplace_back(taken(places, share));
+  return counts;
+}
+
+Sequences::Sequences(std::vector<WeightedCorpus> sources, int64_t context_length,
+                     int64_t vocab_size, std::optional<uint64_t> shuffle_seed, int64_t first_place)
+    : sources_(std::move(sources)),
+      length_(context_length),
+      vocab_size_(vocab_size),
+      shuffle_seed_(shuffle_seed),
+      offset_(-first_place) {
+  std::vector<double> weights;
+  for (const WeightedCorpus& source : sources_) {
+    weights.push_back(source.weight);
+    length_ = std::min(length_, source.corpus.size() - 1);
+  }
+  shares_ = shares_of(weights);
+  for (const WeightedCorpus& source : sources_) per_epoch_ += (source.corpus.size() - 1) / length_;
+}
+
+Sequences Sequences::sample(int64_t count) const {
+  Sequences result = part(0, count);
+  result.stride_ = static_cast<double>(per_epoch_) / static_cast<double>(count);
+  return result;
+}
+
+Sequences Sequences::part(int64_t first, int64_t count) const {
+  Sequences result = *this;
+  result.offset_ += first;
+  result.per_epoch_ = count;
+  return result;
+}
+
+void Sequences::read(int64_t first, int64_t count, int32_t* out) const {
+  for (int64_t i = 0; i < count; ++i, out += length_ + 1) {
+    auto place = static_cast<int64_t>(static_cast<double>(first + i + offset_) * stride_);
+    size_t index = 0;
+    for (; taken(place + 1, shares_[index]) == taken(place, shares_[index]); ++index) {
+      place -= taken(place, shares_[index]);
+    }
+    const WeightedCorpus& source = sources_[index];
+    place = source.start + taken(place, shares_[index]);
+
+    const int64_t epoch_size = (source.corpus.size() - 1) / length_;
+    int64_t sequence = place % epoch_size;
+    if (shuffle_seed_) {
+      const uint64_t key = random_bits(random_key(*shuffle_seed_, RandomUse::data_order),
+                                       source.order.value_or(index));
+      sequence = permute(sequence, epoch_size, random_bits(key, place / epoch_size));
+    }
+    source.corpus.read(sequence * length_, std::span(out, length_ + 1), vocab_size_);
+  }
+}
+
+}  // namespace conclave

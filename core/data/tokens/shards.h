@@ -1,0 +1,36 @@
+#pragma once
+
+// A prepared folder: token shards, their tokenizer, and a record. docs/data.md has the format.
+
+#include "core/data/text/documents.h"
+#include "core/data/tokens/corpus.h"
+
+namespace conclave {
+
+struct ShardOptions {
+  double validation_fraction = 0;  // of the tokens, from the end
+  int64_t shard_tokens = int64_t{1} << 28;
+};
+
+struct PreparedData {
+  Corpus training;
+  Corpus validation;  // may be empty
+};
+
+[[nodiscard]] bool is_prepared(const Path& folder);
+
+// Refuses a folder with a shard that is missing or has changed in size.
+PreparedData open_prepared(const Path& folder);
+
+struct PreparedCounts : ReadingProgress {
+  int64_t unknown_bytes = 0;  // that the tokenizer has no token for
+};
+
+// Tokenizes the documents into a new folder. Each gets what the tokenizer's post-processor adds,
+// and ends with the end-of-text token.
+PreparedCounts write_prepared(const Path& folder, const std::vector<Path>& files,
+                              const SharedTokenizer& tokenizer, const DocumentOptions& documents,
+                              const ShardOptions& shards,
+                              const std::function<void(const ReadingProgress&)>& on_progress);
+
+}  // namespace conclave

@@ -1,0 +1,108 @@
+#include "core/kernels/ops/experts_in_pieces.h"
+
+namespace conclave {
+namespace {
+
+struct Piece {
+  ExpertBatch batch;
+  int64_t first_row;
+  int64_t first_result;
+
+  [[nodiscard]] Tensor rows_of(const Tensor& all) const {
+    return all.narrow(0, first_row, batch.rows.size(0));
+  }
+
+  [[nodiscard]] Tensor results_of(const Tensor& all) const {
+    return all.narrow(0, first_result, batch.result_rows());
+  }
+};
+
+// Every row that reaches a rank has an expert there, so no piece is empty.
+std::vector<Piece> cut(const ExpertBatch& batch, int64_t share) {
+  std::vector<Piece> pieces;
+  for (int64_t row = 0, result = 0; row < batch.rows.size(0);) {
+    std::vector<BatchPart> parts;
+    if (!batch.parts.empty()) parts = {batch.parts[pieces.size()]};
+    const int64_t end = row + (parts.empty() ? share / batch.experts.size(1) : parts[0].rows);
+    const Tensor experts = batch.experts.slice(0, row, end);
+    const int64_t assignments = parts.empty()
+                                    ? experts.ge(0).sum().item<int64_t>()  // waits for the device
+                                    : parts[0].assignments;
+    pieces.push_back({{batch.rows.slice(0, row, end), experts, batch.gates.slice(0, row, end),
+                       assignments, parts},
+                      row,
+                      result});
+    row = end;
+    result += pieces.back().batch.result_rows();
+  }
+  return pieces;
+}
+
+class InPieces final : public ExpertsKernel {
+ public:
+  // Without a share, it cuts any batch of several parts, and keeps what the pieces save.
+  InPieces(std::shared_ptr<const ExpertsKernel> whole, std::optional<int64_t> share)
+      : whole_(std::move(whole)), share_(share) {}
+
+  ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
+    if (fits(batch)) return whole_->forward(batch, weights);
+    ExpertOutput all{.rows = empty_results(batch)};
+    for (const Piece& piece : cut(batch, share_.value_or(0))) {
+      const ExpertOutput output = whole_->forward(piece.batch, weights);
+      piece.results_of(all.rows).copy_(output.rows);
+      if (!share_) std::ranges::copy(output.saved, std::back_inserter(all.saved));
+    }
+    return all;
+  }
+
+  ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
+                           const std::vector<Tensor>& saved,
+                           const ExpertWeights& weights) const override {
+    if (fits(batch)) return whole_->backward(d_output, batch, saved, weights);
+    ExpertGradients all{empty_results(batch), batch.gates.new_empty(batch.gates.sizes())};
+    const std::vector<Piece> pieces = cut(batch, share_.value_or(0));
+    const int64_t each = std::ssize(saved) / std::ssize(pieces);
+    for (auto next = saved.begin(); const Piece& piece : pieces) {
+      const std::vector<Tensor> own =
+          share_ ? whole_->forward(piece.batch, weights).saved : std::vector(next, next + each);
+      next += each;
+      const ExpertGradients found =
+          whole_->backward(piece.rows_of(d_output), piece.batch, own, weights);
+      piece.results_of(all.rows).copy_(found.rows);
+      piece.rows_of(all.gates).copy_(found.gates);
+    }
+    return all;
+  }
+
+  // A batch that is cut into shares also waits, to count each piece's assignments.
+  HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
+    return share_ && assignments > 2 * *share_ ? HostWait::for_the_model
+                                               : whole_->host_wait(weights, assignments);
+  }
+
+ private:
+  [[nodiscard]] bool fits(const ExpertBatch& batch) const {
+    return share_ ? batch.assignments <= 2 * *share_ : batch.parts.size() <= 1;
+  }
+
+  static Tensor empty_results(const ExpertBatch& batch) {
+    return batch.rows.new_empty({batch.result_rows(), batch.rows.size(1)});
+  }
+
+  std::shared_ptr<const ExpertsKernel> whole_;
+  std::optional<int64_t> share_;
+};
+
+}  // namespace
+
+std::shared_ptr<const ExpertsKernel> experts_in_pieces(std::shared_ptr<const ExpertsKernel> whole,
+                                                       int64_t share) {
+  return std::make_shared<InPieces>(std::move(whole), share);
+}
+
+std::shared_ptr<const ExpertsKernel> experts_part_by_part(
+    std::shared_ptr<const ExpertsKernel> whole) {
+  return std::make_shared<InPieces>(std::move(whole), std::nullopt);
+}
+
+}  // namespace conclave

@@ -1,0 +1,326 @@
+#include "core/kernels/support/comparison.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+
+#include <array>
+#include <map>
+
+#include "core/kernels/support/fallback.h"
+
+namespace conclave {
+namespace {
+
+using Outputs = std::map<std::string, Tensor>;
+
+// One side of a comparison. Both sides draw the same inputs, rounded to the type under test.
+class Trial {
+ public:
+  Trial(const Kernels& kernels, at::Device device, at::ScalarType type, at::ScalarType rounding,
+        const KernelCase& sizes)
+      : kernels_(kernels),
+        device_(device),
+        type_(type),
+        rounding_(rounding),
+        sizes_(sizes),
+        tokens_(sizes.sequences * sizes.length),
+        step_key_(indices({1}, INT32_MAX).to(at::kLong)) {}
+
+  Outputs linear() {
+    const Tensor x = values({tokens_, sizes_.width});
+    const Weight weight = matrix({sizes_.expert_width, sizes_.width});
+    const Weight bias = sizes_.bias ? vector(sizes_.expert_width) : Weight{};
+    const Tensor y = kernels_.linear->forward(x, weight.value, bias.value);
+    Tensor d_x;
+    kernels_.linear->backward(values(y.sizes()), x, weight, bias, d_x);
+    return {{"y", y}, {"d_x", d_x}, {"d_weight", weight.grad}, {"d_bias", bias.grad}};
+  }
+
+  // fp32 weights, and a gradient that is added to.
+  Outputs router_projection() {
+    const Tensor x = values({tokens_, sizes_.width});
+    const Weight weight{floats({sizes_.experts, sizes_.width}),
+                        gradient({sizes_.experts, sizes_.width})};
+    const Tensor y = kernels_.linear->forward(x, weight.value, {});
+    Tensor d_x = values(x.sizes());
+    kernels_.linear->backward(floats(y.sizes()), x, weight, {}, d_x);
+    return {{"exact y", y}, {"d_x", d_x}, {"d_weight", weight.grad}};
+  }
+
+  Outputs norm() {
+    const std::array shape{tokens_, sizes_.width};
+    const Weight gamma = vector(sizes_.width);
+    const Stream stream{
+        sizes_.bias ? floats(shape) : Tensor(), values(shape), {sizes_.dropout, site()}};
+    const Normed normed = kernels_.norm->forward(stream, gamma.value, eps);
+    const Tensor d_residual = floats(shape);
+    const Tensor d_branch = kernels_.norm->backward(values(shape), normed, gamma, eps, d_residual);
+    return {{"exact sum", normed.residual},
+            {"output", normed.output},
+            {"d_branch", d_branch},
+            {"d_residual", d_residual},
+            {"d_gamma", gamma.grad}};
+  }
+
+  Outputs attention() {
+    AttentionSpec spec{
+        sizes_.length, sizes_.heads, sizes_.kv_heads, sizes_.head_dim, {}, {}, {}, eps};
+    if (sizes_.rope) spec.rope = floats({sizes_.length + 1, sizes_.head_dim}).mul_(0.5);
+    if (sizes_.qk_norm) {
+      spec.query_norm = vector(sizes_.head_dim);
+      spec.key_norm = vector(sizes_.head_dim);
+    }
+    const Tensor qkv = values({tokens_, (spec.heads + 2 * spec.kv_heads) * spec.head_dim});
+    const Attended attended = kernels_.attention->forward(qkv, spec);
+    const Tensor d_qkv =
+        kernels_.attention->backward(values(attended.output.sizes()), qkv, attended, spec);
+    return {{"output", attended.output},
+            {"d_qkv", d_qkv},
+            {"d_query_norm", spec.query_norm.grad},
+            {"d_key_norm", spec.key_norm.grad}};
+  }
+
+  Outputs router() {
+    const Tensor bias = sizes_.selection_bias ? floats({sizes_.experts}).mul_(0.1) : Tensor();
+    const Tensor shares = sizes_.load_shares ? floats({sizes_.experts}).softmax(0) : Tensor();
+    const RouterSpec spec{sizes_.experts,
+                          sizes_.top_k,
+                          sizes_.normalize,
+                          sizes_.balance_loss,
+                          sizes_.noise,
+                          site(),
+                          30,
+                          5,
+                          sizes_.scoring,
+                          sizes_.groups,
+                          sizes_.top_groups,
+                          pointer<float>(bias),
+                          pointer<float>(shares)};
+    const Tensor logits = floats({tokens_, sizes_.experts * (sizes_.noise ? 2 : 1)});
+    const Routing routing = kernels_.router->forward(logits, spec);
+    return {{"exact experts", routing.experts},
+            {"exact gates", routing.gates},
+            {"exact counts", routing.counts},
+            {"exact losses", routing.losses},
+            {"exact d_logits",
+             kernels_.router->backward(floats(routing.gates.sizes()), logits, routing, spec)}};
+  }
+
+  // Some choices are served elsewhere, and every third expert gets no rows.
+  Outputs experts() {
+    const Tensor chosen = indices({tokens_, sizes_.top_k}, sizes_.experts);
+    chosen.masked_fill_(chosen.remainder(3).eq(1), -1);
+    chosen[0][0].zero_();
+    const ExpertBatch batch{values({tokens_, sizes_.width}), chosen, floats(chosen.sizes()),
+                            chosen.ge(0).sum().item<int64_t>()};
+    const int64_t halves = sizes_.activation == Activation::swiglu ? 2 : 1;
+    const ExpertWeights weights{
+        matrix({sizes_.experts, halves * sizes_.expert_width, sizes_.width}),
+        matrix({sizes_.experts, sizes_.width, sizes_.expert_width}), sizes_.activation};
+    const ExpertOutput output = kernels_.experts->forward(batch, weights);
+    const ExpertGradients gradients =
+        kernels_.experts->backward(values(output.rows.sizes()), batch, output.saved, weights);
+    return {{"output", output.rows},
+            {"d_rows", gradients.rows},
+            {"d_gates", gradients.gates},
+            {"d_up", weights.up.grad},
+            {"d_down", weights.down.grad}};
+  }
+
+  Outputs rows() {
+    const Tensor source = values({tokens_, sizes_.width});
+    const Tensor slots = indices({tokens_ + 3, sizes_.top_k}, tokens_ + 1).sub_(1);
+    const Tensor target = gradient({sizes_.experts, sizes_.width});
+    kernels_.rows->scatter_add(source, indices({tokens_}, sizes_.experts), target);
+    const int64_t places = sizes_.heads;
+    const Delivery delivery = kernels_.rows->plan_delivery(
+        indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
+        indices({sizes_.experts + 1}, places + 1).to(at::kLong), places);
+    const auto sent = delivery.counts.sum(0)[0].item<int64_t>();
+    return {{"collected", kernels_.rows->collect(source, slots)},
+            {"exact scattered", target},
+            {"exact counts", delivery.counts},
+            {"exact tokens", sent > 0 ? delivery.tokens.narrow(0, 0, sent) : Tensor()},
+            {"exact slots", delivery.slots}};
+  }
+
+  Outputs head() {
+    const Tensor x = values({tokens_, sizes_.width});
+    const Weight weight = matrix({sizes_.vocabulary, sizes_.width});
+    const Tensor targets = indices({tokens_}, sizes_.vocabulary);
+    const HeadResult result = kernels_.head->run(x, weight, targets, 3);
+    return {{"losses", result.losses},
+            {"losses alone", kernels_.head->run(x, {.value = weight.value}, targets, 0).losses},
+            {"d_x", result.d_x},
+            {"d_weight", weight.grad}};
+  }
+
+  Outputs adamw() {
+    const int64_t size = tokens_ * sizes_.width + 1;
+    AdamWShard shard{
+        {}, gradient({size}), floats({size}), floats({size}), floats({size}).square_()};
+    shard.value = shard.master.to(type_);
+    const Tensor squares = kernels_.adamw->squared_norm(shard.grad).sum();
+    kernels_.adamw->update(
+        shard, {0.9F, 0.95F, 0.1F, 0.05F, 1e-3F, 0.1F, sizes_.bias ? 2.0F : 0.0F},
+        at::tensor({0.1F, 1.5F, 2.5F}, at::kFloat).to(device_), squares.sqrt().to(at::kFloat));
+    return {{"exact squared norm", squares},
+            {"value", shard.value},
+            {"exact grad", shard.grad},
+            {"exact master", shard.master},
+            {"exact first moment", shard.first_moment},
+            {"exact second moment", shard.second_moment}};
+  }
+
+ private:
+  static constexpr float eps = 1e-2F;  // large enough to matter
+
+  template <class Element, class Draw>
+  Tensor fill(at::IntArrayRef shape, Draw draw) {
+    const Tensor host = at::empty(shape, c10::CppTypeToScalarType<Element>::value);
+    const uint64_t key = random_bits(sizes_.seed, draws_++);
+    auto* out = pointer<Element>(host);
+    for (int64_t i = 0; i < host.numel(); ++i) out[i] = draw(key, i);
+    return host.to(device_);
+  }
+
+  Tensor floats(at::IntArrayRef shape) {
+    return fill<float>(shape, [](uint64_t key, int64_t i) { return random_normal(key, i); });
+  }
+
+  Tensor indices(at::IntArrayRef shape, int64_t count) {
+    return fill<int32_t>(shape, [&](uint64_t key, int64_t i) {
+      return static_cast<int32_t>(random_bits(key, i) % count);
+    });
+  }
+
+  Tensor values(at::IntArrayRef shape, double scale = 1) {
+    return floats(shape).mul_(scale).to(rounding_).to(type_);
+  }
+
+  // It starts out filled, to show that kernels add to it.
+  Tensor gradient(at::IntArrayRef shape) {
+    return floats(shape).to(sizes_.exact_gradients ? at::kDouble : at::kFloat);
+  }
+
+  Weight matrix(at::IntArrayRef shape) {
+    return {values(shape, 1 / std::sqrt(static_cast<double>(shape.back()))), gradient(shape)};
+  }
+
+  Weight vector(int64_t size) { return {floats({size}).mul_(0.2).add_(1), gradient({size})}; }
+
+  [[nodiscard]] RandomSite site() const {
+    return {pointer<int64_t>(step_key_), 5, int64_t{3} << 32};
+  }
+
+  const Kernels& kernels_;
+  at::Device device_;
+  at::ScalarType type_;
+  at::ScalarType rounding_;
+  KernelCase sizes_;
+  int64_t tokens_;
+  uint64_t draws_ = 0;
+  Tensor step_key_;
+};
+
+// An output whose name starts with "exact" is held to fp32's tolerance in bf16 too.
+Deviation worst_of(const std::string& operation, const Outputs& actual, const Outputs& expected,
+                   at::ScalarType type) {
+  Deviation worst{operation, "", 0, 1};
+  for (const auto& [name, reference] : expected) {
+    if (!reference.defined()) continue;
+    const Tensor wanted = reference.to(at::kDouble);
+    const Tensor difference =
+        actual.at(name).cpu().to(at::kDouble).sub(wanted).abs().nan_to_num(1e30);
+    // Inputs are of size 1, so an output far below that is what is left of a cancellation.
+    const double size = std::max(wanted.abs().max().item<double>(), 0.1);
+    const Deviation found{operation, name, difference.max().item<double>() / size,
+                          type == at::kFloat || name.starts_with("exact") ? 2e-5 : 3e-2};
+    if (found.error / found.tolerance >= worst.error / worst.tolerance) worst = found;
+  }
+  return worst;
+}
+
+}  // namespace
+
+KernelCase KernelCase::random(uint64_t seed) {
+  uint64_t draws = 0;
+  const auto between = [&](int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random_bits(~seed, draws++) % (most - least + 1));
+  };
+  const auto coin = [&] { return between(0, 1) == 1; };
+  const int64_t multiple = coin() ? 8 : 1;
+  const auto size = [&](int64_t most) {
+    return round_up(between(0, 7) == 0 ? 1 : between(2, most), multiple);
+  };
+  KernelCase sizes{.seed = seed,
+                   .sequences = between(1, 3),
+                   .length = size(80),
+                   .width = size(300),
+                   .kv_heads = between(1, 3),
+                   .head_dim = size(48) + 2 * multiple,
+                   .experts = between(1, 40),
+                   .expert_width = size(300),
+                   .vocabulary = size(700) + 1,
+                   .activation = static_cast<Activation>(between(0, 2)),
+                   .balance_loss = static_cast<BalanceLoss>(between(0, 2)),
+                   .noise = coin(),
+                   .normalize = coin(),
+                   .qk_norm = coin(),
+                   .bias = coin(),
+                   .dropout = coin() ? 0.3F : 0};
+  sizes.heads = sizes.kv_heads * between(1, 3);
+  sizes.top_k = between(1, std::min<int64_t>(sizes.experts, 5));
+  sizes.rope = sizes.head_dim % 2 == 0 && between(0, 3) > 0;
+  sizes.exact_gradients = seed % 3 == 0;
+  sizes.scoring = coin() ? Scoring::sigmoid : Scoring::softmax;
+  sizes.load_shares = coin();
+  if (sizes.balance_loss == BalanceLoss::importance_load) return sizes;
+  sizes.selection_bias = coin();
+  sizes.groups = between(1, sizes.experts);
+  while (sizes.experts % sizes.groups != 0) --sizes.groups;
+  sizes.top_groups = between(ceil_div(sizes.top_k, sizes.experts / sizes.groups), sizes.groups);
+  return sizes;
+}
+
+KernelCase KernelCase::crowded() {
+  return {.sequences = 20,
+          .length = 128,
+          .width = 136,
+          .heads = 2,
+          .kv_heads = 1,
+          .head_dim = 32,
+          .experts = 4,
+          .expert_width = 72,
+          .vocabulary = 131};
+}
+
+std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device device,
+                                              at::ScalarType type, const KernelCase& sizes) {
+  const Kernels reference = reference_kernels();
+  KernelCase plain = sizes;
+  plain.exact_gradients = false;
+  std::vector<Deviation> deviations;
+  // Each operation starts its own draws, so that one that throws leaves the others' inputs alone.
+  const auto compare = [&](const char* name, Outputs (Trial::*operation)()) {
+    const Outputs expected = (Trial(reference, at::kCPU, at::kFloat, type, plain).*operation)();
+    try {
+      deviations.push_back(
+          worst_of(name, (Trial(kernels, device, type, type, sizes).*operation)(), expected, type));
+    } catch (const std::exception& error) {
+      deviations.push_back({name, "", INFINITY, 1, first_line(error)});
+    }
+  };
+  compare("linear", &Trial::linear);
+  compare("router projection", &Trial::router_projection);
+  compare("norm", &Trial::norm);
+  compare("attention", &Trial::attention);
+  compare("router", &Trial::router);
+  compare("experts", &Trial::experts);
+  compare("rows", &Trial::rows);
+  compare("head", &Trial::head);
+  compare("adamw", &Trial::adamw);
+  return deviations;
+}
+
+}  // namespace conclave

@@ -1,0 +1,33 @@
+#include "core/model/layers/load_control.h"
+
+#include <ATen/ops/arange.h>
+
+namespace conclave {
+
+RouterState::RouterState(const Parameters& parameters, int64_t layer)
+    : selection_bias(parameters[layer_prefix(layer) + "moe.selection_bias"].value),
+      load_shares(parameters[layer_prefix(layer) + "moe.load_shares"].value) {}
+
+void RouterState::follow(const Tensor& counts, double bias_rate, const Tensor& applies) const {
+  const Tensor loads = counts.to(at::kDouble);
+  const Tensor total = loads.sum();
+  if (selection_bias.defined()) {
+    const Tensor direction = total.sub(loads, loads.numel()).sign().mul(applies);
+    selection_bias.add_(direction.to(at::kFloat), bias_rate);
+  }
+  if (load_shares.defined()) load_shares.copy_(loads.div(total).where(applies, load_shares));
+}
+
+Tensor drop_past_capacity(const Routing& routing, double capacity_factor) {
+  const Tensor choices = routing.experts.flatten();
+  const double capacity = std::ceil(capacity_factor * static_cast<double>(choices.numel()) /
+                                    static_cast<double>(routing.counts.numel()));
+  const auto [sorted, order] = choices.sort(/*stable=*/std::optional(true), 0, false);
+  const Tensor starts = routing.counts.cumsum(0).sub(routing.counts);
+  const Tensor places =
+      at::arange(order.numel(), order.options()).sub(starts.index_select(0, sorted));
+  const Tensor kept = sorted.masked_fill(places.ge(static_cast<int64_t>(capacity)), -1);
+  return choices.scatter(0, order, kept).view_as(routing.experts);
+}
+
+}  // namespace conclave

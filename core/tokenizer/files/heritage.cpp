@@ -1,0 +1,105 @@
+#include "core/tokenizer/files/heritage.h"
+
+#include "core/tokenizer/unicode.h"
+
+namespace conclave {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* context_key = "max_position_embeddings";
+
+bool is_deeper_than(const json& value, int levels) {
+  const auto is_too_deep = [&](const json& inner) { return is_deeper_than(inner, levels - 1); };
+  return value.is_structured() &&
+         (levels == 0 || std::any_of(value.begin(), value.end(), is_too_deep));
+}
+
+}  // namespace
+
+Heritage Heritage::of(const Tokenizer& tokenizer) {
+  return with_json(tokenizer.heritage(), tokenizer.source(), parse);
+}
+
+Heritage Heritage::parse(const json& fields) {
+  return {fields.value("tokenizer", json::object_t()), fields.value("model", json::object_t()),
+          fields.value("generation", json::object_t())};
+}
+
+std::string Heritage::dump() const {
+  return json{{"tokenizer", tokenizer}, {"model", model}, {"generation", generation}}.dump();
+}
+
+void Heritage::read_model(const Path& folder) {
+  const json config = read_settings_file(folder / "config.json");
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", context_key}) {
+    if (!config.value(key, json()).is_null()) model[key] = config[key];
+  }
+  generation = read_settings_file(folder / "generation_config.json");
+  generation.erase("transformers_version");
+  generation.erase("_from_model_config");
+}
+
+int64_t Heritage::context_length() const {
+  const std::vector<int32_t> length = token_ids(model, context_key);
+  return length.empty() ? 0 : length[0];
+}
+
+std::vector<int32_t> Heritage::stop_tokens() const {
+  const std::vector<int32_t> ids = token_ids(generation, "eos_token_id");
+  return ids.empty() ? token_ids(model, "eos_token_id") : ids;
+}
+
+// Its values go into manifests, so they must leave room under the JSON reader's own limits.
+json read_settings_file(const Path& file) {
+  constexpr int deepest = 32;
+  constexpr int64_t largest = int64_t{32} << 20;
+  if (!std::filesystem::exists(file)) return json::object();
+  return with_json(read_file(file, largest), file.string(), [&](const json& fields) {
+    if (!fields.is_object()) reject(file.string(), ": expected a JSON object");
+    if (is_deeper_than(fields, deepest))
+      reject(file.string(), ": this JSON is nested more than ", deepest, " levels deep");
+    return fields;
+  });
+}
+
+std::vector<int32_t> token_ids(const json& fields, const char* key) {
+  std::vector<int32_t> ids;
+  // A loop over a single value visits that value.
+  for (const json& id : fields.value(key, json())) {
+    if (id.is_number_integer() && id >= 0 && id <= INT32_MAX) ids.push_back(id);
+  }
+  return ids;
+}
+
+int32_t find_token(const Vocabulary& vocabulary, const json& text) {
+  if (!text.is_string()) return -1;
+  const auto& name = text.get_ref<const std::string&>();
+  if (name.empty()) return -1;
+  for (const AddedToken& added : vocabulary.added) {
+    if (vocabulary.tokens[added.id] == name) return added.id;
+  }
+  const auto found = std::ranges::find(vocabulary.tokens, from_printable(name).value_or(name));
+  if (found == vocabulary.tokens.end()) return -1;
+  return static_cast<int32_t>(found - vocabulary.tokens.begin());
+}
+
+std::string token_text(const Vocabulary& vocabulary, int32_t id) {
+  const bool is_added = std::ranges::count(vocabulary.added, id, &AddedToken::id) > 0;
+  return is_added ? vocabulary.tokens[id] : to_printable(vocabulary.tokens[id]);
+}
+
+SharedTokenizer inherit(const SharedTokenizer& tokenizer, const Tokenizer& parent,
+                        int64_t context_length) {
+  const Heritage own = Heritage::of(*tokenizer);
+  Heritage heritage = Heritage::of(parent);
+  heritage.tokenizer.update(own.tokenizer);
+  heritage.model.update(own.model);
+  heritage.generation.update(own.generation);
+  if (context_length > heritage.context_length()) heritage.model[context_key] = context_length;
+  if (heritage.dump() == own.dump()) return tokenizer;
+  return std::make_shared<Tokenizer>(tokenizer->vocabulary(), tokenizer->json(),
+                                     tokenizer->source(), heritage.dump());
+}
+
+}  // namespace conclave

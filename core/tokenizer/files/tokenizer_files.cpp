@@ -1,0 +1,225 @@
+#include "core/tokenizer/files/tokenizer_files.h"
+
+#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/tokenizer_json.h"
+#include "core/tokenizer/files/tokenizer_settings.h"
+#include "core/tokenizer/unicode.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+std::string json_from_gpt2_files(const Path& vocab_file) {
+  const Path merges_file = vocab_file.parent_path() / "merges.txt";
+  const std::string text = read_file(merges_file, largest_json_file);
+  if (find_invalid_utf8(text) != std::string::npos)
+    reject(merges_file.string(), ": this is not UTF-8");
+  json merges = json::array();
+  std::istringstream lines{std::string(without_bom(text))};
+  for (std::string line; std::getline(lines, line);) {
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    if (!line.empty() && !line.starts_with("#version")) merges.push_back(line);
+  }
+  return with_json_file(vocab_file,
+                        [&](const json& ids) { return tokenizer_json(ids, merges, true).dump(); });
+}
+
+// `wanted` is a token's text, an id, or null for a customary name, a special token's first.
+int32_t find_end_of_text(const Vocabulary& vocabulary, const json& wanted,
+                         const std::string& source) {
+  if (wanted.is_number())
+    return static_cast<int32_t>(std::min<int64_t>(wanted.get<int64_t>(), INT32_MAX));
+  const json names =
+      wanted.is_null() ? json{"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"} : wanted;
+  for (const bool needs_special : {true, false}) {
+    for (const json& name : names) {
+      const int32_t id = find_token(vocabulary, name);
+      const auto added = std::ranges::find(vocabulary.added, id, &AddedToken::id);
+      const bool is_special = added != vocabulary.added.end() && added->is_special;
+      if (id >= 0 && (is_special || !needs_special)) return id;
+    }
+  }
+  reject(source, ": found no end-of-text token such as ", names.front().get<std::string>(),
+         ". Name one as eos_token in a tokenizer_config.json beside it");
+}
+
+// Changes `file` in place, and returns whether it did.
+using Amendment = std::function<bool(json& file)>;
+
+// The tokenizer's JSON is amended to say what the tokenizer does, so that whoever is given that
+// file alone gets the same ids.
+Vocabulary read_vocabulary(std::string& text, const std::string& source, int64_t version,
+                           const Amendment& amend) {
+  if (version > tokenizer_version)
+    reject(source, ": this tokenizer has format version ", version, "; use a newer Conclave");
+  return with_json(text, source, [&](const json& given) {
+    const json processor = given.value("post_processor", json());
+    std::optional<json> amended;
+    if (version == 1 && !processor.is_null() && processor.value("type", json()) != "ByteLevel") {
+      amended = given;
+      (*amended)["post_processor"] = nullptr;
+    }
+    Vocabulary vocabulary = parse_vocabulary(amended ? *amended : given, source);
+    const bool may_amend = version > 1 && amend;
+    if (json file = may_amend ? given : json(); may_amend && amend(file)) {
+      const uint64_t earlier = vocabulary.fingerprint();
+      vocabulary = parse_vocabulary(file, source);
+      if (vocabulary.fingerprint() != earlier) vocabulary.earlier_fingerprint = earlier;
+      amended = std::move(file);
+    }
+    vocabulary.version = version;
+    if (amended) text = amended->dump();
+    return vocabulary;
+  });
+}
+
+// What the class of a vocab.json does in transformers. A tokenizer.json says all that itself.
+void apply_class(const TokenizerSettings& settings, json& file) {
+  const auto is_on = [&](const char* key) { return settings.config.value(key, json()) == true; };
+  file["pre_tokenizer"]["add_prefix_space"] = is_on("add_prefix_space");
+  if (settings.is_qwen) split_as_qwen(file);
+  if (!is_on("add_bos_token") && !is_on("add_eos_token")) return;
+  const json usual = "<|endoftext|>";
+  const json end = settings.end_of_text.is_string() ? settings.end_of_text : usual;
+  surround(file, is_on("add_bos_token") ? settings.heritage.value("bos_token", usual) : json(),
+           is_on("add_eos_token") ? end : json());
+}
+
+TokenizerSettings read_tokenizer_settings(const Path& folder) try {
+  return TokenizerSettings(folder);
+} catch (const json::exception& error) {
+  reject(folder.string(), ": tokenizer_config.json or a file beside it is not what was expected: ",
+         std::string_view(error.what()).substr(0, 200));
+}
+
+// A fingerprint is text, since not every reader of JSON keeps 64 bits.
+json own_fields(const Vocabulary& vocabulary) {
+  json fields = {{"tokenizer_version", vocabulary.version}};
+  if (vocabulary.earlier_fingerprint != 0)
+    fields["earlier_fingerprint"] = std::to_string(vocabulary.earlier_fingerprint);
+  return fields;
+}
+
+void read_earlier_fingerprint(const json& fields, Vocabulary& vocabulary) {
+  if (const json text = fields.value("earlier_fingerprint", json()); text.is_string())
+    std::istringstream(text.get<std::string>()) >> vocabulary.earlier_fingerprint;
+}
+
+// Tokens that only other files add are left out from the id `most` on.
+SharedTokenizer load(const Path& path, int64_t most, Heritage heritage) {
+  Path file = path;
+  if (fs::is_directory(path)) {
+    if (!holds_tokenizer(path)) {
+      reject(path.string(), ": found neither tokenizer.json nor vocab.json with merges.txt here");
+    }
+    file = path / (fs::exists(path / "tokenizer.json") ? "tokenizer.json" : "vocab.json");
+  }
+  if (file.extension() == ".model") {
+    reject(file.string(), ": this is a SentencePiece model; Conclave reads byte-level BPE");
+  }
+  if (file.filename() == "merges.txt") file.replace_filename("vocab.json");
+
+  const TokenizerSettings settings = read_tokenizer_settings(file.parent_path());
+  const bool is_bare = file.filename() == "vocab.json";
+  std::string text = is_bare ? json_from_gpt2_files(file)
+                             : std::string(without_bom(read_file(file, largest_json_file)));
+  Vocabulary vocabulary = read_vocabulary(text, file, settings.version, [&](json& fields) {
+    const bool adds = add_tokens(fields, settings.tokens, most);
+    if (!is_bare) return adds;
+    const json before = fields;
+    apply_class(settings, fields);
+    return adds || fields != before;
+  });
+  vocabulary.end_of_text = find_end_of_text(vocabulary, settings.end_of_text, file);
+  read_earlier_fingerprint(settings.config.value("conclave", json::object()), vocabulary);
+
+  // transformers would add a special token that the vocabulary lacks, past the model's last.
+  heritage.tokenizer = settings.heritage;
+  const auto is_absent = [&](const json& token) {
+    const auto has_it = [&](const AddedToken& added) {
+      return token == vocabulary.tokens[added.id];
+    };
+    return std::ranges::none_of(vocabulary.added, has_it) && find_token(vocabulary, token) < 0;
+  };
+  for (const auto& [key, value] : settings.heritage.items()) {
+    if ((key.ends_with("_token") || key.ends_with("_tokens")) &&
+        std::any_of(value.begin(), value.end(), is_absent)) {
+      heritage.tokenizer.erase(key);
+    }
+  }
+  return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), file, heritage.dump());
+}
+
+}  // namespace
+
+SharedTokenizer bytes_tokenizer() { return make_tokenizer(Vocabulary::of_bytes(), "bytes"); }
+
+SharedTokenizer make_tokenizer(Vocabulary vocabulary, const std::string& source) {
+  const auto text_of = [&](int32_t id) { return to_printable(vocabulary.tokens[id]); };
+  json ids;
+  for (int32_t id = 0; id < std::ssize(vocabulary.tokens); ++id) ids[text_of(id)] = id;
+  json merges = json::array();
+  for (const auto& [left, right] : vocabulary.merges)
+    merges.push_back(text_of(left) + " " + text_of(right));
+  std::string text = tokenizer_json(ids, merges, !vocabulary.patterns.empty()).dump();
+  return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), source);
+}
+
+std::string tokenizer_record(const Tokenizer& tokenizer) {
+  json record = own_fields(tokenizer.vocabulary());
+  record["end_of_text"] = tokenizer.end_of_text();
+  record["heritage"] = json::parse(tokenizer.heritage());
+  return record.dump();
+}
+
+SharedTokenizer restore_tokenizer(std::string text, const std::string& record,
+                                  const std::string& source) {
+  return with_json(record, source, [&](const json& fields) -> SharedTokenizer {
+    const int64_t version = whole_number(fields.value("tokenizer_version", json(1U)));
+    Vocabulary vocabulary = read_vocabulary(text, source, version, nullptr);
+    vocabulary.end_of_text =
+        find_end_of_text(vocabulary, whole_number(fields.at("end_of_text")), source);
+    read_earlier_fingerprint(fields, vocabulary);
+    const json heritage = fields.value("heritage", json::object());
+    Heritage::parse(heritage);  // so that a wrong type is found here
+    return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), source,
+                                       heritage.dump());
+  });
+}
+
+bool holds_tokenizer(const Path& folder) {
+  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "vocab.json");
+}
+
+SharedTokenizer load_tokenizer(const Path& path) { return load(path, INT32_MAX, {}); }
+
+SharedTokenizer load_model_tokenizer(const Path& folder) {
+  Heritage heritage;
+  heritage.read_model(folder);
+  if (!holds_tokenizer(folder)) {
+    const SharedTokenizer bytes = bytes_tokenizer();
+    return std::make_shared<Tokenizer>(bytes->vocabulary(), bytes->json(), bytes->source(),
+                                       heritage.dump());
+  }
+  const auto size = token_ids(read_settings_file(folder / "config.json"), "vocab_size");
+  return load(folder, size.empty() ? INT32_MAX : size[0], std::move(heritage));
+}
+
+void save_tokenizer(const Tokenizer& tokenizer, const Path& folder) {
+  write_file(folder / "tokenizer.json", tokenizer.json());
+  const std::string end_of_text = token_text(tokenizer.vocabulary(), tokenizer.end_of_text());
+  // A model's own tokenizer class would otherwise replace parts of tokenizer.json.
+  json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+                   {"eos_token", end_of_text},
+                   {"pad_token", end_of_text},
+                   {"split_special_tokens", tokenizer.is_bytes()},
+                   {"model_input_names", {"input_ids", "attention_mask"}},
+                   {"clean_up_tokenization_spaces", false},
+                   {"conclave", own_fields(tokenizer.vocabulary())}};
+  settings.update(Heritage::of(tokenizer).tokenizer);
+  write_file(folder / "tokenizer_config.json", to_line(settings) + "\n");
+}
+
+}  // namespace conclave

@@ -1,0 +1,279 @@
+#include "core/tokenizer/files/tokenizer_json.h"
+
+#include <set>
+#include <utility>
+
+#include "core/tokenizer/unicode.h"
+
+namespace conclave {
+namespace {
+
+using nlohmann::json;
+
+constexpr int64_t most_tokens = int64_t{1} << 24;
+
+bool is_set(const json& fields, const char* key) {
+  const json value = fields.value(key, json());
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !value.is_null() && value != false && value != 0;
+}
+
+class Parser {
+ public:
+  explicit Parser(const std::string& source) : source_(source) {}
+
+  Vocabulary parse(const json& file) {
+    const json& model = file.at("model");
+    const std::string type = model.value("type", model.contains("merges") ? "BPE" : "not BPE");
+    if (type != "BPE") unsupported(type);
+    for (const char* option :
+         {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+      if (is_set(model, option)) unsupported(concat("BPE with ", option));
+    }
+    read_normalizer(file.value("normalizer", json()));
+    read_pre_tokenizer(file.value("pre_tokenizer", json()));
+    if (!is_byte_level_) unsupported("BPE without a ByteLevel pre-tokenizer");
+    vocabulary_.prefers_whole_words = is_set(model, "ignore_merges");
+    read_tokens(model.at("vocab"), file.value("added_tokens", json::array()));
+    read_merges(model.at("merges"), model.at("vocab"));
+    if (const json text = model.value("unk_token", json());
+        text.is_string() && model["vocab"].contains(text)) {
+      vocabulary_.unknown = token_id(model["vocab"][text.get<std::string>()]);
+      vocabulary_.fuses_unknown = is_set(model, "fuse_unk");
+    }
+    read_post_processor(file.value("post_processor", json()));
+    return std::move(vocabulary_);
+  }
+
+ private:
+  [[noreturn]] void unsupported(const std::string& kind) const {
+    reject(source_, ": this tokenizer is ", kind,
+           "; Conclave reads byte-level BPE, such as GPT-2's ", "and Qwen's");
+  }
+
+  void read_normalizer(const json& normalizer) {
+    if (normalizer.is_null()) return;
+    const std::string type = normalizer.at("type");
+    if (type == "Sequence") {
+      for (const json& inner : normalizer.at("normalizers")) read_normalizer(inner);
+    } else if (type == "NFC") {
+      vocabulary_.nfc = true;
+    } else {
+      unsupported(concat("BPE with a ", type, " normalizer"));
+    }
+  }
+
+  void read_pre_tokenizer(const json& step) {
+    if (step.is_null()) return;
+    const std::string type = step.at("type");
+    if (is_byte_level_) unsupported(concat("BPE with a ", type, " step after ByteLevel"));
+    if (type == "Sequence") {
+      for (const json& inner : step.at("pretokenizers")) read_pre_tokenizer(inner);
+    } else if (type == "ByteLevel") {
+      if (is_set(step, "add_prefix_space")) unsupported("BPE with add_prefix_space");
+      if (step.value("use_regex", true)) vocabulary_.patterns.emplace_back(gpt2_pattern);
+      is_byte_level_ = true;
+    } else if (type == "Digits") {
+      vocabulary_.patterns.emplace_back(is_set(step, "individual_digits") ? "\\p{N}" : "\\p{N}+");
+    } else if (type == "Split" && step.at("behavior") == "Isolated" &&
+               step.at("pattern").contains("Regex")) {
+      vocabulary_.patterns.push_back(step["pattern"]["Regex"]);
+    } else {
+      unsupported(
+          concat("BPE with a ", type, " pre-tokenizer", type == "Split" ? " of another form" : ""));
+    }
+  }
+
+  void read_post_processor(const json& step) {
+    if (step.is_null() || step.at("type") == "ByteLevel") return;
+    const std::string type = step["type"];
+    if (type == "Sequence") {
+      for (const json& inner : step.at("processors")) read_post_processor(inner);
+    } else if (std::exchange(has_template_, true)) {
+      unsupported("BPE with two post-processors that add tokens");
+    } else if (type == "TemplateProcessing") {
+      read_template(step.at("single"), step.at("special_tokens"));
+    } else if (type == "RobertaProcessing" || type == "BertProcessing") {
+      vocabulary_.before = {token_id(step.at("cls").at(1))};
+      vocabulary_.after = {token_id(step.at("sep").at(1))};
+    } else {
+      unsupported(concat("BPE with a ", type, " post-processor"));
+    }
+  }
+
+  void read_template(const json& pieces, const json& special_tokens) {
+    constexpr size_t most = 1024;
+    int texts = 0;
+    for (const json& piece : pieces) {
+      if (piece.contains("Sequence")) {
+        ++texts;
+        continue;
+      }
+      std::vector<int32_t>& side = texts == 0 ? vocabulary_.before : vocabulary_.after;
+      const std::string name = piece.at("SpecialToken").at("id");
+      for (const json& id : special_tokens.at(name).at("ids")) side.push_back(token_id(id));
+      if (side.size() > most)
+        unsupported(concat("BPE with a post-processor that adds over ", most, " tokens"));
+    }
+    if (texts != 1) unsupported(concat("BPE with a post-processor that has $A ", texts, " times"));
+  }
+
+  [[nodiscard]] int32_t token_id(const json& id) const {
+    if (whole_number(id) >= std::ssize(vocabulary_.tokens))
+      reject(source_, ": the post-processor's token ", id, " is not in the vocabulary");
+    return id;
+  }
+
+  // Ids may leave gaps, but not so many that a small file could claim much memory.
+  std::string& slot(const json& id, size_t count) {
+    const int64_t index = whole_number(id);
+    if (index >= std::min<int64_t>(most_tokens, 2 * static_cast<int64_t>(count) + 65536)) {
+      reject(source_, ": token id ", index, " is far past the vocabulary's ", count, " tokens");
+    }
+    if (index >= std::ssize(vocabulary_.tokens)) vocabulary_.tokens.resize(index + 1);
+    return vocabulary_.tokens[index];
+  }
+
+  void read_tokens(const json& ids, const json& added) {
+    const size_t count = ids.size() + added.size();
+    std::map<int64_t, std::string> added_texts;
+    for (const json& token : added) {
+      const std::string content = token.at("content");
+      for (const char* option : {"lstrip", "rstrip", "single_word"}) {
+        if (is_set(token, option)) unsupported(concat("BPE with ", option, " on ", content));
+      }
+      if (content.empty()) reject(source_, ": an added token is empty");
+      const json& id = token.at("id");
+      slot(id, count) = added_texts[whole_number(id)] = content;
+      vocabulary_.added.push_back({id, is_set(token, "special"), is_set(token, "normalized")});
+    }
+    for (const auto& [text, id] : ids.get_ref<const json::object_t&>()) {
+      std::string& bytes = slot(id, count);
+      if (added_texts.contains(id) && bytes == text) continue;
+      if (!bytes.empty()) reject(source_, ": two tokens have id ", id);
+      bytes = from_printable(text).value_or("");
+      if (bytes.empty()) unsupported(concat("not byte-level: it has the token \"", text, '"'));
+    }
+  }
+
+  void read_merges(const json& merges, const json& ids) {
+    for (const json& merge : merges) {
+      std::pair<std::string, std::string> texts;
+      if (merge.is_string()) {
+        const auto& line = merge.get_ref<const std::string&>();
+        texts = {line.substr(0, line.find(' ')), line.substr(line.find(' ') + 1)};
+      } else {
+        texts = merge;
+      }
+      if (!ids.contains(texts.first) || !ids.contains(texts.second) || merge == texts.first) {
+        reject(source_, ": the merge ", merge, " is not two tokens of the vocabulary");
+      }
+      vocabulary_.merges.emplace_back(ids[texts.first], ids[texts.second]);
+    }
+  }
+
+  const std::string& source_;
+  Vocabulary vocabulary_;
+  bool is_byte_level_ = false;
+  bool has_template_ = false;
+};
+
+json byte_level(bool splits) {
+  return {{"type", "ByteLevel"},
+          {"add_prefix_space", false},
+          {"trim_offsets", false},
+          {"use_regex", splits}};
+}
+
+// The library needs every field.
+json added_token(const json& token, const json& id) {
+  const bool is_special = is_set(token, "special");
+  return {{"id", id},
+          {"content", token.at("content")},
+          {"special", is_special},
+          {"single_word", is_set(token, "single_word")},
+          {"lstrip", is_set(token, "lstrip")},
+          {"rstrip", is_set(token, "rstrip")},
+          {"normalized", token.value("normalized", !is_special)}};
+}
+
+}  // namespace
+
+Vocabulary parse_vocabulary(const json& file, const std::string& source) {
+  return Parser(source).parse(file);
+}
+
+json tokenizer_json(const json& ids, const json& merges, bool splits) {
+  json added = json::array();
+  if (ids.contains("<|endoftext|>")) {
+    added.push_back(
+        added_token({{"content", "<|endoftext|>"}, {"special", true}}, ids["<|endoftext|>"]));
+  }
+  return {{"version", "1.0"},
+          {"added_tokens", added},
+          {"pre_tokenizer", byte_level(splits)},
+          {"decoder", byte_level(splits)},
+          {"model", {{"type", "BPE"}, {"vocab", ids}, {"merges", merges}}}};
+}
+
+void split_as_qwen(json& file) {
+  const json split = {{"type", "Split"},
+                      {"pattern", {{"Regex", qwen_pattern}}},
+                      {"behavior", "Isolated"},
+                      {"invert", false}};
+  file["normalizer"] = {{"type", "NFC"}};
+  file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {split, byte_level(false)}}};
+}
+
+void surround(json& file, const json& before, const json& after) {
+  json processor = {{"type", "TemplateProcessing"}, {"special_tokens", json::object()}};
+  const auto append = [&](const char* form, const char* sequence, int type) {
+    const auto append_token = [&](const json& text) {
+      for (const json& token : file.at("added_tokens")) {
+        if (token.at("content") != text) continue;
+        processor[form].push_back({{"SpecialToken", {{"id", text}, {"type_id", type}}}});
+        processor["special_tokens"][text.get<std::string>()] = {
+            {"id", text}, {"ids", json::array({token.at("id")})}, {"tokens", json::array({text})}};
+      }
+    };
+    append_token(before);
+    processor[form].push_back({{"Sequence", {{"id", sequence}, {"type_id", type}}}});
+    append_token(after);
+  };
+  append("single", "A", 0);
+  append("pair", "A", 0);
+  append("pair", "B", 1);
+  file["post_processor"] = processor;
+}
+
+// A token keeps the id that it has in the vocabulary, and a new one takes the next, whatever id its
+// file gives it.
+bool add_tokens(json& file, const json& tokens, int64_t most) {
+  const json& ids = file.at("model").at("vocab");
+  std::set<int64_t> taken;
+  for (const json& id : ids) taken.insert(whole_number(id));
+  json list = json::array();
+  std::set<std::string> seen;
+  auto next = static_cast<int64_t>(ids.size());
+  bool changes = false;
+  const auto add = [&](const json& token, bool is_listed) {
+    const std::string text = token.at("content");
+    if (!seen.insert(text).second) return;
+    int64_t id = ids.contains(text) ? whole_number(ids[text]) : next;
+    // Where ids have gaps the library would give two tokens one id.
+    if (!ids.contains(text) && taken.contains(id))
+      id = is_listed ? whole_number(token.at("id")) : *taken.rbegin() + 1;
+    if (!is_listed && id >= most) return;
+    changes = changes || !is_listed || token.at("id") != id;
+    list.push_back(is_listed ? token : added_token(token, id));
+    list.back()["id"] = static_cast<uint64_t>(id);
+    taken.insert(id);
+    next = std::max(next, id + 1);
+  };
+  for (const json& token : file.value("added_tokens", json::array())) add(token, true);
+  for (const json& token : tokens) add(token, false);
+  if (changes) file["added_tokens"] = list;
+  return changes;
+}
+
+}  // namespace conclave

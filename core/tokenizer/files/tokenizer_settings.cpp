@@ -1,0 +1,145 @@
+#include "core/tokenizer/files/tokenizer_settings.h"
+
+#include <set>
+
+#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/unicode.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+// In the order in which transformers adds them.
+constexpr std::array special_keys{"bos_token", "eos_token", "unk_token", "sep_token",
+                                  "pad_token", "cls_token", "mask_token"};
+constexpr std::array special_list_keys{"additional_special_tokens", "extra_special_tokens"};
+
+// A token is its text, or an object with that and its options.
+json text_of(const json& token) {
+  const json text = token.is_object() ? token.value("content", json()) : token;
+  return text.is_string() && !text.get_ref<const std::string&>().empty() ? text : json();
+}
+
+// As Python reads a text file.
+std::string read_template(const Path& file) {
+  std::string text(without_bom(read_file(file, int64_t{1} << 20)));
+  if (find_invalid_utf8(text) != std::string::npos) reject(file.string(), ": this is not UTF-8");
+  std::string lines;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '\r' || text[i + 1] != '\n') lines += text[i] == '\r' ? '\n' : text[i];
+  }
+  return lines;
+}
+
+// One template, a list of named ones, or null. Files come before the setting.
+json read_chat_template(const Path& folder, const json& setting) {
+  std::map<std::string, std::string> templates;
+  if (const Path file = folder / "chat_template.jinja"; fs::exists(file))
+    templates["default"] = read_template(file);
+  if (const Path others = folder / "additional_chat_templates"; fs::is_directory(others)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(others)) {
+      const Path& file = entry.path();
+      if (file.extension() == ".jinja" && !file.filename().string().starts_with('.') &&
+          find_invalid_utf8(file.stem().string()) == std::string::npos) {
+        templates[file.stem()] = read_template(file);
+      }
+    }
+  }
+  if (templates.empty()) return setting;
+  if (templates.size() == 1 && templates.contains("default")) return templates["default"];
+  json list;
+  for (const auto& [name, text] : templates) list.push_back({{"name", name}, {"template", text}});
+  return list;
+}
+
+// Version 1 left no mark, but it is all that wrote a prepared folder, or a trained model that
+// transformers has not saved since, without one.
+int64_t version_of(const Path& folder, const json& config) {
+  if (config.contains("conclave")) return whole_number(config["conclave"].at("tokenizer_version"));
+  if (fs::exists(folder / "conclave-dataset.json")) return 1;
+  if (!config.contains("split_special_tokens") || config.contains("added_tokens_decoder"))
+    return tokenizer_version;
+  const json model = read_settings_file(folder / "config.json");
+  const bool is_trained = model.value("conclave", json::object()).value("step", json(0)) != 0;
+  return is_trained && !model.contains("transformers_version") ? 1 : tokenizer_version;
+}
+
+}  // namespace
+
+TokenizerSettings::TokenizerSettings(const Path& folder)
+    : config(read_settings_file(folder / "tokenizer_config.json")),
+      tokens(json::array()),
+      heritage(json::object()) {
+  // The model's files are read only for what the tokenizer's own leave open.
+  const auto model = [&] { return read_settings_file(folder / "config.json"); };
+  version = version_of(folder, config);
+  json kind = config.value("tokenizer_class", json());
+  if (kind.is_null() && !fs::exists(folder / "tokenizer.json"))
+    kind = model().value("model_type", kind);
+  is_qwen = kind.is_string() && lower_case(kind).starts_with("qwen");
+
+  std::map<int64_t, json> by_id;
+  const bool has_decoder = config.contains("added_tokens_decoder");
+  if (has_decoder) {
+    for (const auto& [id, token] : config["added_tokens_decoder"].items())
+      by_id[with_json(id, folder / "tokenizer_config.json", whole_number<json>)] = token;
+  } else {
+    const json special_tokens = read_settings_file(folder / "special_tokens_map.json");
+    config.update(special_tokens);
+  }
+
+  json named = json::array();
+  const auto name = [&](const json& token) {
+    const json text = text_of(token);
+    if (text.is_null()) return text;
+    named.push_back(token.is_object() ? token : json{{"content", text}});
+    named.back()["special"] = true;
+    return text;
+  };
+  for (const char* key : special_keys) {
+    if (const json text = name(config.value(key, json())); !text.is_null()) heritage[key] = text;
+  }
+  for (const char* key : special_list_keys) {
+    const json listed = config.value(key, json());
+    for (const auto& [role, token] : listed.items()) {
+      const json text = name(token);
+      if (text.is_null()) continue;
+      // Both versions of transformers read a list under the one key, and names under the other.
+      if (listed.is_object()) {
+        heritage["extra_special_tokens"][role] = text;
+      } else {
+        heritage["additional_special_tokens"].push_back(text);
+      }
+    }
+  }
+  if (!has_decoder) {
+    std::set<json> special;
+    for (const json& token : named) special.insert(token["content"]);
+    const json older = read_settings_file(folder / "added_tokens.json");
+    for (const auto& [text, id] : older.items())
+      by_id[whole_number(id)] = {{"content", text}, {"special", special.contains(text)}};
+  }
+  for (const auto& [id, token] : by_id) tokens.push_back(token);
+
+  end_of_text = heritage.value("eos_token", json());
+  heritage.erase("eos_token");
+  // Our own folders name an end-of-text token, and pad with it, even if it is an ordinary one.
+  for (const json& token : named) {
+    if (!config.contains("conclave") || token["content"] != end_of_text) tokens.push_back(token);
+  }
+  if (end_of_text.is_null()) {
+    std::vector<int32_t> ids = token_ids(model(), "eos_token_id");
+    if (ids.empty())
+      ids = token_ids(read_settings_file(folder / "generation_config.json"), "eos_token_id");
+    if (!ids.empty()) end_of_text = ids[0];
+  }
+
+  config["chat_template"] = read_chat_template(folder, config.value("chat_template", json()));
+  for (const char* key : {"chat_template", "model_max_length", "padding_side", "truncation_side"}) {
+    if (!config.value(key, json()).is_null()) heritage[key] = config[key];
+  }
+}
+
+}  // namespace conclave

@@ -1,0 +1,141 @@
+#include "launch/commands/bench/machine.h"
+
+#include "parallel/topology/host.h"
+
+namespace conclave {
+namespace {
+
+// The makers' peak figures for the SXM forms, per second: dense products, and one direction.
+struct Gpu {
+  std::string_view name;
+  double bf16_flops;
+  double fp32_flops;
+  double memory_bytes;
+  double nvlink_bytes;
+  int64_t gibibytes;  // that a program can use
+};
+
+constexpr std::array gpus{Gpu{"a100", 312e12, 19.5e12, 2.0e12, 300e9, 79},
+                          Gpu{"h100", 989e12, 67e12, 3.35e12, 450e9, 79},
+                          Gpu{"h200", 989e12, 67e12, 4.8e12, 450e9, 139}};
+
+struct Network {
+  std::string_view name;
+  double gigabits;  // for each rank
+  double latency_seconds;
+};
+
+constexpr std::array networks{Network{"ib-100", 100, 3e-5},      Network{"ib-200", 200, 3e-5},
+                              Network{"ib-400", 400, 3e-5},      Network{"ethernet-1", 1, 2e-4},
+                              Network{"ethernet-10", 10, 1e-4},  Network{"ethernet-25", 25, 1e-4},
+                              Network{"ethernet-100", 100, 1e-4}};
+
+// Assumed, not measured: the shares of those peaks that a step reaches.
+constexpr double product_share = 0.45;
+constexpr double bandwidth_share = 0.7;
+constexpr double bytes_per_activation = 80;
+
+constexpr std::array<std::pair<const char*, double ComputeRates::*>, 6> rate_names{
+    {{"attention_flops", &ComputeRates::attention_flops},
+     {"expert_flops", &ComputeRates::expert_flops},
+     {"head_flops", &ComputeRates::head_flops},
+     {"router_flops", &ComputeRates::router_flops},
+     {"activations", &ComputeRates::activations},
+     {"memory_bytes", &ComputeRates::memory_bytes}}};
+
+const auto& find_named(const auto& all, const std::string& name, const char* option) {
+  std::string names;
+  for (const auto& entry : all) {
+    if (entry.name == lower_case(name)) return entry;
+    names += concat(names.empty() ? "" : ", ", entry.name);
+  }
+  reject(option, " must be one of ", names, ", but it is \"", name, "\"");
+}
+
+Machine of_gpu(const Gpu& gpu, Precision precision) {
+  const bool bf16 = precision != Precision::fp32;
+  const double flops = product_share * (bf16 ? gpu.bf16_flops : gpu.fp32_flops);
+  const double memory = bandwidth_share * gpu.memory_bytes;
+  return {.has_gpus = true,
+          .bf16 = bf16,
+          .device_bytes = gpu.gibibytes << 30,
+          .ranks_per_host = 8,
+          .compute = ComputeRates{flops, flops, flops, product_share * gpu.fp32_flops,
+                                  memory / bytes_per_activation, memory},
+          .within_host = LinkRate{bandwidth_share * gpu.nvlink_bytes, 2e-5},
+          .sources = {concat("an assumed share of the ", gpu.name, "'s peak rates")}};
+}
+
+// A configuration for GPUs can be planned on a host that has none.
+Machine of_this_host(const Config& config, int64_t ranks) {
+  if (config.parallel.device == DeviceChoice::cuda && gpu_count() == 0) {
+    return {
+        .has_gpus = true, .bf16 = config.train.precision != Precision::fp32, .ranks_per_host = 8};
+  }
+  const auto device = open_device(config.parallel.device, {});
+  const bool has_gpus = !device->location().is_cpu();
+  return {.has_gpus = has_gpus,
+          .bf16 = device->compute_type(config.train.precision) == at::kBFloat16,
+          .device_bytes = device->memory_bytes(),
+          .ranks_per_host = has_gpus ? gpu_count() : ranks};
+}
+
+void read_measurement(const std::string& file, Precision precision, Machine& machine) {
+  with_json_file(file, [&](const nlohmann::json& result) {
+    const auto positive = [&](const nlohmann::json& fields, const char* key) {
+      const double value = fields.at(key);
+      if (value <= 0) reject(file, ": ", key, " must be above 0");
+      return value;
+    };
+    if (result.contains("latency_seconds")) {
+      (result.at("hosts") > 1 ? machine.between_hosts : machine.within_host) =
+          LinkRate{positive(result, "bytes_per_second"), positive(result, "latency_seconds")};
+      return;
+    }
+    if (!result.contains("rates")) {
+      reject(file, ": expected the output of `bench step --json` or `bench all-to-all --json`");
+    }
+    machine.bf16 = result.at("precision") == "bf16";
+    if (precision != Precision::automatic && machine.bf16 != (precision == Precision::bf16)) {
+      reject(file, " was measured in ", result["precision"].get<std::string>(),
+             ", which is not train.precision");
+    }
+    machine.has_gpus = !result.at("device").get<std::string>().starts_with("cpu");
+    machine.device_bytes = whole_number(result.at("device_bytes"));
+    if (machine.has_gpus && result.at("ranks_per_host") > 1)
+      machine.ranks_per_host = whole_number(result["ranks_per_host"]);
+    machine.compute = ComputeRates{};
+    for (const auto& [name, rate] : rate_names)
+      (*machine.compute).*rate = positive(result["rates"], name);
+  });
+  machine.sources.push_back("the rates in " + file);
+}
+
+}  // namespace
+
+Machine describe_machine(const PlanOptions& options, const Config& config) {
+  Machine machine = options.gpu.empty()
+                        ? of_this_host(config, options.ranks)
+                        : of_gpu(find_named(gpus, options.gpu, "--gpu"), config.train.precision);
+  if (!options.link.empty()) {
+    const Network& network = find_named(networks, options.link, "--link");
+    machine.between_hosts =
+        LinkRate{bandwidth_share * network.gigabits * 1e9 / 8, network.latency_seconds};
+    machine.sources.push_back(concat("an assumed share of ", network.name));
+  }
+  for (const std::string& file : options.rates)
+    read_measurement(file, config.train.precision, machine);
+  machine.ranks_per_host =
+      std::min(options.ranks, options.ranks_per_host.value_or(machine.ranks_per_host));
+  if (machine.ranks_per_host == 1 && !machine.within_host)
+    machine.within_host = machine.between_hosts;
+  return machine;
+}
+
+Json describe_rates(const ComputeRates& rates) {
+  Json fields;
+  for (const auto& [name, rate] : rate_names) fields[name] = rates.*rate;
+  return fields;
+}
+
+}  // namespace conclave

@@ -1,0 +1,249 @@
+#include "launch/data/datasets.h"
+
+#include <sys/stat.h>
+
+#include <cmath>
+#include <iomanip>
+
+#include "launch/data/text_cache.h"
+#include "launch/job/log.h"
+
+namespace conclave {
+namespace {
+
+using FileId = std::pair<dev_t, ino_t>;  // the same however a file is reached
+
+FileId id_of(const Path& path) {
+  struct stat status{};
+  with_retries([&] {
+    if (stat(path.c_str(), &status) != 0) fail_to("read", path, last_error());
+  });
+  return {status.st_dev, status.st_ino};
+}
+
+void add_files(const Corpus& corpus, std::vector<Path>& paths) {
+  for (const TokenFile* file : corpus.files()) paths.push_back(file->path());
+}
+
+std::string name_some(const std::vector<Path>& files) {
+  return concat(
+      files[0].string(),
+      files.size() > 1 ? ", like " + plural(std::ssize(files) - 1, "other file") + "," : "");
+}
+
+}  // namespace
+
+Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tokenizer,
+                   std::string validation_key)
+    : tokenizer_(std::move(tokenizer)),
+      validation_key_(std::move(validation_key)),
+      token_type_(config.token_type) {
+  // Without weights the entries are one corpus. Those that bring no validation set give up their
+  // end.
+  const bool mixes = !config.weights.empty();
+  const bool splits =
+      config.validation.empty() && config.validation_fraction > 0 && !config.train.empty();
+  std::vector<Entry> entries;
+  for (const std::string& path : config.train) {
+    const Entry& entry = training_entries_.emplace_back(open(job, path, "data.train"));
+    const bool joins = !mixes && !entries.empty() &&
+                       entries.back().validation.size() + entry.validation.size() == 0;
+    joins ? entries.back().corpus.append(entry.corpus) : entries.push_back(entry);
+  }
+  if (splits || !config.validation.empty()) validation_.emplace();
+  for (Entry& entry : entries) {
+    Corpus& corpus = entry.corpus;
+    Corpus& own_validation = entry.validation;
+    if (splits && own_validation.size() == 0) {
+      const int64_t kept = corpus.size() - std::llround(static_cast<double>(corpus.size()) *
+                                                        config.validation_fraction);
+      own_validation = corpus.slice(kept, corpus.size());
+      corpus = corpus.slice(0, kept);
+    }
+    if (splits) validation_->append(own_validation);
+    if (mixes || training_.empty())
+      training_.push_back({{}, mixes ? config.weights[training_.size()] : 1});
+    training_.back().corpus.append(corpus);
+  }
+  for (const std::string& path : config.validation) {
+    const Entry entry = open(job, path, validation_key_);
+    validation_->append(entry.to_validate);
+    std::ranges::copy(entry.files_to_validate, std::back_inserter(validation_files_));
+  }
+  if (splits) validation_key_ = "data.validation_fraction";
+}
+
+Datasets::Entry Datasets::open(const Job& job, const std::string& path, const std::string& key) {
+  InputFiles files;
+  job.together([&] { files = list_inputs(path, key); });
+  const std::string name = concat(key, " (", path, ")");
+  job.expect_same({{name, concat(plural(std::ssize(files.documents), "document file"), ", ",
+                                 plural(std::ssize(files.token_files), "token file"), " and ",
+                                 plural(std::ssize(files.prepared), "prepared folder"))}});
+  Entry entry;
+  if (!files.documents.empty()) entry.corpus = cached_tokens(job, files.documents, tokenizer_);
+  job.together([&] {
+    const Corpus tokens(files.token_files, token_type_);
+    const std::vector<const TokenFile*> opened = tokens.files();
+    if (const auto odd = std::ranges::find_if(opened, &TokenFile::looks_32_bit);
+        odd != opened.end()) {
+      log::warn(
+          concat((*odd)->path().string(),
+                 " is read as 16-bit tokens, but looks 32-bit: every second value is tiny. Set ",
+                 key == "--data" ? "--token-type" : "data.token_type", " to uint32, or to uint16"));
+    }
+    entry.corpus.append(tokens);
+    entry.files = files.documents;
+    add_files(tokens, entry.files);
+    entry.to_validate = entry.corpus;
+    entry.files_to_validate = entry.files;
+    for (const Path& folder : files.prepared) {
+      const PreparedData prepared = open_prepared(folder);
+      entry.corpus.append(prepared.training);
+      entry.validation.append(prepared.validation);
+      add_files(prepared.training, entry.files);
+      const Corpus& own = prepared.validation.size() > 0 ? prepared.validation : prepared.training;
+      entry.to_validate.append(own);
+      add_files(own, entry.files_to_validate);
+    }
+    if (entry.corpus.size() == 0)
+      reject(key, ": ", path, " is empty: it holds no text and no tokens");
+    for (const Corpus* corpus : {&entry.corpus, &entry.validation}) {
+      for (const TokenFile* file : corpus->files()) {
+        if (file->fingerprint() == 0) {
+          has_foreign_files_ = true;
+        } else if (!tokenizer_->made(file->fingerprint())) {
+          reject(file->path().string(), ": this was made with another tokenizer than the model's (",
+                 tokenizer_->source(),
+                 "). Set data.tokenizer to its folder, or prepare the data again");
+        }
+      }
+    }
+  });
+  return entry;
+}
+
+std::optional<int64_t> Datasets::implied_vocab_size() const {
+  if (has_foreign_files_ && tokenizer_->is_bytes()) return {};
+  return tokenizer_->size();
+}
+
+void Datasets::check_ids(const Corpus& corpus, const ModelConfig& model) const {
+  const bool has_ours = std::ranges::any_of(
+      corpus.files(), [](const TokenFile* file) { return file->fingerprint() != 0; });
+  if (has_ours && model.vocab_size < tokenizer_->size()) {
+    reject("model.vocab_size is ", model.vocab_size, ", but the tokenizer (", tokenizer_->source(),
+           ") has ", tokenizer_->size(), " tokens");
+  }
+  if (has_foreign_files_) corpus.check_ids(model.vocab_size);
+}
+
+void Datasets::warn_of_split(const DataConfig& config, bool is_fraction_set) const {
+  const bool splits = config.validation.empty() && validation_;
+  std::map<FileId, size_t> entry_of;
+  std::vector<Path> repeated;
+  for (size_t i = 0; i < training_entries_.size(); ++i) {
+    const Entry& entry = training_entries_[i];
+    for (const Path& file : entry.files) {
+      const auto found = entry_of.try_emplace(id_of(file), i).first;
+      // Equal entries hold out the same text, unless they are joined first.
+      const Entry& first = training_entries_[found->second];
+      const bool are_split_alike = entry.corpus.size() == first.corpus.size() &&
+                                   (!config.weights.empty() || entry.validation.size() > 0);
+      if (splits && found->second != i && !are_split_alike) repeated.push_back(file);
+    }
+    const auto held_out = static_cast<double>(entry.validation.size());
+    const double all = held_out + static_cast<double>(entry.corpus.size());
+    if (splits && is_fraction_set && held_out > 0 &&
+        std::abs(config.validation_fraction * all - held_out) > 1) {
+      log::warn(concat("data.validation_fraction has no effect on ", config.train[i],
+                       ", which was prepared with a validation set of its own, a fraction of ",
+                       std::setprecision(3), held_out / all,
+                       ". Use `prepare --validation-fraction` to change that"));
+    }
+  }
+  if (!repeated.empty()) {
+    log::warn(concat(name_some(repeated), " is in two entries of data.train, so what one holds ",
+                     "out for validation may be trained on through the other"));
+  }
+  std::vector<Path> in_both;
+  std::ranges::copy_if(validation_files_, std::back_inserter(in_both),
+                       [&](const Path& file) { return entry_of.contains(id_of(file)); });
+  if (!in_both.empty()) {
+    log::warn(concat(name_some(in_both), " is in both data.train and data.validation, so val_loss ",
+                     "is measured on text that is trained on"));
+  }
+}
+
+void Datasets::check_training(const Config& config) const {
+  for (size_t i = 0; i < training_.size(); ++i) {
+    if (const int64_t size = training_[i].corpus.size(); size <= config.model.context_length) {
+      reject(name_of_source(config.data, i), " is too short: it has ", plural(size, "token"),
+             " to train on, and one sequence needs model.context_length + 1 = ",
+             config.model.context_length + 1);
+    }
+    check_ids(training_[i].corpus, config.model);
+  }
+}
+
+Sequences Datasets::training_sequences(const Config& config, const DataRecord& record) const {
+  std::vector<WeightedCorpus> sources = training_;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    sources[i].start = record.sources[i].start;
+    sources[i].order = record.sources[i].order;
+  }
+  std::optional<uint64_t> shuffle_seed;
+  if (config.data.shuffle) shuffle_seed = config.seed;
+  return {sources, config.model.context_length, config.model.vocab_size, shuffle_seed,
+          record.mix_start};
+}
+
+std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model,
+                                                        int64_t most_tokens) const {
+  if (!validation_) return {};
+  if (validation_->size() < 2) {
+    reject(validation_key_, " gives ", plural(validation_->size(), "token"),
+           " to evaluate on; it takes at least 2");
+  }
+  check_ids(*validation_, model);
+  if (most_tokens == 0) most_tokens = validation_->size();
+  const Sequences all({{*validation_}}, std::min(model.context_length, most_tokens),
+                      model.vocab_size);
+  return all.sample(std::min(all.per_epoch(), most_tokens / all.length()));
+}
+
+DataRecord Datasets::identify(const Job& job, const DataConfig& config) const {
+  std::map<std::string, std::string> facts;
+  const auto identity = [&](const std::string& name, const Corpus& corpus) {
+    const DataIdentity found{corpus.size(), corpus.sampled_checksum()};
+    facts[name] =
+        concat(plural(found.tokens, "token"), " with checksum ", std::hex, found.checksum);
+    return found;
+  };
+  DataRecord record;
+  job.together([&] {
+    for (int64_t i = 0; i < std::ssize(training_); ++i) {
+      record.sources.push_back({config.train[i],
+                                identity(name_of_source(config, i), training_[i].corpus),
+                                training_[i].weight, 0, i});
+    }
+    if (validation_) record.validation = identity("the validation data", *validation_);
+  });
+  job.expect_same(facts);
+  return record;
+}
+
+std::string Datasets::name_of_source(const DataConfig& config, size_t index) const {
+  return concat("data.train (", config.train[index],
+                config.train.size() > training_.size() ? ", ..." : "", ")");
+}
+
+std::optional<Path> first_prepared_folder(const DataConfig& config) {
+  for (const std::string& path : config.train) {
+    if (const InputFiles files = find_inputs(path, "data.train"); !files.prepared.empty())
+      return files.prepared[0];
+  }
+  return {};
+}
+
+}  // namespace conclave

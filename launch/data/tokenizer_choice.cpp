@@ -1,0 +1,95 @@
+#include "launch/data/tokenizer_choice.h"
+
+#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/tokenizer_files.h"
+#include "launch/data/datasets.h"
+#include "launch/data/hub.h"
+#include "launch/job/log.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Only the leader looks for it, so that a Hub name is fetched once.
+SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
+  SharedTokenizer found;
+  job.patiently([&] {
+    if (job.is_leader()) found = find_tokenizer(name, "data.tokenizer");
+  });
+  const std::string json = broadcast_text(*job.world(), found ? found->json() : "");
+  const std::string record = broadcast_text(*job.world(), found ? tokenizer_record(*found) : "");
+  return found ? found : restore_tokenizer(json, record, name);
+}
+
+// Ids that are already in a model or in shards come before another reading of the same files.
+SharedTokenizer reconcile(const Job& job, const SharedTokenizer& tokenizer, bool has_model,
+                          const std::string& prepared) {
+  const SharedTokenizer used = share_tokenizer(job, prepared);
+  if (!tokenizer->made(used->fingerprint())) return tokenizer;  // its shards will be refused
+  const Vocabulary& ours = tokenizer->vocabulary();
+  const Vocabulary& theirs = used->vocabulary();
+  const bool differs = tokenizer->fingerprint() != used->fingerprint() ||
+                       ours.before != theirs.before || ours.after != theirs.after;
+  if (!has_model && (differs || theirs.version < ours.version)) return inherit(used, *tokenizer, 0);
+  if (differs) {
+    log::warn(concat("data.train: the documents in ", prepared, " do not have the special tokens ",
+                     "that the model's tokenizer gives. Prepare them again with that tokenizer"));
+  }
+  return tokenizer;
+}
+
+}  // namespace
+
+SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
+                                 const std::optional<StoredModel>& base, DataConfig& data) {
+  // A model that came without one, or was trained on token files, has bytes only by default.
+  const bool base_has_one = base && (!base->tokenizer->is_bytes() ||
+                                     base->tokenizer->size() == base->config.model.vocab_size);
+  const bool resumes = base && base->origin == Origin::same_run;
+  std::string prepared;
+  job.together([&] {
+    if (job.is_leader()) prepared = first_prepared_folder(data).value_or("");
+  });
+  prepared = broadcast_text(*job.world(), prepared);
+
+  SharedTokenizer tokenizer;
+  if (!is_named && base_has_one) {
+    data.tokenizer = base->config.data.tokenizer;
+    tokenizer = base->tokenizer;
+  } else {
+    if (!is_named) data.tokenizer = prepared.empty() ? "bytes" : prepared;
+    tokenizer = share_tokenizer(job, data.tokenizer);
+    if (base_has_one) {
+      const uint64_t fingerprint = base->tokenizer->fingerprint();
+      if (!tokenizer->made(fingerprint) && !base->tokenizer->made(tokenizer->fingerprint())) {
+        throw AgreedError(concat("data.tokenizer is ", data.tokenizer, ", but the model in ",
+                                 base->path.string(),
+                                 " has another. Leave the key out to take the model's"));
+      }
+      if (resumes || tokenizer->fingerprint() != fingerprint) tokenizer = base->tokenizer;
+    }
+    if (lower_case(data.tokenizer) == "bytes") {
+      data.tokenizer = "bytes";
+    } else if (fs::exists(data.tokenizer) && !data.tokenizer.starts_with('~')) {
+      data.tokenizer = fs::absolute(data.tokenizer);
+    }
+  }
+  if (!prepared.empty() && (is_named || base_has_one)) {
+    const bool has_own = job.is_leader() && holds_tokenizer(prepared);
+    if (!broadcast_text(*job.world(), has_own ? "yes" : "").empty())
+      tokenizer = reconcile(job, tokenizer, base_has_one, prepared);
+  }
+  if (!base) return tokenizer;
+  return inherit(tokenizer, *base->tokenizer, resumes ? 0 : base->config.model.context_length);
+}
+
+void warn_of_unknown_bytes(const Tokenizer& tokenizer, int64_t count) {
+  if (count == 0) return;
+  log::warn(concat(tokenizer.source(), " has no token for ", plural(count, "byte"),
+                   " of the text; ",
+                   tokenizer.vocabulary().unknown < 0 ? "such a byte is left out"
+                                                      : "its unknown token stands in"));
+}
+
+}  // namespace conclave

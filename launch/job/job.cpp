@@ -1,0 +1,166 @@
+#include "launch/job/job.h"
+
+#include <future>
+#include <iostream>
+
+#include "core/kernels/cpu/arena.h"
+#include "core/kernels/support/fallback.h"
+#include "core/util/json.h"
+#include "launch/commands/commands.h"
+#include "launch/job/log.h"
+#include "launch/job/signals.h"
+
+namespace conclave {
+namespace {
+
+// A reader that has closed its pipe wants no more, which is no fault.
+void check_standard_output() {
+  if (std::cout.flush()) return;
+  if (errno != EPIPE) fail_to("write", "the standard output", last_error());
+  std::cout.clear();
+}
+
+}  // namespace
+
+Job::Job(const MpiSession& session)
+    : session_(session), world_(session.world(limits_)), host_(settle_on_host(*world_)) {
+  const std::string who =
+      world_->size() == 1 ? "" : concat("rank ", world_->rank(), " on ", host_.name, ": ");
+  listen_for_fallbacks([who](FallbackCause cause, const std::string& message) {
+    cause == FallbackCause::lacking ? log::warn(message) : log::warn_from_any_rank(who + message);
+  });
+}
+
+void Job::together(const std::function<void()>& action) const {
+  std::string complaint;
+  try {
+    action();
+  } catch (const InputError& error) {
+    complaint = error.what();
+  }
+  complaint = first_complaint(complaint);
+  if (!complaint.empty()) throw AgreedError(complaint);
+}
+
+void Job::patiently(const std::function<void()>& action) const {
+  using namespace std::chrono_literals;
+  const std::shared_future<void> task = std::async(std::launch::async, action);
+  for (bool anyone_busy = true; anyone_busy;) {
+    const bool busy = task.wait_for(20ms) != std::future_status::ready;
+    anyone_busy = on_any_rank(*world_, busy);
+    if (anyone_busy && !busy) std::this_thread::sleep_for(20ms);
+  }
+  together([&] { task.get(); });
+}
+
+std::string Job::first_complaint(const std::string& own) const {
+  const std::vector<std::string> all = gather_texts(*world_, own);
+  const auto first = std::ranges::find_if_not(all, &std::string::empty);
+  if (first == all.end()) return "";
+  return first == all.begin() ? *first : concat(*first, " (on rank ", first - all.begin(), ")");
+}
+
+void Job::expect_same(const std::map<std::string, std::string>& facts) const {
+  const Json own = Json::parse(to_line(facts));
+  const Json leaders = Json::parse(broadcast_text(*world_, to_line({host_.name, own})));
+  Json either = own;
+  either.update(leaders[1]);
+  std::string complaint;
+  for (const auto& [name, ignored] : either.items()) {
+    const std::string here = own.value(name, "nothing");
+    const std::string there = leaders[1].value(name, "nothing");
+    if (here == there) continue;
+    complaint =
+        concat("the ranks differ in ", name, ": rank ", world_->rank(), " on ", host_.name, " has ",
+               here, ", but rank 0 on ", leaders[0].get<std::string>(), " has ", there);
+    break;
+  }
+  for (const std::string& first : gather_texts(*world_, complaint)) {
+    if (!first.empty()) throw AgreedError(first);
+  }
+}
+
+void Job::set_timeout(double seconds) {
+  limits_.timeout_seconds = seconds;
+  world_ = session_.world(limits_);
+}
+
+Hardware Job::connect(const Config& config) {
+  set_timeout(config.parallel.timeout_seconds);
+  std::unique_ptr<Device> device;
+  together([&] { device = open_device(config.parallel.device, host_); });
+  GroupChoice group;
+  Link link;
+  together([&] {
+    group = choose_expert_group(
+        config.parallel.expert, host_.numbers, config.moe.num_experts, [&](int size) {
+          const JobShape shape = shape_of_job(config, host_, *device, world_->size(), size);
+          return fits_in_memory(*world_, host_, *device, estimate_memory(config, shape).state());
+        });
+    link = connect_devices(world_, host_, *device, config.parallel);
+  });
+  JobShape shape = shape_of_job(config, host_, *device, world_->size(), group.size);
+  shape.bf16 = on_any_rank(*world_, is_leader() && shape.bf16);
+  const int64_t sharing = ranks_sharing(*world_, host_, *device);
+  return {.device = std::move(device),
+          .precision = shape.bf16 ? Precision::bf16 : Precision::fp32,
+          .shape = shape,
+          .ranks_on_device = sharing,
+          .is_oversubscribed = on_any_rank(*world_, sharing > (shape.on_gpu ? 1 : host_.cpus)),
+          .link_remark = link.remark,
+          .group_reason = group.reason,
+          .mesh = Mesh(link.communicator, group.size, host_.numbers)};
+}
+
+void Job::print(const std::string& text) const {
+  if (!is_leader()) return;
+  std::cout << text;
+  check_standard_output();
+}
+
+int run_job(const std::string& version, const std::function<int(Job&, bool)>& command) {
+  cpu::reuse_tensor_buffers();
+  MpiSession session;
+  Job job(session);
+  log::start(job.is_leader());
+  handle_fatal_signals();
+  if (const std::string warning = session.launch_warning(); !warning.empty()) log::warn(warning);
+  // The other ranks may be waiting for this one, so the only way out is to end them all.
+  const auto give_up = [&](const std::string& message, int status) {
+    const bool alone = job.world()->size() == 1;
+    log::error(alone
+                   ? message
+                   : concat("rank ", job.world()->rank(), " on ", job.host().name, ": ", message));
+    std::cout.flush();
+    job.world()->abort(status);
+  };
+  int status = 0;
+  try {
+    job.expect_same({{"Conclave's version", version}});
+    status = command(job, job.is_leader());
+    check_standard_output();
+  } catch (const AgreedError& error) {
+    if (job.is_leader()) log::error(error.what());
+    status = 2;
+  } catch (const AgreedFailure& error) {
+    if (job.is_leader()) log::error(error.what());
+    status = 1;
+  } catch (const InputError& error) {
+    give_up(error.what(), 2);
+  } catch (const c10::OutOfMemoryError& error) {
+    give_up(concat("the GPU is out of memory. Lower train.micro_batch_size, set train.recompute ",
+                   "to true, or use more GPUs with a larger parallel.expert. ",
+                   error.what_without_backtrace()),
+            1);
+  } catch (const c10::Error& error) {
+    give_up(error.what_without_backtrace(), 1);
+  } catch (const std::filesystem::filesystem_error& error) {
+    give_up(StorageError(error).what(), 1);
+  } catch (const std::exception& error) {
+    give_up(error.what(), 1);
+  }
+  session.finish(job.limits());
+  return status;
+}
+
+}  // namespace conclave

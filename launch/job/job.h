@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "core/util/error.h"
+#include "parallel/backends/mpi.h"
+#include "parallel/topology/host.h"
+#include "parallel/topology/mesh.h"
+
+namespace conclave {
+
+// An input error that every rank is raising at the same point, so the job can end in good order.
+class AgreedError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Any other failure that every rank is raising at the same point.
+class AgreedFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// What a rank computes with, once the configuration is known.
+struct Hardware {
+  std::unique_ptr<Device> device;
+  Precision precision;  // never automatic: on unlike hosts, the leader's choice holds for all
+  JobShape shape;
+  int64_t ranks_on_device;  // that draw on its memory
+  bool is_oversubscribed;   // some host has more ranks than GPUs, or than cores
+  std::string link_remark;
+  std::string group_reason;  // why expert groups have their size
+  Mesh mesh;
+};
+
+// This process as one rank of a job.
+class Job {
+ public:
+  explicit Job(const MpiSession& session);
+
+  // For host tensors.
+  [[nodiscard]] const std::shared_ptr<Communicator>& world() const { return world_; }
+  [[nodiscard]] const Host& host() const { return host_; }
+  [[nodiscard]] bool is_leader() const { return world_->rank() == 0; }
+
+  // Collective. Runs `action` on every rank. If it raises an InputError on any of them, all raise
+  // an AgreedError with the first one's message.
+  void together(const std::function<void()>& action) const;
+
+  // Collective. Like `together`, for work that takes one rank long and the others no time: they
+  // keep answering each other meanwhile, so no deadline passes. `action` must not communicate.
+  void patiently(const std::function<void()>& action) const;
+
+  // Collective. The first message that is not empty, if there is one.
+  [[nodiscard]] std::string first_complaint(const std::string& own) const;
+
+  // Collective. Raises an AgreedError that names the first fact on which a rank differs from rank
+  // 0.
+  void expect_same(const std::map<std::string, std::string>& facts) const;
+
+  // Collective. For every later wait.
+  void set_timeout(double seconds);
+  [[nodiscard]] const LinkLimits& limits() const { return limits_; }
+
+  // For the message when a deadline passes.
+  void note_step(int64_t step) const { session_.note_step(step); }
+
+  // Collective. Applies the `parallel` section.
+  [[nodiscard]] Hardware connect(const Config& config);
+
+  // Writes to standard output, from the leader alone.
+  void print(const std::string& text) const;
+
+ private:
+  const MpiSession& session_;
+  LinkLimits limits_;
+  std::shared_ptr<Communicator> world_;
+  Host host_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,77 @@
+// Records of length, checksum, data and checksum. The data is an Event of TensorBoard's
+// event.proto.
+
+#include "launch/metrics/event_file.h"
+
+#include <bit>
+#include <chrono>
+
+namespace conclave {
+namespace {
+
+template <class Value>
+std::string raw(Value value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+// CRC-32C, which zlib lacks, with the format's rotation and offset.
+std::string checksum(const std::string& bytes) {
+  uint32_t crc = ~0U;
+  for (const unsigned char byte : bytes) {
+    crc ^= byte;
+    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * 0x82f63b78;
+  }
+  return raw(std::rotr(~crc, 15) + 0xa282ead8);
+}
+
+std::string varint(uint64_t value) {
+  std::string bytes;
+  for (; value >= 128; value >>= 7) bytes += static_cast<char>(value | 128);
+  return bytes + static_cast<char>(value);
+}
+
+// Protocol buffer fields, by number.
+std::string field(int number, int64_t value) { return varint(number << 3) + varint(value); }
+std::string field(int number, double value) { return varint(number << 3 | 1) + raw(value); }
+std::string field(int number, float value) { return varint(number << 3 | 5) + raw(value); }
+std::string field(int number, const std::string& bytes) {
+  return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
+}
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+// Readers take the files in order of name.
+Path new_file_in(const Path& folder) {
+  with_retries([&] { std::filesystem::create_directories(folder); });
+  return folder / concat("events.out.tfevents.", fixed(now(), 6), ".conclave");
+}
+
+}  // namespace
+
+EventFile::EventFile(const Path& folder, int64_t completed_steps) : file_(new_file_in(folder)) {
+  write_event(0, field(3, std::string("brain.Event:2")));
+  write_event(completed_steps + 1, field(7, field(1, int64_t{1})));  // a session's start
+}
+
+void EventFile::append(const Json& line) {
+  std::string summary;
+  const auto add = [&](const std::string& tag, const Json& value) {
+    if (value.is_number()) summary += field(1, field(1, tag) + field(2, value.get<float>()));
+  };
+  for (const auto& [name, value] : line.items()) {
+    if (name != "step") add(name, value);
+    if (!value.is_structured()) continue;
+    for (const auto& [part, inner] : value.items()) add(concat(name, "/", part), inner);
+  }
+  write_event(line["step"], field(5, summary));
+}
+
+void EventFile::write_event(int64_t step, const std::string& contents) {
+  const std::string event = field(1, now()) + field(2, step) + contents;
+  const std::string length = raw(uint64_t{event.size()});
+  file_.write(length + checksum(length) + event + checksum(event));
+}
+
+}  // namespace conclave

@@ -1,0 +1,173 @@
+#include "launch/metrics/reporter.h"
+
+#include <sys/sysinfo.h>
+
+#include <numeric>
+
+#include "launch/job/log.h"
+
+namespace conclave {
+namespace {
+
+// By layer: the busiest expert's load over the mean. 1 is perfect balance.
+std::vector<double> imbalances(const std::vector<std::vector<int64_t>>& expert_tokens) {
+  std::vector<double> layers;
+  layers.reserve(expert_tokens.size());
+  for (const std::vector<int64_t>& counts : expert_tokens) {
+    const auto busiest = static_cast<double>(std::ranges::max(counts) * std::ssize(counts));
+    layers.push_back(busiest / static_cast<double>(std::reduce(counts.begin(), counts.end())));
+  }
+  return layers;
+}
+
+// Half of the experts have under a tenth of an even share, and there are tokens enough to tell.
+bool has_collapsed(const std::vector<int64_t>& counts) {
+  const int64_t even = std::reduce(counts.begin(), counts.end()) / std::ssize(counts);
+  const auto starved =
+      std::ranges::count_if(counts, [&](int64_t count) { return 10 * count < even; });
+  return even >= 10 && 2 * starved >= std::ssize(counts);
+}
+
+// The same for the members of an expert group, in the worst layer.
+double rank_imbalance(const std::vector<Placement>& placements,
+                      const std::vector<std::vector<int64_t>>& expert_tokens) {
+  double worst = 1;
+  for (size_t layer = 0; layer < placements.size(); ++layer) {
+    worst = std::max(worst, placements[layer].imbalance(expert_tokens[layer]));
+  }
+  return worst;
+}
+
+}  // namespace
+
+void log_summary(const Config& config, const Job& job, const Hardware& hardware,
+                 const ShardedModel& model, const Sequences& training,
+                 const std::optional<Sequences>& validation) {
+  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  log::info(concat("model   ", with_commas(counts.total), " parameters, ",
+                   with_commas(counts.active), " active; ",
+                   plural(config.model.num_layers, "layer"), " of width ", config.model.emb_dim,
+                   "; top ", config.moe.top_k, " of ", plural(config.moe.num_experts, "expert"),
+                   "; vocabulary ", with_commas(config.model.vocab_size)));
+  log::info(concat(
+      "data    ", with_commas(training.per_epoch() * training.length()), " training tokens, ",
+      validation ? with_commas(validation->per_epoch() * validation->length()) : "none",
+      " for validation; ", plural(config.train.steps, "step"), " of ", config.train.batch_size,
+      " x ", training.length()));
+
+  const Mesh& mesh = hardware.mesh;
+  const int64_t micro_batches = ceil_div(config.train.batch_size, config.train.micro_batch_size);
+  log::info(concat("layout  ", plural(mesh.world->size(), "rank"), " on ",
+                   plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
+                   " x data ", mesh.replicas->size(), "; micro-batches per step: ", micro_batches,
+                   mesh.world->backend() != "none" ? "; " + mesh.world->backend() : ""));
+  if (!hardware.group_reason.empty()) {
+    log::info(concat("        parallel.expert is auto: ", mesh.expert_group->size(), " is ",
+                     hardware.group_reason));
+  }
+  log::info(concat("device  ", hardware.device->description(), "; ",
+                   config.train.precision == Precision::bf16 ? "bf16" : "fp32", "; ",
+                   model.kernels_description()));
+  log::info("output  " + config.output);
+  if (!hardware.link_remark.empty()) log::warn(hardware.link_remark);
+  if (micro_batches < mesh.world->size()) {
+    log::warn(concat("there are fewer micro-batches than ranks, so some ranks only serve experts; ",
+                     "lower train.micro_batch_size or raise train.batch_size to use them all"));
+  } else if (micro_batches == mesh.world->size() && config.parallel.overlap &&
+             mesh.member_hosts.front() != mesh.member_hosts.back()) {
+    log::warn(concat("each rank has one micro-batch, and so nothing to compute while its tokens ",
+                     "cross between hosts; halve train.micro_batch_size to overlap the two"));
+  }
+}
+
+void check_fits(const Config& config, const Job& job, const Hardware& hardware) {
+  struct sysinfo host{};
+  if (!hardware.shape.on_gpu) sysinfo(&host);
+  const auto swap = static_cast<int64_t>(host.totalswap * host.mem_unit);
+  const int64_t available = (hardware.device->memory_bytes() + swap) / hardware.ranks_on_device;
+  const int64_t weights = estimate_memory(config, hardware.shape).weights;
+  job.together([&] {
+    if (weights <= available) return;
+    reject("this model cannot fit: its weights alone take ", as_bytes(weights),
+           " on each rank, which has ", as_bytes(available), " of memory",
+           hardware.shape.on_gpu ? "" : " and swap",
+           ". Make the model smaller, or use more devices; `conclave plan` compares layouts");
+  });
+}
+
+void warn_if_too_large(const Config& config, const Hardware& hardware) {
+  const int64_t needed = estimate_memory(config, hardware.shape).peak();
+  const int64_t available = hardware.device->memory_bytes() / hardware.ranks_on_device;
+  if (needed <= available) return;
+  log::warn(concat("this run is unlikely to fit: each rank needs about ", as_bytes(needed),
+                   ", and has ", as_bytes(available),
+                   ". Lower train.micro_batch_size, set train.recompute, or use more devices; ",
+                   "`conclave plan` shows what takes the memory"));
+}
+
+Reporter::Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps)
+    : hardware_(hardware),
+      has_capacity_(config.moe.capacity_factor > 0),
+      total_steps_(config.train.steps),
+      context_length_(config.model.context_length),
+      tokens_per_step_(config.train.batch_size * config.model.context_length),
+      reported_step_(completed_steps) {}
+
+Json Reporter::measure(const Trainer& trainer) {
+  const StepMetrics metrics = trainer.metrics();
+  const int64_t step = trainer.progress().step;
+  const double seconds =
+      since_report_.seconds() / static_cast<double>(step - std::exchange(reported_step_, step));
+  const std::vector<double> by_layer = imbalances(metrics.expert_tokens);
+  Json unused = Json::array();
+  for (const std::vector<int64_t>& counts : metrics.expert_tokens)
+    unused.push_back(std::ranges::count(counts, 0));
+  Json line = {
+      {"step", step},
+      {"loss", metrics.loss},
+      {"balance_loss", metrics.balance_loss},
+      {"z_loss", metrics.z_loss},
+      {"grad_norm", metrics.grad_norm},
+      {"lr", metrics.lr},
+      {"tokens", trainer.progress().sequences * context_length_},
+      {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
+      {"step_seconds", seconds},
+      {"ranks", hardware_.shape.ranks},
+      {"oversubscribed", hardware_.is_oversubscribed},
+      {"imbalance", std::ranges::max(by_layer)},
+      {"rank_imbalance", rank_imbalance(trainer.model().placements(), metrics.expert_tokens)},
+      {"layer_imbalance", by_layer},
+      {"router_entropy", metrics.router_entropy},
+      {"unused_experts", unused},
+      {"expert_tokens", metrics.expert_tokens}};
+  if (has_capacity_) line["dropped_share"] = metrics.dropped_share;
+  if (const int64_t skips = trainer.skips().total; skips > reported_skips_) {
+    line["skipped_updates"] = skips - std::exchange(reported_skips_, skips);
+  }
+  return line;
+}
+
+void Reporter::announce(const Json& line) {
+  const int64_t step = line["step"];
+  const double left = line["step_seconds"].get<double>() * static_cast<double>(total_steps_ - step);
+  log::info(concat(
+      "step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4), "  ",
+      with_commas(std::llround(line["tokens_per_second"].get<double>())), " tokens/s  imbalance ",
+      fixed(line["imbalance"], 2), "  ", as_duration(left), " left",
+      has_capacity_ ? "  dropped " + fixed(100 * line["dropped_share"].get<double>(), 1) + "%" : "",
+      line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
+  if (line.contains("skipped_updates")) {
+    log::warn(concat("skipped ", plural(line["skipped_updates"], "update"),
+                     " for a loss or gradient that was not finite; optimizer.lr may be too high"));
+  }
+  const std::vector<std::vector<int64_t>> layers = line["expert_tokens"];
+  const auto collapsed = std::ranges::find_if(layers, has_collapsed);
+  if (!std::exchange(has_collapsed_, collapsed != layers.end()) && has_collapsed_) {
+    log::warn(concat("routing has collapsed in layer ", collapsed - layers.begin(),
+                     ": half of its experts get ",
+                     "almost no tokens. If that lasts, raise moe.balance_weight or moe.bias_rate"));
+  }
+  since_report_ = {};
+}
+
+}  // namespace conclave

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "core/util/json.h"
+#include "core/util/stopwatch.h"
+#include "launch/job/job.h"
+#include "parallel/train/trainer.h"
+
+namespace conclave {
+
+// The opening lines: model, data, layout and device.
+void log_summary(const Config& config, const Job& job, const Hardware& hardware,
+                 const ShardedModel& model, const Sequences& training,
+                 const std::optional<Sequences>& validation);
+
+// Collective. Refuses a model whose weights alone exceed a device's memory, with the swap of a CPU.
+void check_fits(const Config& config, const Job& job, const Hardware& hardware);
+
+void warn_if_too_large(const Config& config, const Hardware& hardware);
+
+// Turns a step's metrics into a line for metrics.jsonl and a progress line.
+class Reporter {
+ public:
+  Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps);
+
+  // Reads the trainer's metrics. The speed is that of the steps since the last report.
+  [[nodiscard]] Json measure(const Trainer& trainer);
+
+  // Logs the line, and restarts the clock, so that validation does not count as training.
+  void announce(const Json& line);
+
+ private:
+  const Hardware& hardware_;
+  bool has_capacity_;
+  int64_t total_steps_;
+  int64_t context_length_;
+  int64_t tokens_per_step_;
+  int64_t reported_step_;
+  int64_t reported_skips_ = 0;
+  bool has_collapsed_ = false;  // at the last report
+  Stopwatch since_report_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,92 @@
+#include "launch/run/run_changes.h"
+
+#include <set>
+
+#include "core/fields.h"
+#include "launch/config/print.h"
+
+namespace conclave {
+namespace {
+
+// What the paths and data.token_type stand for is compared by its contents.
+bool can_change_result(const std::string& key) {
+  const std::set<std::string> harmless{
+      "data.token_type", "train.kernels",    "train.recompute",       "train.cuda_graph",
+      "train.log_every", "train.eval_every", "train.stop_after_skips"};
+  if (key.starts_with("parallel.")) return key == "parallel.reproducible";
+  return !is_path_key(key) && !key.starts_with("checkpoint.") && !harmless.contains(key);
+}
+
+std::vector<DataIdentity> training_data(const DataRecord& record) {
+  std::vector<DataIdentity> all;
+  for (const SourceRecord& source : record.sources) {
+    if (source.weight > 0) all.push_back(source.identity);
+  }
+  return all;
+}
+
+std::string describe(const std::vector<std::string>& paths, const std::vector<DataIdentity>& data) {
+  std::string names;
+  for (const std::string& path : paths) names += (names.empty() ? "" : ", ") + path;
+  std::string contents;
+  for (const DataIdentity& one : data) {
+    contents += concat(contents.empty() ? "" : "; ", plural(one.tokens, "token"), ", checksum ",
+                       std::hex, one.checksum);
+  }
+  return concat(names.empty() ? "none" : names, " (", contents, ")");
+}
+
+void compare_paths(const DataConfig& before, const DataConfig& after,
+                   std::vector<Change>& changes) {
+  const char* remark = "The checkpoint is too old to tell whether that is the same data";
+  if (before.train != after.train)
+    changes.push_back({"data.train", before.train, after.train, remark});
+  if (before.validation != after.validation)
+    changes.push_back({"data.validation", before.validation, after.validation, remark});
+}
+
+}  // namespace
+
+std::string Change::text() const {
+  const auto show = [](const Json& value) {
+    return value.is_string() ? value.get<std::string>() : to_line(value);
+  };
+  return concat(key, " changed from ", show(before), " to ", show(after));
+}
+
+std::vector<Change> find_changes(const Config& before, const DataRecord& data_before,
+                                 const Config& after, const DataRecord& data_after) {
+  std::vector<Change> changes;
+  const Json old_values = Json::parse(to_json(before));
+  const Json new_values = Json::parse(to_json(after));
+  for_each_field(after, [&](const std::string& key, const auto&...) {
+    std::string path = "/" + key;
+    std::ranges::replace(path, '.', '/');
+    const Json::json_pointer at(path);
+    if (can_change_result(key) && old_values[at] != new_values[at])
+      changes.push_back({key, old_values[at], new_values[at]});
+  });
+
+  const std::vector<DataIdentity> trained = training_data(data_before);
+  if (trained.empty() || trained[0].tokens == 0) {
+    compare_paths(before.data, after.data, changes);
+    return changes;
+  }
+  const bool has_other_text = trained != training_data(data_after);
+  if (has_other_text) {
+    changes.push_back({"data.train", describe(before.data.train, trained),
+                       describe(after.data.train, training_data(data_after)),
+                       "A source whose contents have changed may repeat text, or train on text "
+                       "that was held out"});
+  }
+  const bool is_held_out = before.data.validation.empty() && after.data.validation.empty();
+  if (data_before.validation != data_after.validation && !(is_held_out && has_other_text)) {
+    changes.push_back({"data.validation",
+                       describe(before.data.validation, {data_before.validation}),
+                       describe(after.data.validation, {data_after.validation}),
+                       "Later values of val_loss do not compare with earlier ones"});
+  }
+  return changes;
+}
+
+}  // namespace conclave

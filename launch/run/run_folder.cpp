@@ -1,0 +1,274 @@
+#include "launch/run/run_folder.h"
+
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <random>
+#include <thread>
+
+#include "core/formats/checkpoint.h"
+#include "core/util/json.h"
+#include "core/util/stopwatch.h"
+#include "launch/config/print.h"
+#include "launch/job/log.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int run_folder_version = 1;
+
+// Renames it to the first of `path.suffix`, `path.suffix-2`, ... that is free, and returns that.
+Path move_aside(const Path& path, const std::string& suffix) {
+  Path name;
+  with_retries([&] {
+    name = concat(path.string(), ".", suffix);
+    for (int n = 2; fs::exists(name); ++n) name = concat(path.string(), ".", suffix, "-", n);
+    fs::rename(path, name);
+  });
+  return name;
+}
+
+bool is_present(const Path& path) {
+  bool found = false;
+  with_retries([&] { found = fs::exists(path); });
+  return found;
+}
+
+// Of one of the folder's own files, which need not be there. No failure to read it is bad input.
+std::string contents_of(const Path& file) {
+  std::string text;
+  with_retries([&] {
+    try {
+      if (fs::exists(file)) text = read_file(file, INT64_MAX);
+    } catch (const BadPath& error) {
+      fail_to("read", file, error.code);
+    }
+  });
+  return text;
+}
+
+// Calls visit(text, fields). A line that was cut short by a crash is left out.
+void for_each_line(const std::string& metrics,
+                   const std::function<void(const std::string&, const Json&)>& visit) {
+  std::istringstream input(metrics);
+  for (std::string line; std::getline(input, line);) {
+    Json fields;
+    try {
+      fields = with_json<Json>(line, "", [](const Json& parsed) { return parsed; });
+    } catch (const InputError&) {
+      continue;
+    }
+    if (fields.contains("step") && fields["step"].is_number()) visit(line, fields);
+  }
+}
+
+std::string metrics_up_to(const Path& file, int64_t step) {
+  std::string kept;
+  for_each_line(contents_of(file), [&](const std::string& line, const Json& fields) {
+    if (fields["step"] <= step) kept += line + "\n";
+  });
+  return kept;
+}
+
+// Whether the name is gone, or now belongs to another file than the open one.
+bool is_deleted(const Path& path, std::optional<int> descriptor = {}) {
+  struct stat named{};
+  struct stat opened{};
+  if (stat(path.c_str(), &named) != 0) return errno == ENOENT;
+  return descriptor && fstat(*descriptor, &opened) == 0 && opened.st_ino != named.st_ino;
+}
+
+}  // namespace
+
+Json read_changes(const Path& run) {
+  const Path file = run / "run.json";
+  if (!is_present(file)) return Json::array();
+  return with_json_file<Json>(file, [&](const Json& fields) {
+    if (fields.contains("version") && whole_number(fields["version"]) > run_folder_version) {
+      reject(file.string(), ": this run folder has format version ", fields["version"],
+             ", and this program writes ", run_folder_version, "; use a newer Conclave");
+    }
+    Json changes = Json::array();
+    for (const Json& change : fields.value("changes", Json::array())) {
+      changes.push_back({{"step", whole_number(change.at("step"))},
+                         {"key", change.at("key").get<std::string>()},
+                         {"from", change.at("from")},
+                         {"to", change.at("to")}});
+    }
+    return changes;
+  });
+}
+
+FileHandle lock_folder(const Path& folder) {
+  FileHandle lock(nullptr, std::fclose);
+  with_output_path(folder, "output", [&] {
+    fs::create_directories(folder);
+    lock.reset(std::fopen((folder / ".lock").c_str(), "ae"));
+    if (!lock) fail_to("write", folder, last_error());
+  });
+  // The system drops the lock when the process ends, however it ends.
+  if (flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) reject("output: another job is writing to ", folder.string());
+    log::warn(concat("cannot lock ", folder.string(), ", so nothing keeps a second job out of it"));
+  }
+  return lock;
+}
+
+RunFolder::RunFolder(Path path)
+    : path_(std::move(path)), lock_(lock_folder(path_)), changes_(read_changes(path_)) {}
+
+void RunFolder::tidy() const {
+  std::ranges::for_each(prune_checkpoints(path_), log::warn);
+  std::error_code ignored;
+  for (fs::directory_iterator entry(path_, ignored), end; entry != end; entry.increment(ignored)) {
+    if (entry->path().filename().string().starts_with(".probe-")) fs::remove(*entry, ignored);
+  }
+}
+
+bool RunFolder::has_record() const { return is_present(path_ / "config.yaml"); }
+
+void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path>& damaged,
+                      const std::vector<Change>& changes) {
+  for (const Path& checkpoint : damaged) {
+    log::warn(concat("moved ", checkpoint.filename().string(), " to ",
+                     move_aside(checkpoint, "damaged").string()));
+  }
+  const Path metrics = path_ / "metrics.jsonl";
+  if (step == 0 && !contents_of(metrics).empty()) {
+    log::warn(concat("no checkpoint to resume from; the earlier metrics are in ",
+                     move_aside(metrics, "old").string()));
+  }
+  replace_metrics(metrics_up_to(metrics, step));
+  events_ = std::make_unique<EventFile>(path_ / "tensorboard", step);
+
+  std::erase_if(changes_.get_ref<Json::array_t&>(),
+                [&](const Json& change) { return change["step"] > step; });
+  for (const Change& change : changes) {
+    changes_.push_back(
+        {{"step", step + 1}, {"key", change.key}, {"from", change.before}, {"to", change.after}});
+  }
+  config_ = to_yaml(config);
+  write_settings();
+}
+
+void RunFolder::write_settings() const {
+  Json fields = {{"format", "conclave-run"}, {"version", run_folder_version}};
+  if (!changes_.empty()) fields["changes"] = changes_;
+  write_file(path_ / "run.json", to_line(fields) + "\n");
+  write_file(path_ / "config.yaml", config_);
+}
+
+void RunFolder::replace_metrics(const std::string& text) {
+  const Path file = path_ / "metrics.jsonl";
+  write_file(file, text);
+  auto writer = std::make_unique<OutputFile>(file, OutputFile::Mode::append);
+  metrics_reader_ = std::make_unique<InputFile>(file);
+  metrics_ = std::move(writer);
+  metrics_bytes_ = std::ssize(text);
+}
+
+std::string RunFolder::written_metrics() const {
+  std::string text(metrics_bytes_, '\0');
+  metrics_reader_->read(0, text);
+  return text;
+}
+
+void RunFolder::append_metrics(const Json& line) {
+  restore_if_deleted();
+  const std::string text = to_line(line) + "\n";
+  metrics_->write(text);
+  metrics_bytes_ += std::ssize(text);
+  events_->append(line);
+}
+
+void RunFolder::sync_metrics() {
+  restore_if_deleted();
+  try {
+    metrics_->sync();
+  } catch (const StorageError&) {
+    replace_metrics(written_metrics());
+  }
+}
+
+void RunFolder::restore_if_deleted() {
+  if (!metrics_) return;
+  const bool lost_lock = is_deleted(path_ / ".lock", fileno(lock_.get()));
+  const bool lost_metrics = is_deleted(path_ / "metrics.jsonl");
+  const bool lost_events = is_deleted(path_ / "tensorboard");
+  if (!lost_lock && !lost_metrics && !lost_events && !is_deleted(path_ / "run.json") &&
+      !is_deleted(path_ / "config.yaml")) {
+    return;
+  }
+  log::warn(concat("files of ", path_.string(), " were deleted under this run; writing its ",
+                   "settings and metrics again. Deleted checkpoints are lost"));
+  std::string metrics;
+  try {
+    metrics = written_metrics();
+  } catch (const std::runtime_error& error) {  // NFS does not keep what another host deletes
+    log::warn(concat("the earlier metrics are lost: ", error.what()));
+  }
+  // The deletion may still be going on, and then a later call finds the rest.
+  try {
+    if (lost_lock) {
+      flock(fileno(lock_.get()), LOCK_UN);
+      lock_ = lock_folder(path_);
+    }
+    write_settings();
+    if (lost_metrics || lost_lock) replace_metrics(metrics);
+    if (!lost_events) return;
+    events_ = std::make_unique<EventFile>(path_ / "tensorboard", 0);
+    for_each_line(metrics, [&](const std::string&, const Json& line) { events_->append(line); });
+  } catch (const StorageError& error) {
+    if (error.code != std::errc::no_such_file_or_directory) throw;
+  } catch (const BadPath& error) {
+    if (error.code != std::errc::no_such_file_or_directory) throw;
+  }
+}
+
+Json RunFolder::line_awaiting_validation(int64_t step) const {
+  Json found;
+  for_each_line(contents_of(path_ / "metrics.jsonl"), [&](const std::string&, const Json& line) {
+    if (line["step"] == step && line.contains("validation_interrupted")) found = line;
+  });
+  return found;
+}
+
+void RunFolder::complete_validation(Json& line, double loss) const {
+  const int64_t step = line["step"];
+  line.erase("validation_interrupted");
+  line["val_loss"] = loss;
+  const Path file = path_ / "metrics.jsonl";
+  write_file(file, metrics_up_to(file, step - 1) + to_line(line) + "\n");
+  EventFile(path_ / "tensorboard", step).append({{"step", step}, {"val_loss", loss}});
+}
+
+void check_shared(const Job& job, const Path& run) {
+  constexpr double patience = 3;  // seconds: a network file system may show a new file late
+  const Path probe = run / broadcast_text(*job.world(), concat(".probe-", std::random_device()()));
+  std::optional<Scratch> written;
+  job.together([&] {
+    if (!job.is_leader()) return;
+    written.emplace(std::vector{probe});
+    with_output_path(run, "output", [&] { OutputFile(probe).sync(); });
+  });
+  std::string complaint;
+  job.patiently([&] {
+    for (const Stopwatch waiting; !job.is_leader();) {
+      if (access(probe.c_str(), F_OK) == 0 && access(run.c_str(), W_OK) == 0) return;
+      const std::error_code error = last_error();
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      if (waiting.seconds() < patience) continue;
+      if (!is_bad_path(error)) fail_to("use", run, error);
+      complaint = concat("output: ", run.string(), " is not shared with host ", job.host().name,
+                         ". Put the run folder on a file system that all hosts can write to");
+      return;
+    }
+  });
+  complaint = job.first_complaint(complaint);
+  if (!complaint.empty()) throw AgreedError(complaint);
+}
+
+}  // namespace conclave

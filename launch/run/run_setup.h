@@ -1,0 +1,36 @@
+#pragma once
+
+#include "launch/config/settings.h"
+#include "launch/data/datasets.h"
+#include "launch/run/run_folder.h"
+#include "launch/run/stored_model.h"
+
+namespace conclave {
+
+// A training run's inputs, read and checked. No model has been allocated, and no run folder made.
+struct RunSetup {
+  Config config;
+  SharedTokenizer tokenizer;
+  Sequences training;
+  std::optional<Sequences> validation;
+  std::unique_ptr<RunFolder> folder;  // on the leader, if the folder was there already
+  CheckpointSearch checkpoints;
+  std::shared_ptr<const TensorSource> initial_weights;  // unless there is a checkpoint to resume
+  DataRecord data;
+
+  // From the checkpoint that is resumed, if there is one.
+  [[nodiscard]] std::vector<Change> changes() const;
+
+  // What all checkpoints of the run have in common.
+  [[nodiscard]] Manifest manifest() const;
+};
+
+// Collective. The configuration that a new run would have, with the shape of `train.init_from` and
+// the vocabulary of its tokenizer. It needs no data.
+Config foresee_config(const Job& job, Settings settings);
+
+// Collective. `suffix` is added to the run folder's name.
+RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides,
+                    const std::string& suffix = "");
+
+}  // namespace conclave

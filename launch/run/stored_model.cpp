@@ -1,0 +1,143 @@
+#include "launch/run/stored_model.h"
+
+#include "core/formats/hugging_face/import.h"
+#include "core/tokenizer/files/tokenizer_files.h"
+#include "launch/config/print.h"
+#include "launch/job/log.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+
+StoredModel open_hugging_face(const Path& folder) {
+  const auto imported = std::make_shared<const HuggingFaceModel>(folder);
+  Config config{.model = imported->model(), .moe = imported->moe()};
+  config.train.micro_batch_size = 1;  // contexts are long
+  if (imported->is_fp32()) config.train.precision = Precision::fp32;
+  if (holds_tokenizer(folder)) config.data.tokenizer = fs::absolute(folder);
+  return {.path = folder,
+          .origin = imported->is_dense() ? Origin::dense : Origin::imported,
+          .config = resolve(parse_settings(to_json(config), folder / "config.json")),
+          .step = imported->step(),
+          .tokenizer = load_model_tokenizer(folder),
+          .weights = [imported](const Config& wanted) {
+            return imported->weights(std::make_shared<RandomWeights>(
+                list_parameters(wanted.model, wanted.moe), wanted.seed));
+          }};
+}
+
+}  // namespace
+
+std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const Path& folder,
+                                               Needed needed) {
+  auto checkpoint = std::make_shared<const Checkpoint>(folder);
+  const Config config = config_of(*checkpoint);
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
+    shapes[info.name] = info.shape;
+  }
+  const auto& placement = checkpoint->manifest().placement;
+  const auto places_all = [&](const auto& owners) {
+    return std::ssize(owners) == config.moe.num_experts;
+  };
+  if (shapes != checkpoint->manifest().shapes || std::ssize(placement) != config.model.num_layers ||
+      !std::ranges::all_of(placement, places_all)) {
+    reject(folder.string(), ": the manifest's parameters do not match its configuration");
+  }
+  // A rank's two files are neighbours in the list, and differ in size.
+  const std::vector<CheckpointFile>& files = checkpoint->manifest().files;
+  for (int64_t i = 0; i < std::ssize(files); ++i) {
+    if (i / 2 % group.size() != group.rank()) continue;
+    if (needed == Needed::everything || !files[i].is_optimizer_state) checkpoint->verify(files[i]);
+  }
+  return checkpoint;
+}
+
+StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Origin origin) {
+  return {checkpoint->folder(),
+          origin,
+          config_of(*checkpoint),
+          checkpoint->manifest().progress.step,
+          checkpoint->manifest().tokenizer,
+          [checkpoint](const Config& /*wanted*/) { return checkpoint; }};
+}
+
+// The manifest's checksum is right, so a key that is refused here is no sign of damage.
+Config config_of(const Checkpoint& checkpoint) try {
+  const std::string source = (checkpoint.folder() / "manifest.json").string();
+  return resolve(parse_settings(checkpoint.manifest().config_json, source));
+} catch (const InputError& error) {
+  throw NewerFormat(concat(error.what(), ". Use the Conclave that wrote this checkpoint"));
+}
+
+CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed needed) {
+  // Everyone follows the leader's list, even if a shared file system shows them another.
+  std::string names;
+  if (job.is_leader()) {
+    for (const Path& folder : list_checkpoints(run)) names += folder.filename().string() + "\n";
+  }
+  std::istringstream list(broadcast_text(*job.world(), names));
+  CheckpointSearch search;
+  for (std::string name; list >> name;) {
+    const Path folder = run / "checkpoints" / name;
+    std::string fault;
+    job.patiently([&] {
+      with_retries([&] {
+        if (fs::exists(folder)) return;
+        reject("cannot see ", folder.string(), ": all hosts must share the run folder");
+      });
+      try {
+        search.found = open_checked(*job.world(), folder, needed);
+      } catch (const NewerFormat&) {
+        throw;
+      } catch (const InputError& error) {
+        fault = error.what();
+      }
+    });
+    fault = job.first_complaint(fault);
+    if (fault.empty()) break;
+    log::warn(concat("passing over checkpoint ", name, ": ", fault));
+    search.found = nullptr;
+    search.damaged.push_back(folder);
+  }
+  return search;
+}
+
+StoredModel open_model(const Job& job, const Path& path) {
+  std::optional<StoredModel> model;
+  job.patiently([&] {
+    if (!fs::is_directory(path)) {
+      reject(path.string(), fs::exists(path) ? ": this is a file" : ": no such folder",
+             "; expected a run folder, a checkpoint or a Hugging Face folder");
+    }
+    if (fs::exists(path / "manifest.json")) {
+      model = stored_model(open_checked(*job.world(), path, Needed::weights), Origin::checkpoint);
+    } else if (fs::exists(path / "config.json")) {
+      model = open_hugging_face(path);
+    }
+  });
+  if (model) return *model;
+  const auto checkpoint = newest_whole_checkpoint(job, path, Needed::weights).found;
+  if (!checkpoint) {
+    throw AgreedError(concat(path.string(),
+                             ": found no model here: no manifest.json, no config.json ",
+                             "and no whole checkpoint under checkpoints/"));
+  }
+  return stored_model(checkpoint, Origin::checkpoint);
+}
+
+StoredModel open_model(const Job& job, const ModelOptions& options) {
+  StoredModel model = open_model(job, options.path);
+  model.config.parallel = {};
+  job.together([&] {
+    Settings settings = parse_settings(to_json(model.config), model.path.string());
+    settings["parallel.device"] = {{options.device}, false, "--device"};
+    if (options.precision)
+      settings["train.precision"] = {{*options.precision}, false, "--precision"};
+    model.config = resolve(settings);
+  });
+  return model;
+}
+
+}  // namespace conclave

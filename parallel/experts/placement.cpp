@@ -1,0 +1,117 @@
+#include "parallel/experts/placement.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+namespace conclave {
+namespace {
+
+// Moving experts costs a few steps' traffic, so some layer must be this uneven, and gain this much.
+constexpr double tolerated_imbalance = 1.1;
+constexpr double least_gain = 1.03;
+
+struct Bin {
+  int64_t load = 0;
+  std::vector<int64_t> experts;
+};
+
+std::vector<int64_t> indices_by(std::span<const int64_t> values, auto order) {
+  std::vector<int64_t> indices(values.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  std::ranges::stable_sort(indices, order, [&](int64_t i) { return values[i]; });
+  return indices;
+}
+
+// Makes the swap of two experts that does most for the fullest bin, if any does.
+bool relieve_fullest(std::vector<Bin>& bins, std::span<const int64_t> loads) {
+  Bin& fullest = *std::ranges::max_element(bins, {}, &Bin::load);
+  int64_t best = fullest.load;
+  std::function<void()> swap;
+  for (Bin& other : bins) {
+    for (int64_t& given : fullest.experts) {
+      for (int64_t& taken : other.experts) {
+        const int64_t shift = loads[given] - loads[taken];
+        const int64_t higher = std::max(fullest.load - shift, other.load + shift);
+        if (higher >= best) continue;
+        best = higher;
+        swap = [&, shift] {
+          std::swap(given, taken);
+          fullest.load -= shift;
+          other.load += shift;
+        };
+      }
+    }
+  }
+  if (swap) swap();
+  return static_cast<bool>(swap);
+}
+
+// The heaviest expert first, each into the lightest bin; then swaps.
+std::vector<Bin> pack(std::span<const int64_t> loads, int members) {
+  std::vector<Bin> bins(members);
+  for (const int64_t expert : indices_by(loads, std::greater())) {
+    Bin& bin = *std::ranges::min_element(
+        bins, {}, [](const Bin& each) { return std::pair(each.load, each.experts.size()); });
+    bin.load += loads[expert];
+    bin.experts.push_back(expert);
+  }
+  for (int swaps = 0; swaps < 2 * members && relieve_fullest(bins, loads);) ++swaps;
+  return bins;
+}
+
+}  // namespace
+
+Placement::Placement(int64_t experts, int members) : members_(members) {
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    owners_.push_back(expert * members / experts);
+  }
+}
+
+std::vector<int64_t> Placement::experts_of(int64_t member) const {
+  std::vector<int64_t> experts;
+  for (int64_t expert = 0; expert < std::ssize(owners_); ++expert) {
+    if (owners_[expert] == member) experts.push_back(expert);
+  }
+  return experts;
+}
+
+std::vector<int64_t> Placement::local_numbers() const {
+  std::vector<int64_t> held(members_);
+  std::vector<int64_t> numbers;
+  numbers.reserve(owners_.size());
+  for (const int64_t owner : owners_) numbers.push_back(held[owner]++);
+  return numbers;
+}
+
+double Placement::imbalance(std::span<const int64_t> loads) const {
+  std::vector<int64_t> sums(members_);
+  for (size_t expert = 0; expert < owners_.size(); ++expert) sums[owners_[expert]] += loads[expert];
+  return static_cast<double>(std::ranges::max(sums) * members_) /
+         static_cast<double>(std::reduce(sums.begin(), sums.end()));
+}
+
+std::vector<Placement> follow_load(const std::vector<Placement>& present,
+                                   const std::vector<std::vector<int64_t>>& loads) {
+  const int members = present[0].members();
+  std::vector<Placement> proposed;
+  std::vector<int64_t> held(members);
+  bool is_worthwhile = false;
+  for (size_t layer = 0; layer < present.size(); ++layer) {
+    // To even out memory, the bin with the most experts goes to the member that has the fewest.
+    std::vector<Bin> bins = pack(loads[layer], members);
+    std::ranges::stable_sort(bins, std::greater(), [](const Bin& b) { return b.experts.size(); });
+    const std::vector<int64_t> takers = indices_by(held, std::less());
+    std::vector<int64_t> owners(loads[layer].size());
+    for (int i = 0; i < members; ++i) {
+      for (const int64_t expert : bins[i].experts) owners[expert] = takers[i];
+      held[takers[i]] += std::ssize(bins[i].experts);
+    }
+    const double before = present[layer].imbalance(loads[layer]);
+    const double after = proposed.emplace_back(std::move(owners), members).imbalance(loads[layer]);
+    is_worthwhile |= before > std::max(tolerated_imbalance, after * least_gain);
+  }
+  return is_worthwhile ? proposed : present;
+}
+
+}  // namespace conclave

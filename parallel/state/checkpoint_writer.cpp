@@ -1,0 +1,189 @@
+#include "parallel/state/checkpoint_writer.h"
+
+#include <ATen/ops/empty.h>
+#include <sys/resource.h>
+
+#include "core/util/stopwatch.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+// Runs `action` with retries. False means that a file or folder that it needs has been deleted.
+bool unless_deleted(const std::function<void()>& action) {
+  try {
+    with_retries(action);
+    return true;
+  } catch (const StorageError& error) {
+    if (error.code != std::errc::no_such_file_or_directory) throw;
+    return false;
+  }
+}
+
+// Returns the path of something that has vanished, or nothing if the checkpoint is in place.
+std::string put_in_place(const Path& checkpoint, const Manifest& manifest) {
+  const Path draft = draft_of(checkpoint);
+  Path missing;
+  const auto is_whole = [&](const Path& folder) {
+    with_retries([&] {
+      for (const CheckpointFile& file : manifest.files) {
+        if (!fs::exists(folder / file.name)) missing = folder / file.name;
+      }
+    });
+    return missing.empty();
+  };
+  const bool went_through = unless_deleted([&] {
+    if (!is_whole(draft)) return;
+    write_manifest(draft, manifest);
+    sync_folder(draft);
+    with_retries([&] { fs::rename(draft, checkpoint); });
+    sync_folder(checkpoint.parent_path());
+    if (!is_whole(checkpoint)) with_retries([&] { fs::rename(checkpoint, draft); });
+  });
+  return went_through ? missing : draft;
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
+                                   std::shared_ptr<Communicator> world,
+                                   std::function<void(const SaveReport&)> on_saved)
+    : run_(std::move(run)),
+      keep_(keep),
+      manifest_(std::move(description)),
+      world_(std::move(world)),
+      on_saved_(std::move(on_saved)) {}
+
+void CheckpointWriter::reserve(const Trainer& trainer) {
+  int64_t moment_bytes = 0;
+  for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
+    for (const Segment& segment : shard.segments) moment_bytes += 8 * segment.size;
+    for (int copy = 0; copy < 3; ++copy) {  // the weights and two moments
+      snapshot_.push_back(at::empty(shard.state.master.sizes(), at::kFloat));
+    }
+  }
+  if (rlimit limit{};
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(moment_bytes, limit.rlim_cur)) {
+    fail("cannot save in ", run_.string(), ": File too large: a checkpoint has a file of ",
+         as_bytes(moment_bytes), ", and `ulimit -f` allows ", as_bytes(limit.rlim_cur));
+  }
+  reserving_ = std::async(std::launch::async, [this] {
+    for (const Tensor& copy : snapshot_) std::fill_n(pointer<float>(copy), copy.numel(), 0.0F);
+  });
+}
+
+void CheckpointWriter::save(const Trainer& trainer) {
+  finish();
+  const Stopwatch pause;
+  if (reserving_.valid()) reserving_.get();
+  manifest_.progress = trainer.progress();
+  manifest_.placement.clear();
+  for (const Placement& placement : trainer.model().placements()) {
+    manifest_.placement.push_back(placement.owners());
+  }
+  const auto suffix = concat("-", zero_padded(world_->rank(), 5), ".safetensors");
+  Contents weights{.file = {"weights" + suffix, false}};
+  Contents moments{.file = {"optimizer" + suffix, true}};
+  size_t used = 0;
+  for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
+    const auto add = [&](Contents& contents, const Tensor& state, const std::string& prefix) {
+      if (used == snapshot_.size()) snapshot_.push_back(at::empty({0}, at::kFloat));
+      snapshot_[used].resize_(state.sizes());  // a shard changes size when experts move
+      const float* copy = pointer<float>(snapshot_[used++].copy_(state));
+      for (const Segment& segment : shard.segments) {
+        contents.file.slices.push_back({prefix + segment.name, segment.start, segment.size});
+        contents.data.push_back(copy + segment.offset);
+      }
+    };
+    add(weights, shard.state.master, "");
+    add(moments, shard.state.first_moment, first_moment_prefix);
+    add(moments, shard.state.second_moment, second_moment_prefix);
+  }
+  report_ = {checkpoint_folder(run_, trainer.progress().step), pause.seconds(), 0};
+  contents_ = {weights, moments};
+  std::erase_if(contents_, [](const Contents& contents) { return contents.file.slices.empty(); });
+  start_writing();
+}
+
+// A file that could not be written, since its folder was deleted, is listed all the same, and
+// rank 0 finds it missing.
+void CheckpointWriter::start_writing() {
+  writing_ = std::async(std::launch::async, [this] {
+    const Stopwatch writing;
+    const Path draft = draft_of(report_.checkpoint);
+    std::vector<CheckpointFile> written;
+    try {
+      for (const Contents& contents : contents_) {
+        written.push_back(contents.file);
+        with_retries([&] {
+          fs::create_directories(draft);
+          write_checkpoint_file(draft, written.back(), contents.data);
+        });
+      }
+    } catch (const StorageError& error) {
+      std::error_code ignored;
+      for (const CheckpointFile& file : written) fs::remove(draft / file.name, ignored);
+      fs::remove(draft, ignored);
+      if (error.code != std::errc::no_such_file_or_directory) throw;
+    }
+    report_.writing_seconds += writing.seconds();
+    return written;
+  });
+}
+
+void CheckpointWriter::poll() {
+  if (publishing_.valid() && publishing_.wait_for(0s) == std::future_status::ready) {
+    conclude();
+  }
+  if (writing_.valid() && written_everywhere()) publish();
+}
+
+void CheckpointWriter::finish() {
+  constexpr int most_attempts = 3;
+  for (int attempt = 1;; ++attempt) {
+    // Ranks keep answering each other while they wait, so a slow disk is not taken for a lost rank.
+    while (writing_.valid() || on_any_rank(*world_, publishing_.valid())) {
+      if (writing_.valid()) writing_.wait_for(100ms);
+      if (publishing_.valid()) publishing_.wait_for(100ms);
+      poll();
+    }
+    if (!vanished_.empty() && attempt == most_attempts) {
+      fail("rank 0 cannot see ", vanished_,
+           ". The run folder (output) must be on a file system that all hosts share");
+    }
+    if (!on_any_rank(*world_, !std::exchange(vanished_, {}).empty())) return;
+    start_writing();
+  }
+}
+
+void CheckpointWriter::conclude() {
+  vanished_ = publishing_.get();
+  if (vanished_.empty()) on_saved_(report_);
+}
+
+bool CheckpointWriter::written_everywhere() {
+  const bool done = writing_.wait_for(0s) == std::future_status::ready;
+  if (done) writing_.get();
+  return !on_any_rank(*world_, !done);
+}
+
+void CheckpointWriter::publish() {
+  const std::vector<std::string> lists =
+      gather_texts(*world_, encode_files(std::exchange(writing_, {}).get()));
+  if (world_->rank() != 0) return;
+  manifest_.files.clear();
+  for (const std::string& list : lists) {
+    std::ranges::move(decode_files(list), std::back_inserter(manifest_.files));
+  }
+  publishing_ = std::async(std::launch::async, [this, keep = keeps_all_ ? INT64_MAX : keep_] {
+    const Stopwatch writing;
+    std::string vanished = put_in_place(report_.checkpoint, manifest_);
+    if (vanished.empty()) report_.warnings = prune_checkpoints(run_, report_.checkpoint, keep);
+    report_.writing_seconds += writing.seconds();
+    return vanished;
+  });
+}
+
+}  // namespace conclave

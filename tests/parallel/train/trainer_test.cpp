@@ -1,0 +1,295 @@
+// Every rank also trains alone, and compares its shards in the job with the same slices of that.
+
+#include "parallel/train/trainer.h"
+
+#include <ATen/ATen.h>
+
+#include "tests/support/files.h"
+#include "tests/support/ranks.h"
+#include "tests/support/tiny_model.h"
+
+namespace conclave {
+namespace {
+
+Sequences make_data(const Config& config, int64_t sequences) {
+  std::vector<uint16_t> tokens(sequences * config.model.context_length + 1);
+  for (size_t i = 0; i < tokens.size(); ++i)
+    tokens[i] = random_bits(1, i % 50) % config.model.vocab_size;
+  const Folder folder;
+  return {{{Corpus({folder.write("tokens", token_file(tokens))})}},
+          config.model.context_length,
+          config.model.vocab_size,
+          1};
+}
+
+struct Training {
+  Training(const Config& config, std::shared_ptr<Communicator> group, int expert_group_size,
+           const Device& device = ranks().device, const std::vector<int>& hosts = {})
+      : mesh(std::move(group), expert_group_size, hosts),
+        trainer(config, mesh, device, std::bind_front(&Sequences::read, make_data(config, 40))) {
+    trainer.start_from(RandomWeights(list_parameters(config.model, config.moe), config.seed));
+  }
+
+  [[nodiscard]] Weight operator[](const std::string& name) const {
+    return trainer.model().parameters()[name];
+  }
+
+  Mesh mesh;
+  Trainer trainer;
+};
+
+// Calls test(the job, one rank alone) for each expert-group size. From 3 ranks on, they also stand
+// for two hosts that take turns, so that tokens are relayed.
+void for_each_layout(const Config& config, const std::function<void(Training&, Training&)>& test) {
+  for (int size = 1; size <= ranks().link->size(); ++size) {
+    if (ranks().link->size() % size != 0) continue;
+    SCOPED_TRACE(concat("expert groups of ", size, ", ", config.moe.num_experts, " experts"));
+    for (int host_count = 1; host_count <= (size > 1 && ranks().link->size() > 2 ? 2 : 1);
+         ++host_count) {
+      SCOPED_TRACE(plural(host_count, "host"));
+      std::vector<int> hosts(ranks().link->size());
+      for (int rank = 0; rank < std::ssize(hosts); ++rank) hosts[rank] = rank % host_count;
+      Training job(config, ranks().link, size, ranks().device, hosts);
+      Training alone(config, single_rank(), 1);
+      test(job, alone);
+    }
+  }
+}
+
+// Each parameter is held to 1e-5 of its own largest gradient, and an exact one to every bit.
+void expect_same_gradients(Training& job, Training& alone) {
+  job.trainer.compute_gradients();
+  alone.trainer.compute_gradients();
+  for (const ShardedOptimizer::Shard& shard : job.trainer.optimizer().shards()) {
+    for (const Segment& segment : shard.segments) {
+      const Tensor whole = alone[segment.name].grad.flatten().cpu();
+      const Tensor difference = shard.state.grad.narrow(0, segment.offset, segment.size).cpu() -
+                                whole.narrow(0, segment.start, segment.size);
+      const double tolerance = whole.scalar_type() == at::kDouble ? 0 : 1e-5;
+      EXPECT_LE(difference.abs().max().item<double>(), tolerance * whole.abs().max().item<float>())
+          << segment.name;
+    }
+  }
+}
+
+void expect_same_steps(Training& actual, Training& expected, double tolerance) {
+  for (int step = 1; step <= 12; ++step) {
+    actual.trainer.step();
+    expected.trainer.step();
+    const StepMetrics ours = actual.trainer.metrics();
+    const StepMetrics theirs = expected.trainer.metrics();
+    EXPECT_NEAR(ours.loss, theirs.loss, tolerance) << step;
+    EXPECT_NEAR(ours.balance_loss, theirs.balance_loss, tolerance) << step;
+    EXPECT_NEAR(ours.grad_norm, theirs.grad_norm, tolerance) << step;
+    if (tolerance < 1e-3) {
+      EXPECT_EQ(ours.expert_tokens, theirs.expert_tokens) << step;
+    }
+  }
+}
+
+TEST(Layouts, GiveOneRanksRawGradients) {
+  for (const bool qwen3 : {false, true}) for_each_layout(tiny_config(qwen3), expect_same_gradients);
+}
+
+TEST(Layouts, GiveThemWithRanksThatHaveNoExpertOrNoMicroBatch) {
+  Config config = tiny_config(true);
+  config.moe.num_experts = 2;
+  config.moe.top_k = 1;
+  config.moe.normalize_top_k = false;
+  config.train.batch_size = 2;
+  config.train.recompute = true;
+  for_each_layout(config, expect_same_gradients);
+}
+
+TEST(Layouts, GiveThemWhenEveryTokenGoesToOneRank) {
+  Config config = tiny_config(true);
+  config.moe.num_experts = 8;
+  config.moe.use_noisy_top_k = false;
+  const auto test = [](Training& job, Training& alone) {
+    for (const Training* training : {&job, &alone}) {  // equal scores choose experts 0 and 1
+      for (const char* name : {"layers.0.moe.router", "layers.1.moe.router"})
+        (*training)[name].value.zero_();
+    }
+    expect_same_gradients(job, alone);
+    EXPECT_THAT(job.trainer.metrics().expert_tokens[1],
+                testing::ElementsAre(81, 81, 0, 0, 0, 0, 0, 0));
+  };
+  for (const bool reproducible : {false, true}) {
+    config.parallel.reproducible = reproducible;
+    for_each_layout(config, test);
+  }
+}
+
+TEST(Layouts, GiveOneRanksLossesAndNormsForADozenSteps) {
+  for (const bool qwen3 : {false, true}) {
+    for_each_layout(tiny_config(qwen3),
+                    [](Training& job, Training& alone) { expect_same_steps(job, alone, 1e-4); });
+  }
+}
+
+TEST(Layouts, GiveThemWithBiasGroupsSharedExpertsAndCapacity) {
+  for_each_layout(steered_config(), [](Training& job, Training& alone) {
+    expect_same_steps(job, alone, 1e-4);
+    EXPECT_GT(job.trainer.metrics().dropped_share, 0.2);
+    EXPECT_TRUE(
+        job["layers.1.moe.selection_bias"].value.equal(alone["layers.1.moe.selection_bias"].value));
+  });
+  for_each_layout(steered_config(), expect_same_gradients);
+}
+
+TEST(Layouts, GiveThemWhileExpertsMove) {
+  Config config = tiny_config(true);
+  config.moe.num_experts = 9;
+  config.moe.balance_loss = BalanceLoss::none;
+  config.moe.use_noisy_top_k = false;
+  for_each_layout(config, [](Training& job, Training& alone) {
+    int moves = 0;
+    for (int step = 1; step <= 8; ++step) {
+      job.trainer.step();
+      alone.trainer.step();
+      EXPECT_NEAR(job.trainer.metrics().loss, alone.trainer.metrics().loss, 1e-4) << step;
+      EXPECT_NEAR(job.trainer.metrics().grad_norm, alone.trainer.metrics().grad_norm, 1e-4) << step;
+      moves += job.trainer.rebalance() ? 1 : 0;
+    }
+    EXPECT_EQ(moves > 0, job.mesh.expert_group->size() > 1);
+  });
+}
+
+TEST(Layouts, GiveOneRanksBitsWhenReproducible) {
+  for (const bool qwen3 : {false, true}) {
+    Config config = tiny_config(qwen3);
+    config.parallel.reproducible = true;
+    config.train.precision = qwen3 ? Precision::bf16 : Precision::fp32;
+    for_each_layout(config, [](Training& job, Training& alone) {
+      expect_same_steps(job, alone, 0);
+      job.trainer.rebalance();
+      expect_same_gradients(job, alone);
+    });
+  }
+}
+
+TEST(Layouts, GiveTheSameBitsWithAndWithoutOverlap) {
+  Config config = tiny_config(false);
+  Training overlapping(config, ranks().link, ranks().link->size());
+  config.parallel.overlap = false;
+  Training waiting(config, ranks().link, ranks().link->size());
+  expect_same_steps(overlapping, waiting, ranks().device.location().is_cpu() ? 0 : 1e-5);
+}
+
+TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
+  Config config = tiny_config(true);
+  config.moe.num_experts = 24;  // more than a micro-batch's 18 choices
+  config.train.micro_batch_size = 1;
+  config.train.batch_size = 4;
+  config.train.precision = Precision::bf16;
+  for_each_layout(config, [](Training& job, Training& /*alone*/) {
+    for (int step = 0; step < 3; ++step) job.trainer.step();
+    job.trainer.settle();
+    for (const ShardedOptimizer::Shard& shard : job.trainer.optimizer().shards()) {
+      const Tensor copies = shard.bucket.value.repeat({shard.group->size(), 1});
+      shard.group->all_gather(copies.flatten())->wait();
+      EXPECT_TRUE(copies.equal(copies[0].expand_as(copies)));
+      EXPECT_TRUE(shard.state.value.equal(shard.state.master.to(shard.state.value.dtype())));
+    }
+  });
+}
+
+TEST(Layouts, CountEachValidationSequenceOnce) {
+  const Config config = tiny_config(false);
+  for_each_layout(config, [&](Training& job, Training& alone) {
+    const Evaluation result = job.trainer.model().evaluate(make_data(config, 5));
+    EXPECT_EQ(result.tokens, 45);
+    EXPECT_EQ(std::reduce(result.expert_tokens[0].begin(), result.expert_tokens[0].end()), 90);
+    EXPECT_NEAR(result.loss, alone.trainer.model().evaluate(make_data(config, 5)).loss, 1e-6);
+  });
+}
+
+TEST(Clipping, CountsEachShardOnce) {
+  for_each_layout(tiny_config(true), [](Training& job, Training& /*alone*/) {
+    if (job.mesh.world->rank() == 0) job["final_norm"].grad[0].fill_(std::sqrt(20.0));
+    if (job.mesh.world->rank() == 1) job["layers.0.moe.experts.up"].grad[0][0][0].fill_(10);
+    const double expected = job.mesh.world->size() > 1 ? 10.954 : 4.472;
+    const Tensor loss = job["final_norm"].grad.new_ones({});
+    ShardedOptimizer optimizer({}, job.trainer.model().parameters(), job.mesh,
+                               *job.trainer.model().kernels().adamw);
+    EXPECT_NEAR(optimizer.reduce_gradients(loss).item<float>(), expected, 1e-3);
+    if (job.mesh.world->rank() == 0) loss.fill_(INFINITY);
+    EXPECT_TRUE(optimizer.reduce_gradients(loss).isnan().item<bool>());
+  });
+}
+
+TEST(Clipping, InfinityInOneExpertStopsTheUpdateOnEveryRank) {
+  for_each_layout(tiny_config(true), [](Training& job, Training& /*alone*/) {
+    const Tensor before = job["token_embedding"].value.clone();
+    if (job.mesh.world->rank() == job.mesh.world->size() - 1) {
+      job["layers.1.moe.experts.down"].grad[0][0][0].fill_(INFINITY);
+    }
+    job.trainer.step();
+    EXPECT_TRUE(job["token_embedding"].value.equal(before));
+    job.trainer.step();
+    EXPECT_EQ(job.trainer.skips().total, 1);
+    EXPECT_EQ(job.trainer.skips().in_a_row, 0);
+    EXPECT_FALSE(job["token_embedding"].value.equal(before));
+    EXPECT_TRUE(job["layers.1.moe.experts.down"].value.isfinite().all().item<bool>());
+  });
+}
+
+TEST(Clipping, ASkippedUpdateLeavesTheRoutersState) {
+  Training job(steered_config(), ranks().link, 1);
+  job["final_norm"].grad.fill_(NAN);
+  job.trainer.step();
+  EXPECT_FALSE(job["layers.0.moe.selection_bias"].value.any().item<bool>());
+  EXPECT_TRUE(job["layers.0.moe.load_shares"].value.eq(1.0F / 6).all().item<bool>());
+}
+
+TEST(OneRank, MatchesTheReferenceKernelsOnTheCpu) {
+  const auto cpu = open_cpu();
+  for (const Config& base : {tiny_config(false), tiny_config(true), steered_config()}) {
+    for (const Precision precision : {Precision::fp32, Precision::bf16}) {
+      Config config = base;
+      config.train.kernels = KernelChoice::reference;
+      Training expected(config, single_rank(), 1, *cpu);
+      config.train.kernels = KernelChoice::tuned;
+      config.train.precision = precision;
+      Training actual(config, single_rank(), 1);
+      expect_same_steps(actual, expected, precision == Precision::fp32 ? 1e-4 : 5e-2);
+    }
+  }
+}
+
+TEST(OneRank, GivesTheRawGradientsOfTheReferenceKernelsOnTheCpu) {
+  const auto cpu = open_cpu();
+  for (Config config : {tiny_config(false), tiny_config(true), steered_config()}) {
+    Training actual(config, single_rank(), 1);
+    config.train.kernels = KernelChoice::reference;
+    Training expected(config, single_rank(), 1, *cpu);
+    expect_same_gradients(actual, expected);
+  }
+}
+
+TEST(OneRank, ReplaysARecordedStep) {
+  Config config = tiny_config(true);
+  config.train.precision = Precision::bf16;
+  Training expected(config, single_rank(), 1);
+  if (expected.trainer.model().host_wait() != HostWait::none) {
+    GTEST_SKIP() << "this GPU has no grouped product";
+  }
+  config.train.cuda_graph = true;
+  Training replayed(config, single_rank(), 1);
+  expect_same_steps(replayed, expected, 5e-3);
+}
+
+TEST(OneRank, BalanceLossKeepsItsWeightUnderAccumulation) {
+  Config config = tiny_config(true);
+  config.moe.num_experts = config.moe.top_k = 2;  // the counts are equal, however the batch is cut
+  config.moe.z_loss_weight = 1;
+  config.train.batch_size = 8;
+  Training accumulating(config, single_rank(), 1);
+  config.train.micro_batch_size = 8;
+  Training at_once(config, single_rank(), 1);
+  expect_same_gradients(accumulating, at_once);
+  EXPECT_NEAR(accumulating.trainer.metrics().balance_loss, 1, 1e-6);
+}
+
+}  // namespace
+}  // namespace conclave

@@ -1,0 +1,80 @@
+#include "tests/simulator/gpu/counts.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <mutex>
+
+#include "tests/simulator/gpu/machine.h"
+
+namespace conclave::simulator {
+namespace {
+
+constexpr std::array names{"launches",        "host_waits",    "bytes",
+                           "slow_accesses",   "product_bytes", "product_flops",
+                           "unaligned_flops", "collectives",   "sent_bytes"};
+
+// The ranges are shared by all threads, since autograd launches from a thread of its own.
+std::mutex mutex;
+std::vector<std::string> open_ranges;
+std::map<std::string, std::array<int64_t, names.size()>> step_counts;
+
+// Such as "layer 0/experts". A layer's norms are under "layer 0", and the embedding under "".
+std::string current_place() {
+  std::string layer;
+  std::string phase;
+  for (const std::string& range : open_ranges) {
+    if (range != "step" && range != "waiting")
+      (range.starts_with("layer ") ? layer : phase) = range;
+  }
+  return concat(layer, layer.empty() || phase.empty() ? "" : "/", phase);
+}
+
+void write_step(const std::filesystem::path& folder) {
+  std::string line;
+  for (const auto& [place, counts] : step_counts) {
+    line += concat(line.empty() ? "" : ", ", '"', place, "\": ");
+    for (size_t i = 0; i < names.size(); ++i) {
+      line += concat(i == 0 ? "{\"" : ", \"", names[i], "\": ", counts[i]);
+    }
+    line += "}";
+  }
+  std::filesystem::create_directories(folder);
+  const int rank = std::stoi("0" + variable("OMPI_COMM_WORLD_RANK"));
+  std::ofstream(folder / concat("rank-", rank, ".jsonl"), std::ios::app) << "{" << line << "}\n";
+}
+
+bool is_counting() {
+  static const bool counting = !variable("CONCLAVE_SIMULATED_COUNTS").empty();
+  return counting;
+}
+
+}  // namespace
+
+void count(Count what, int64_t amount) {
+  if (!is_counting()) return;
+  const std::scoped_lock lock(mutex);
+  if (open_ranges.empty() || open_ranges[0] != "step") return;
+  step_counts[current_place()][static_cast<size_t>(what)] += amount;
+}
+
+}  // namespace conclave::simulator
+
+using namespace conclave::simulator;
+
+void nvtxRangePushA(const char* name) {
+  const std::scoped_lock lock(mutex);
+  open_ranges.emplace_back(name);
+}
+
+void nvtxRangePop() {
+  const std::scoped_lock lock(mutex);
+  if (open_ranges.back() == "step" && is_counting()) {
+    write_step(variable("CONCLAVE_SIMULATED_COUNTS"));
+    step_counts.clear();
+  }
+  open_ranges.pop_back();
+}

@@ -1,0 +1,171 @@
+#include "tests/simulator/warp/warp.h"
+
+#include <cxxabi.h>
+#include <ucontext.h>
+
+#include <memory>
+#include <mutex>
+
+#include "core/kernels/cuda/launch.h"
+#include "tests/simulator/gpu/machine.h"
+#include "tests/simulator/gpu/streams.h"
+#include "tests/simulator/warp/kernel_accesses.h"
+
+namespace conclave::simulator {
+namespace {
+
+constexpr size_t most_argument_bytes = 4096;
+constexpr size_t stack_bytes = size_t{128} << 10;
+
+// Where a coroutine has stopped. swapcontext would make a system call at each switch. With `noipa`,
+// callers take no register to outlast a switch.
+using Resumption = void* [5];
+
+[[noreturn, gnu::noipa]] void resume(Resumption& target) { __builtin_longjmp(target, 1); }
+
+[[gnu::noipa]] void switch_to(Resumption& target, Resumption& own) {
+  if (__builtin_setjmp(own) == 0) resume(target);
+}
+
+struct Lane {
+  Resumption resumption;
+  bool has_finished;
+  // Of the meeting at which it waits.
+  uint64_t value;
+  Combine combine;
+  int team;
+  std::source_location place;
+};
+
+// One kernel runs at a time.
+struct Warp {
+  std::mutex mutex;
+  Entry kernel{};
+  int64_t index = 0;
+  int running = 0;
+  Lane lanes[Lanes::count]{};
+  Resumption scheduler{};
+  struct {
+    alignas(16) std::byte arguments[most_argument_bytes];
+    std::byte stacks[Lanes::count][stack_bytes + 192];  // the odd size spreads them over the cache
+  } own{};
+} the_warp;
+
+[[noreturn]] void run_lane() {
+  const int index = the_warp.running;
+  while (true) {
+    switch_to(the_warp.scheduler, the_warp.lanes[index].resumption);
+    KernelAccesses::is_checking = true;
+    the_warp.kernel.run(the_warp.own.arguments, the_warp.index, {index});
+    KernelAccesses::is_checking = false;
+    the_warp.lanes[index].has_finished = true;
+  }
+}
+
+[[gnu::noipa]] void start_lane(int index) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = the_warp.own.stacks[index], .ss_size = stack_bytes};
+  makecontext(&context, run_lane, 0);
+  the_warp.running = index;
+  if (__builtin_setjmp(the_warp.scheduler) == 0) setcontext(&context);
+}
+
+bool is_at_same_call(const Lane& a, const Lane& b) {
+  if (a.has_finished || b.has_finished) return a.has_finished == b.has_finished;
+  return a.combine == b.combine && a.team == b.team && a.place.line() == b.place.line() &&
+         a.place.column() == b.place.column();
+}
+
+// The lanes combine their values in the order of a GPU's shuffles.
+void reduce(const std::string& name) {
+  const int team = the_warp.lanes[0].team;
+  if (team < 1 || team > Lanes::count || (team & (team - 1)) != 0)
+    violation(name, " reduces over a team of ", team, " lanes");
+  for (int distance = team / 2; distance > 0; distance /= 2) {
+    for (int low = 0; low < Lanes::count; ++low) {
+      if ((low & distance) != 0) continue;
+      Lane& a = the_warp.lanes[low];
+      Lane& b = the_warp.lanes[low + distance];
+      const uint64_t first = a.value;
+      a.value = a.combine(first, b.value);
+      b.value = a.combine(b.value, first);
+    }
+  }
+}
+
+// Runs one lane at a time as far as its next meeting. Lanes go upwards in even warps and downwards
+// in odd ones, so a missing sync shows as a wrong result in one or the other.
+void run_warp(int64_t index, const std::string& name) {
+  the_warp.index = index;
+  for (Lane& lane : the_warp.lanes) lane.has_finished = false;
+  while (true) {
+    for (int i = 0; i < Lanes::count; ++i) {
+      the_warp.running = index % 2 == 0 ? i : Lanes::count - 1 - i;
+      switch_to(the_warp.lanes[the_warp.running].resumption, the_warp.scheduler);
+    }
+    for (const Lane& lane : the_warp.lanes) {
+      if (!is_at_same_call(lane, the_warp.lanes[0]))
+        violation("the lanes of ", name, " do not meet at the same reduction or sync");
+    }
+    if (the_warp.lanes[0].has_finished) return;
+    reduce(name);
+  }
+}
+
+std::string name_of(const Entry& kernel) {
+  const std::unique_ptr<char, void (*)(void*)> full(
+      abi::__cxa_demangle(kernel.mangled_name, nullptr, nullptr, nullptr), std::free);
+  const std::string name = full.get();
+  return "kernel " + name.substr(name.rfind(':') + 1);
+}
+
+}  // namespace
+
+uint64_t meet(uint64_t value, Combine combine, int team, std::source_location place) {
+  KernelAccesses::is_checking = false;
+  Lane& lane = the_warp.lanes[the_warp.running];
+  lane.value = value;
+  lane.combine = combine;
+  lane.team = team;
+  lane.place = place;
+  switch_to(the_warp.scheduler, lane.resumption);
+  KernelAccesses::is_checking = true;
+  return lane.value;
+}
+
+void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps) {
+  const std::string name = name_of(kernel);
+  if (warps < 1 || ceil_div(warps, cuda::warps_per_block) > INT32_MAX)
+    violation(name, " is launched with a grid of ", warps, " warps");
+  if (arguments.size() > most_argument_bytes) violation(name, " has over 4,096 bytes of arguments");
+  launch([=, arguments = std::vector(arguments.begin(), arguments.end())] {
+    const std::scoped_lock lock(the_warp.mutex);
+    for (int lane = 0; !the_warp.kernel.run && lane < Lanes::count; ++lane) start_lane(lane);
+    the_warp.kernel = kernel;
+    std::ranges::copy(arguments, the_warp.own.arguments);
+    const KernelAccesses accesses(name, std::as_bytes(std::span(&the_warp.own, 1)));
+    for (int64_t index = warps - 1; index >= 0; --index) run_warp(index, name);
+  });
+}
+
+}  // namespace conclave::simulator
+
+// In place of launch.cu.
+namespace conclave::cuda {
+
+const char* const kernels_name = "emulated cuda";
+
+cudaError_t launch(const warp::Kernel& kernel, int64_t warps, cudaStream_t stream) {
+  if (warps == 0) return cudaSuccess;
+  if (simulator::is_broken("kernel_image")) return cudaErrorNoKernelImageForDevice;
+  if (stream != simulator::Stream::current())
+    simulator::violation("a kernel is launched on a stream other than the current one");
+  const auto bytes = [](const auto& arguments) -> std::span<const std::byte> {
+    return std::as_bytes(std::span(&arguments, 1));
+  };
+  simulator::launch_warps(simulator::entry_of(kernel), std::visit(bytes, kernel), warps);
+  return cudaSuccess;
+}
+
+}  // namespace conclave::cuda
