@@ -79,7 +79,7 @@ struct TrainConfig {
 struct OptimizerConfig {
   double lr = 6e-4;
   double min_lr = 6e-5;
-  Schedule schedule = Schedule::cosine;
+  LrSchedule schedule = LrSchedule::cosine;
   int64_t warmup_steps = 100;
   double decay_fraction = 0.2;
   double beta1 = 0.9;

@@ -11,7 +11,7 @@ enum class Scoring : std::uint8_t { softmax, sigmoid };
 enum class BalanceCounts : std::uint8_t { micro_batch, previous_step };
 enum class Precision : std::uint8_t { automatic, fp32, bf16 };
 enum class KernelChoice : std::uint8_t { tuned, reference };
-enum class Schedule : std::uint8_t { cosine, wsd, constant };
+enum class LrSchedule : std::uint8_t { cosine, wsd, constant };
 enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda };
 enum class Backend : std::uint8_t { automatic, mpi, nccl };
 

@@ -15,25 +15,26 @@ Block::Block(const Config& config, const Parameters& parameters, int64_t layer, 
       attention_(config.model, parameters, layer_prefix(layer) + "attention.", rope, kernels),
       moe_(config.moe, parameters, layer, kernels, std::move(dispatcher)) {}
 
-void Block::route(const Stream& input, const Pass& pass, Tape& tape) const {
+void Block::route(const ResidualStream& input, const Pass& pass, Saved& tape) const {
   const LayerRange layer(layer_);
   if (input.branch.size(0) == 0) return moe_.route(input.branch, pass, tape.moe);
 
   tape.attention_input = kernels_.norm->forward(input, attention_norm_.value, eps_);
-  const Stream middle{tape.attention_input.residual,
-                      attention_.forward(tape.attention_input.output, pass.length, tape.attention),
-                      pass.dropout(dropout_, layer_, Pass::Use::attention_dropout)};
+  const ResidualStream middle{
+      tape.attention_input.residual,
+      attention_.forward(tape.attention_input.output, pass.length, tape.attention),
+      pass.dropout(dropout_, layer_, Pass::Use::attention_dropout)};
   tape.moe_input = kernels_.norm->forward(middle, moe_norm_.value, eps_);
   moe_.route(tape.moe_input.output, pass, tape.moe);
 }
 
-Stream Block::receive(const Pass& pass, Tape& tape) const {
+ResidualStream Block::receive(const Pass& pass, Saved& tape) const {
   const LayerRange layer(layer_);
   return {tape.moe_input.residual, moe_.receive(tape.moe),
           pass.dropout(dropout_, layer_, Pass::Use::moe_dropout)};
 }
 
-Tensor Block::receive_backward(const Tensor& d_residual, const Pass& pass, Tape& tape) const {
+Tensor Block::receive_backward(const Tensor& d_residual, const Pass& pass, Saved& tape) const {
   const LayerRange layer(layer_);
   Tensor gradient = moe_.receive_backward(pass, tape.moe);
   if (gradient.size(0) == 0) return gradient;
@@ -44,11 +45,12 @@ Tensor Block::receive_backward(const Tensor& d_residual, const Pass& pass, Tape&
   return kernels_.norm->backward(gradient, tape.attention_input, attention_norm_, eps_, d_residual);
 }
 
-Stream Block::extend(const Stream& input, int64_t position, KeyValueCache& cache) const {
+ResidualStream Block::decode(const ResidualStream& input, int64_t position,
+                             KeyValueCache& cache) const {
   Normed normed = kernels_.norm->forward(input, attention_norm_.value, eps_);
-  const Tensor attended = attention_.extend(normed.output, position, cache);
+  const Tensor attended = attention_.decode(normed.output, position, cache);
   normed = kernels_.norm->forward({normed.residual, attended}, moe_norm_.value, eps_);
-  MoeLayer::Tape unused;
+  MoeLayer::Saved unused;
   return {normed.residual, moe_.forward(normed.output, {.length = attended.size(0)}, unused)};
 }
 

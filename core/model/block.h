@@ -11,25 +11,26 @@ class Block {
   Block(const Config& config, const Parameters& parameters, int64_t layer, const Tensor& rope,
         const Kernels& kernels, SharedDispatcher dispatcher);
 
-  struct Tape {
+  struct Saved {
     Normed attention_input;
-    AttentionLayer::Tape attention;
+    GqaLayer::Saved attention;
     Normed moe_input;
-    MoeLayer::Tape moe;
+    MoeLayer::Saved moe;
   };
 
   // The forward pass is `route`, then the MoE layer's `send` and `serve`, then `receive`.
-  void route(const Stream& input, const Pass& pass, Tape& tape) const;
-  [[nodiscard]] Stream receive(const Pass& pass, Tape& tape) const;
+  void route(const ResidualStream& input, const Pass& pass, Saved& tape) const;
+  [[nodiscard]] ResidualStream receive(const Pass& pass, Saved& tape) const;
 
   // The backward pass starts in the MoE layer, with the gradient of the output stream's branch.
   // This ends it: it adds to `d_residual`, and returns the gradient of the input stream's branch.
   [[nodiscard]] Tensor receive_backward(const Tensor& d_residual, const Pass& pass,
-                                        Tape& tape) const;
+                                        Saved& tape) const;
 
   [[nodiscard]] const MoeLayer& moe() const { return moe_; }
 
-  [[nodiscard]] Stream extend(const Stream& input, int64_t position, KeyValueCache& cache) const;
+  [[nodiscard]] ResidualStream decode(const ResidualStream& input, int64_t position,
+                                      KeyValueCache& cache) const;
 
  private:
   const Kernels& kernels_;
@@ -38,7 +39,7 @@ class Block {
   float eps_;
   Weight attention_norm_;
   Weight moe_norm_;
-  AttentionLayer attention_;
+  GqaLayer attention_;
   MoeLayer moe_;
 };
 

@@ -16,11 +16,11 @@ std::string layer_prefix(int64_t layer) { return concat("layers.", layer, "."); 
 
 Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
   Catalogue all;
-  int64_t stage = 0;
+  int64_t unit = 0;
   const auto random = [&](std::string name, std::vector<int64_t> shape,
                           ParameterKind kind = ParameterKind::matrix) {
     all.push_back(
-        {std::move(name), std::move(shape), kind, 0, 0, kind == ParameterKind::router ? 0 : stage});
+        {std::move(name), std::move(shape), kind, 0, 0, kind == ParameterKind::router ? 0 : unit});
     all.back().random_count = all.back().size();
   };
   const auto vector = [&](std::string name, int64_t size, float value) {
@@ -41,7 +41,7 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
   }
   for (int64_t layer = 0; layer < model.num_layers; ++layer) {
     const std::string prefix = layer_prefix(layer);
-    stage = layer_stage(layer);
+    unit = layer_unit(layer);
     vector(prefix + "attention_norm", dim, 1);
     random(prefix + "attention.qkv", {qkv_width, dim});
     if (model.qkv_bias) vector(prefix + "attention.qkv_bias", qkv_width, 0);
@@ -65,7 +65,7 @@ Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe) {
     random(prefix + "moe.experts.up", {experts, up_width, dim}, ParameterKind::expert);
     random(prefix + "moe.experts.down", {experts, dim, moe.expert_dim}, ParameterKind::expert);
   }
-  stage = layer_stage(model.num_layers);
+  unit = layer_unit(model.num_layers);
   vector("final_norm", dim, 1);
   if (!model.tie_embeddings) random("head", {model.vocab_size, dim});
   return all;

@@ -16,9 +16,9 @@ enum class ParameterKind : std::uint8_t {
   expert,  // compute type; the first dimension is the expert, and is sharded
 };
 
-// The forward pass needs parameters in order of stage. Stage 0 has the embeddings, and all routers
+// The forward pass needs parameters in order of unit. Unit 0 has the embeddings, and all routers
 // and vectors, which are small. Each layer's matrices follow, and then the head, as one more layer.
-constexpr int64_t layer_stage(int64_t layer) { return layer + 1; }
+constexpr int64_t layer_unit(int64_t layer) { return layer + 1; }
 
 struct ParameterInfo {
   std::string name;
@@ -27,7 +27,7 @@ struct ParameterInfo {
   // At the start, the first `random_count` elements are random and the others are `constant`.
   int64_t random_count;
   float constant;
-  int64_t stage;
+  int64_t unit;
   // If not, it never has a gradient: it follows the load, and is not counted among the parameters.
   bool is_learned = true;
 

@@ -20,7 +20,7 @@ int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage,
     bucket.segments.push_back({info.name, 0, offset, info.size()});
     return info.size();
   }
-  const std::vector<int64_t>& experts = storage.experts[info.stage - layer_stage(0)];
+  const std::vector<int64_t>& experts = storage.experts[info.unit - layer_unit(0)];
   const int64_t each = info.size() / info.shape[0];
   view.shape[0] = std::ssize(experts);
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
@@ -54,15 +54,15 @@ std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t size) const {
 Parameters::Parameters(Catalogue catalogue, Storage storage)
     : catalogue_(std::move(catalogue)), storage_(std::move(storage)) {
   std::set<std::pair<int64_t, ParameterKind>> groups;
-  for (const ParameterInfo& info : catalogue_) groups.emplace(info.stage, info.kind);
-  for (const auto& [stage, kind] : groups) buckets_.push_back(allocate_bucket(stage, kind));
+  for (const ParameterInfo& info : catalogue_) groups.emplace(info.unit, info.kind);
+  for (const auto& [unit, kind] : groups) buckets_.push_back(allocate_bucket(unit, kind));
 }
 
-Bucket Parameters::allocate_bucket(int64_t stage, ParameterKind kind) {
-  Bucket bucket{.stage = stage, .kind = kind};
+Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind) {
+  Bucket bucket{.unit = unit, .kind = kind};
   int64_t size = 0;
   for (const ParameterInfo& info : catalogue_) {
-    if (info.stage != stage || info.kind != kind) continue;
+    if (info.unit != unit || info.kind != kind) continue;
     size += round_up(place(info, size, storage_, bucket), alignment);
   }
   size = round_up(size, alignment * storage_.divisible_by);
@@ -81,9 +81,9 @@ Bucket Parameters::allocate_bucket(int64_t stage, ParameterKind kind) {
 const Bucket& Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts) {
   storage_.experts[layer] = std::move(experts);
   Bucket& bucket = *std::ranges::find_if(buckets_, [&](const Bucket& candidate) {
-    return candidate.stage == layer_stage(layer) && candidate.kind == ParameterKind::expert;
+    return candidate.unit == layer_unit(layer) && candidate.kind == ParameterKind::expert;
   });
-  return bucket = allocate_bucket(bucket.stage, bucket.kind);
+  return bucket = allocate_bucket(bucket.unit, bucket.kind);
 }
 
 Weight Parameters::operator[](const std::string& name) const {

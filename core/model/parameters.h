@@ -25,9 +25,9 @@ struct View {
   [[nodiscard]] Tensor in(const Tensor& flat) const;
 };
 
-// All parameters of one stage and kind, end to end. The gaps that align them stay zero.
+// All parameters of one unit and kind, end to end. The gaps that align them stay zero.
 struct Bucket {
-  int64_t stage;
+  int64_t unit;
   ParameterKind kind;
   Tensor value;
   Tensor grad;  // undefined unless the parameters are trainable
@@ -54,7 +54,7 @@ class Parameters {
 
   // Undefined if the model has no such parameter.
   [[nodiscard]] Weight operator[](const std::string& name) const;
-  // In order of stage.
+  // In order of unit.
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
   void load(const TensorSource& source) const;
@@ -63,7 +63,7 @@ class Parameters {
   const Bucket& replace_experts(int64_t layer, std::vector<int64_t> experts);
 
  private:
-  Bucket allocate_bucket(int64_t stage, ParameterKind kind);
+  Bucket allocate_bucket(int64_t unit, ParameterKind kind);
 
   Catalogue catalogue_;
   Storage storage_;

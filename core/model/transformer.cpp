@@ -19,7 +19,7 @@ void record(const HeadResult& head, const Totals& totals) {
   totals.cross_entropy.add_(in_units(head.losses, loss_unit).sum());
 }
 
-void record(const MoeLayer::Tape& tape, int64_t layer, const Totals& totals) {
+void record(const MoeLayer::Saved& tape, int64_t layer, const Totals& totals) {
   if (!tape.routing.losses.defined()) return;
   totals.router_losses[layer].add_(in_units(tape.routing.losses, loss_unit));
   totals.expert_tokens[layer].add_(tape.routing.counts);
@@ -52,47 +52,50 @@ Transformer::Transformer(const Config& config, const Parameters& parameters, con
 }
 
 // One micro-batch on its way through the model and back.
-struct Transformer::Trip : TrainingBatch {
-  std::vector<Block::Tape> tapes;
-  std::vector<Stream> block_inputs;  // kept instead of the tapes, to recompute them
+struct Transformer::MicroBatchState : TrainingBatch {
+  std::vector<Block::Saved> tapes;
+  std::vector<ResidualStream> block_inputs;  // kept instead of the tapes, to recompute them
   Tensor d_residual;
 };
 
 // One pair goes forward while the pair before it comes back, and frees its activations as fast as
 // the new one's grow. Each inner loop takes a trip as far as its next exchange, which it starts.
 void Transformer::train(std::span<const TrainingBatch> batches, float loss_scale,
-                        const Totals& totals, const StageHooks& hooks) const {
+                        const Totals& totals, const UnitHooks& hooks) const {
   const int64_t last = std::ssize(blocks_) - 1;
-  hooks.needs_weights(layer_stage(0));
-  for (std::vector<Trip> returning; !batches.empty() || !returning.empty();) {
-    std::vector<Trip> leaving;
+  hooks.needs_weights(layer_unit(0));
+  for (std::vector<MicroBatchState> returning; !batches.empty() || !returning.empty();) {
+    std::vector<MicroBatchState> leaving;
     for (; leaving.size() < 2 && !batches.empty(); batches = batches.subspan(1)) {
-      Trip& trip = leaving.emplace_back(Trip{batches[0], std::vector<Block::Tape>(last + 1)});
+      MicroBatchState& trip =
+          leaving.emplace_back(MicroBatchState{batches[0], std::vector<Block::Saved>(last + 1)});
       const Dropout dropout = trip.pass.dropout(dropout_, 0, Pass::Use::embedding_dropout);
       enter(0, {.branch = embed(inputs_of(trip.tokens), 0), .dropout = dropout}, totals, trip);
     }
     for (int64_t layer = 0, back = last; layer <= last; ++layer, --back) {
-      if (leaving.empty()) hooks.has_gradients(layer_stage(back + 1));
-      for (Trip& trip : leaving) blocks_[layer].moe().send(trip.tapes[layer].moe);
-      for (Trip& trip : returning) blocks_[back].moe().serve_backward(trip.tapes[back].moe);
-      for (Trip& trip : leaving) blocks_[layer].moe().serve(trip.tapes[layer].moe);
-      for (Trip& trip : returning) leave_backward(back, trip);
-      hooks.needs_weights(layer_stage(layer + 1));
-      for (Trip& trip : leaving) leave(layer, loss_scale, totals, trip);
+      if (leaving.empty()) hooks.has_gradients(layer_unit(back + 1));
+      for (MicroBatchState& trip : leaving) blocks_[layer].moe().send(trip.tapes[layer].moe);
+      for (MicroBatchState& trip : returning)
+        blocks_[back].moe().serve_backward(trip.tapes[back].moe);
+      for (MicroBatchState& trip : leaving) blocks_[layer].moe().serve(trip.tapes[layer].moe);
+      for (MicroBatchState& trip : returning) leave_backward(back, trip);
+      hooks.needs_weights(layer_unit(layer + 1));
+      for (MicroBatchState& trip : leaving) leave(layer, loss_scale, totals, trip);
     }
     returning = std::move(leaving);
   }
   hooks.has_gradients(0);
 }
 
-void Transformer::leave(int64_t layer, float loss_scale, const Totals& totals, Trip& trip) const {
-  Stream stream = blocks_[layer].receive(trip.pass, trip.tapes[layer]);
+void Transformer::leave(int64_t layer, float loss_scale, const Totals& totals,
+                        MicroBatchState& trip) const {
+  ResidualStream stream = blocks_[layer].receive(trip.pass, trip.tapes[layer]);
   if (recompute_) trip.tapes[layer] = {};
   if (layer + 1 < std::ssize(blocks_)) return enter(layer + 1, stream, totals, trip);
-  enter_backward(layer, turn_back(std::move(stream), loss_scale, totals, trip), trip);
+  enter_backward(layer, head_and_loss(std::move(stream), loss_scale, totals, trip), trip);
 }
 
-void Transformer::leave_backward(int64_t layer, Trip& trip) const {
+void Transformer::leave_backward(int64_t layer, MicroBatchState& trip) const {
   const Tensor d_branch =
       blocks_[layer].receive_backward(trip.d_residual, trip.pass, trip.tapes[layer]);
   trip.tapes[layer] = {};
@@ -100,16 +103,16 @@ void Transformer::leave_backward(int64_t layer, Trip& trip) const {
   if (d_branch.size(0) > 0) embed_backward(d_branch, inputs_of(trip.tokens));
 }
 
-void Transformer::enter(int64_t layer, const Stream& input, const Totals& totals,
-                        Trip& trip) const {
+void Transformer::enter(int64_t layer, const ResidualStream& input, const Totals& totals,
+                        MicroBatchState& trip) const {
   if (recompute_) trip.block_inputs.push_back(input);
   blocks_[layer].route(input, trip.pass, trip.tapes[layer]);
   record(trip.tapes[layer].moe, layer, totals);
 }
 
 // The head and its loss. Returns the gradient of the stream's branch.
-Tensor Transformer::turn_back(Stream stream, float loss_scale, const Totals& totals,
-                              Trip& trip) const {
+Tensor Transformer::head_and_loss(ResidualStream stream, float loss_scale, const Totals& totals,
+                                  MicroBatchState& trip) const {
   if (stream.branch.size(0) == 0) return stream.branch;
   const TraceRange range(Phase::head);
   const Normed normed = kernels_.norm->forward(std::exchange(stream, {}), final_norm_.value, eps_);
@@ -120,7 +123,8 @@ Tensor Transformer::turn_back(Stream stream, float loss_scale, const Totals& tot
   return kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, trip.d_residual);
 }
 
-void Transformer::enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const {
+void Transformer::enter_backward(int64_t layer, const Tensor& d_branch,
+                                 MicroBatchState& trip) const {
   if (recompute_) {
     blocks_[layer].route(std::exchange(trip.block_inputs[layer], {}), trip.pass, trip.tapes[layer]);
     blocks_[layer].moe().send(trip.tapes[layer].moe);
@@ -130,9 +134,9 @@ void Transformer::enter_backward(int64_t layer, const Tensor& d_branch, Trip& tr
 
 Tensor Transformer::infer(const Tensor& inputs, const Totals* totals) const {
   const Pass pass{.length = inputs.size(1)};
-  Stream stream{.branch = embed(inputs, 0)};
+  ResidualStream stream{.branch = embed(inputs, 0)};
   for (int64_t layer = 0; layer < std::ssize(blocks_); ++layer) {
-    Block::Tape tape;
+    Block::Saved tape;
     blocks_[layer].route(stream, pass, tape);
     blocks_[layer].moe().send(tape.moe);
     blocks_[layer].moe().serve(tape.moe);
@@ -155,11 +159,11 @@ void Transformer::evaluate(const Tensor& tokens, const Totals& totals) const {
   record(kernels_.head->run(x, {.value = head_.value}, targets_of(tokens), 0), totals);
 }
 
-Tensor Transformer::extend(const Tensor& tokens, Cache& cache) const {
+Tensor Transformer::decode(const Tensor& tokens, Cache& cache) const {
   cache.layers.resize(blocks_.size());
-  Stream stream{.branch = embed(tokens.view({1, -1}), cache.length)};
+  ResidualStream stream{.branch = embed(tokens.view({1, -1}), cache.length)};
   for (size_t layer = 0; layer < blocks_.size(); ++layer) {
-    stream = blocks_[layer].extend(stream, cache.length, cache.layers[layer]);
+    stream = blocks_[layer].decode(stream, cache.length, cache.layers[layer]);
   }
   cache.length += tokens.numel();
   const Tensor x = kernels_.norm->forward(stream, final_norm_.value, eps_).output;

@@ -20,9 +20,9 @@ struct TrainingBatch {
   Pass pass;
 };
 
-// Called with stages of the catalogue, so that their parameters can travel while others compute.
-struct StageHooks {
-  std::function<void(int64_t)> needs_weights = [](int64_t) {};  // of all stages up to this one
+// Called with units of the catalogue, so that their parameters can travel while others compute.
+struct UnitHooks {
+  std::function<void(int64_t)> needs_weights = [](int64_t) {};  // of all units up to this one
   std::function<void(int64_t)> has_gradients = [](int64_t) {};  // of all from this one on
 };
 
@@ -40,7 +40,7 @@ class Transformer {
   // The batches take turns, so that one computes while the others' tokens travel. At most
   // two batches' worth of activations is kept.
   void train(std::span<const TrainingBatch> batches, float loss_scale, const Totals& totals,
-             const StageHooks& hooks = {}) const;
+             const UnitHooks& hooks = {}) const;
 
   void evaluate(const Tensor& tokens, const Totals& totals) const;
 
@@ -53,18 +53,19 @@ class Transformer {
   };
 
   // Appends `tokens` [count] to the cached sequence, and returns the next token's logits [V].
-  [[nodiscard]] Tensor extend(const Tensor& tokens, Cache& cache) const;
+  [[nodiscard]] Tensor decode(const Tensor& tokens, Cache& cache) const;
 
  private:
-  struct Trip;
+  struct MicroBatchState;
 
-  void enter(int64_t layer, const Stream& input, const Totals& totals, Trip& trip) const;
+  void enter(int64_t layer, const ResidualStream& input, const Totals& totals,
+             MicroBatchState& trip) const;
   // Leaving a block enters the next, or turns back at the head.
-  void leave(int64_t layer, float loss_scale, const Totals& totals, Trip& trip) const;
-  void leave_backward(int64_t layer, Trip& trip) const;
-  [[nodiscard]] Tensor turn_back(Stream stream, float loss_scale, const Totals& totals,
-                                 Trip& trip) const;
-  void enter_backward(int64_t layer, const Tensor& d_branch, Trip& trip) const;
+  void leave(int64_t layer, float loss_scale, const Totals& totals, MicroBatchState& trip) const;
+  void leave_backward(int64_t layer, MicroBatchState& trip) const;
+  [[nodiscard]] Tensor head_and_loss(ResidualStream stream, float loss_scale, const Totals& totals,
+                                     MicroBatchState& trip) const;
+  void enter_backward(int64_t layer, const Tensor& d_branch, MicroBatchState& trip) const;
 
   // What the head sees, without noise or dropout.
   [[nodiscard]] Tensor infer(const Tensor& inputs, const Totals* totals) const;

@@ -12,9 +12,9 @@ double learning_rate(const OptimizerConfig& config, int64_t step, int64_t total_
   if (now <= warm) return config.lr * now / warm;
 
   double remaining = 1;  // of the way from min_lr up to lr
-  if (config.schedule == Schedule::cosine) {
+  if (config.schedule == LrSchedule::cosine) {
     remaining = 0.5 * (1 + std::cos(std::numbers::pi * (now - warm) / (end - warm)));
-  } else if (config.schedule == Schedule::wsd) {
+  } else if (config.schedule == LrSchedule::wsd) {
     remaining = std::min(1.0, (end - now) / std::min(end - warm, config.decay_fraction * end));
   }
   return remaining == 1 ? config.lr : config.min_lr + (config.lr - config.min_lr) * remaining;

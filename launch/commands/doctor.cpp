@@ -152,7 +152,7 @@ std::string describe_build() {
 
 bool doctor(Job& job, const LinkOptions& options) {
   Config config;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     config = resolve({{"parallel.device", {{options.device}, false, "--device"}},
                       {"parallel.backend", {{options.backend}, false, "--backend"}}});
   });

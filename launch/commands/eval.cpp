@@ -15,7 +15,7 @@ void eval(Job& job, const EvalOptions& options) {
   const Datasets datasets(job, source, stored.tokenizer,
                           options.data.empty() ? "data.validation" : "--data");
   std::optional<Sequences> data;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     data = datasets.validation_sequences(config.model,
                                          options.data.empty() ? config.train.eval_tokens : 0);
   });
@@ -23,7 +23,7 @@ void eval(Job& job, const EvalOptions& options) {
 
   const Hardware hardware = job.connect(config);
   const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
-  job.together([&] { model.parameters().load(*stored.weights(config)); });
+  job.run_on_all_ranks([&] { model.parameters().load(*stored.weights(config)); });
   const Evaluation result = model.evaluate(*data);
 
   if (options.model.json) {

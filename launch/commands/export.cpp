@@ -33,7 +33,7 @@ void export_model(Job& job, const ExportOptions& options) {
                      ", but names no tokenizer other than bytes"));
   }
   warn_of_older_patterns(stored.tokenizer->vocabulary());
-  job.patiently([&] {
+  job.run_with_heartbeat([&] {
     if (!job.is_leader()) return;
     const auto weights = stored.weights(config);
     const ExportedModel exported{

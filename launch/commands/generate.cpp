@@ -30,7 +30,7 @@ class Decoder {
       count = ceil_div(context_, 2);
     }
     const at::ArrayRef<int32_t> fresh(&tokens_[tokens_.size() - count], count);
-    return model_.extend(at::tensor(fresh, at::kInt).to(device_), cache_).cpu();
+    return model_.decode(at::tensor(fresh, at::kInt).to(device_), cache_).cpu();
   }
 
  private:
@@ -80,7 +80,7 @@ void generate(Job& job, const GenerateOptions& options) {
   const std::vector<int32_t> prompt = encode_prompt(options.prompt, stored);
   const Hardware hardware = job.connect(config);
   const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
-  job.together([&] { model.parameters().load(*stored.weights(config)); });
+  job.run_on_all_ranks([&] { model.parameters().load(*stored.weights(config)); });
 
   Decoder decoder(model.transformer(), config.model.context_length, hardware.device->location(),
                   prompt);

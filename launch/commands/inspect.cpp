@@ -113,7 +113,7 @@ bool inspect(Job& job, const std::string& path, bool json) {
   if (fs::exists(given / "config.json")) {
     result.update(describe(open_model(job, given)));
   } else {
-    job.patiently([&] {
+    job.run_with_heartbeat([&] {
       if (fs::is_regular_file(given)) {
         result["kind"] = "gguf";
         result.update(describe_gguf(given));

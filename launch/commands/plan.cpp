@@ -115,11 +115,11 @@ std::string tabulate(const Json& layouts) {
 
 void plan(Job& job, const PlanOptions& options) {
   Settings settings;
-  job.together([&] { settings = read_settings(options.config, options.overrides); });
-  const Config config = foresee_config(job, settings);
+  job.run_on_all_ranks([&] { settings = read_settings(options.config, options.overrides); });
+  const Config config = resolve_run_config(job, settings);
   const int64_t ranks = options.ranks;
   Machine machine;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     choose_expert_group(config.parallel.expert, std::vector<int>(ranks), 1,
                         [](int) { return true; });
     machine = describe_machine(options, config);

@@ -17,7 +17,7 @@ namespace conclave {
 namespace {
 
 void on_leader(const Job& job, const std::function<void()>& action) {
-  job.patiently([&] {
+  job.run_with_heartbeat([&] {
     if (job.is_leader()) action();
   });
 }

@@ -73,7 +73,7 @@ Json write_report(const ReportOptions& options) {
 
 void report(Job& job, const ReportOptions& options) {
   Json result;
-  job.patiently([&] {
+  job.run_with_heartbeat([&] {
     if (job.is_leader()) result = write_report(options);
   });
   job.print((options.json ? to_line(result) : "wrote " + options.output) + "\n");

@@ -40,7 +40,7 @@ Json plan_points(const Job& job, const Sweep& sweep) {
     if (!settings.contains("data.train"))
       reject("data.train is required: add data.train=PATH to the command");
     try {
-      const Config config = foresee_config(job, settings);
+      const Config config = resolve_run_config(job, settings);
       if (sweep.kind == SweepKind::weak_scaling) {
         assign({"train.batch_size", concat(config.train.batch_size * point.ranks), "weak_scaling"});
       } else if (sweep.kind == SweepKind::equal_compute) {
@@ -49,7 +49,7 @@ Json plan_points(const Job& job, const Sweep& sweep) {
                 concat(std::max(1LL, std::llround(*budget / flops_per_step(config)))),
                 "equal_compute"});
       }
-      const Config adjusted = foresee_config(job, settings);
+      const Config adjusted = resolve_run_config(job, settings);
       entry.update({{"seed", config.seed}, {"config", Json::parse(to_json(adjusted))}});
       for (const std::string& warning : warnings_about_schedule(adjusted)) {
         if (warned.insert(warning).second) log::warn(concat(point.label, ": ", warning));

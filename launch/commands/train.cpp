@@ -38,15 +38,14 @@ void open_record(const RunSetup& setup, int64_t step, bool will_step) {
 
 // Repeats the validation that a signal cut short before the checkpoint was saved, if there was one,
 // and gives its line of metrics. Returns false if a signal cuts it short again.
-bool catch_up_on_validation(const Job& job, const RunSetup& setup, const Pause& pause,
+bool catch_up_on_validation(const Job& job, const RunSetup& setup, const StopRequest& stop,
                             Trainer& trainer, Json& line) {
   if (!setup.checkpoints.found || !setup.validation) return true;
   Json awaiting;
   if (setup.folder && setup.changes().empty())
     awaiting = setup.folder->line_awaiting_validation(trainer.progress().step);
   if (!on_any_rank(*job.world(), !awaiting.is_null())) return true;
-  const std::optional<double> loss =
-      validate(trainer, setup.config.train, *setup.validation, pause);
+  const std::optional<double> loss = validate(trainer, setup.config.train, *setup.validation, stop);
   if (setup.folder) line = awaiting;
   if (setup.folder && loss) setup.folder->complete_validation(line, *loss);
   return loss.has_value();
@@ -74,24 +73,24 @@ Json take_step(const Job& job, const Device& device, Trainer& trainer, bool timi
 }
 
 // Returns the last line of metrics.
-Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const Hardware& hardware,
-               ChromeTrace& trace, Trainer& trainer) {
+Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
+               const Hardware& hardware, ChromeTrace& trace, Trainer& trainer) {
   const Config& config = setup.config;
   const Device& device = *hardware.device;
   RunFolder* folder = setup.folder.get();
   CheckpointWriter checkpoints(config.output, config.checkpoint.keep, setup.manifest(), job.world(),
                                log_save);
   const int64_t start = trainer.progress().step;
-  bool pausing = start >= config.train.steps || pause.has_passed(start);
-  if (!pausing && config.checkpoint.every > 0) checkpoints.reserve(trainer);
-  job.together([&] {
-    if (folder) open_record(setup, start, !pausing);
+  bool stopping = start >= config.train.steps || stop.has_passed(start);
+  if (!stopping && config.checkpoint.every > 0) checkpoints.reserve(trainer);
+  job.run_on_all_ranks([&] {
+    if (folder) open_record(setup, start, !stopping);
   });
   Json line = Json::object();
-  Pause::catch_interrupts();
-  if (!catch_up_on_validation(job, setup, pause, trainer, line)) pausing = true;
+  StopRequest::catch_interrupts();
+  if (!catch_up_on_validation(job, setup, stop, trainer, line)) stopping = true;
   Reporter reporter(config, hardware, start);
-  for (int64_t step = start + 1; !pausing && step <= config.train.steps; ++step) {
+  for (int64_t step = start + 1; !stopping && step <= config.train.steps; ++step) {
     job.note_step(step);
     const bool last = step == config.train.steps;
     const bool timing = (last || is_multiple(step, steps_between_timings(config.train))) &&
@@ -99,10 +98,10 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
     const Json phases = take_step(job, device, trainer, timing);
     if (folder && start > 0 && step == start + 1)
       folder->begin(config, start, setup.checkpoints.damaged, setup.changes());
-    pausing = pause.is_due(step);
+    stopping = stop.is_due(step);
     const bool validating = setup.validation && is_validated(config.train, step);
     const bool logging =
-        step == 1 || last || pausing || validating || is_multiple(step, config.train.log_every);
+        step == 1 || last || stopping || validating || is_multiple(step, config.train.log_every);
     const bool saving = is_multiple(step, config.checkpoint.every);
     // Looking at every step would keep the host from running ahead of a GPU.
     const int64_t skips =
@@ -112,12 +111,12 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
     if (logging || skips > 0) {
       line = reporter.measure(trainer);
       if (timing) line["phase_seconds"] = phases;
-      if (const auto loss = validating ? validate(trainer, config.train, *setup.validation, pause)
+      if (const auto loss = validating ? validate(trainer, config.train, *setup.validation, stop)
                                        : std::nullopt) {
         line["val_loss"] = *loss;
       } else if (validating) {
         line["validation_interrupted"] = true;
-        pausing = pausing || pause.is_due(step);
+        stopping = stopping || stop.is_due(step);
       }
       if (folder) folder->append_metrics(line);
       reporter.announce(line);
@@ -131,7 +130,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const Pause& pause, const 
       log::info("moved experts between ranks, to even out their load");
     }
     checkpoints.poll();
-    if (pausing || (saving && skips == 0) || (last && config.checkpoint.every > 0)) {
+    if (stopping || (saving && skips == 0) || (last && config.checkpoint.every > 0)) {
       if (folder) folder->sync_metrics();
       checkpoints.save(trainer);
     }
@@ -173,7 +172,7 @@ void print_result(const Job& job, const Config& config, const Trainer& trainer, 
 }  // namespace
 
 void train(Job& job, const TrainOptions& options) {
-  const Pause pause(job, options);
+  const StopRequest stop(job, options);
   RunSetup setup = set_up_run(job, options.config, options.overrides);
   Config& config = setup.config;
   if (config.train.cuda_graph && job.world()->size() > 1) {
@@ -192,7 +191,7 @@ void train(Job& job, const TrainOptions& options) {
   config.train.precision = hardware.precision;
   check_fits(config, job, hardware);
 
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (job.is_leader() && !setup.folder) setup.folder = std::make_unique<RunFolder>(config.output);
   });
   check_shared(job, config.output);
@@ -210,7 +209,7 @@ void train(Job& job, const TrainOptions& options) {
     trainer.start_from(*setup.initial_weights);
   }
 
-  const Json line = run_steps(job, setup, pause, hardware, trace, trainer);
+  const Json line = run_steps(job, setup, stop, hardware, trace, trainer);
   print_result(job, config, trainer, line, *hardware.device, options.json);
 }
 

@@ -87,7 +87,7 @@ class Comparison {
   // It runs on another thread, and so on another stream of a GPU.
   void on_leader(const std::function<void()>& action) const {
     device_.synchronize();
-    job_.patiently([&] {
+    job_.run_with_heartbeat([&] {
       if (!job_.is_leader()) return;
       const c10::DeviceGuard guard(device_.location());
       action();
@@ -208,7 +208,7 @@ void verify(Job& job, const VerifyOptions& options) {
   if (job.world()->size() == 1)
     log::warn("this job has one rank; run it under mpirun to compare layouts");
 
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (job.is_leader()) setup.folder = std::make_unique<RunFolder>(config.output);
   });
   std::optional<Scratch> removal;

@@ -194,7 +194,7 @@ void check_consistency(const Config& config, const Settings& settings) {
              "times model.context_length times moe.top_k must be at most ",
              with_commas(most_assignments));
   }
-  if (config.optimizer.schedule != Schedule::constant &&
+  if (config.optimizer.schedule != LrSchedule::constant &&
       config.optimizer.min_lr > config.optimizer.lr) {
     conflict(settings, "optimizer.min_lr", "is ", config.optimizer.min_lr,
              ", more than optimizer.lr (", config.optimizer.lr, ")");

@@ -31,7 +31,7 @@ std::vector<std::string> warnings_about_schedule(const Config& config) {
   const OptimizerConfig& optimizer = config.optimizer;
   const int64_t steps = config.train.steps;
   const int64_t left = steps - optimizer.warmup_steps;
-  const bool decays = optimizer.schedule != Schedule::constant;
+  const bool decays = optimizer.schedule != LrSchedule::constant;
   if (left < 0 || (left == 0 && decays)) {
     const double reached = static_cast<double>(steps) / static_cast<double>(optimizer.warmup_steps);
     return {concat("optimizer.warmup_steps is ", optimizer.warmup_steps, " and train.steps is ",
@@ -39,7 +39,7 @@ std::vector<std::string> warnings_about_schedule(const Config& config) {
                    "% of optimizer.lr", decays ? ", and never decays" : "")};
   }
   const int64_t wanted = std::llround(optimizer.decay_fraction * static_cast<double>(steps));
-  if (optimizer.schedule == Schedule::wsd && left < wanted) {
+  if (optimizer.schedule == LrSchedule::wsd && left < wanted) {
     return {concat("optimizer.decay_fraction asks for a decay of ", plural(wanted, "step"),
                    ", but optimizer.warmup_steps (", optimizer.warmup_steps, ") leaves it ", left,
                    " of train.steps (", steps, ")")};

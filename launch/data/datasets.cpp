@@ -75,14 +75,14 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
 
 Datasets::Entry Datasets::open(const Job& job, const std::string& path, const std::string& key) {
   InputFiles files;
-  job.together([&] { files = list_inputs(path, key); });
+  job.run_on_all_ranks([&] { files = list_inputs(path, key); });
   const std::string name = concat(key, " (", path, ")");
   job.expect_same({{name, concat(plural(std::ssize(files.documents), "document file"), ", ",
                                  plural(std::ssize(files.token_files), "token file"), " and ",
                                  plural(std::ssize(files.prepared), "prepared folder"))}});
   Entry entry;
   if (!files.documents.empty()) entry.corpus = cached_tokens(job, files.documents, tokenizer_);
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     const Corpus tokens(files.token_files, token_type_);
     const std::vector<const TokenFile*> opened = tokens.files();
     if (const auto odd = std::ranges::find_if(opened, &TokenFile::looks_32_bit);
@@ -221,7 +221,7 @@ DataRecord Datasets::identify(const Job& job, const DataConfig& config) const {
     return found;
   };
   DataRecord record;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     for (int64_t i = 0; i < std::ssize(training_); ++i) {
       record.sources.push_back({config.train[i],
                                 identity(name_of_source(config, i), training_[i].corpus),

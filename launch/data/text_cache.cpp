@@ -66,12 +66,12 @@ Corpus cached_tokens(const Job& job, const std::vector<Path>& documents,
                      const SharedTokenizer& tokenizer) {
   const Path entry = entry_for(documents, *tokenizer);
   for (const bool makes : {job.is_leader(), !job.is_leader() && job.host().local_rank == 0}) {
-    job.patiently([&] {
+    job.run_with_heartbeat([&] {
       if (makes) make_entry(entry, documents, tokenizer);
     });
   }
   Corpus corpus;
-  job.together([&] { corpus = open_prepared(entry).training; });
+  job.run_on_all_ranks([&] { corpus = open_prepared(entry).training; });
   return corpus;
 }
 

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 // Only the leader looks for it, so that a Hub name is fetched once.
 SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
   SharedTokenizer found;
-  job.patiently([&] {
+  job.run_with_heartbeat([&] {
     if (job.is_leader()) found = find_tokenizer(name, "data.tokenizer");
   });
   const std::string json = broadcast_text(*job.world(), found ? found->json() : "");
@@ -48,7 +48,7 @@ SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
                                      base->tokenizer->size() == base->config.model.vocab_size);
   const bool resumes = base && base->origin == Origin::same_run;
   std::string prepared;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (job.is_leader()) prepared = first_prepared_folder(data).value_or("");
   });
   prepared = broadcast_text(*job.world(), prepared);

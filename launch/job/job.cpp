@@ -23,7 +23,7 @@ void check_standard_output() {
 }  // namespace
 
 Job::Job(const MpiSession& session)
-    : session_(session), world_(session.world(limits_)), host_(settle_on_host(*world_)) {
+    : session_(session), world_(session.world(limits_)), host_(discover_host(*world_)) {
   const std::string who =
       world_->size() == 1 ? "" : concat("rank ", world_->rank(), " on ", host_.name, ": ");
   listen_for_fallbacks([who](FallbackCause cause, const std::string& message) {
@@ -31,18 +31,18 @@ Job::Job(const MpiSession& session)
   });
 }
 
-void Job::together(const std::function<void()>& action) const {
-  std::string complaint;
+void Job::run_on_all_ranks(const std::function<void()>& action) const {
+  std::string message;
   try {
     action();
   } catch (const InputError& error) {
-    complaint = error.what();
+    message = error.what();
   }
-  complaint = first_complaint(complaint);
-  if (!complaint.empty()) throw AgreedError(complaint);
+  message = first_error(message);
+  if (!message.empty()) throw AgreedError(message);
 }
 
-void Job::patiently(const std::function<void()>& action) const {
+void Job::run_with_heartbeat(const std::function<void()>& action) const {
   using namespace std::chrono_literals;
   const std::shared_future<void> task = std::async(std::launch::async, action);
   for (bool anyone_busy = true; anyone_busy;) {
@@ -50,10 +50,10 @@ void Job::patiently(const std::function<void()>& action) const {
     anyone_busy = on_any_rank(*world_, busy);
     if (anyone_busy && !busy) std::this_thread::sleep_for(20ms);
   }
-  together([&] { task.get(); });
+  run_on_all_ranks([&] { task.get(); });
 }
 
-std::string Job::first_complaint(const std::string& own) const {
+std::string Job::first_error(const std::string& own) const {
   const std::vector<std::string> all = gather_texts(*world_, own);
   const auto first = std::ranges::find_if_not(all, &std::string::empty);
   if (first == all.end()) return "";
@@ -65,17 +65,17 @@ void Job::expect_same(const std::map<std::string, std::string>& facts) const {
   const Json leaders = Json::parse(broadcast_text(*world_, to_line({host_.name, own})));
   Json either = own;
   either.update(leaders[1]);
-  std::string complaint;
+  std::string message;
   for (const auto& [name, ignored] : either.items()) {
     const std::string here = own.value(name, "nothing");
     const std::string there = leaders[1].value(name, "nothing");
     if (here == there) continue;
-    complaint =
+    message =
         concat("the ranks differ in ", name, ": rank ", world_->rank(), " on ", host_.name, " has ",
                here, ", but rank 0 on ", leaders[0].get<std::string>(), " has ", there);
     break;
   }
-  for (const std::string& first : gather_texts(*world_, complaint)) {
+  for (const std::string& first : gather_texts(*world_, message)) {
     if (!first.empty()) throw AgreedError(first);
   }
 }
@@ -88,10 +88,10 @@ void Job::set_timeout(double seconds) {
 Hardware Job::connect(const Config& config) {
   set_timeout(config.parallel.timeout_seconds);
   std::unique_ptr<Device> device;
-  together([&] { device = open_device(config.parallel.device, host_); });
+  run_on_all_ranks([&] { device = open_device(config.parallel.device, host_); });
   GroupChoice group;
   Link link;
-  together([&] {
+  run_on_all_ranks([&] {
     group = choose_expert_group(
         config.parallel.expert, host_.numbers, config.moe.num_experts, [&](int size) {
           const JobShape shape = shape_of_job(config, host_, *device, world_->size(), size);

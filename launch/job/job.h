@@ -46,14 +46,14 @@ class Job {
 
   // Collective. Runs `action` on every rank. If it raises an InputError on any of them, all raise
   // an AgreedError with the first one's message.
-  void together(const std::function<void()>& action) const;
+  void run_on_all_ranks(const std::function<void()>& action) const;
 
-  // Collective. Like `together`, for work that takes one rank long and the others no time: they
-  // keep answering each other meanwhile, so no deadline passes. `action` must not communicate.
-  void patiently(const std::function<void()>& action) const;
+  // Collective. Like `run_on_all_ranks`, for work that takes one rank long and the others no time:
+  // they keep answering each other meanwhile, so no deadline passes. `action` must not communicate.
+  void run_with_heartbeat(const std::function<void()>& action) const;
 
   // Collective. The first message that is not empty, if there is one.
-  [[nodiscard]] std::string first_complaint(const std::string& own) const;
+  [[nodiscard]] std::string first_error(const std::string& own) const;
 
   // Collective. Raises an AgreedError that names the first fact on which a rank differs from rank
   // 0.

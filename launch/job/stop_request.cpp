@@ -23,20 +23,21 @@ void catch_signal(int number, unsigned flags = 0) {
 
 }  // namespace
 
-Pause::Pause(const Job& job, const TrainOptions& options) : job_(job), step_(options.stop_at_step) {
+StopRequest::StopRequest(const Job& job, const TrainOptions& options)
+    : job_(job), step_(options.stop_at_step) {
   catch_signal(SIGUSR1);
   job.expect_same({{"--stop-at-step", step_ ? concat(*step_) : "none"}});
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (options.time_limit) seconds_ = parse_duration(*options.time_limit, "--time-limit");
   });
 }
 
-void Pause::catch_interrupts() {
+void StopRequest::catch_interrupts() {
   catch_signal(SIGTERM);
   catch_signal(SIGINT, SA_RESETHAND);
 }
 
-bool Pause::is_due(int64_t step) const {
+bool StopRequest::is_due(int64_t step) const {
   if (has_passed(step)) return true;
   std::string reason;
   if (seconds_ && since_start_.seconds() >= *seconds_) reason = "the time limit has passed";
@@ -46,10 +47,10 @@ bool Pause::is_due(int64_t step) const {
                                                : "SIGTERM");
   }
   if (!on_any_rank(*job_.world(), !reason.empty())) return false;
-  log::info(concat("saving and stopping at step ", step, ": ", job_.first_complaint(reason)));
+  log::info(concat("saving and stopping at step ", step, ": ", job_.first_error(reason)));
   return true;
 }
 
-bool Pause::is_signalled() const { return on_any_rank(*job_.world(), caught_signal != 0); }
+bool StopRequest::is_signalled() const { return on_any_rank(*job_.world(), caught_signal != 0); }
 
 }  // namespace conclave

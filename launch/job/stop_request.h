@@ -7,10 +7,10 @@
 namespace conclave {
 
 // When the user wants the run to save and exit: at a step, after a time, or on a signal.
-class Pause {
+class StopRequest {
  public:
   // Collective. From here on SIGUSR1 asks for a pause.
-  Pause(const Job& job, const TrainOptions& options);
+  StopRequest(const Job& job, const TrainOptions& options);
 
   // So do SIGTERM and SIGINT, once there is a run to lose. A second SIGINT ends the process.
   static void catch_interrupts();

@@ -37,7 +37,7 @@ class Layer {
     std::shared_ptr<Layer> owner;
     Tensor step_key;
     Pass pass;
-    MoeLayer::Tape tape;
+    MoeLayer::Saved tape;
   };
 
   [[nodiscard]] at::Device device() const { return hardware_.device->location(); }
@@ -81,7 +81,7 @@ class Layer {
       const Tensor counts = allocate(d_y, {config_.moe.num_experts}, at::kDouble).zero_();
       if (d_y.size(0) > 0) counts.copy_(call.tape.routing.counts);
       mesh.world->all_reduce(counts)->wait();
-      state.follow(counts, config_.moe.bias_rate, counts.any());
+      state.update(counts, config_.moe.bias_rate, counts.any());
     }
     return gradients;
   }

@@ -15,8 +15,8 @@ Session::State::~State() {
 Config Session::State::configure(const std::string& file,
                                  const std::vector<std::string>& overrides) const {
   Settings settings;
-  job.together([&] { settings = read_settings(file, overrides); });
-  return foresee_config(job, settings);
+  job.run_on_all_ranks([&] { settings = read_settings(file, overrides); });
+  return resolve_run_config(job, settings);
 }
 
 Session::Session() : state_(std::make_shared<State>()) {}

@@ -10,7 +10,7 @@ constexpr int64_t traced_steps = 10;
 ChromeTrace::ChromeTrace(const Job& job, const Device& device, Path file)
     : job_(job), file_(std::move(file)) {
   if (file_.empty()) return;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (job.is_leader()) check_writable(file_, "--trace");
   });
   timeline_.emplace([&device] { device.synchronize(); });

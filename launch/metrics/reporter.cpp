@@ -74,7 +74,7 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
     log::warn(concat("there are fewer micro-batches than ranks, so some ranks only serve experts; ",
                      "lower train.micro_batch_size or raise train.batch_size to use them all"));
   } else if (micro_batches == mesh.world->size() && config.parallel.overlap &&
-             mesh.member_hosts.front() != mesh.member_hosts.back()) {
+             mesh.group_hosts.front() != mesh.group_hosts.back()) {
     log::warn(concat("each rank has one micro-batch, and so nothing to compute while its tokens ",
                      "cross between hosts; halve train.micro_batch_size to overlap the two"));
   }
@@ -86,7 +86,7 @@ void check_fits(const Config& config, const Job& job, const Hardware& hardware) 
   const auto swap = static_cast<int64_t>(host.totalswap * host.mem_unit);
   const int64_t available = (hardware.device->memory_bytes() + swap) / hardware.ranks_on_device;
   const int64_t weights = estimate_memory(config, hardware.shape).weights;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (weights <= available) return;
     reject("this model cannot fit: its weights alone take ", as_bytes(weights),
            " on each rank, which has ", as_bytes(available), " of memory",

@@ -249,13 +249,13 @@ void check_shared(const Job& job, const Path& run) {
   constexpr double patience = 3;  // seconds: a network file system may show a new file late
   const Path probe = run / broadcast_text(*job.world(), concat(".probe-", std::random_device()()));
   std::optional<Scratch> written;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (!job.is_leader()) return;
     written.emplace(std::vector{probe});
     with_output_path(run, "output", [&] { OutputFile(probe).sync(); });
   });
   std::string complaint;
-  job.patiently([&] {
+  job.run_with_heartbeat([&] {
     for (const Stopwatch waiting; !job.is_leader();) {
       if (access(probe.c_str(), F_OK) == 0 && access(run.c_str(), W_OK) == 0) return;
       const std::error_code error = last_error();
@@ -267,7 +267,7 @@ void check_shared(const Job& job, const Path& run) {
       return;
     }
   });
-  complaint = job.first_complaint(complaint);
+  complaint = job.first_error(complaint);
   if (!complaint.empty()) throw AgreedError(complaint);
 }
 

@@ -69,14 +69,14 @@ Manifest RunSetup::manifest() const {
   return common;
 }
 
-Config foresee_config(const Job& job, Settings settings) {
+Config resolve_run_config(const Job& job, Settings settings) {
   Config config;
-  job.together([&] { config = resolve_only(settings, "train.init_from"); });
+  job.run_on_all_ranks([&] { config = resolve_only(settings, "train.init_from"); });
   if (!config.train.init_from.empty()) {
     const StoredModel base = open_model(job, config.train.init_from);
     inherit_model(settings, base.config, base.path.string(), base.origin);
   }
-  job.together([&] { config = resolve(settings); });
+  job.run_on_all_ranks([&] { config = resolve(settings); });
   const bool is_named = settings.contains("data.tokenizer");
   if (settings.contains("model.vocab_size") || (config.data.train.empty() && !is_named)) {
     warn(warnings_about_settings(settings, config));
@@ -101,7 +101,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   std::string init_from;
   double timeout = 0;
   std::unique_ptr<RunFolder> folder;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     settings = read_settings(config_file, overrides);
     settings.try_emplace("output", Setting{{"runs/" + config_file.stem().string()}});
     output = resolve_only(settings, "output").output + suffix;
@@ -130,7 +130,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   }
 
   Config config;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     config = resolve(settings);
     config.output = output;
     if (config.data.train.empty())
@@ -147,7 +147,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   if (suffix.empty()) warn(warnings_about_schedule(config));
 
   std::optional<Sequences> validation;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     if (base) check_same_model(config, base->config, base->path.string(), base->origin);
     data.check_training(config);
     validation = data.validation_sequences(config.model, config.train.eval_tokens);

@@ -27,7 +27,7 @@ struct RunSetup {
 
 // Collective. The configuration that a new run would have, with the shape of `train.init_from` and
 // the vocabulary of its tokenizer. It needs no data.
-Config foresee_config(const Job& job, Settings settings);
+Config resolve_run_config(const Job& job, Settings settings);
 
 // Collective. `suffix` is added to the run folder's name.
 RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::string>& overrides,

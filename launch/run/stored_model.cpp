@@ -82,7 +82,7 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
   for (std::string name; list >> name;) {
     const Path folder = run / "checkpoints" / name;
     std::string fault;
-    job.patiently([&] {
+    job.run_with_heartbeat([&] {
       with_retries([&] {
         if (fs::exists(folder)) return;
         reject("cannot see ", folder.string(), ": all hosts must share the run folder");
@@ -95,7 +95,7 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
         fault = error.what();
       }
     });
-    fault = job.first_complaint(fault);
+    fault = job.first_error(fault);
     if (fault.empty()) break;
     log::warn(concat("passing over checkpoint ", name, ": ", fault));
     search.found = nullptr;
@@ -106,7 +106,7 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
 
 StoredModel open_model(const Job& job, const Path& path) {
   std::optional<StoredModel> model;
-  job.patiently([&] {
+  job.run_with_heartbeat([&] {
     if (!fs::is_directory(path)) {
       reject(path.string(), fs::exists(path) ? ": this is a file" : ": no such folder",
              "; expected a run folder, a checkpoint or a Hugging Face folder");
@@ -130,7 +130,7 @@ StoredModel open_model(const Job& job, const Path& path) {
 StoredModel open_model(const Job& job, const ModelOptions& options) {
   StoredModel model = open_model(job, options.path);
   model.config.parallel = {};
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     Settings settings = parse_settings(to_json(model.config), model.path.string());
     settings["parallel.device"] = {{options.device}, false, "--device"};
     if (options.precision)

@@ -31,14 +31,14 @@ void warn_of_long_validation(const Config& config, const Sequences& validation) 
 // A part takes about as long as a step. Its size does not depend on the layout, so the sum of the
 // parts does not either.
 std::optional<double> validate(Trainer& trainer, const TrainConfig& train, const Sequences& data,
-                               const Pause& pause) {
+                               const StopRequest& stop) {
   constexpr double seconds_between_lines = 10;
   const int64_t part = evaluated_per_trained * round_up(train.batch_size, train.micro_batch_size);
   const int64_t total = data.per_epoch();
   double loss = 0;
   Stopwatch silence;
   for (int64_t first = 0; first < total; first += part) {
-    if (first > 0 && pause.is_signalled()) return {};
+    if (first > 0 && stop.is_signalled()) return {};
     if (silence.seconds() > seconds_between_lines) {
       log::info(concat("validating: ", 100 * first / total, "%"));
       silence = {};

@@ -11,8 +11,8 @@ bool is_validated(const TrainConfig& train, int64_t step);
 // Warns if the run would spend longer on validation than on training.
 void warn_of_long_validation(const Config& config, const Sequences& validation);
 
-// Collective. The loss, or nothing if a signal asks for a pause before the end.
+// Collective. The loss, or nothing if a signal asks the run to stop before the end.
 std::optional<double> validate(Trainer& trainer, const TrainConfig& train, const Sequences& data,
-                               const Pause& pause);
+                               const StopRequest& stop);
 
 }  // namespace conclave

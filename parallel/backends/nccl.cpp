@@ -106,7 +106,7 @@ class NcclCommunicator final : public Communicator {
       stream_.synchronize();
       watchdog_.reset();
       const Lock calling(calling_);
-      settle(ncclCommFinalize(comm_), "closing NCCL", calling);
+      gather_weights(ncclCommFinalize(comm_), "closing NCCL", calling);
       check(ncclCommDestroy(comm_), "closing NCCL");
     } catch (const std::exception& error) {
       give_up(error.what());
@@ -254,7 +254,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   // A call on a non-blocking communicator may return before its work is in the stream.
-  void settle(ncclResult_t result, const char* action, const Lock& calling) const {
+  void gather_weights(ncclResult_t result, const char* action, const Lock& calling) const {
     check(result, action);
     for (const Stopwatch waiting; is_busy(action, calling); std::this_thread::yield()) {
       if (waiting.seconds() > timeout_seconds_) fail(bootstrap_->explain_stall(action));
@@ -269,7 +269,7 @@ class NcclCommunicator final : public Communicator {
     const Event start(stream_);
     try {
       const Lock calling(calling_);
-      settle(call(), name, calling);
+      gather_weights(call(), name, calling);
     } catch (const std::exception& error) {
       give_up(first_line(error));  // unwinding would free tensors that NCCL may be using
     }

@@ -6,9 +6,9 @@
 
 namespace conclave {
 
-ExpertMove::Rows::Rows(int member, const Placement& own, const Placement& other)
-    : counts(own.members()) {
-  const std::vector<int64_t> experts = own.experts_of(member);
+ExpertMove::Rows::Rows(int ep_rank, const Placement& own, const Placement& other)
+    : counts(own.ep_size()) {
+  const std::vector<int64_t> experts = own.experts_of(ep_rank);
   local_numbers.resize(experts.size());
   std::iota(local_numbers.begin(), local_numbers.end(), 0);
   std::ranges::stable_sort(local_numbers, {},

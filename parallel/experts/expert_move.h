@@ -10,16 +10,16 @@ class ExpertMove {
  public:
   ExpertMove(Communicator& expert_group, const Placement& before, const Placement& after);
 
-  // Collective. Each tensor has a row for each of this member's experts: before, and after.
+  // Collective. Each tensor has a row for each of this rank's experts: before, and after.
   void carry(const Tensor& source, const Tensor& target) const;
 
  private:
-  // This member's experts under one placement, grouped by their owner under the other.
+  // This rank's experts under one placement, grouped by their owner under the other.
   struct Rows {
-    Rows(int member, const Placement& own, const Placement& other);
+    Rows(int ep_rank, const Placement& own, const Placement& other);
 
     std::vector<int64_t> local_numbers;
-    std::vector<int64_t> counts;  // by member
+    std::vector<int64_t> counts;  // by rank
   };
 
   Communicator& group_;

@@ -48,36 +48,36 @@ bool relieve_fullest(std::vector<Bin>& bins, std::span<const int64_t> loads) {
 }
 
 // The heaviest expert first, each into the lightest bin; then swaps.
-std::vector<Bin> pack(std::span<const int64_t> loads, int members) {
-  std::vector<Bin> bins(members);
+std::vector<Bin> pack(std::span<const int64_t> loads, int ep_size) {
+  std::vector<Bin> bins(ep_size);
   for (const int64_t expert : indices_by(loads, std::greater())) {
     Bin& bin = *std::ranges::min_element(
         bins, {}, [](const Bin& each) { return std::pair(each.load, each.experts.size()); });
     bin.load += loads[expert];
     bin.experts.push_back(expert);
   }
-  for (int swaps = 0; swaps < 2 * members && relieve_fullest(bins, loads);) ++swaps;
+  for (int swaps = 0; swaps < 2 * ep_size && relieve_fullest(bins, loads);) ++swaps;
   return bins;
 }
 
 }  // namespace
 
-Placement::Placement(int64_t experts, int members) : members_(members) {
+Placement::Placement(int64_t experts, int ep_size) : ep_size_(ep_size) {
   for (int64_t expert = 0; expert < experts; ++expert) {
-    owners_.push_back(expert * members / experts);
+    owners_.push_back(expert * ep_size / experts);
   }
 }
 
-std::vector<int64_t> Placement::experts_of(int64_t member) const {
+std::vector<int64_t> Placement::experts_of(int64_t ep_rank) const {
   std::vector<int64_t> experts;
   for (int64_t expert = 0; expert < std::ssize(owners_); ++expert) {
-    if (owners_[expert] == member) experts.push_back(expert);
+    if (owners_[expert] == ep_rank) experts.push_back(expert);
   }
   return experts;
 }
 
 std::vector<int64_t> Placement::local_numbers() const {
-  std::vector<int64_t> held(members_);
+  std::vector<int64_t> held(ep_size_);
   std::vector<int64_t> numbers;
   numbers.reserve(owners_.size());
   for (const int64_t owner : owners_) numbers.push_back(held[owner]++);
@@ -85,30 +85,30 @@ std::vector<int64_t> Placement::local_numbers() const {
 }
 
 double Placement::imbalance(std::span<const int64_t> loads) const {
-  std::vector<int64_t> sums(members_);
+  std::vector<int64_t> sums(ep_size_);
   for (size_t expert = 0; expert < owners_.size(); ++expert) sums[owners_[expert]] += loads[expert];
-  return static_cast<double>(std::ranges::max(sums) * members_) /
+  return static_cast<double>(std::ranges::max(sums) * ep_size_) /
          static_cast<double>(std::reduce(sums.begin(), sums.end()));
 }
 
-std::vector<Placement> follow_load(const std::vector<Placement>& present,
-                                   const std::vector<std::vector<int64_t>>& loads) {
-  const int members = present[0].members();
+std::vector<Placement> rebalance_experts(const std::vector<Placement>& present,
+                                         const std::vector<std::vector<int64_t>>& loads) {
+  const int ep_size = present[0].ep_size();
   std::vector<Placement> proposed;
-  std::vector<int64_t> held(members);
+  std::vector<int64_t> held(ep_size);
   bool is_worthwhile = false;
   for (size_t layer = 0; layer < present.size(); ++layer) {
-    // To even out memory, the bin with the most experts goes to the member that has the fewest.
-    std::vector<Bin> bins = pack(loads[layer], members);
+    // To even out memory, the bin with the most experts goes to the rank that has the fewest.
+    std::vector<Bin> bins = pack(loads[layer], ep_size);
     std::ranges::stable_sort(bins, std::greater(), [](const Bin& b) { return b.experts.size(); });
     const std::vector<int64_t> takers = indices_by(held, std::less());
     std::vector<int64_t> owners(loads[layer].size());
-    for (int i = 0; i < members; ++i) {
+    for (int i = 0; i < ep_size; ++i) {
       for (const int64_t expert : bins[i].experts) owners[expert] = takers[i];
       held[takers[i]] += std::ssize(bins[i].experts);
     }
     const double before = present[layer].imbalance(loads[layer]);
-    const double after = proposed.emplace_back(std::move(owners), members).imbalance(loads[layer]);
+    const double after = proposed.emplace_back(std::move(owners), ep_size).imbalance(loads[layer]);
     is_worthwhile |= before > std::max(tolerated_imbalance, after * least_gain);
   }
   return is_worthwhile ? proposed : present;

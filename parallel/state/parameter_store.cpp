@@ -39,7 +39,7 @@ void ShardedOptimizer::load_weights(const TensorSource& source) {
     shard.state.value.copy_(shard.state.master);
   }
   fetched_ = 0;
-  fetch_weights();
+  gather_weights();
 }
 
 void ShardedOptimizer::load_moments(const TensorSource& source) const {
@@ -49,10 +49,10 @@ void ShardedOptimizer::load_moments(const TensorSource& source) const {
   }
 }
 
-void ShardedOptimizer::start_reduction(int64_t stage) {
+void ShardedOptimizer::start_reduction(int64_t unit) {
   const TraceRange range(Phase::gradient_sync);
   for (auto shard = shards_.rbegin() + std::ssize(reductions_);
-       shard != shards_.rend() && shard->bucket.stage >= stage; ++shard) {
+       shard != shards_.rend() && shard->bucket.unit >= unit; ++shard) {
     const Tensor& grad = shard->bucket.grad;
     // The kernels' limit keeps the sum over a few ranks exact. More ranks need a lower one.
     const double limit = exact_capacity / shard->group->size();
@@ -79,8 +79,8 @@ void ShardedOptimizer::update(const Tensor& step, const Tensor& norm) {
   const TraceRange range(Phase::optimizer);
   fetched_ = 0;
   for (const Shard& shard : shards_) {
-    // The forward pass cannot start without stage 0, so that travels while the rest is updated.
-    if (shard.bucket.stage > 0) start_gathering(0);
+    // The forward pass cannot start without unit 0, so that travels while the rest is updated.
+    if (shard.bucket.unit > 0) start_gathering(0);
     kernel_.update(shard.state, shard.spec, step, norm);
     // The kernel has zeroed this rank's part of the gradient.
     const int64_t size = shard.state.grad.numel();
@@ -90,21 +90,21 @@ void ShardedOptimizer::update(const Tensor& step, const Tensor& norm) {
   finish_gathering(0);
 }
 
-void ShardedOptimizer::start_gathering(int64_t stage) {
+void ShardedOptimizer::start_gathering(int64_t unit) {
   for (size_t next = fetched_ + gatherings_.size();
-       next < shards_.size() && shards_[next].bucket.stage <= stage; ++next) {
+       next < shards_.size() && shards_[next].bucket.unit <= unit; ++next) {
     gatherings_.push_back(shards_[next].group->all_gather(shards_[next].bucket.value));
   }
 }
 
-void ShardedOptimizer::fetch_weights(int64_t stage) {
+void ShardedOptimizer::gather_weights(int64_t unit) {
   const TraceRange range(Phase::gradient_sync);
-  start_gathering(stage + 1);
-  finish_gathering(stage);
+  start_gathering(unit + 1);
+  finish_gathering(unit);
 }
 
-void ShardedOptimizer::finish_gathering(int64_t stage) {
-  for (; fetched_ < shards_.size() && shards_[fetched_].bucket.stage <= stage; ++fetched_) {
+void ShardedOptimizer::finish_gathering(int64_t unit) {
+  for (; fetched_ < shards_.size() && shards_[fetched_].bucket.unit <= unit; ++fetched_) {
     gatherings_.front()->wait();
     gatherings_.pop_front();
   }
@@ -112,9 +112,9 @@ void ShardedOptimizer::finish_gathering(int64_t stage) {
 
 void ShardedOptimizer::move_experts(const Bucket& fresh, const Placement& before,
                                     const Placement& after) {
-  fetch_weights();
+  gather_weights();
   Shard& old = *std::ranges::find_if(shards_, [&](const Shard& shard) {
-    return shard.bucket.stage == fresh.stage && shard.bucket.kind == fresh.kind;
+    return shard.bucket.unit == fresh.unit && shard.bucket.kind == fresh.kind;
   });
   const Shard moved = make_shard(fresh);
   const ExpertMove move(*mesh_.expert_group, before, after);

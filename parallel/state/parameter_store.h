@@ -26,15 +26,15 @@ class ShardedOptimizer {
     std::vector<Segment> segments;  // offsets within `state`
   };
 
-  // In order of stage. A bucket that is empty here, and so on this rank's replicas, has none.
+  // In order of unit. A bucket that is empty here, and so on this rank's replicas, has none.
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
 
   // Each rank reads only its shards; the weights then reach the other replicas.
   void load_weights(const TensorSource& source);
   void load_moments(const TensorSource& source) const;
 
-  // Starts to sum the gradients of this stage and all later ones.
-  void start_reduction(int64_t stage);
+  // Starts to sum the gradients of this unit and all later ones.
+  void start_reduction(int64_t unit);
 
   // Finishes summing all gradients into the shards, and returns the global norm: an fp32 scalar on
   // the device, equal on all ranks. If any rank's `loss` is not finite, neither is the norm.
@@ -44,17 +44,17 @@ class ShardedOptimizer {
   // an AdamWStep. The model's weights are out of date until they have been fetched.
   void update(const Tensor& step, const Tensor& norm);
 
-  // Brings the weights up to date as far as `stage`, and starts on those of the next.
-  void fetch_weights(int64_t stage = INT32_MAX);
+  // Brings the weights up to date as far as `unit`, and starts on those of the next.
+  void gather_weights(int64_t unit = INT32_MAX);
 
   // Fills `fresh`, which replaces a layer's expert bucket, and its optimizer state, from the ranks
-  // that held those experts. Each member must have an expert both before and after.
+  // that held those experts. Each rank must have an expert both before and after.
   void move_experts(const Bucket& fresh, const Placement& before, const Placement& after);
 
  private:
   [[nodiscard]] Shard make_shard(const Bucket& bucket) const;
-  void start_gathering(int64_t stage);
-  void finish_gathering(int64_t stage);
+  void start_gathering(int64_t unit);
+  void finish_gathering(int64_t unit);
 
   OptimizerConfig config_;
   const Mesh& mesh_;

@@ -41,7 +41,7 @@ std::vector<std::string> gather_devices(Communicator& world, const std::string& 
 
 }  // namespace
 
-Host settle_on_host(Communicator& world) {
+Host discover_host(Communicator& world) {
   Host host{.name = host_name()};
   const std::vector<std::string> names = gather_texts(world, host.name);
   const std::vector<std::string> cpu_lists = gather_texts(world, allowed_cpus());

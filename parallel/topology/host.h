@@ -19,7 +19,7 @@ struct Host {
 
 // Collective. Also sets this rank's CPU threads from the affinity masks of the host's ranks,
 // unless OMP_NUM_THREADS is set.
-Host settle_on_host(Communicator& world);
+Host discover_host(Communicator& world);
 
 // The GPU that goes with the local rank, or the CPU.
 std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);

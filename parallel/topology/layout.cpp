@@ -45,17 +45,17 @@ std::vector<int> form_groups(const std::vector<int>& hosts, int size) {
   return groups;
 }
 
-Relays plan_relays(const std::vector<int>& hosts, int member) {
-  std::map<int, std::vector<int>> members_by_host;
+Relays plan_relays(const std::vector<int>& hosts, int ep_rank) {
+  std::map<int, std::vector<int>> ranks_by_host;
   for (int other = 0; other < std::ssize(hosts); ++other) {
-    members_by_host[hosts[other]].push_back(other);
+    ranks_by_host[hosts[other]].push_back(other);
   }
-  const std::vector<int>& here = members_by_host[hosts[member]];
+  const std::vector<int>& here = ranks_by_host[hosts[ep_rank]];
   const auto place = [&](int other) { return std::ranges::find(here, other) - here.begin(); };
   Relays relays;
   for (int other = 0; other < std::ssize(hosts); ++other) {
-    const std::vector<int>& there = members_by_host[hosts[other]];
-    relays.between_hosts.push_back(there[place(member) % std::ssize(there)]);
+    const std::vector<int>& there = ranks_by_host[hosts[other]];
+    relays.between_hosts.push_back(there[place(ep_rank) % std::ssize(there)]);
     relays.within_host.push_back(place(other));
   }
   return relays;

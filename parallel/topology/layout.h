@@ -26,15 +26,15 @@ GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts
 // ranks.
 std::vector<int> form_groups(const std::vector<int>& hosts, int size);
 
-// How one member's tokens reach each member of a group that spans hosts.
+// How one rank's tokens reach each rank of a group that spans hosts.
 struct Relays {
-  // The member on that host who takes them first: the one at the sender's own place there.
+  // The rank on that host who takes them first: the one at the sender's own place there.
   std::vector<int64_t> between_hosts;
-  // That member's place on the sender's host, or the number of places if it is on another.
+  // That rank's place on the sender's host, or the number of places if it is on another.
   std::vector<int64_t> within_host;
 };
 
-Relays plan_relays(const std::vector<int>& hosts, int member);
+Relays plan_relays(const std::vector<int>& hosts, int ep_rank);
 
 struct MicroBatch {
   int64_t first;  // sequence, counted from the start of the batch

@@ -12,10 +12,10 @@ Mesh::Mesh(std::shared_ptr<Communicator> all, int expert_group_size, std::vector
   expert_group = world->split(own_group);
   replicas = world->split(expert_group->rank());
   for (int rank = 0; rank < world->size(); ++rank) {
-    if (groups[rank] == own_group) member_hosts.push_back(hosts[rank]);
+    if (groups[rank] == own_group) group_hosts.push_back(hosts[rank]);
   }
-  const size_t host_count = std::set(member_hosts.begin(), member_hosts.end()).size();
-  if (host_count > 1 && host_count < member_hosts.size()) {
+  const size_t host_count = std::set(group_hosts.begin(), group_hosts.end()).size();
+  if (host_count > 1 && host_count < group_hosts.size()) {
     neighbours = expert_group->split(hosts[world->rank()]);
   }
 }

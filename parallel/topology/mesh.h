@@ -15,9 +15,9 @@ struct Mesh {
   std::shared_ptr<Communicator> world;
   std::shared_ptr<Communicator> expert_group;
   std::shared_ptr<Communicator> replicas;
-  std::vector<int> member_hosts;  // of the expert group
-  // The group's members on this host. Null unless tokens are relayed, which they are if the group
-  // spans hosts and has several members on some.
+  std::vector<int> group_hosts;  // of the expert group
+  // The group's ranks on this host. Null unless tokens are relayed, which they are if the group
+  // spans hosts and has several ranks on some.
   std::shared_ptr<Communicator> neighbours;
 };
 

@@ -17,13 +17,13 @@ int64_t router_passes(const Config& config) {
   return config.model.num_layers * ceil_div(config.train.batch_size, config.train.micro_batch_size);
 }
 
-// The checkpoint's placements, if they give every member of a group of this size an expert.
-std::optional<std::vector<Placement>> stored_placements(const Manifest& manifest, int members) {
+// The checkpoint's placements, if they give every rank of a group of this size an expert.
+std::optional<std::vector<Placement>> stored_placements(const Manifest& manifest, int ep_size) {
   std::vector<Placement> placements;
   for (const std::vector<int64_t>& owners : manifest.placement) {
     const std::set used(owners.begin(), owners.end());
-    if (std::ssize(used) != members || *used.rbegin() != members - 1) return {};
-    placements.emplace_back(owners, members);
+    if (std::ssize(used) != ep_size || *used.rbegin() != ep_size - 1) return {};
+    placements.emplace_back(owners, ep_size);
   }
   return placements;
 }
@@ -139,11 +139,11 @@ void Trainer::run_micro_batches() {
   const size_t at_once = overlaps && mesh_.expert_group->size() > 1 ? batches.size() : 1;
   const float per_token = 1.0F / static_cast<float>(config_.train.batch_size * length);
   totals_.all.zero_();
-  StageHooks hooks{.needs_weights = [this](int64_t stage) { optimizer_.fetch_weights(stage); }};
+  UnitHooks hooks{.needs_weights = [this](int64_t unit) { optimizer_.gather_weights(unit); }};
   for (std::span left(batches); !left.empty();) {
     const size_t count = std::min(at_once, left.size());
     if (overlaps && count == left.size()) {
-      hooks.has_gradients = [this](int64_t stage) { optimizer_.start_reduction(stage); };
+      hooks.has_gradients = [this](int64_t unit) { optimizer_.start_reduction(unit); };
     }
     model_.transformer().train(left.first(count), per_token, totals_, hooks);
     left = left.subspan(count);
@@ -153,31 +153,32 @@ void Trainer::run_micro_batches() {
 
 void Trainer::apply_gradients() {
   optimizer_.update(adamw_step_, grad_norm_);
-  if (!config_.parallel.overlap) settle();
+  if (!config_.parallel.overlap) gather_weights();
   const Tensor skipped = grad_norm_.isfinite().logical_not();
   skips_.add_(skipped)[1].mul_(skipped);
   if (RouterState(model_.parameters(), 0).exists()) update_router_state(skipped.logical_not());
 }
 
-// Every rank makes the same change to its own copy. Stage 0 has been gathered, so none undoes it.
+// Every rank makes the same change to its own copy. Unit 0 has been gathered, so none undoes it.
 void Trainer::update_router_state(const Tensor& applies) const {
   const Tensor counts = totals_.expert_tokens.clone();
   mesh_.world->all_reduce(counts)->wait();
   for (int64_t layer = 0; layer < counts.size(0); ++layer) {
-    RouterState(model_.parameters(), layer).follow(counts[layer], config_.moe.bias_rate, applies);
+    RouterState(model_.parameters(), layer).update(counts[layer], config_.moe.bias_rate, applies);
   }
 }
 
 Evaluation Trainer::evaluate(const Sequences& data) {
-  settle();
+  gather_weights();
   return model_.evaluate(data);
 }
 
 // One step's load is used, not an average, so that a resumed run makes the same moves.
 bool Trainer::rebalance() {
-  const int members = mesh_.expert_group->size();
-  if (members == 1 || config_.moe.num_experts <= members) return false;
-  const std::vector<Placement> wanted = follow_load(model_.placements(), metrics().expert_tokens);
+  const int ep_size = mesh_.expert_group->size();
+  if (ep_size == 1 || config_.moe.num_experts <= ep_size) return false;
+  const std::vector<Placement> wanted =
+      rebalance_experts(model_.placements(), metrics().expert_tokens);
   if (wanted == model_.placements()) return false;
   place_experts(wanted);
   return true;

@@ -46,7 +46,7 @@ class Trainer {
   void apply_gradients();
 
   // A step leaves its new weights for the next one to fetch. This fetches them now.
-  void settle() { optimizer_.fetch_weights(); }
+  void gather_weights() { optimizer_.gather_weights(); }
 
   [[nodiscard]] Evaluation evaluate(const Sequences& data);
 

@@ -25,7 +25,7 @@ Tensor zeros(at::IntArrayRef shape, at::ScalarType type = at::kFloat) {
   return at::zeros(shape, at::device(getCurrentCUDAStream().device()).dtype(type));
 }
 
-void settle(ncclComm_t comm) {
+void gather_weights(ncclComm_t comm) {
   for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
     ncclCommGetAsyncError(comm, &state);
 }
@@ -46,7 +46,7 @@ struct Rank {
     const c10::cuda::CUDAGuard on_own_gpu(static_cast<c10::DeviceIndex>(rank));
     ncclConfig_t config{.blocking = 0};
     ncclCommInitRankConfig(&comm, ranks, id, rank, &config);
-    if (ranks == 1) settle(comm);
+    if (ranks == 1) gather_weights(comm);
     order(getCurrentCUDAStream(), stream);
   }
 
@@ -55,9 +55,9 @@ struct Rank {
   }
 
   void all_reduce(size_t count = 32) const {
-    settle(comm);
+    gather_weights(comm);
     start_all_reduce(count);
-    settle(comm);
+    gather_weights(comm);
   }
 
   ncclComm_t comm = nullptr;
@@ -168,7 +168,7 @@ const Fault faults[] = {
        const Rank rank;
        rank.start_all_reduce();
        order(rank.stream, getCurrentCUDAStream());
-       settle(rank.comm);
+       gather_weights(rank.comm);
        std::ignore = rank.values.sum();
      }},
     {"CallWhileInProgress", "still in progress",
@@ -189,9 +189,9 @@ const Fault faults[] = {
        const std::array ranks{Rank(0, 2), Rank(1, 2)};
        ranks[0].all_reduce(16);
        void* data = ranks[1].values.data_ptr();
-       settle(ranks[1].comm);
+       gather_weights(ranks[1].comm);
        ncclAllGather(data, data, 16, ncclFloat32, ranks[1].comm, ranks[1].stream);
-       settle(ranks[1].comm);
+       gather_weights(ranks[1].comm);
        ranks[0].stream.synchronize();
      }},
     {"CallAfterAbort", "has been aborted",
@@ -204,7 +204,7 @@ const Fault faults[] = {
      [] {
        const Rank rank;
        std::thread([&] {
-         while (true) settle(rank.comm);
+         while (true) gather_weights(rank.comm);
        }).detach();
        while (true) rank.all_reduce();
      }},

@@ -21,7 +21,7 @@ int run_tests(const MpiSession& session, bool on_gpu, Backend backend) {
     EXPECT_EQ(cause, FallbackCause::lacking) << message;
   });
   const std::shared_ptr<Communicator> world = session.world({.timeout_seconds = 100});
-  const Host host = settle_on_host(*world);
+  const Host host = discover_host(*world);
   const auto device = open_device(on_gpu ? DeviceChoice::cuda : DeviceChoice::cpu, host);
   const Ranks all{session, *device,
                   connect_devices(world, host, *device, {.backend = backend}).communicator};

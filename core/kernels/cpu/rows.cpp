@@ -47,8 +47,7 @@ class Rows final : public RowsKernel {
     });
   }
 
-  Delivery plan_delivery(const Tensor& experts, const Tensor& table,
-                         int64_t places) const override {
+  SendPlan plan_send(const Tensor& experts, const Tensor& table, int64_t places) const override {
     const int64_t tokens = experts.size(0);
     const int64_t k = experts.size(1);
     const auto* chosen = pointer<int32_t>(experts);
@@ -57,12 +56,12 @@ class Rows final : public RowsKernel {
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t j = 0; j < k; ++j) ++visits[place_of[chosen[token * k + j]] * tokens + token];
     }
-    Delivery delivery{.counts = table.new_empty({places, 2}),
-                      .tokens = experts.new_empty({tokens * std::min(places, k) + 1, 1}),
-                      .slots = experts.new_empty({tokens, places})};
-    auto* counts = pointer<int64_t>(delivery.counts);
-    auto* token_in = pointer<int32_t>(delivery.tokens);
-    auto* slots = pointer<int32_t>(delivery.slots);
+    SendPlan plan{.counts = table.new_empty({places, 2}),
+                  .tokens = experts.new_empty({tokens * std::min(places, k) + 1, 1}),
+                  .slots = experts.new_empty({tokens, places})};
+    auto* counts = pointer<int64_t>(plan.counts);
+    auto* token_in = pointer<int32_t>(plan.tokens);
+    auto* slots = pointer<int32_t>(plan.slots);
     int32_t row = 0;  // a token is always written, and kept only if it goes; hence the spare row
     for (int64_t place = 0; place < places; ++place) {
       const int64_t first_row = row;
@@ -77,7 +76,7 @@ class Rows final : public RowsKernel {
       counts[2 * place] = row - first_row;
       counts[2 * place + 1] = assignments;
     }
-    return delivery;
+    return plan;
   }
 
  private:

@@ -69,7 +69,7 @@ class Norm final : public OnRunner<NormKernel> {
  public:
   using OnRunner::OnRunner;
 
-  Normed forward(const Stream& stream, const Tensor& gamma, float eps) const override {
+  Normed forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
     const Tensor& branch = stream.branch;
     Normed normed{allocate(branch, branch.sizes(), at::kFloat), branch.new_empty(branch.sizes()),
                   stream.dropout};

@@ -7,7 +7,7 @@ namespace conclave {
 
 // The residual stream between two layers. Its value is `residual + dropout(branch)`; the addition
 // is left to the next norm, which passes over the data anyway.
-struct Stream {
+struct ResidualStream {
   Tensor residual;  // [N, D] fp32; undefined before the first layer
   Tensor branch;    // [N, D] compute type
   Dropout dropout;
@@ -23,7 +23,7 @@ class NormKernel {
  public:
   virtual ~NormKernel() = default;
 
-  [[nodiscard]] virtual Normed forward(const Stream& stream, const Tensor& gamma,
+  [[nodiscard]] virtual Normed forward(const ResidualStream& stream, const Tensor& gamma,
                                        float eps) const = 0;
 
   // Adds this norm's share to `d_residual` [N, D] fp32, and returns the branch's gradient.

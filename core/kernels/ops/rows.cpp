@@ -4,8 +4,7 @@
 
 namespace conclave {
 
-Delivery RowsKernel::plan_delivery(const Tensor& experts, const Tensor& table,
-                                   int64_t places) const {
+SendPlan RowsKernel::plan_send(const Tensor& experts, const Tensor& table, int64_t places) const {
   const int64_t tokens = experts.size(0);
   const Tensor targets = table.index_select(0, experts.flatten().add(1)).view(experts.sizes()).t();
   // [P, N]: how many of each token's experts lie in each place.

@@ -5,7 +5,7 @@
 namespace conclave {
 
 // N tokens on their way to P places, as S rows in order of place, then of token.
-struct Delivery {
+struct SendPlan {
   Tensor counts;  // [P, 2] int64: the rows for each place, and the choices of an expert there
   Tensor tokens;  // [S or more, 1]: the token in each row
   Tensor slots;   // [N, P]: the row in which each token goes to each place, or -1
@@ -25,8 +25,8 @@ class RowsKernel {
 
   // `experts` is [N, k], and table[e + 1], an int64, is expert e's place, or `places` for none.
   // This form is plain ATen, and does not wait for the device.
-  [[nodiscard]] virtual Delivery plan_delivery(const Tensor& experts, const Tensor& table,
-                                               int64_t places) const;
+  [[nodiscard]] virtual SendPlan plan_send(const Tensor& experts, const Tensor& table,
+                                           int64_t places) const;
 };
 
 }  // namespace conclave

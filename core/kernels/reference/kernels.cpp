@@ -44,7 +44,7 @@ class Linear final : public LinearKernel {
 };
 
 class Norm final : public NormKernel {
-  Normed forward(const Stream& stream, const Tensor& gamma, float eps) const override {
+  Normed forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
     Tensor sum = drop(stream.branch.to(at::kFloat), stream.dropout);
     if (stream.residual.defined()) sum = sum + stream.residual;
     return {sum, rms_norm(sum, gamma, eps).to(stream.branch.dtype()), stream.dropout};

@@ -50,7 +50,7 @@ class Trial {
   Outputs norm() {
     const std::array shape{tokens_, sizes_.width};
     const Weight gamma = vector(sizes_.width);
-    const Stream stream{
+    const ResidualStream stream{
         sizes_.bias ? floats(shape) : Tensor(), values(shape), {sizes_.dropout, site()}};
     const Normed normed = kernels_.norm->forward(stream, gamma.value, eps);
     const Tensor d_residual = floats(shape);
@@ -133,15 +133,15 @@ class Trial {
     const Tensor target = gradient({sizes_.experts, sizes_.width});
     kernels_.rows->scatter_add(source, indices({tokens_}, sizes_.experts), target);
     const int64_t places = sizes_.heads;
-    const Delivery delivery = kernels_.rows->plan_delivery(
-        indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
-        indices({sizes_.experts + 1}, places + 1).to(at::kLong), places);
-    const auto sent = delivery.counts.sum(0)[0].item<int64_t>();
+    const SendPlan plan =
+        kernels_.rows->plan_send(indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
+                                 indices({sizes_.experts + 1}, places + 1).to(at::kLong), places);
+    const auto sent = plan.counts.sum(0)[0].item<int64_t>();
     return {{"collected", kernels_.rows->collect(source, slots)},
             {"exact scattered", target},
-            {"exact counts", delivery.counts},
-            {"exact tokens", sent > 0 ? delivery.tokens.narrow(0, 0, sent) : Tensor()},
-            {"exact slots", delivery.slots}};
+            {"exact counts", plan.counts},
+            {"exact tokens", sent > 0 ? plan.tokens.narrow(0, 0, sent) : Tensor()},
+            {"exact slots", plan.slots}};
   }
 
   Outputs head() {

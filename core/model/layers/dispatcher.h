@@ -8,10 +8,10 @@
 namespace conclave {
 
 // Rows that are on their way. Calling it, once, waits for them.
-using Arrival = std::function<Tensor()>;
+using PendingTensor = std::function<Tensor()>;
 
 // What reaches this process: R rows, one for each token with an expert here.
-struct Workload {
+struct ReceivedTokens {
   Tensor experts;       // [R, k] int32: local numbers, or -1 for a choice that is served elsewhere
   int64_t assignments;  // entries that are not -1
   std::vector<BatchPart> parts;  // as in ExpertBatch
@@ -19,21 +19,23 @@ struct Workload {
 
 // How one micro-batch's tokens reach their experts in one layer. `dispatch` and `combine` are each
 // other's backward pass. Whoever shares the experts must make the same calls in the same order.
-class Route {
+class DispatchHandle {
  public:
-  virtual ~Route() = default;
+  virtual ~DispatchHandle() = default;
 
   // [N, any width] by token, to [R, that width]. The route must outlive the arrival.
-  [[nodiscard]] virtual Arrival dispatch(const Tensor& by_token) = 0;
+  [[nodiscard]] virtual PendingTensor dispatch(const Tensor& by_token) = 0;
 
   // The reverse. Rows that came from one token are added up.
-  [[nodiscard]] virtual Arrival combine(const Tensor& by_row) = 0;
+  [[nodiscard]] virtual PendingTensor combine(const Tensor& by_row) = 0;
 
   // The same for the experts' results, which have a row for each assignment if there are parts.
-  [[nodiscard]] virtual Arrival combine_results(const Tensor& results) { return combine(results); }
+  [[nodiscard]] virtual PendingTensor combine_results(const Tensor& results) {
+    return combine(results);
+  }
 
   // After a dispatch. The first call waits for it.
-  [[nodiscard]] virtual const Workload& workload() = 0;
+  [[nodiscard]] virtual const ReceivedTokens& received() = 0;
 };
 
 // One layer's.
@@ -42,8 +44,8 @@ class Dispatcher {
   virtual ~Dispatcher() = default;
 
   // `experts` is [N, k] int32, in global numbers. N may be zero. If `has_drops`, some may be -1.
-  [[nodiscard]] virtual std::unique_ptr<Route> plan(const Tensor& experts,
-                                                    bool has_drops) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<DispatchHandle> plan(const Tensor& experts,
+                                                             bool has_drops) const = 0;
 };
 
 using SharedDispatcher = std::shared_ptr<const Dispatcher>;
@@ -51,25 +53,26 @@ using SharedDispatcher = std::shared_ptr<const Dispatcher>;
 // For a process that holds every expert: nothing moves.
 class LocalDispatcher final : public Dispatcher {
  public:
-  [[nodiscard]] std::unique_ptr<Route> plan(const Tensor& experts, bool has_drops) const override {
+  [[nodiscard]] std::unique_ptr<DispatchHandle> plan(const Tensor& experts,
+                                                     bool has_drops) const override {
     // Counting waits for the device.
     return std::make_unique<InPlace>(
         experts, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel());
   }
 
  private:
-  class InPlace final : public Route {
+  class InPlace final : public DispatchHandle {
    public:
-    InPlace(const Tensor& experts, int64_t assignments) : workload_{experts, assignments} {}
+    InPlace(const Tensor& experts, int64_t assignments) : received_{experts, assignments} {}
 
-    Arrival dispatch(const Tensor& by_token) override {
+    PendingTensor dispatch(const Tensor& by_token) override {
       return [by_token] { return by_token; };
     }
-    Arrival combine(const Tensor& by_row) override { return dispatch(by_row); }
-    const Workload& workload() override { return workload_; }
+    PendingTensor combine(const Tensor& by_row) override { return dispatch(by_row); }
+    const ReceivedTokens& received() override { return received_; }
 
    private:
-    Workload workload_;
+    ReceivedTokens received_;
   };
 };
 

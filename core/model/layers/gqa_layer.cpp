@@ -25,9 +25,8 @@ Tensor make_rope_table(const ModelConfig& model, at::Device device) {
   return table.to(device);
 }
 
-AttentionLayer::AttentionLayer(const ModelConfig& model, const Parameters& parameters,
-                               const std::string& prefix, const Tensor& rope,
-                               const Kernels& kernels)
+GqaLayer::GqaLayer(const ModelConfig& model, const Parameters& parameters,
+                   const std::string& prefix, const Tensor& rope, const Kernels& kernels)
     : kernels_(kernels),
       qkv_(parameters[prefix + "qkv"]),
       qkv_bias_(parameters[prefix + "qkv_bias"]),
@@ -42,21 +41,21 @@ AttentionLayer::AttentionLayer(const ModelConfig& model, const Parameters& param
             .eps = static_cast<float>(model.norm_eps),
             .repeatable = is_exact(qkv_.grad)} {}
 
-AttentionSpec AttentionLayer::spec_for(int64_t length) const {
+AttentionSpec GqaLayer::spec_for(int64_t length) const {
   AttentionSpec spec = spec_;
   spec.length = length;
   return spec;
 }
 
-Tensor AttentionLayer::forward(const Tensor& x, int64_t length, Tape& tape) const {
+Tensor GqaLayer::forward(const Tensor& x, int64_t length, Saved& tape) const {
   const TraceRange range(Phase::attention);
   tape.qkv = kernels_.linear->forward(x, qkv_.value, qkv_bias_.value);
   tape.attended = kernels_.attention->forward(tape.qkv, spec_for(length));
   return kernels_.linear->forward(tape.attended.output, output_.value, {});
 }
 
-Tensor AttentionLayer::backward(const Tensor& d_y, const Tensor& x, int64_t length,
-                                const Tape& tape) const {
+Tensor GqaLayer::backward(const Tensor& d_y, const Tensor& x, int64_t length,
+                          const Saved& tape) const {
   const TraceRange range(Phase::attention);
   Tensor d_attended;
   kernels_.linear->backward(d_y, tape.attended.output, output_, {}, d_attended);
@@ -67,7 +66,7 @@ Tensor AttentionLayer::backward(const Tensor& d_y, const Tensor& x, int64_t leng
   return d_x;
 }
 
-Tensor AttentionLayer::extend(const Tensor& x, int64_t position, KeyValueCache& cache) const {
+Tensor GqaLayer::decode(const Tensor& x, int64_t position, KeyValueCache& cache) const {
   const int64_t count = x.size(0);
   AttentionSpec spec = spec_for(count);
   if (spec.rope.defined()) spec.rope = spec.rope.narrow(0, position, count);

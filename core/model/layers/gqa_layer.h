@@ -14,23 +14,23 @@ struct KeyValueCache {
 // [context length, h] fp32, or undefined if the model has learned positions.
 Tensor make_rope_table(const ModelConfig& model, at::Device device);
 
-class AttentionLayer {
+class GqaLayer {
  public:
-  AttentionLayer(const ModelConfig& model, const Parameters& parameters, const std::string& prefix,
-                 const Tensor& rope, const Kernels& kernels);
+  GqaLayer(const ModelConfig& model, const Parameters& parameters, const std::string& prefix,
+           const Tensor& rope, const Kernels& kernels);
 
-  struct Tape {
+  struct Saved {
     Tensor qkv;
     Attended attended;
   };
 
   // x is [N, D], in sequences of `length`.
-  [[nodiscard]] Tensor forward(const Tensor& x, int64_t length, Tape& tape) const;
+  [[nodiscard]] Tensor forward(const Tensor& x, int64_t length, Saved& tape) const;
   [[nodiscard]] Tensor backward(const Tensor& d_y, const Tensor& x, int64_t length,
-                                const Tape& tape) const;
+                                const Saved& tape) const;
 
   // Continues one sequence, whose first `position` tokens are in the cache.
-  [[nodiscard]] Tensor extend(const Tensor& x, int64_t position, KeyValueCache& cache) const;
+  [[nodiscard]] Tensor decode(const Tensor& x, int64_t position, KeyValueCache& cache) const;
 
  private:
   [[nodiscard]] AttentionSpec spec_for(int64_t length) const;

@@ -8,7 +8,7 @@ RouterState::RouterState(const Parameters& parameters, int64_t layer)
     : selection_bias(parameters[layer_prefix(layer) + "moe.selection_bias"].value),
       load_shares(parameters[layer_prefix(layer) + "moe.load_shares"].value) {}
 
-void RouterState::follow(const Tensor& counts, double bias_rate, const Tensor& applies) const {
+void RouterState::update(const Tensor& counts, double bias_rate, const Tensor& applies) const {
   const Tensor loads = counts.to(at::kDouble);
   const Tensor total = loads.sum();
   if (selection_bias.defined()) {

@@ -14,7 +14,7 @@ struct RouterState {
   [[nodiscard]] bool exists() const { return selection_bias.defined() || load_shares.defined(); }
 
   // `counts` [E] is a whole step's, over all ranks. Nothing changes unless the scalar `applies`.
-  void follow(const Tensor& counts, double bias_rate, const Tensor& applies) const;
+  void update(const Tensor& counts, double bias_rate, const Tensor& applies) const;
 
   Tensor selection_bias;
   Tensor load_shares;

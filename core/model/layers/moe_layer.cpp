@@ -5,7 +5,7 @@
 namespace conclave {
 namespace {
 
-Tensor await(Arrival& arrival, Phase phase) {
+Tensor await(PendingTensor& arrival, Phase phase) {
   const TraceRange range(phase);
   return std::exchange(arrival, {})();
 }
@@ -41,7 +41,7 @@ MoeLayer::MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t l
       shared_{as_one_expert(parameters[layer_prefix(layer) + "moe.shared.up"]),
               as_one_expert(parameters[layer_prefix(layer) + "moe.shared.down"]), moe.activation} {}
 
-bool MoeLayer::uses_shared(const Tape& tape) const {
+bool MoeLayer::uses_shared(const Saved& tape) const {
   return shared_.up.defined() && tape.input.size(0) > 0;
 }
 
@@ -61,7 +61,7 @@ RouterSpec MoeLayer::router_spec(const Pass& pass) const {
           .load_shares = pointer<float>(state_.load_shares)};
 }
 
-void MoeLayer::route(const Tensor& x, const Pass& pass, Tape& tape) const {
+void MoeLayer::route(const Tensor& x, const Pass& pass, Saved& tape) const {
   tape.input = x;
   if (x.size(0) > 0) {
     const TraceRange range(Phase::router);
@@ -79,7 +79,7 @@ void MoeLayer::route(const Tensor& x, const Pass& pass, Tape& tape) const {
   tape.route = dispatcher_->plan(has_drops ? tape.kept : tape.routing.experts, has_drops);
 }
 
-void MoeLayer::send(Tape& tape) const {
+void MoeLayer::send(Saved& tape) const {
   const LayerRange layer(layer_);
   const TraceRange range(Phase::dispatch);
   tape.gates = tape.route->dispatch(tape.routing.gates);
@@ -89,10 +89,10 @@ void MoeLayer::send(Tape& tape) const {
   tape.shared = kernels_.experts->forward(all_to_one_expert(tape.input), shared_);
 }
 
-Tensor MoeLayer::run_experts(Tape& tape) const {
+Tensor MoeLayer::run_experts(Saved& tape) const {
   const Tensor gates = await(tape.gates, Phase::dispatch);
   Tensor rows = await(tape.rows, Phase::dispatch);
-  const Workload& workload = tape.route->workload();
+  const ReceivedTokens& workload = tape.route->received();
   tape.batch = {rows, workload.experts, gates, workload.assignments, workload.parts};
   if (workload.assignments == 0) return rows;  // there are none, and they stand for the result
 
@@ -102,19 +102,19 @@ Tensor MoeLayer::run_experts(Tape& tape) const {
   return output.rows;
 }
 
-void MoeLayer::serve(Tape& tape) const {
+void MoeLayer::serve(Saved& tape) const {
   const LayerRange layer(layer_);
   const Tensor output = run_experts(tape);
   const TraceRange range(Phase::combine);
   tape.rows = tape.route->combine_results(output);
 }
 
-Tensor MoeLayer::receive(Tape& tape) const {
+Tensor MoeLayer::receive(Saved& tape) const {
   const Tensor routed = await(tape.rows, Phase::combine);
   return uses_shared(tape) ? std::exchange(tape.shared.rows, {}).add_(routed) : routed;
 }
 
-void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
+void MoeLayer::send_backward(const Tensor& d_y, Saved& tape) const {
   const LayerRange layer(layer_);
   const TraceRange range(Phase::dispatch);
   tape.d_output = tape.route->dispatch(d_y);
@@ -125,7 +125,7 @@ void MoeLayer::send_backward(const Tensor& d_y, Tape& tape) const {
           .rows};
 }
 
-void MoeLayer::serve_backward(Tape& tape) const {
+void MoeLayer::serve_backward(Saved& tape) const {
   const LayerRange layer(layer_);
   if (!tape.batch.rows.defined()) run_experts(tape);
   const Tensor d_output = await(tape.d_output, Phase::dispatch);
@@ -140,7 +140,7 @@ void MoeLayer::serve_backward(Tape& tape) const {
   tape.rows = tape.route->combine_results(gradients.rows);
 }
 
-Tensor MoeLayer::receive_backward(const Pass& pass, Tape& tape) const {
+Tensor MoeLayer::receive_backward(const Pass& pass, Saved& tape) const {
   const Tensor d_gates = await(tape.gates, Phase::combine);
   Tensor d_x = await(tape.rows, Phase::combine);
   if (uses_shared(tape)) d_x.add_(tape.shared.rows);
@@ -153,14 +153,14 @@ Tensor MoeLayer::receive_backward(const Pass& pass, Tape& tape) const {
   return d_x;
 }
 
-Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Tape& tape) const {
+Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Saved& tape) const {
   route(x, pass, tape);
   send(tape);
   serve(tape);
   return receive(tape);
 }
 
-Tensor MoeLayer::backward(const Tensor& d_y, const Pass& pass, Tape& tape) const {
+Tensor MoeLayer::backward(const Tensor& d_y, const Pass& pass, Saved& tape) const {
   send_backward(d_y, tape);
   serve_backward(tape);
   return receive_backward(pass, tape);

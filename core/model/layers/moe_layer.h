@@ -20,39 +20,39 @@ class MoeLayer {
   MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
            const Kernels& kernels, SharedDispatcher dispatcher);
 
-  struct Tape {
+  struct Saved {
     Tensor input;
     Tensor logits;
     Routing routing;
     Tensor kept;          // with a capacity: the routing's experts, or -1
     ExpertOutput shared;  // the shared experts' result, and later their input's gradient
-    std::unique_ptr<Route> route;
+    std::unique_ptr<DispatchHandle> route;
     ExpertBatch batch;
     std::vector<Tensor> saved;
     // Under way, outwards or back: rows and gates, or their gradients; the output's gradient.
-    Arrival rows;
-    Arrival gates;
-    Arrival d_output;
+    PendingTensor rows;
+    PendingTensor gates;
+    PendingTensor d_output;
   };
 
-  void route(const Tensor& x, const Pass& pass, Tape& tape) const;
-  void send(Tape& tape) const;
-  void serve(Tape& tape) const;
-  [[nodiscard]] Tensor receive(Tape& tape) const;
+  void route(const Tensor& x, const Pass& pass, Saved& tape) const;
+  void send(Saved& tape) const;
+  void serve(Saved& tape) const;
+  [[nodiscard]] Tensor receive(Saved& tape) const;
 
   // These follow `receive`, or follow `send` to compute the experts' forward pass again.
-  void send_backward(const Tensor& d_y, Tape& tape) const;
-  void serve_backward(Tape& tape) const;
-  [[nodiscard]] Tensor receive_backward(const Pass& pass, Tape& tape) const;
+  void send_backward(const Tensor& d_y, Saved& tape) const;
+  void serve_backward(Saved& tape) const;
+  [[nodiscard]] Tensor receive_backward(const Pass& pass, Saved& tape) const;
 
   // All the parts.
-  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, Tape& tape) const;
-  [[nodiscard]] Tensor backward(const Tensor& d_y, const Pass& pass, Tape& tape) const;
+  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, Saved& tape) const;
+  [[nodiscard]] Tensor backward(const Tensor& d_y, const Pass& pass, Saved& tape) const;
 
  private:
   [[nodiscard]] RouterSpec router_spec(const Pass& pass) const;
-  Tensor run_experts(Tape& tape) const;
-  [[nodiscard]] bool uses_shared(const Tape& tape) const;
+  Tensor run_experts(Saved& tape) const;
+  [[nodiscard]] bool uses_shared(const Saved& tape) const;
 
   MoeConfig config_;
   int64_t layer_;

@@ -37,7 +37,7 @@ void bench_all_to_all(Job& job, const LinkOptions& options, int64_t most_bytes) 
   if (ranks == 1)
     throw AgreedError("bench all-to-all needs at least two ranks; run it under mpirun");
   Config config;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     config = resolve({{"parallel.device", {{options.device}, false, "--device"}},
                       {"parallel.backend", {{options.backend}, false, "--backend"}}});
   });

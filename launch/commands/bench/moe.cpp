@@ -38,8 +38,8 @@ Config configure(const BenchMoeOptions& options, const Shape& shape) {
 // Holds the timed path to the reference experts, on the last tokens, whose offsets are the largest.
 void check_values(const MoeLayer& timed, const MoeLayer& reference, const Tensor& x,
                   const Pass& pass) {
-  MoeLayer::Tape whole;
-  MoeLayer::Tape part;
+  MoeLayer::Saved whole;
+  MoeLayer::Saved part;
   const auto last = [](const Tensor& rows) { return rows.slice(0, -64).contiguous(); };
   const Tensor actual = last(timed.forward(x, pass, whole)).to(at::kFloat);
   const Tensor expected = reference.forward(last(x), pass, part).to(at::kFloat);
@@ -79,7 +79,7 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
     device.synchronize();
     const Stopwatch stopwatch;
     for (int i = 0; i < passes; ++i) {
-      MoeLayer::Tape tape;
+      MoeLayer::Saved tape;
       std::ignore = layer.backward(layer.forward(x, pass, tape), pass, tape);
     }
     device.synchronize();
@@ -96,7 +96,7 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
 
 void bench_moe(Job& job, const BenchMoeOptions& options) {
   std::vector<Shape> shapes = options.shapes;
-  job.together([&] {
+  job.run_on_all_ranks([&] {
     const DeviceChoice choice = configure(options, {1, 1, 1, 1, 1}).parallel.device;
     if (shapes.empty()) shapes = default_shapes(*open_device(choice, job.host()));
     for (const Shape& shape : shapes) configure(options, shape);

@@ -123,7 +123,8 @@ std::string describe(const Json& result) {
 
 void bench_matmul(Job& job, const std::string& device, bool json) {
   Config config;
-  job.together([&] { config = resolve({{"parallel.device", {{device}, false, "--device"}}}); });
+  job.run_on_all_ranks(
+      [&] { config = resolve({{"parallel.device", {{device}, false, "--device"}}}); });
   const Hardware hardware = job.connect(config);
   Json result = {{"device", hardware.device->description()}, {"ranks", job.world()->size()}};
   for (const auto& [name, type] : {std::pair{"fp32", at::kFloat}, {"bf16", at::kBFloat16}}) {
@@ -140,8 +141,8 @@ void bench_matmul(Job& job, const std::string& device, bool json) {
 
 void bench_step(Job& job, const BenchStepOptions& options) {
   Settings settings;
-  job.together([&] { settings = read_settings(options.config, options.overrides); });
-  Config config = foresee_config(job, settings);
+  job.run_on_all_ranks([&] { settings = read_settings(options.config, options.overrides); });
+  Config config = resolve_run_config(job, settings);
   config.train.cuda_graph = false;  // a replayed graph has no phases
   const Hardware hardware = job.connect(config);
   config.train.precision = hardware.precision;

@@ -81,7 +81,7 @@ TEST(Model, CachedDecodingPredictsWhatAFullPassDoes) {
     Transformer::Cache cache;
     double loss = 0;
     for (int64_t i = 0; i < 9; ++i) {
-      const Tensor logits = local.model.extend(sequence.narrow(0, i, 1), cache);
+      const Tensor logits = local.model.decode(sequence.narrow(0, i, 1), cache);
       loss -= logits.log_softmax(0)[sequence[i + 1].item<int64_t>()].item<double>();
     }
     EXPECT_NEAR(loss, local.totals.cross_entropy.item<double>(), 1e-3);
@@ -131,9 +131,9 @@ TEST(Schedule, WarmsUpThenDecaysToTheMinimum) {
     return testing::Pointwise(testing::DoubleNear(1e-4), values);
   };
   EXPECT_THAT(rates(), near({0.1, 1, 0.6, 0.2241, 0.2}));
-  config.schedule = Schedule::wsd;
+  config.schedule = LrSchedule::wsd;
   EXPECT_THAT(rates(), near({0.1, 1, 1, 0.6, 0.2}));
-  config.schedule = Schedule::constant;
+  config.schedule = LrSchedule::constant;
   EXPECT_THAT(rates(), near({0.1, 1, 1, 1, 1}));
 }
 

@@ -41,8 +41,8 @@ TEST(Layout, TokensCrossToOneMemberOfEachHost) {
 
 TEST(Placement, FollowsSkewedLoadAndKeepsMemoryEven) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
-    const int members = 2 << seed % 3;
-    const int64_t experts = members * (4 << seed % 4);
+    const int ep_size = 2 << seed % 3;
+    const int64_t experts = ep_size * (4 << seed % 4);
     std::vector<std::vector<int64_t>> loads(6);
     for (size_t layer = 0; layer < loads.size(); ++layer) {
       std::vector<int64_t>& load = loads[layer];
@@ -50,28 +50,29 @@ TEST(Placement, FollowsSkewedLoadAndKeepsMemoryEven) {
         load.push_back(
             std::llround(1e4 * (0.5 + to_uniform(random_bits(seed, layer * 999 + e))) / (e + 1)));
       }
-      while (std::ranges::max(load) * members > std::reduce(load.begin(), load.end())) {
+      while (std::ranges::max(load) * ep_size > std::reduce(load.begin(), load.end())) {
         *std::ranges::max_element(load) -= 100;
       }
     }
-    const std::vector<Placement> placed = follow_load({6, Placement(experts, members)}, loads);
-    std::vector<int64_t> held(members);
+    const std::vector<Placement> placed =
+        rebalance_experts({6, Placement(experts, ep_size)}, loads);
+    std::vector<int64_t> held(ep_size);
     for (size_t layer = 0; layer < loads.size(); ++layer) {
       EXPECT_LT(placed[layer].imbalance(loads[layer]), 1.15) << seed;
-      for (int member = 0; member < members; ++member) {
-        EXPECT_FALSE(placed[layer].experts_of(member).empty());
-        held[member] += std::ssize(placed[layer].experts_of(member));
+      for (int ep_rank = 0; ep_rank < ep_size; ++ep_rank) {
+        EXPECT_FALSE(placed[layer].experts_of(ep_rank).empty());
+        held[ep_rank] += std::ssize(placed[layer].experts_of(ep_rank));
       }
     }
     EXPECT_LT(std::ranges::max(held) - std::ranges::min(held), experts);
-    EXPECT_EQ(follow_load(placed, loads), placed);
+    EXPECT_EQ(rebalance_experts(placed, loads), placed);
   }
 }
 
 TEST(Placement, StaysWhenLittleWouldBeGained) {
   const std::vector<Placement> even{{4, 2}};
-  EXPECT_EQ(follow_load(even, {{26, 26, 24, 24}}), even);
-  EXPECT_EQ(follow_load(even, {{90, 1, 5, 4}}), even);
+  EXPECT_EQ(rebalance_experts(even, {{26, 26, 24, 24}}), even);
+  EXPECT_EQ(rebalance_experts(even, {{90, 1, 5, 4}}), even);
 }
 
 TEST(Layout, PlacesUnevenSharesOfExperts) {

@@ -184,7 +184,7 @@ TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
   config.train.precision = Precision::bf16;
   for_each_layout(config, [](Training& job, Training& /*alone*/) {
     for (int step = 0; step < 3; ++step) job.trainer.step();
-    job.trainer.settle();
+    job.trainer.gather_weights();
     for (const ShardedOptimizer::Shard& shard : job.trainer.optimizer().shards()) {
       const Tensor copies = shard.bucket.value.repeat({shard.group->size(), 1});
       shard.group->all_gather(copies.flatten())->wait();
