@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-// CLI11 would read 010 as eight, and let NaN through a range check.
+// A range check. CLI11's own would read 010 as octal, and would accept NaN.
 CLI::Validator number_between(double least, double most, const std::string& wanted) {
   const auto check = [=](const std::string& text) -> std::string {
     double value = 0;
@@ -22,13 +22,13 @@ CLI::Validator at_least(int least) {
   return number_between(least, 9e18, "a number of at least " + std::to_string(least));
 }
 
-// A shell leaves the ~ in --output=~/x, and in anything quoted.
+// Expands ~, which a shell does not do in --output=~/x or within quotes.
 std::string as_path(const std::string& text) {
   if (const std::string warning = home_warning(text); !warning.empty()) log::warn(warning);
   return expand_home(text);
 }
 
-// An option that takes one of `names`, which are those of the enumeration's values, in order.
+// Adds an option that takes one of `names`, which must be in the order of Enum's values.
 template <class Enum, class Target>
 void add_choice(CLI::App& command, const std::string& name, Target& target,
                 const std::vector<std::string>& names, const std::string& help) {
@@ -79,7 +79,7 @@ void add_corpus_options(CLI::App& command, CorpusOptions& options) {
   add_json_flag(command, options.json);
 }
 
-// Each of these adds a subcommand whose callback owns its options.
+// Each function below adds a subcommand, whose callback owns its options.
 
 void add_train(CLI::App& app, Job& job) {
   const auto options = std::make_shared<TrainOptions>();

@@ -6,7 +6,7 @@
 
 namespace conclave {
 
-// How a file stores numbers. All our formats are little-endian.
+// The dtype of a stored tensor. All supported file formats are little-endian.
 enum class ElementType : std::uint8_t { fp32, fp16, bf16 };
 
 constexpr int64_t bytes_of(ElementType type) { return type == ElementType::fp32 ? 4 : 2; }

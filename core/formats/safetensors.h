@@ -13,29 +13,30 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   ElementType type = ElementType::fp32;
 
-  // Whether `size` and `bytes` are safe to compute, for a shape that came from a file.
+  // Validates a shape read from a file: no extent is negative, and bytes() cannot overflow.
   [[nodiscard]] bool has_possible_shape() const;
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] int64_t bytes() const { return size() * bytes_of(type); }
 };
 
-// What a safetensors file starts with. The tensors' bytes follow it, in the order given.
+// The header of a safetensors file. The tensors' bytes must follow it, in the order given.
 std::string safetensors_header(const std::vector<StoredTensor>& tensors);
 
-// Reads pieces of tensors on request; it holds only the header in memory.
+// Reads ranges of tensors on demand. Only the header is kept in memory.
 class SafetensorsFile {
  public:
-  // Checks the header against the file's size. A fault is an InputError that names the file.
+  // Checks the header against the file's size. A bad header is an InputError that names the file.
   explicit SafetensorsFile(Path path);
 
   struct Entry {
     StoredTensor tensor;
-    int64_t position;  // of its first byte in the file
+    int64_t position;  // file offset of the tensor's first byte
   };
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
 
+  // Reads out.size() elements of the flattened tensor from element `start`, converted to fp32.
   void read(const std::string& name, int64_t start, std::span<float> out) const;
 
  private:

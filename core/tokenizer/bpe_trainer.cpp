@@ -8,7 +8,8 @@
 namespace conclave {
 namespace {
 
-// Longer ones are rules and blobs, which would fill the vocabulary with tokens of no use.
+// Longer words, such as separator lines and encoded data, would fill the vocabulary with useless
+// tokens.
 constexpr size_t longest_word = 256;
 
 struct Word {
@@ -16,11 +17,11 @@ struct Word {
   int64_t count;
 };
 
-// How often each pair of neighbours occurs, and where.
+// How often each pair of adjacent tokens occurs, and in which words.
 class Pairs {
  public:
-  // With a `sign` of -1, takes the word's pairs out again. Only pairs with the token
-  // `fresh` can be new to the word; -1 stands for any.
+  // Adds the word's pairs to the counts, or subtracts them if `sign` is -1. Only pairs that contain
+  // the token `fresh` are recorded as new to the word; with -1, all pairs are.
   void count(const Word& word, int32_t index, int64_t sign, int32_t fresh) {
     for (size_t i = 0; i + 1 < word.ids.size(); ++i) {
       const uint64_t key = pair_key(word.ids[i], word.ids[i + 1]);
@@ -45,7 +46,7 @@ class Pairs {
     return {};
   }
 
-  // Every word that has the pair, and perhaps some that have lost it.
+  // Removes and returns the indices of the words that contain the pair. Some may be stale.
   std::vector<int32_t> take_words(uint64_t key) { return std::exchange(pairs_[key].words, {}); }
 
  private:

@@ -41,8 +41,9 @@ void Encoder::encode_part(std::string_view text, std::vector<int32_t>& ids) {
   });
 }
 
-// Split patterns start afresh at the edges of white space. Which edges depends on the pattern, so
-// each is tried: the text around it must give the same ids whole as in two parts.
+// Split patterns start a new word at some edges of white space, but which ones depends on the
+// pattern. So each candidate is tested: the text around it must give the same ids whole as in two
+// parts.
 size_t Encoder::find_cut(std::string_view text) {
   constexpr size_t reach = 512;
   if (tokenizer_->is_bytes()) return text.size();
@@ -55,7 +56,7 @@ size_t Encoder::find_cut(std::string_view text) {
     while (begin < cut && continues_character(text[begin])) ++begin;
     while (end > cut && continues_character(text[end])) --end;
     const std::string_view window = text.substr(begin, end - begin);
-    // The reader of the part before the cut reports this.
+    // Cut after the invalid UTF-8, so that whoever parses the first part reports it.
     if (find_invalid_utf8(window) != std::string_view::npos) return end;
     std::vector<int32_t> whole;
     std::vector<int32_t> parts;
@@ -125,7 +126,8 @@ void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
   std::copy(ids.begin() + before, ids.end(), cached.ids.begin());
 }
 
-// Always the pair of lowest rank, leftmost first. The heap makes a word of n bytes cost n log n.
+// Applies BPE merges, lowest rank first and then leftmost first. With the heap, a word of n bytes
+// costs O(n log n).
 void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
   const Tokenizer& tokenizer = *tokenizer_;
   if (tokenizer.vocabulary().prefers_whole_words) {
@@ -166,7 +168,7 @@ void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
     candidates_.pop_back();
     const auto at = static_cast<int32_t>(candidate & 0xffffffff);
     const Tokenizer::Merge* merge = merge_at(at);
-    if (!merge || merge->rank != candidate >> 32) continue;  // a neighbour has changed since
+    if (!merge || merge->rank != candidate >> 32) continue;  // stale: the pair has changed
     Symbol& left = symbols_[at];
     Symbol& right = symbols_[left.next];
     left.id = merge->result;

@@ -6,37 +6,39 @@
 
 namespace conclave {
 
-// Turns text into ids, as Hugging Face's tokenizers library does. One for each thread.
+// Turns text into token ids, as Hugging Face's tokenizers library does. Each thread needs its own.
 class Encoder {
  public:
   explicit Encoder(SharedTokenizer tokenizer);
 
-  // Appends to `ids`. Unless the tokenizer is bytes, `text` must be valid UTF-8.
+  // Appends to `ids`. `text` must be valid UTF-8, except with the bytes tokenizer.
   void encode(std::string_view text, std::vector<int32_t>& ids);
 
-  // The same without what the post-processor adds, for a part of a text.
+  // Like encode, but without the post-processor's special tokens. Use it for a part of a text.
   void encode_part(std::string_view text, std::vector<int32_t>& ids);
 
-  // How many of the bytes so far had no token.
+  // How many of the bytes encoded so far had no token.
   [[nodiscard]] int64_t unknown_bytes() const { return unknown_bytes_; }
 
-  // A place near the end of `text` where it can be cut without changing its ids, whatever follows
-  // it; or zero. `text` may end within a character.
+  // An offset near the end of `text` where it can be cut without changing its ids, whatever text
+  // follows. Zero if none is found. `text` may end in the middle of a UTF-8 character.
   [[nodiscard]] size_t find_cut(std::string_view text);
 
  private:
-  // A short word and its ids. Most words of real text are found here.
+  // An entry of the cache from short words to their ids. Most words of real text hit this cache.
   struct CachedWord {
-    std::array<uint64_t, 2> key;  // up to 15 bytes, and their number
+    std::array<uint64_t, 2> key;  // up to 15 bytes of the word, then its length
     std::array<int32_t, 4> ids;   // padded with -1
   };
 
+  // A node in the linked list of a word's tokens during merging.
   struct Symbol {
     int32_t id;  // -1 once it has been merged into the one before it
     int32_t previous;
     int32_t next;
   };
 
+  // Appends the id of each added token in `text`, and calls `encode_gap` on the text around them.
   void around_added(std::string_view text, bool after_normalizing, std::vector<int32_t>& ids,
                     const std::function<void(std::string_view)>& encode_gap) const;
   void encode_words(std::string_view text, std::vector<int32_t>& ids);

@@ -18,7 +18,7 @@ constexpr int deepest = 64;
 constexpr size_t longest = 1 << 16;
 constexpr std::string_view word_members = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
 
-// A set of characters: what may stand between PCRE2's brackets, and patterns for any others.
+// A set of characters: the union of the PCRE2 class [members] and the patterns in `others`.
 struct CharacterSet {
   std::string members;
   std::vector<std::string> others;
@@ -30,7 +30,7 @@ struct CharacterSet {
 
   [[nodiscard]] bool is_empty() const { return members.empty() && others.empty(); }
 
-  // Matches one character, and can take a quantifier.
+  // A pattern that matches one character of the set, and can be followed by a quantifier.
   [[nodiscard]] std::string pattern() const {
     std::string all = members.empty() ? "" : "[" + members + "]";
     for (const std::string& other : others) all += (all.empty() ? "" : "|") + other;
@@ -42,7 +42,7 @@ struct CharacterSet {
   }
 };
 
-// Outside brackets, Oniguruma takes Latin-1 from a table in which ², ³, ¹, ¼, ½ and ¾ are letters.
+// The set \w. Outside brackets, Oniguruma's table for Latin-1 also includes ², ³, ¹, ¼, ½ and ¾.
 CharacterSet word_characters(bool in_brackets) {
   return {concat(word_members, in_brackets ? "" : R"(\xb2\xb3\xb9\xbc-\xbe)")};
 }
@@ -57,7 +57,7 @@ bool compiles(const std::string& pattern) {
   return is_valid;
 }
 
-// Names that PCRE2 lacks, in lower case and without separators.
+// The class members for a property name that PCRE2 lacks. `name` is lower case, without separators.
 std::optional<std::string> property_members(const std::string& name) {
   // clang-format off
   static const std::map<std::string, std::string> categories{
@@ -150,7 +150,7 @@ class Translator {
     }
   }
 
-  // Up to a closing parenthesis or the end.
+  // Translates up to the next unmatched closing parenthesis, or to the end of the pattern.
   std::string alternatives(Options options) {
     deepen(options.depth);
     std::string result;
@@ -167,7 +167,8 @@ class Translator {
     return result;
   }
 
-  // A quantifier may follow another. Only ?, * and + have a possessive form, and {n} no lazy one.
+  // Appends the quantifiers that follow an atom. In Oniguruma quantifiers can be stacked, only ?, *
+  // and + have a possessive form, and {n} has no lazy form.
   std::string repeated(std::string atom, Options options, bool has_anchor) {
     for (bool is_first = true;; is_first = false) {
       skip_comments(options);
@@ -187,7 +188,7 @@ class Translator {
     }
   }
 
-  // Empty, with nothing taken, where a brace is only a brace.
+  // Parses a {n,m} quantifier. If none comes next, consumes nothing and returns "".
   std::string interval() {
     const std::string_view start = rest_;
     if (!take("{")) return "";
@@ -223,7 +224,7 @@ class Translator {
                     is_edge ? ")(?=" : ")(?!", word, "))");
     }
     if (const std::optional<CharacterSet> set = named_set(false)) {
-      // Without brackets, PCRE2 wrongly takes two negated properties to have nothing in common.
+      // Unless they are in brackets, PCRE2 wrongly treats two negated properties as disjoint.
       const std::string& members = set->members;
       const bool is_one = members == "\\d" || members == "\\P{White_Space}" ||
                           (members.starts_with("\\p") && members.rfind('\\') == 0);
@@ -231,7 +232,7 @@ class Translator {
       return options.ignores_case ? "(?-i:" + text + ")" : text;
     }
     std::string text = literal(options, "{}]");
-    // Oniguruma lets one character, such as ß or a ligature, match two of these.
+    // Under (?i), Oniguruma matches these letter pairs to one character, such as ß or a ligature.
     if (options.ignores_case && text.size() == 1) {
       last_letter_ = lower_case(text)[0];
       const std::string pair{letter, last_letter_};
@@ -258,7 +259,7 @@ class Translator {
       const bool ignored_case = options.ignores_case;
       set_options(take_any("imx-"), options);
       opening = options.ignores_case == ignored_case ? "(?:" : ignored_case ? "(?-i:" : "(?i:";
-      // Options on their own take in the rest of the enclosing group, with its alternatives.
+      // A bare (?i) or the like covers the rest of the enclosing group, including its alternatives.
       if (take(")")) return opening + alternatives(options) + ")";
       if (!take(":")) refuse("the group or option (?" + take_character());
     }
@@ -283,7 +284,7 @@ class Translator {
     }
   }
 
-  // What follows an opening bracket, up to and with the closing one.
+  // Parses a character class, from after its opening bracket through its closing one.
   CharacterSet brackets(Options options) {
     deepen(options.depth);
     const bool is_negated = take("^");
@@ -331,7 +332,7 @@ class Translator {
     return is_negated ? CharacterSet{*members}.complement() : CharacterSet{*members};
   }
 
-  // Nothing, with nothing taken, unless an escape such as \d or \p{L} comes next.
+  // Parses an escape such as \d or \p{L}. If none comes next, consumes nothing and returns nullopt.
   std::optional<CharacterSet> named_set(bool in_brackets) {
     if (take("\\s")) return CharacterSet{"\\p{White_Space}"};
     if (take("\\S")) return CharacterSet{"\\P{White_Space}"};
@@ -355,7 +356,7 @@ class Translator {
       const CharacterSet set = members ? CharacterSet{*members} : word_characters(in_brackets);
       return is_negated ? set.complement() : set;
     }
-    // To PCRE2 a script's bare name also takes in what it shares with others, such as 。 for Han.
+    // Try "sc:" first: in PCRE2 a bare script name also matches shared characters, like 。 for Han.
     if (key.find_first_not_of("abcdefghijklmnopqrstuvwxyz") == std::string::npos) {
       for (const char* kind : {"sc:", ""}) {
         const std::string text = concat(is_negated ? "\\P{" : "\\p{", kind, name, "}");
@@ -365,7 +366,8 @@ class Translator {
     refuse(concat("the property \\p{", name, "}"));
   }
 
-  // One character. Those in `special` stand for themselves here, but may not to PCRE2.
+  // Translates one literal character. Those in `special` are escaped, because PCRE2 might read them
+  // as syntax.
   std::string literal(const Options& options, std::string_view special) {
     const bool is_escaped = take("\\");
     std::string text = take_character();
@@ -405,10 +407,11 @@ class Translator {
   const std::string& pattern_;
   std::string_view rest_;
   const std::string& source_;
-  // So far. The engines differ on an anchor that is counted, or in a look-behind of varying length.
+  // Counts of what has been parsed so far. They detect two cases in which Oniguruma and PCRE2
+  // differ: an anchor under a {n,m} quantifier, and an anchor in a variable-length look-behind.
   int anchors_ = 0;
   int variations_ = 0;    // quantifiers, groups and \R
-  char last_letter_ = 0;  // under (?i), if that is what came last
+  char last_letter_ = 0;  // the previous atom, if it was a letter under (?i)
 };
 
 }  // namespace
@@ -417,7 +420,7 @@ std::string translate_pattern(const std::string& pattern, const std::string& sou
   return Translator(pattern, source).translate();
 }
 
-// PCRE2's \s also takes U+180E, which is not white space to Unicode or to the tokenizers library.
+// PCRE2's \s also matches U+180E, which is not white space to Unicode or to the tokenizers library.
 std::string untranslated_pattern(const std::string& pattern) {
   std::string result;
   for (size_t i = 0; i < pattern.size(); ++i) {

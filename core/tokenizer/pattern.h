@@ -1,18 +1,18 @@
 #pragma once
 
-// A tokenizer.json's split patterns are for Oniguruma. We run them on PCRE2, which compiles them to
-// machine code but gives some of the same syntax another meaning.
+// The split patterns in a tokenizer.json are Oniguruma regular expressions. Conclave runs them on
+// PCRE2, which has a JIT compiler but gives some of the same syntax a different meaning.
 
 #include <string>
 
 namespace conclave {
 
-// A pattern with which PCRE2 finds what Oniguruma finds with this one. A construct that has no
-// translation is an InputError that names it and `source`.
+// Translates an Oniguruma pattern into a PCRE2 pattern with the same matches. A construct that has
+// no translation is an InputError that names the construct and `source`.
 std::string translate_pattern(const std::string& pattern, const std::string& source);
 
-// The pattern as version 1 of the tokenizer gave it to PCRE2. A translation is spelt the same
-// wherever the engines agree.
+// The pattern as tokenizer version 1 passed it to PCRE2, with only \s and \S replaced.
+// translate_pattern gives the same text wherever the two engines agree.
 std::string untranslated_pattern(const std::string& pattern);
 
 }  // namespace conclave

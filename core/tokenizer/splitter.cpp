@@ -48,8 +48,8 @@ void Splitter::split(std::string_view text, std::vector<std::string_view>& piece
   const auto find = [&](size_t from) {
     const auto* code = static_cast<const pcre2_code*>(code_.get());
     const auto* subject = reinterpret_cast<PCRE2_SPTR>(text.data());
-    // The compiled form's own entry skips checks that cost as much as matching a word does. Its
-    // stack is too small for a group that repeats thousands of times.
+    // pcre2_jit_match skips checks that cost as much as matching a word. The JIT stack is too small
+    // for a group that repeats thousands of times, so that case falls back to the interpreter.
     if (is_compiled_) {
       const int status =
           pcre2_jit_match(code, subject, text.size(), from, options, match.get(), limits.get());

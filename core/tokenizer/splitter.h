@@ -7,13 +7,13 @@
 
 namespace conclave {
 
-// Cuts text at the edges of a regular expression's matches. Shared between threads.
+// A pre-tokenizer that cuts text at the edges of a regular expression's matches. Thread-safe.
 class Splitter {
  public:
-  // The tokenizers library's engine is Oniguruma. The same pattern can mean another thing to PCRE2.
+  // The dialect of the pattern. Hugging Face's tokenizers library uses Oniguruma.
   enum class Syntax : bool { oniguruma, pcre2 };
 
-  // `pattern` is as a tokenizer.json has it. A bad one is an InputError that names `source`.
+  // `pattern` comes from a tokenizer.json. A bad pattern is an InputError that names `source`.
   Splitter(const std::string& pattern, std::string source, Syntax syntax = Syntax::oniguruma);
 
   // Appends the matches and the gaps between them, in order. `text` must be valid UTF-8.
@@ -23,7 +23,7 @@ class Splitter {
   std::shared_ptr<void> code_;
   std::string source_;
   Syntax syntax_;
-  bool is_compiled_ = false;  // to machine code
+  bool is_compiled_ = false;  // whether JIT compilation succeeded
 };
 
 }  // namespace conclave

@@ -54,7 +54,7 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source
     added_by_first_byte_[static_cast<unsigned char>(tokens[token.id][0])].push_back(token);
     is_added[token.id] = true;
   }
-  // Merges may pass through an added token, but an ordinary one with the same bytes comes first.
+  // A merge may produce an added token, but an ordinary token with the same bytes takes precedence.
   for (const bool pass : {false, true}) {
     for (int32_t id = 0; id < size(); ++id) {
       if (is_added[id] == pass && !tokens[id].empty()) ids_.emplace(tokens[id], id);

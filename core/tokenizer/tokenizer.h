@@ -11,8 +11,9 @@
 
 namespace conclave {
 
-// How a tokenizer's files are read. Version 1 ignores the post-processor and the tokens that other
-// files add, and takes split patterns as PCRE2 does. What was made with it keeps it.
+// The version of the rules for reading a tokenizer's files. Version 1 ignores the post-processor
+// and tokens added by other files, and reads split patterns as PCRE2 syntax. Data and models that
+// were made with version 1 keep using it.
 constexpr int64_t tokenizer_version = 2;
 
 // A piece of text that is one token wherever it appears, such as <|endoftext|>.
@@ -22,23 +23,24 @@ struct AddedToken {
   bool after_normalizing;
 };
 
-// A byte-level BPE. With no merges, it is the bytes tokenizer.
+// The definition of a byte-level BPE tokenizer. The bytes tokenizer is one with no merges.
 struct Vocabulary {
   std::vector<std::string> tokens;  // each id's bytes; empty for an id that is not in use
   std::vector<std::pair<int32_t, int32_t>> merges;  // in order of priority
   std::vector<AddedToken> added;
-  std::vector<std::string> patterns;  // each splits the pieces that those before it made
+  std::vector<std::string> patterns;  // pre-tokenizer regular expressions, applied in order
   bool nfc = false;
-  bool prefers_whole_words = false;  // a piece that is a token is not merged up from its bytes
+  bool prefers_whole_words = false;  // ignore_merges: a word that is a token skips the merges
   int32_t end_of_text = -1;
-  int32_t unknown = -1;         // for a byte that has no token; with -1 that byte is left out
-  bool fuses_unknown = false;   // a run of such bytes is one token
-  std::vector<int32_t> before;  // what the post-processor puts around a text
+  int32_t unknown = -1;         // the id for a byte that has no token; -1 drops such bytes
+  bool fuses_unknown = false;   // consecutive unknown bytes become one token
+  std::vector<int32_t> before;  // ids that the post-processor puts before a text
   std::vector<int32_t> after;
   int64_t version = tokenizer_version;
-  uint64_t earlier_fingerprint = 0;  // of the same files in version 1, if that is another
+  uint64_t earlier_fingerprint = 0;  // the same files' fingerprint under version 1, if it differs
 
-  // Token shards store it, so it must not change. Never zero.
+  // A hash of the tokens, merges, patterns and `nfc`; never zero. Token shards store it, so the
+  // algorithm must not change.
   [[nodiscard]] uint64_t fingerprint() const;
 
   // The 256 bytes, then the end-of-text token.
@@ -48,11 +50,11 @@ struct Vocabulary {
 extern const char* const gpt2_pattern;
 extern const char* const qwen_pattern;
 
-// Immutable, and shared between threads. `Encoder` does the work.
+// A vocabulary and its lookup tables. It is immutable and thread-safe. `Encoder` encodes with it.
 class Tokenizer {
  public:
-  // `json` is the same vocabulary as a tokenizer.json; `source` names it in messages.
-  // `heritage` is a JSON object, which heritage.h describes.
+  // `json` is the vocabulary as the text of a tokenizer.json. `source` names the tokenizer in
+  // messages. `heritage` is a Heritage (see heritage.h) as JSON text.
   Tokenizer(Vocabulary vocabulary, std::string json, std::string source,
             std::string heritage = "{}");
 
@@ -63,18 +65,19 @@ class Tokenizer {
   [[nodiscard]] int64_t size() const { return std::ssize(vocabulary_.tokens); }
   [[nodiscard]] int32_t end_of_text() const { return vocabulary_.end_of_text; }
 
-  // Bytes takes any input, and has no text that stands for its end-of-text token.
+  // The bytes tokenizer accepts any input, even invalid UTF-8, and never encodes text as its
+  // end-of-text token.
   [[nodiscard]] bool is_bytes() const { return is_bytes_; }
 
   // Equal for tokenizers with the same tokens, merges and patterns, whichever files they came from.
   [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
 
-  // Whether ids that carry this fingerprint were made with this tokenizer.
+  // Whether data or a model with this fingerprint was made with this tokenizer.
   [[nodiscard]] bool made(uint64_t fingerprint) const {
     return fingerprint == fingerprint_ || fingerprint == vocabulary_.earlier_fingerprint;
   }
 
-  // Covers everything that decides a document's ids. For caches: it may change between releases.
+  // A hash of all that affects a document's ids. Use it only for caches: releases may change it.
   [[nodiscard]] uint64_t digest() const;
 
  private:
@@ -92,7 +95,7 @@ class Tokenizer {
   bool is_bytes_;
   uint64_t fingerprint_;
   std::vector<Splitter> splitters_;
-  std::unordered_map<std::string, int32_t> ids_;  // of the tokens that are not added ones
+  std::unordered_map<std::string, int32_t> ids_;  // by bytes; ordinary tokens win over added ones
   std::array<int32_t, 256> byte_ids_{};           // -1 for a byte that has no token
   std::unordered_map<uint64_t, Merge> merges_;    // by pair_key
   std::array<std::vector<AddedToken>, 256> added_by_first_byte_;  // longest first

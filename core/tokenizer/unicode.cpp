@@ -27,7 +27,7 @@ int32_t take_character(std::string_view& text) {
   return character;
 }
 
-// Visible Latin-1 characters stand for themselves, and the other bytes follow on from U+0100.
+// GPT-2's bytes_to_unicode: visible Latin-1 bytes map to themselves, and the others to U+0100 on.
 constexpr std::array<int32_t, 256> printable_characters = [] {
   std::array<int32_t, 256> characters{};
   for (int32_t byte = 0, next = 256; byte < 256; ++byte) {

@@ -15,8 +15,8 @@ std::string to_nfc(std::string_view text);
 std::string to_printable(std::string_view bytes);
 std::optional<std::string> from_printable(std::string_view text);
 
-// Turns a stream of bytes into valid UTF-8: it holds back a character until it is whole, and
-// replaces bytes that cannot be part of one.
+// Turns a stream of bytes into valid UTF-8. It buffers a character until it is complete, and
+// replaces invalid bytes with U+FFFD.
 class Utf8Stream {
  public:
   std::string push(std::string_view bytes);

@@ -10,7 +10,7 @@
 namespace conclave {
 namespace {
 
-// Negative if it is not valid.
+// The first character's code point, or a negative number if it is not valid UTF-8.
 int32_t first_code(std::string_view text) {
   int32_t code = -1;
   utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);

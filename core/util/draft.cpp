@@ -1,5 +1,5 @@
-// Scratch and Draft. The draft NAME.TAG.partial has the file .NAME.TAG.lock beside it, which its
-// writer locks, and then marks with the name of its host.
+// Implements Scratch and Draft (files.h). A draft NAME.TAG.partial has a lock file .NAME.TAG.lock
+// beside it. The writer takes an flock on that file, and then writes its host name into it.
 
 #include <sys/file.h>
 #include <unistd.h>
@@ -30,7 +30,7 @@ Registry& registry() {
   return *only;
 }
 
-// A second try catches what a writer has added during the first.
+// Retries, because a writer may add files to a folder while it is being removed.
 void remove_in_order(const std::vector<Path>& paths) {
   for (const Path& path : paths) {
     std::error_code error;
@@ -58,7 +58,8 @@ bool is_untouched_for_a_day(const Path& path) {
          (!fs::is_directory(path) || std::all_of(fs::directory_iterator(path), {}, is_old));
 }
 
-// Some file systems keep locks within a host, so a free lock proves nothing about another host.
+// Whether the draft's writer has died. On some file systems locks are local to a host, so a free
+// lock proves this only for a draft from this host. Other drafts must be untouched for a day.
 bool is_abandoned(const Path& draft) {
   const Path lock_file = lock_of(draft);
   if (fs::exists(lock_file)) {
@@ -72,7 +73,8 @@ bool is_abandoned(const Path& draft) {
   return is_untouched_for_a_day(draft) && is_untouched_for_a_day(lock_file);
 }
 
-// Of `target`, and of any other name in its folder if the lock is marked as one of ours.
+// Removes abandoned drafts of `target`, and those of other targets in the same folder whose lock
+// file has Conclave's mark.
 void remove_abandoned_drafts(const Path& target) {
   const std::regex draft_name(R"((.+)\.[0-9a-f]{1,8}\.partial)");
   const std::regex lock_name(R"(\.((.+)\.[0-9a-f]{8})\.lock)");
@@ -92,7 +94,7 @@ void remove_abandoned_drafts(const Path& target) {
       }
       if (!draft.empty() && is_abandoned(draft)) remove_in_order({draft, lock_of(draft)});
     } catch (const std::runtime_error&) {
-      continue;  // what cannot be looked at may be alive
+      continue;  // a draft that cannot be inspected may still be in use
     }
   }
 }

@@ -6,18 +6,19 @@
 
 namespace conclave {
 
-// Something that the user gave us is wrong. The message names the file or key. Exit status 2.
+// The user's input is wrong. The message names the file or key. The exit status is 2.
 class InputError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
+// Throws an InputError whose message is the concatenated parts.
 template <class... Parts>
 [[noreturn]] void reject(const Parts&... parts) {
   throw InputError(concat(parts...));
 }
 
-// Any other failure. Exit status 1.
+// Throws a std::runtime_error, for a failure that is not caused by input. The exit status is 1.
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   throw std::runtime_error(concat(parts...));

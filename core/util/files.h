@@ -17,8 +17,8 @@ using Path = std::filesystem::path;
 
 using FileHandle = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-// A file read in pieces. Every failure names it, and is a BadPath, a StorageError once retries have
-// not helped, or an InputError for reading past the end.
+// A file opened for random-access reads. Every error names the file. It is a BadPath, a
+// StorageError after retries have failed, or an InputError for reading past the end.
 class InputFile {
  public:
   explicit InputFile(Path path);
@@ -32,7 +32,7 @@ class InputFile {
   FileHandle file_;
 };
 
-// A small file's contents. One of more than `most_bytes` is refused unread.
+// Reads a whole file. A file larger than `most_bytes` is an InputError, and is not read.
 std::string read_file(const Path& path, int64_t most_bytes);
 
 // A whole file, mapped read-only.
@@ -41,7 +41,7 @@ class MappedFile {
   explicit MappedFile(const Path& path);
   [[nodiscard]] std::string_view bytes() const { return {mapping_.get(), size_}; }
 
-  // Takes the pages that have been read off this process's account. They stay readable.
+  // Drops the mapped pages from this process's resident memory. They can still be read.
   void release_pages() const;
 
  private:
@@ -57,8 +57,8 @@ class OutputFile {
   void write(std::string_view bytes);
   void overwrite(int64_t position, std::string_view bytes);
 
-  // Returns once the bytes are on the disk. It is never retried: after a failure the system may
-  // have dropped them, and only writing the file anew is safe.
+  // Calls fsync. It is never retried: after a failure the OS may have dropped the unwritten data,
+  // so the only safe recovery is to write the file again.
   void sync();
 
  private:
@@ -66,21 +66,21 @@ class OutputFile {
   FileHandle file_;
 };
 
-// Replaces a file so that a reader, or a crash, finds either the old contents or the new.
+// Replaces a file atomically: even after a crash, a reader finds the old contents or the new.
 void write_file(const Path& path, std::string_view contents);
 
-// Makes the creations and renamings within a folder durable, where the file system can.
+// Calls fsync on a folder, where that is supported, so that new and renamed entries are durable.
 void sync_folder(const Path& folder);
 
-// Runs `action`, which gets ready to write to the user's `path`, with retries. A failure names
-// `option` and that path, and is an InputError if the path is at fault.
+// Runs `action`, which prepares the user's output `path`, with retries. An error names `option` and
+// `path`. It is an InputError if the path is bad, and a StorageError otherwise.
 void with_output_path(const Path& path, const std::string& option,
                       const std::function<void()>& action);
 
-// Refuses, ahead of the work, a path that write_file could not write to.
+// Throws if write_file could not write to `path`, so that a command can fail before its work.
 void check_writable(const Path& path, const std::string& option);
 
-// Files or folders that are removed, in order, when this is destroyed.
+// Temporary files or folders, which the destructor removes in order.
 class Scratch {
  public:
   explicit Scratch(std::vector<Path> paths);
@@ -91,19 +91,20 @@ class Scratch {
   [[nodiscard]] const Path& path() const { return paths_[0]; }
   void rename_to(const Path& target) const;
 
-  // For a process that a signal is about to end. Any later use of a Scratch waits for ever.
+  // Removes every Scratch's paths before a signal ends the process. Any later use of a Scratch
+  // blocks forever.
   static void remove_all_before_death();
 
  private:
   std::vector<Path> paths_;
 };
 
-// A file or folder that appears under its name only once it is whole. It is built beside that
-// name, and removed if it is never published.
+// A file or folder that is created atomically. It is written at path(), beside the target, and
+// publish() renames it to the target. The destructor removes an unpublished draft.
 class Draft {
  public:
-  // Refuses a target that holds anything already, or cannot be written; `option` names it then.
-  // Removes the drafts that dead writers have left in the same folder.
+  // Throws an error that names `option` if the target is not empty or cannot be written. Also
+  // removes drafts that dead processes have left in the same folder.
   Draft(const Path& target, const std::string& option);
 
   [[nodiscard]] const Path& path() const { return scratch_->path(); }

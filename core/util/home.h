@@ -4,11 +4,12 @@
 
 namespace conclave {
 
-// Puts the home folder in place of a leading ~ or ~user, as a shell does. The path stays as it is
-// if it exists only as written, below a folder that is really named ~.
+// Expands a leading ~ or ~user, as a shell does. The path is left unchanged if only the unexpanded
+// form exists, that is, below a folder that is literally named ~.
 std::string expand_home(const std::string& path);
 
-// Names both places if such a path exists as written, and says which one is taken. Otherwise empty.
+// If a path that starts with ~ exists unexpanded, returns a warning that names both locations and
+// says which is used. Otherwise returns "".
 std::string home_warning(const std::string& path);
 
 }  // namespace conclave

@@ -1,7 +1,8 @@
 #pragma once
 
 // Include this header, never nlohmann's own. The library only asserts that a key exists when a
-// const object is indexed, so its assertions are made to throw, and bad input cannot crash a reader.
+// const object is indexed, so its assertions are made to throw, and bad input cannot crash a
+// reader.
 
 namespace conclave {
 [[noreturn]] inline void fail_json_assertion();
@@ -20,10 +21,10 @@ inline void fail_json_assertion() {
   throw nlohmann::json::out_of_range::create(403, "a required key or item is missing", nullptr);
 }
 
-// Keeps keys in order, for what we write.
+// JSON that keeps its keys in insertion order, for output.
 using Json = nlohmann::ordered_json;
 
-// One line, with numbers at full precision. A number that is not finite becomes null.
+// Serialises to one line, with numbers at full precision. NaN and infinity become null.
 inline std::string to_line(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -60,7 +61,7 @@ auto with_json_file(const Path& path, Use use) {
   return with_json<Parsed>(read_file(path, largest_json_file), path.string(), use);
 }
 
-// The library would silently round or wrap a number that does not fit.
+// Reads an integer in [0, 2^62], or throws. The library's get() would silently round or wrap.
 template <class Parsed>
 int64_t whole_number(const Parsed& value) {
   if (!value.is_number_unsigned() || value.template get<uint64_t>() > uint64_t{1} << 62) {

@@ -2,8 +2,9 @@
 
 #include <cstdint>
 
-// For arithmetic that the host and the GPU share. It is always inlined because sources built for
-// wider CPU instruction sets use it too, and the linker must not offer their copy to others.
+// CONCLAVE_PORTABLE marks functions that host and GPU code share. They are always inlined, because
+// sources built for wider CPU instruction sets use them too, and the linker must not pick such a
+// copy for code that has to run on any CPU.
 #ifdef __CUDACC__
 #define CONCLAVE_PORTABLE __host__ __device__ __forceinline__
 #else

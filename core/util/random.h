@@ -46,12 +46,12 @@ CONCLAVE_PORTABLE float dropout_factor(uint64_t key, uint64_t counter, float pro
   return to_uniform(random_bits(key, counter)) < probability ? 0.0F : 1.0F / (1.0F - probability);
 }
 
-// One place in the model that draws random numbers, in one micro-batch.
+// The random numbers for one operation of the model, such as a dropout, in one micro-batch.
 struct RandomSite {
-  const int64_t* step_key =
-      nullptr;  // in the device's memory, so that a CUDA graph can be replayed
+  // Points to device memory, so that a replayed CUDA graph reads the current step's key.
+  const int64_t* step_key = nullptr;
   uint64_t site = 0;
-  int64_t first_token = 0;  // position of the micro-batch in the step's list of tokens
+  int64_t first_token = 0;  // index of the micro-batch's first token among the step's tokens
 
   [[nodiscard]] CONCLAVE_PORTABLE uint64_t key() const { return random_bits(*step_key, site); }
 

@@ -8,14 +8,14 @@
 
 namespace conclave {
 
-// A call to the file system failed, which says nothing of what a file holds. Exit status 1.
+// A file system call failed. This does not imply that the file is damaged. The exit status is 1.
 class StorageError : public std::runtime_error {
  public:
   StorageError(const std::string& message, std::error_code cause)
       : std::runtime_error(message), code(cause) {}
   explicit StorageError(const std::filesystem::filesystem_error& error);
 
-  // The same failure, told of another path.
+  // A copy of this error whose message is "cannot VERB PATH: CAUSE" for another verb and path.
   [[nodiscard]] StorageError about(const char* verb, const std::filesystem::path& path) const;
 
   std::error_code code;
@@ -32,17 +32,18 @@ class BadPath : public InputError {
   std::error_code code;
 };
 
-// Whether the fault is in the path, and not in the storage.
+// Whether the error is caused by the path (see BadPath), and not by failing storage.
 bool is_bad_path(std::error_code code);
 
-// Raises "cannot VERB PATH: CAUSE". A draft is called by the name that it is meant for.
+// Throws the StorageError "cannot VERB PATH: CAUSE". A Draft's path is shown as its target's.
 [[noreturn]] void fail_to(const char* verb, const std::filesystem::path& path,
                           std::error_code code);
 
 std::error_code last_error();
 
-// Runs `action` up to four times within 1.3 seconds, for as long as the storage fails it, and then
-// raises a StorageError. One that an inner call has given up on is not tried again.
+// Runs `action`, and retries it on a StorageError or filesystem_error: four tries, with 1.3 seconds
+// of waiting in all. Then throws a StorageError. An error from a nested with_retries is not
+// retried.
 void with_retries(const std::function<void()>& action);
 
 }  // namespace conclave

@@ -6,7 +6,8 @@
 
 namespace conclave {
 
-// An object, so that argument-dependent lookup cannot prefer nlohmann's function of this name.
+// Joins its arguments with operator<<. It is an object, not a function, so that argument-dependent
+// lookup cannot prefer nlohmann's concat.
 inline constexpr auto concat = [](const auto&... parts) -> std::string {
   std::ostringstream text;
   (text << ... << parts);
@@ -22,7 +23,7 @@ std::string lower_case(std::string text);
 std::string zero_padded(int64_t value, int digits);
 std::string_view without_bom(std::string_view text);
 
-// Insertions, deletions and replacements that turn one word into the other.
+// The Levenshtein distance.
 int edit_distance(const std::string& from, const std::string& to);
 
 }  // namespace conclave

@@ -15,8 +15,8 @@ namespace conclave {
 
 class Job;
 
-// Starts the job, checks that all ranks have this version, and calls command(job, is_leader).
-// Any failure becomes a message, and an exit status for all ranks.
+// Starts the job, checks that all ranks have this version, and calls command(job, is_leader). Any
+// exception is logged and becomes the exit status of all ranks.
 int run_job(const std::string& version, const std::function<int(Job&, bool)>& command);
 
 struct TrainOptions {
@@ -52,7 +52,7 @@ struct ModelOptions {
 struct EvalOptions {
   ModelOptions model;
   std::vector<std::string> data;
-  std::optional<TokenType> token_type;  // default: the run's
+  std::optional<TokenType> token_type;  // default: the run's data.token_type
 };
 
 void eval(Job& job, const EvalOptions& options);
@@ -78,7 +78,7 @@ struct ExportOptions {
 
 void export_model(Job& job, const ExportOptions& options);
 
-// Whether it found a whole model.
+// Returns whether `path` holds a complete model.
 bool inspect(Job& job, const std::string& path, bool json);
 
 // For commands that read documents and write a folder.
@@ -105,7 +105,7 @@ struct LinkOptions {
   bool json = false;
 };
 
-// Whether every check passed.
+// Returns whether every check passed.
 bool doctor(Job& job, const LinkOptions& options);
 
 struct BenchMoeOptions {
@@ -147,7 +147,7 @@ struct SweepOptions {
   bool json = false;
 };
 
-// Whether every point finished.
+// Returns false if any point failed.
 bool sweep(Job& job, const SweepOptions& options);
 
 struct ReportOptions {
@@ -159,7 +159,7 @@ struct ReportOptions {
 
 void report(Job& job, const ReportOptions& options);
 
-// The devices and libraries of this build, a line for each.
+// Describes this build: a line for its devices, and a line for each library's version.
 std::string describe_build();
 
 }  // namespace conclave

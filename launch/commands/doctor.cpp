@@ -22,7 +22,8 @@ Json check(const std::string& name, bool passed, const std::string& detail, cons
   return result;
 }
 
-// Aligned shapes, then small ones with odd sizes and other options, and on a GPU large groups.
+// Each operation's worst deviation from the reference kernels. The cases are aligned shapes, small
+// odd shapes with varied options, and on a GPU many tokens per expert.
 std::vector<Deviation> worst_deviations(const Kernels& kernels, at::Device device,
                                         at::ScalarType type) {
   std::vector<KernelCase> cases;
@@ -39,7 +40,7 @@ std::vector<Deviation> worst_deviations(const Kernels& kernels, at::Device devic
   return worst;
 }
 
-// A fast path that fails would not stop a run, but it is a failed check here.
+// Training falls back from a fast path that fails, but doctor reports that as a failed check.
 void check_kernels(const Device& device, Json& rank) {
   Json& checks = rank["checks"];
   const FallbackListener logging =
@@ -100,7 +101,7 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
                {"device", device.description()}, {"kernels", ""},
                {"versions", library_versions()}, {"libraries", Json::object()},
                {"checks", Json::array()}};
-  // Collectives come first, while the ranks are still in step.
+  // Check the collectives first, while the ranks are still synchronised.
   for (const auto& [operation, passed] : check_collectives(link, device.location(), 100'003)) {
     rank["checks"].push_back(check(
         operation, passed, concat(plural(link.size(), "rank"), ", back end ", link.backend()),
@@ -117,7 +118,7 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
   return rank;
 }
 
-// Rank 0's checks in full, and only the failures of the others.
+// Formats one rank's results: every check for rank 0, and only the failed ones for other ranks.
 std::string describe(const Json& rank) {
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   std::string lines = concat("rank ", rank["rank"], " on ", text(rank["host"]), ": ",

@@ -19,7 +19,7 @@ double flops_per_step(const Config& config) {
          RunRecord{config}.token_flops();
 }
 
-// Each point's entry in the results. One whose settings do not fit together has failed already.
+// Builds each point's entry in the results. A point with an invalid config is marked as failed.
 Json plan_points(const Job& job, const Sweep& sweep) {
   const Settings base = read_settings(sweep.config);
   Json points = Json::array();
@@ -65,7 +65,8 @@ Json plan_points(const Job& job, const Sweep& sweep) {
   return points;
 }
 
-// A point that has finished keeps its result, unless it no longer stands for the same run.
+// Marks the points that finished in an earlier run of the sweep. Throws if such a point's config or
+// rank count has changed since.
 void keep_finished(const Path& folder, Json& points) {
   for (const Json& earlier : read_sweep_points(folder)) {
     const auto point = std::ranges::find(points, earlier["folder"],
@@ -91,7 +92,7 @@ std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point) {
   return overrides;
 }
 
-// A point that went on with other settings or other data would stand for neither.
+// Rejects resuming a point with changed settings or data, since its result would be a mix of both.
 void check_unfinished(Job& job, const Sweep& sweep, const Json& point) {
   const Path run = sweep.output / point["folder"].get<std::string>();
   if (point["status"] != "pending" || list_checkpoints(run).empty()) return;

@@ -27,7 +27,8 @@ bool is_section(const std::string& name) {
                              [&](const std::string& key) { return key.starts_with(name + "."); });
 }
 
-// The known key or section that is most like `key`: misspelt, cut short, or in the wrong section.
+// A "did you mean" suffix with the known key or section closest to `key`, or "". It allows for a
+// key that is misspelt, abbreviated or in the wrong section.
 std::string suggestion_for(const std::string& key) {
   if (key.size() > 100) return "";
   const std::string leaf = leaf_of(key);
@@ -105,7 +106,8 @@ class Flattener {
   std::map<std::string, std::string> origins_;
 };
 
-// YAML gives a meaning to many characters that a path may hold, such as # and !.
+// Takes a path literally, since it may hold characters that are YAML syntax, such as # and !. Only
+// null, a list or a quoted string is parsed as YAML.
 YAML::Node load_path(std::string text) {
   text.erase(0, text.find_first_not_of(" \t\r\n"));
   text.erase(text.find_last_not_of(" \t\r\n") + 1);
@@ -117,7 +119,7 @@ YAML::Node load_path(std::string text) {
     const YAML::Node value = load_yaml(text);
     return value.IsMap() ? YAML::Node(text) : value;
   } catch (const YAML::Exception&) {
-    return YAML::Node(text);  // such as [ab]*.txt
+    return YAML::Node(text);  // not YAML, but a glob such as [ab]*.txt
   }
 }
 

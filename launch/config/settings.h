@@ -1,6 +1,7 @@
 #pragma once
 
-// What the user wrote, before it means anything: dotted keys, values as text, and where each was.
+// The user's settings before they are converted to a Config: dotted keys, values as text, and the
+// place where each was set.
 
 #include <map>
 #include <string>
@@ -11,18 +12,18 @@
 namespace conclave {
 
 struct Setting {
-  std::vector<std::string> values;  // one, unless it is a list
+  std::vector<std::string> values;  // one item, unless `is_list`
   bool is_list = false;
   std::string origin;  // "run.yaml:12"
 };
 
-// A key set to null, or to nothing, is left out, and so takes its default.
+// A key whose value is null or blank is left out of the map, and so takes its default.
 struct Settings : std::map<std::string, Setting> {
   using map::map;
-  std::map<std::string, std::string> blank;  // the keys that were set to nothing, and where
+  std::map<std::string, std::string> blank;  // the origin of each key whose value was left blank
 };
 
-// Unknown and repeated keys are refused with their line.
+// An unknown or repeated key is an InputError that gives its line.
 Settings read_settings(const Path& file, const std::vector<std::string>& overrides = {});
 Settings parse_settings(const std::string& yaml, const std::string& source);
 

@@ -1,16 +1,16 @@
 #pragma once
 
-// Settings that are allowed, but seldom meant. Each string is one warning.
+// Warnings about settings that are valid, but probably mistakes. Each string is one warning.
 
 #include "core/config.h"
 #include "launch/config/settings.h"
 
 namespace conclave {
 
-// Keys with no value, and paths that name two places. `config` is what the settings resolved to.
+// Warns of blank values and of ambiguous ~ paths. `config` is what the settings resolved to.
 std::vector<std::string> warnings_about_settings(const Settings& settings, const Config& config);
 
-// A warm-up that leaves the decay less room than it asks for.
+// Warns if the warm-up is longer than the run, or leaves too few steps for the learning rate decay.
 std::vector<std::string> warnings_about_schedule(const Config& config);
 
 }  // namespace conclave

@@ -22,15 +22,15 @@ template <class... Parts>
   throw YAML::Exception(mark, concat(parts...));
 }
 
-// YAML lets a CR end a line, but yaml-cpp would run on, and take the rest as part of a comment.
+// YAML lets a lone CR end a line, but yaml-cpp would continue a comment past it.
 void end_lines_with_lf(std::string& text) {
-  if (text.find('\0') != std::string::npos) return;  // in UTF-16 that byte may be half of a letter
+  if (text.find('\0') != std::string::npos) return;  // in UTF-16, 0x0d may be half of a character
   for (size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
   }
 }
 
-// The text by yaml-cpp's marks. Of UTF-16 and UTF-32, only the ASCII characters come out right.
+// Looks up source text by YAML::Mark. For UTF-16 and UTF-32 input, only ASCII is preserved.
 class Lines {
  public:
   explicit Lines(std::string_view text) : text_(without_bom(text)) {
@@ -72,8 +72,8 @@ YAML::Mark mark_at(int line, size_t column) {
   return mark;
 }
 
-// Text from a web page may have one in the indentation, or at a key's colon. To YAML it is a
-// letter.
+// Rejects a no-break space or other invisible character in the indentation or next to a key's
+// colon. Text pasted from a web page may have one, and YAML would read it as part of a word.
 void refuse_false_spaces(const Lines& lines) {
   constexpr std::string_view key_letters =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.";
@@ -106,12 +106,13 @@ void limit_brackets(const Lines& lines) {
   }
 }
 
-// Follows a parse that builds nothing, and stops it at the first limit.
+// An event handler that builds no nodes, and throws once the document exceeds a size limit.
 class Limits final : public YAML::EventHandler {
  public:
   explicit Limits(const Lines& lines) : lines_(lines) {}
 
-  // yaml-cpp makes an empty document of a stray token, but does not pass over it.
+  // On a stray token, yaml-cpp emits an empty document without consuming the token, and so would
+  // loop forever.
   void OnDocumentStart(const YAML::Mark& mark) override {
     if (std::exchange(document_start_, mark.pos) != mark.pos) return;
     const std::string_view rest = lines_.from(mark);
@@ -162,10 +163,12 @@ class Limits final : public YAML::EventHandler {
   int64_t values_ = 0;
   int64_t expansion_ = 0;
   std::map<YAML::anchor_t, int64_t> sizes_;
-  std::vector<std::pair<YAML::anchor_t, int64_t>> open_;  // with the expansion before its members
+  // For each open list or map: its anchor, and the value of `expansion_` before its members.
+  std::vector<std::pair<YAML::anchor_t, int64_t>> open_;
 };
 
-// A null that was not written has the mark of whatever follows it.
+// Tags explicit nulls (`null`, `~`), so that is_blank can tell them from omitted values. An omitted
+// value has the mark of whatever follows it.
 void tag_written_nulls(YAML::Node node, const Lines& lines) {
   if (node.IsNull()) {
     std::string_view word = lines.from(node.Mark());

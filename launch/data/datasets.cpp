@@ -11,7 +11,7 @@
 namespace conclave {
 namespace {
 
-using FileId = std::pair<dev_t, ino_t>;  // the same however a file is reached
+using FileId = std::pair<dev_t, ino_t>;  // identifies a file, whichever path leads to it
 
 FileId id_of(const Path& path) {
   struct stat status{};
@@ -38,8 +38,8 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
     : tokenizer_(std::move(tokenizer)),
       validation_key_(std::move(validation_key)),
       token_type_(config.token_type) {
-  // Without weights the entries are one corpus. Those that bring no validation set give up their
-  // end.
+  // Without data.weights, the entries are joined into one corpus. Data that has no validation set
+  // of its own holds out its last tokens.
   const bool mixes = !config.weights.empty();
   const bool splits =
       config.validation.empty() && config.validation_fraction > 0 && !config.train.empty();
@@ -146,7 +146,7 @@ void Datasets::warn_of_split(const DataConfig& config, bool is_fraction_set) con
     const Entry& entry = training_entries_[i];
     for (const Path& file : entry.files) {
       const auto found = entry_of.try_emplace(id_of(file), i).first;
-      // Equal entries hold out the same text, unless they are joined first.
+      // Identical entries hold out the same tokens, unless they are joined before the split.
       const Entry& first = training_entries_[found->second];
       const bool are_split_alike = entry.corpus.size() == first.corpus.size() &&
                                    (!config.weights.empty() || entry.validation.size() > 0);

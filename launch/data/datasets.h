@@ -10,39 +10,41 @@
 
 namespace conclave {
 
-// The files that the `data` section names, as tokens, split into their two uses.
+// The files that the config's `data` section names, as training and validation tokens.
 class Datasets {
  public:
-  // Collective. Refuses shards that another tokenizer made. `validation_key` is for messages.
+  // Collective. Rejects shards made by another tokenizer. `validation_key` is used in messages.
   Datasets(const Job& job, const DataConfig& config, SharedTokenizer tokenizer,
            std::string validation_key = "data.validation");
 
-  // The tokenizer's size, unless it is bytes and some file does not say what made it.
+  // The tokenizer's size. Returns nullopt with the bytes tokenizer if a token file has no
+  // fingerprint, since another tokenizer may have made that file.
   [[nodiscard]] std::optional<int64_t> implied_vocab_size() const;
 
-  // Warns of validation text that is trained on, and of a data.validation_fraction that the user
-  // has set to no effect.
+  // Warns if validation data is also trained on, or if the user has set a data.validation_fraction
+  // that has no effect.
   void warn_of_split(const DataConfig& config, bool is_fraction_set) const;
 
-  // These refuse data that is too short, or has ids past the vocabulary.
+  // This and validation_sequences reject data that is too short or has ids outside the vocabulary.
   void check_training(const Config& config) const;
-  // `most_tokens` is as train.eval_tokens.
+  // `most_tokens` caps the tokens evaluated, like train.eval_tokens: 0 means all of them.
   [[nodiscard]] std::optional<Sequences> validation_sequences(const ModelConfig& model,
                                                               int64_t most_tokens) const;
 
-  // Collective. The record of a run that starts on this data. Refuses data that differs from rank
-  // to rank.
+  // Collective. The DataRecord for a new run on this data. Rejects data that differs between ranks.
   [[nodiscard]] DataRecord identify(const Job& job, const DataConfig& config) const;
 
   [[nodiscard]] Sequences training_sequences(const Config& config, const DataRecord& record) const;
 
  private:
-  // What one path stands for.
+  // The tokens of one path in data.train or data.validation.
   struct Entry {
     Corpus corpus;
-    Corpus validation;        // that came with prepared data
-    Corpus to_validate;       // if the path is named for that: prepared data gives only its own set
-    std::vector<Path> files;  // of `corpus`, as the user knows them
+    Corpus validation;  // the validation sets of the path's prepared folders
+    // The tokens to use if the path is in data.validation. A prepared folder contributes its
+    // validation set, or its training set if it has none.
+    Corpus to_validate;
+    std::vector<Path> files;  // the sources of `corpus`: for text, the documents and not the cache
     std::vector<Path> files_to_validate;
   };
 

@@ -27,6 +27,7 @@ struct Answer {
     return status >= 400 ? concat("HTTP status ", status) : curl_easy_strerror(result);
   }
 
+  // Whether the failure may be transient, and so is worth a retry.
   [[nodiscard]] bool may_pass() const {
     constexpr std::array dropped{CURLE_GOT_NOTHING,      CURLE_SEND_ERROR, CURLE_RECV_ERROR,
                                  CURLE_PARTIAL_FILE,     CURLE_HTTP2,      CURLE_HTTP2_STREAM,
@@ -59,7 +60,7 @@ Answer request(const std::string& url, const std::string& token, int64_t most_by
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &body);
   if (const char* bundle = std::getenv("SSL_CERT_FILE"))
     curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
-  if (!token.empty()) {  // libcurl does not pass it on to another host
+  if (!token.empty()) {  // libcurl does not send the token to another host after a redirect
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, token.c_str());
   }
@@ -86,7 +87,7 @@ std::optional<std::string> download(const std::string& url, const std::string& t
              ". If the name is right, the model is private or gated: accept its terms on the Hub, ",
              "and log in with `hf auth login` or set HF_TOKEN");
     }
-    // A server that has answered before may be restarting.
+    // A failure to connect on a retry is retried too, since the server may be restarting.
     if (!answer.may_pass() && (tries == 1 || answer.has_connected))
       reject(url, ": ", answer.fault());
     const int64_t wait = std::max(answer.retry_after, int64_t{1} << (tries - 1));

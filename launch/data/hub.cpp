@@ -24,7 +24,7 @@ Path path_variable(const char* name, const Path& otherwise) {
 
 Path user_cache() { return path_variable("XDG_CACHE_HOME", variable("HOME", ".") + "/.cache"); }
 
-// The Hub's variables are read as huggingface_hub reads them.
+// The HF_* environment variables are read as huggingface_hub reads them.
 
 Path hugging_face_home() { return path_variable("HF_HOME", user_cache() / "huggingface"); }
 
@@ -49,7 +49,7 @@ std::string access_token() {
   return token;
 }
 
-// NAME or OWNER/NAME, and not a file that has been mistyped.
+// Whether `name` has the form NAME or OWNER/NAME, and does not look like a mistyped file name.
 bool is_hub_name(const std::string& name) {
   const auto allowed = [](unsigned char c) {
     return std::isalnum(c) || std::string_view("-_./").find(c) != std::string::npos;
@@ -94,7 +94,7 @@ void fetch(const std::string& name, const Path& folder) {
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
                            "chat_template.jinja"})
     get(file);
-  load_tokenizer(draft.path());  // so that a proxy's error page is not kept
+  load_tokenizer(draft.path());  // validates the files, so that a proxy's error page is not cached
   if (!fs::exists(folder)) draft.publish();
 }
 

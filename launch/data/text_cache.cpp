@@ -24,7 +24,7 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
   try {
     open_prepared(entry);
     return;
-  } catch (const InputError&) {  // absent, or partly cleaned away
+  } catch (const InputError&) {  // the entry is missing or partly deleted
     std::error_code ignored;
     fs::remove_all(entry, ignored);
   }
@@ -35,7 +35,7 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
   try {
     draft.publish();
   } catch (const StorageError&) {
-    if (!is_prepared(entry)) throw;  // otherwise another job was quicker
+    if (!is_prepared(entry)) throw;  // otherwise another job has published it first
   }
 }
 

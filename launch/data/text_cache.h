@@ -7,11 +7,11 @@
 
 namespace conclave {
 
-// Like find_inputs, with a warning about the files that it leaves out.
+// Calls find_inputs, and logs its warnings and the files that it skipped.
 InputFiles list_inputs(const std::string& path, const std::string& key,
                        DocumentFormat format = DocumentFormat::by_name);
 
-// Logs a line every few seconds.
+// A progress callback that logs a line every few seconds.
 class ProgressLog {
  public:
   void operator()(const ReadingProgress& progress);
@@ -21,8 +21,8 @@ class ProgressLog {
   double next_line_ = 2;
 };
 
-// Collective. The documents' tokens, from the cache. If they are not there, rank 0 makes them, and
-// then one rank on each host that cannot see rank 0's.
+// Collective. Returns the documents' tokens from the cache. On a miss, rank 0 tokenizes them. Then
+// local rank 0 does the same on each host that cannot see rank 0's cache.
 Corpus cached_tokens(const Job& job, const std::vector<Path>& documents,
                      const SharedTokenizer& tokenizer);
 

@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Only the leader looks for it, so that a Hub name is fetched once.
+// Rank 0 loads the tokenizer and broadcasts it, so that a Hub tokenizer is downloaded only once.
 SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
   SharedTokenizer found;
   job.run_with_heartbeat([&] {
@@ -22,11 +22,13 @@ SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
   return found ? found : restore_tokenizer(json, record, name);
 }
 
-// Ids that are already in a model or in shards come before another reading of the same files.
+// Chooses between `tokenizer` and the prepared folder's, which may be the same files read under
+// another tokenizer_version. A base model's tokenizer is kept. Without one, the folder's is
+// preferred if they differ, because the shards already hold its ids.
 SharedTokenizer reconcile(const Job& job, const SharedTokenizer& tokenizer, bool has_model,
                           const std::string& prepared) {
   const SharedTokenizer used = share_tokenizer(job, prepared);
-  if (!tokenizer->made(used->fingerprint())) return tokenizer;  // its shards will be refused
+  if (!tokenizer->made(used->fingerprint())) return tokenizer;  // Datasets rejects the shards
   const Vocabulary& ours = tokenizer->vocabulary();
   const Vocabulary& theirs = used->vocabulary();
   const bool differs = tokenizer->fingerprint() != used->fingerprint() ||
@@ -43,7 +45,8 @@ SharedTokenizer reconcile(const Job& job, const SharedTokenizer& tokenizer, bool
 
 SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
                                  const std::optional<StoredModel>& base, DataConfig& data) {
-  // A model that came without one, or was trained on token files, has bytes only by default.
+  // A model that was imported without a tokenizer, or trained on token files, has the bytes
+  // tokenizer only as a placeholder.
   const bool base_has_one = base && (!base->tokenizer->is_bytes() ||
                                      base->tokenizer->size() == base->config.model.vocab_size);
   const bool resumes = base && base->origin == Origin::same_run;

@@ -4,12 +4,13 @@
 
 namespace conclave {
 
-// Collective. The tokenizer that the user names, or else the model's, or else that of prepared
-// data, or else bytes. It carries the heritage of `base`, and `data.tokenizer` is set to its name.
+// Collective. Returns the first that exists of: the tokenizer that the user named (`is_named`), the
+// `base` model's, the prepared data's, and the bytes tokenizer. The result inherits the Heritage of
+// `base`. Sets `data.tokenizer` to its name.
 SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
                                  const std::optional<StoredModel>& base, DataConfig& data);
 
-// Does nothing for a count of zero.
+// Warns that `count` bytes of the text had no token, unless `count` is zero.
 void warn_of_unknown_bytes(const Tokenizer& tokenizer, int64_t count);
 
 }  // namespace conclave

@@ -56,7 +56,7 @@ std::string picture(double height, const std::string& title, const std::string& 
                 "</title><rect width='100%' height='100%' fill='#fff'/>\n", contents, "</svg>\n");
 }
 
-// 250, 1.5M, 2T.
+// Formats a value with an SI prefix: 250, 1.5M, 2T.
 std::string tick_label(double value) {
   constexpr std::array prefixes{"", "k", "M", "G", "T", "P", "E", "Z", "Y"};
   size_t prefix = 0;
@@ -64,7 +64,7 @@ std::string tick_label(double value) {
   return concat(std::setprecision(5), value, prefixes[prefix]);
 }
 
-// Maps values to pixels, between round ends.
+// Maps values to pixels. The range is widened to end at round numbers.
 class Scale {
  public:
   Scale(const std::vector<double>& values, double from, double to) : from_(from), to_(to) {
@@ -80,7 +80,7 @@ class Scale {
     return from_ + (to_ - from_) * (value / step_ - first_) / steps_;
   }
 
-  // Joins draw(pixel, label) of every tick.
+  // Concatenates draw(pixel, label) over all ticks.
   [[nodiscard]] std::string ticks(const auto& draw) const {
     std::string all;
     for (int i = 0; i <= steps_; ++i)
@@ -92,7 +92,7 @@ class Scale {
   double from_;
   double to_;
   double step_;
-  double first_;  // in steps
+  double first_;  // the first tick's value, as a multiple of step_
   int steps_;
 };
 
@@ -152,7 +152,7 @@ std::string line_chart(const std::vector<Series>& all, const Axes& axes) {
     frame += stroke(i, concat("M", left, " ", legend - 4, "h44")) +
              marker(i, left + 22, legend - 4) + text_at(left + 52, legend, "start", all[i].label);
   }
-  // The inner picture clips the lines.
+  // The nested <svg> clips the lines to the plot area.
   return picture(legend + 12, concat(axes.y, " against ", axes.x),
                  concat(frame, "<svg y='", top - 5, "' height='", bottom,
                         "'><g transform='translate(0 ", 5 - top, ")'>", lines, "</g></svg>"));

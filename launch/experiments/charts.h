@@ -7,7 +7,7 @@
 
 namespace conclave {
 
-// For HTML and SVG, in an element or a quoted attribute.
+// Escapes text for use in an HTML or SVG element or quoted attribute.
 std::string escaped(const std::string& text);
 
 struct Series {
@@ -19,12 +19,12 @@ struct Axes {
   std::string x;
   std::string y;
   bool y_from_zero = false;
-  // The y axis is fitted to the points after this share of each series, and earlier ones may lie
-  // above it.
+  // The y axis is fitted only to points with x >= settling · (their series' last x). Earlier points
+  // may lie outside the chart.
   double settling = 0;
 };
 
-// Each returns nothing if there is nothing to draw.
+// Every chart function returns "" if there is nothing to draw.
 std::string line_chart(const std::vector<Series>& all, const Axes& axes);
 
 struct DotRow {
@@ -32,10 +32,10 @@ struct DotRow {
   std::vector<double> values;
 };
 
-// A row for each label, with a dot for each value.
+// Draws a row for each label, with a dot for each value.
 std::string dot_chart(const std::vector<DotRow>& rows, const std::string& axis, bool from_zero);
 
-// Layers by experts, each cell's load as a multiple of an even share.
+// A heat map of token counts [layers, experts], each relative to its layer's mean.
 std::string load_map(const std::vector<std::vector<int64_t>>& expert_tokens);
 
 }  // namespace conclave

@@ -20,7 +20,8 @@ constexpr std::array forwarded{SIGINT, SIGTERM, SIGUSR1};
 std::atomic<pid_t> running_child = 0;
 std::atomic<time_t> signalled_at = 0;
 
-// Some programs send one signal twice, so only a later SIGINT means that the user will not wait.
+// Some programs send a signal twice, so a SIGINT is escalated to SIGTERM only if it comes over a
+// second after the first signal.
 void forward_signal(int number) {
   if (signalled_at == 0) signalled_at = time(nullptr);
   kill(running_child, number == SIGINT && time(nullptr) > signalled_at + 1 ? SIGTERM : SIGUSR1);
@@ -36,7 +37,7 @@ ChildResult run_child(std::vector<std::string> command, const Path& log) {
   const int descriptor = fileno(output.get());
   const pid_t child = fork();
   if (child == 0) {
-    setsid();  // or Ctrl-C would reach mpirun, which then kills its ranks
+    setsid();  // otherwise Ctrl-C would reach mpirun, which would kill its ranks
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(descriptor, STDOUT_FILENO);

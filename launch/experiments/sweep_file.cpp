@@ -18,9 +18,9 @@ namespace {
 
 constexpr size_t most_points = 10'000;
 constexpr size_t most_bytes = 64 << 20;
-constexpr size_t longest_name = 100;  // in a folder's name
+constexpr size_t longest_name = 100;  // the most bytes of a label that go into a folder name
 
-using Choice = std::vector<Assignment>;  // with `name` and `ranks` still among them
+using Choice = std::vector<Assignment>;  // may include the sweep's own keys `name` and `ranks`
 using Axis = std::vector<Choice>;
 
 int64_t read_count(const Assignment& given) {
@@ -56,7 +56,7 @@ class Reader {
     }
   }
 
-  // The same, with a section's keys joined to its name.
+  // Like for_each_entry, but flattens each section into keys of the form `section.key`.
   void for_each_setting(const YAML::Node& map, const std::string& what, const auto& visit) const {
     for_each_entry(map, what,
                    [&](const std::string& key, const YAML::Node& value, const std::string& where) {
@@ -134,7 +134,7 @@ size_t bytes_of(const Choice& choice) {
   return bytes;
 }
 
-// Each point has a copy of its settings.
+// Limits the number of points and their total size, since each point copies its settings.
 void check_size(const Choice& common, const std::vector<Axis>& axes, const Path& file) {
   double points = 1;
   auto each = static_cast<double>(bytes_of(common));
@@ -148,7 +148,7 @@ void check_size(const Choice& common, const std::vector<Axis>& axes, const Path&
     reject(file.string(), ": the points' settings may total at most ", as_bytes(most_bytes));
 }
 
-// Every way to take one choice from each axis. The last axis changes fastest.
+// The Cartesian product of the axes. The last axis changes fastest.
 Axis combine(const std::vector<Axis>& axes) {
   Axis all{{}};
   for (const Axis& axis : axes) {
@@ -160,7 +160,7 @@ Axis combine(const std::vector<Axis>& axes) {
   return all;
 }
 
-// An entry of `points` that has a name is known by that, and not by its settings.
+// Gives each choice that has no `name` one made from its settings, other than the seed.
 void name_points(Axis& points) {
   for (Choice& point : points) {
     if (std::ranges::count(point, "name", &Assignment::key) > 0) continue;
@@ -204,11 +204,13 @@ SweepPoint make_point(const Choice& common, const Choice& own) {
   return point;
 }
 
-// A label may lose what tells it from another on its way to a folder's name, so such a name gets a
-// hash of the label. A point keeps any folder that the stored sweep has given it.
+// Different labels can give the same folder name once sanitised and truncated, so a name that may
+// collide gets a hash of its label. A point keeps its folder from an earlier run of the sweep.
 void settle_folders(Sweep& sweep) {
-  std::map<std::pair<std::string, std::string>, std::string> stored;  // by label and plain name
-  std::map<std::string, int> users;                                   // by plain name
+  // Both maps use the plain name, which is the folder name without its hash. `stored` maps a label
+  // and a plain name to the earlier folder, and `users` counts the points with each plain name.
+  std::map<std::pair<std::string, std::string>, std::string> stored;
+  std::map<std::string, int> users;
   for (const Json& point : read_sweep_points(sweep.output)) {
     const std::string folder = point["folder"];
     const std::string plain = folder.substr(0, folder.find('+'));

@@ -1,6 +1,6 @@
 #pragma once
 
-// SWEEP.yaml, as the list of runs that it stands for. docs/experiments.md describes it.
+// Expands a sweep's YAML file into its list of runs (points). docs/experiments.md has the format.
 
 #include <optional>
 
@@ -14,14 +14,14 @@ struct Assignment {
   std::string key;
   std::string value;  // YAML
   std::string origin;
-  bool is_blank = false;  // null because nothing was written
+  bool is_blank = false;  // the value was omitted, and not written as null
 
   [[nodiscard]] std::string text() const { return key + "=" + (is_blank ? "" : value); }
 };
 
 struct SweepPoint {
   std::string label;   // the same for points that differ only in their seed
-  std::string folder;  // follows from the label and seed, unless the stored sweep has another
+  std::string folder;  // made from the label and seed, or kept from an earlier run of the sweep
   int64_t ranks = 1;
   std::vector<Assignment> assignments;  // later ones win
 };
@@ -35,7 +35,7 @@ struct Sweep {
   std::vector<SweepPoint> points;
 };
 
-// Refuses unknown keys, with their line. Whether a point's settings fit together is left open.
+// An unknown key is an InputError that gives its line. The points' configs are not validated here.
 Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides);
 
 }  // namespace conclave

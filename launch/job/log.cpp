@@ -7,7 +7,7 @@ namespace conclave::log {
 
 namespace {
 
-// Not spdlog's default one, which belongs to whichever program links the library.
+// A private logger, because spdlog's default logger belongs to the program that links the library.
 spdlog::logger& logger() {
   static spdlog::logger own("conclave", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   return own;

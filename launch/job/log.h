@@ -7,7 +7,7 @@
 
 namespace conclave::log {
 
-// Only the leading rank prints information and warnings. Every rank prints errors.
+// Only rank 0 prints `info` and `warn`. Every rank prints `error` and `warn_from_any_rank`.
 void start(bool is_leader);
 
 void info(const std::string& message);

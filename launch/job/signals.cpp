@@ -14,14 +14,14 @@ namespace {
 sem_t arrival;
 std::atomic<int> fatal_signal = 0;
 
-// On a thread of its own, since a signal handler may not walk a folder.
+// Runs on its own thread, because removing folders is not safe in a signal handler.
 [[noreturn]] void clean_up_and_die() {
   while (sem_wait(&arrival) != 0) {
   }
   Scratch::remove_all_before_death();
   std::signal(fatal_signal, SIG_DFL);
   std::raise(fatal_signal);
-  std::_Exit(128 + fatal_signal);  // the first process of a container is immune to its own signals
+  std::_Exit(128 + fatal_signal);  // PID 1 in a container ignores the signal raised above
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ void handle_fatal_signals() {
     sem_post(&arrival);
   };
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    if (std::signal(number, wake) == SIG_IGN) std::signal(number, SIG_IGN);  // as under nohup
+    if (std::signal(number, wake) == SIG_IGN) std::signal(number, SIG_IGN);  // keep nohup's SIG_IGN
   }
 }
 

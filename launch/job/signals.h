@@ -2,8 +2,9 @@
 
 namespace conclave {
 
-// From here on SIGINT, SIGTERM and SIGHUP remove the drafts before they end the process, and
-// passing `ulimit -f` is an error of the write, not a signal. For the program, not the library.
+// Makes SIGINT, SIGTERM and SIGHUP remove temporary files (Scratch, Draft) before they end the
+// process. Also ignores SIGXFSZ, so that exceeding `ulimit -f` is a write error. Only the
+// executable may call this, not the library.
 void handle_fatal_signals();
 
 }  // namespace conclave

@@ -15,7 +15,7 @@ void catch_signal(int number, unsigned flags = 0) {
   struct sigaction action{};
   action.sa_handler = [](int caught) {
     caught_signal = caught;
-    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that takes the log
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that the log is piped to
   };
   action.sa_flags = static_cast<int>(SA_RESTART | flags);
   sigaction(number, &action, nullptr);

@@ -6,19 +6,22 @@
 
 namespace conclave {
 
-// When the user wants the run to save and exit: at a step, after a time, or on a signal.
+// Decides when a run should save a checkpoint and exit: at a step, after a time, or on a signal.
 class StopRequest {
  public:
-  // Collective. From here on SIGUSR1 asks for a pause.
+  // Collective. After construction, SIGUSR1 requests a stop.
   StopRequest(const Job& job, const TrainOptions& options);
 
-  // So do SIGTERM and SIGINT, once there is a run to lose. A second SIGINT ends the process.
+  // Makes SIGTERM and SIGINT request a stop too. Call it once there is progress to save. A second
+  // SIGINT ends the process.
   static void catch_interrupts();
 
+  // Whether `step` has reached --stop-at-step.
   [[nodiscard]] bool has_passed(int64_t step) const { return step_ && step >= *step_; }
 
-  // Collective: one rank's clock or signal is enough for all.
+  // Collective. True on all ranks if has_passed(step), or any rank is out of time or got a signal.
   [[nodiscard]] bool is_due(int64_t step) const;
+  // Collective. Whether any rank has received a stop signal.
   [[nodiscard]] bool is_signalled() const;
 
  private:

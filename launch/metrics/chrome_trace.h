@@ -12,7 +12,7 @@ namespace conclave {
 // Every method is collective.
 class ChromeTrace {
  public:
-  // With an empty `file` it does nothing. One that cannot be written is refused.
+  // An empty `file` turns tracing off. Throws if the file cannot be written.
   ChromeTrace(const Job& job, const Device& device, Path file);
 
   [[nodiscard]] bool is_recording() const { return timeline_.has_value(); }

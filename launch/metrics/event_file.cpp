@@ -1,5 +1,5 @@
-// Records of length, checksum, data and checksum. The data is an Event of TensorBoard's
-// event.proto.
+// Writes the TFRecord format: each record is a length, its checksum, the data and its checksum. The
+// data is an Event message of TensorBoard's event.proto.
 
 #include "launch/metrics/event_file.h"
 
@@ -14,7 +14,7 @@ std::string raw(Value value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-// CRC-32C, which zlib lacks, with the format's rotation and offset.
+// TFRecord's masked checksum: CRC-32C, which zlib lacks, rotated and with a constant added.
 std::string checksum(const std::string& bytes) {
   uint32_t crc = ~0U;
   for (const unsigned char byte : bytes) {
@@ -30,7 +30,7 @@ std::string varint(uint64_t value) {
   return bytes + static_cast<char>(value);
 }
 
-// Protocol buffer fields, by number.
+// These encode one protocol buffer field, given its field number.
 std::string field(int number, int64_t value) { return varint(number << 3) + varint(value); }
 std::string field(int number, double value) { return varint(number << 3 | 1) + raw(value); }
 std::string field(int number, float value) { return varint(number << 3 | 5) + raw(value); }
@@ -42,7 +42,7 @@ double now() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-// Readers take the files in order of name.
+// TensorBoard reads event files in order of name, so the name has a timestamp.
 Path new_file_in(const Path& folder) {
   with_retries([&] { std::filesystem::create_directories(folder); });
   return folder / concat("events.out.tfevents.", fixed(now(), 6), ".conclave");
@@ -52,7 +52,7 @@ Path new_file_in(const Path& folder) {
 
 EventFile::EventFile(const Path& folder, int64_t completed_steps) : file_(new_file_in(folder)) {
   write_event(0, field(3, std::string("brain.Event:2")));
-  write_event(completed_steps + 1, field(7, field(1, int64_t{1})));  // a session's start
+  write_event(completed_steps + 1, field(7, field(1, int64_t{1})));  // SessionLog.START
 }
 
 void EventFile::append(const Json& line) {

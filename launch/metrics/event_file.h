@@ -4,13 +4,13 @@
 
 namespace conclave {
 
-// A run's metrics for TensorBoard. Each start of the run adds a file to the folder.
+// Writes a run's metrics for TensorBoard. Each start or resume adds a file to the folder.
 class EventFile {
  public:
-  // Tells readers to forget what earlier files have from after `completed_steps`.
+  // Tells TensorBoard to discard what earlier files recorded after step `completed_steps`.
   EventFile(const Path& folder, int64_t completed_steps);
 
-  // Takes a line of metrics.jsonl.
+  // Writes the numbers in one line of metrics.jsonl as scalars.
   void append(const Json& line);
 
  private:

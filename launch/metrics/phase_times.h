@@ -8,10 +8,11 @@ namespace conclave {
 
 using PhaseSeconds = std::array<double, phase_names.size()>;
 
-// Collective. The mean over the ranks, and over the steps that the timeline has recorded.
+// Collective. Each phase's seconds per step, averaged over the ranks and the `steps` recorded
+// steps.
 PhaseSeconds mean_phase_seconds(const Job& job, const Timeline& timeline, int64_t steps);
 
-// By name. What a step spends outside all phases is "other".
+// The seconds by phase name. Time that a step spends outside all phases is named "other".
 Json describe_phases(const PhaseSeconds& seconds);
 
 }  // namespace conclave

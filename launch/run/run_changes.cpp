@@ -8,7 +8,7 @@
 namespace conclave {
 namespace {
 
-// What the paths and data.token_type stand for is compared by its contents.
+// Paths and data.token_type are excluded, because find_changes compares the data by its contents.
 bool can_change_result(const std::string& key) {
   const std::set<std::string> harmless{
       "data.token_type", "train.kernels",    "train.recompute",       "train.cuda_graph",

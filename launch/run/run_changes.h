@@ -1,6 +1,6 @@
 #pragma once
 
-// What a resumed run does otherwise than its checkpoint did.
+// Finds the settings and data of a resumed run that differ from its checkpoint's.
 
 #include "core/config.h"
 #include "core/data/tokens/data_record.h"
@@ -12,12 +12,12 @@ struct Change {
   std::string key;
   Json before;
   Json after;
-  std::string remark;  // for the warning
+  std::string remark;  // extra text for the warning
 
   [[nodiscard]] std::string text() const;  // "optimizer.lr changed from 0.01 to 0.02"
 };
 
-// Only those that can change the result: not the layout, and not the path of the same data.
+// Lists only changes that can affect the result: not a new parallel layout, or data that has moved.
 std::vector<Change> find_changes(const Config& before, const DataRecord& data_before,
                                  const Config& after, const DataRecord& data_after);
 

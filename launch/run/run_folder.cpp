@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 
 constexpr int run_folder_version = 1;
 
-// Renames it to the first of `path.suffix`, `path.suffix-2`, ... that is free, and returns that.
+// Renames `path` to the first free name of `path.suffix`, `path.suffix-2`, ..., and returns it.
 Path move_aside(const Path& path, const std::string& suffix) {
   Path name;
   with_retries([&] {
@@ -37,7 +37,8 @@ bool is_present(const Path& path) {
   return found;
 }
 
-// Of one of the folder's own files, which need not be there. No failure to read it is bad input.
+// Reads one of the run folder's own files, or returns "" if it is missing. A failure to read it is
+// a StorageError, because the user did not supply this path.
 std::string contents_of(const Path& file) {
   std::string text;
   with_retries([&] {
@@ -50,7 +51,7 @@ std::string contents_of(const Path& file) {
   return text;
 }
 
-// Calls visit(text, fields). A line that was cut short by a crash is left out.
+// Calls visit(text, fields) for each line of metrics, skipping a line that a crash cut short.
 void for_each_line(const std::string& metrics,
                    const std::function<void(const std::string&, const Json&)>& visit) {
   std::istringstream input(metrics);
@@ -73,7 +74,7 @@ std::string metrics_up_to(const Path& file, int64_t step) {
   return kept;
 }
 
-// Whether the name is gone, or now belongs to another file than the open one.
+// Whether `path` no longer exists, or now names a different file than the open `descriptor`.
 bool is_deleted(const Path& path, std::optional<int> descriptor = {}) {
   struct stat named{};
   struct stat opened{};
@@ -207,10 +208,10 @@ void RunFolder::restore_if_deleted() {
   std::string metrics;
   try {
     metrics = written_metrics();
-  } catch (const std::runtime_error& error) {  // NFS does not keep what another host deletes
+  } catch (const std::runtime_error& error) {  // on NFS, another host can delete an open file
     log::warn(concat("the earlier metrics are lost: ", error.what()));
   }
-  // The deletion may still be going on, and then a later call finds the rest.
+  // Ignore ENOENT here: the deletion may still be in progress, and a later call restores the rest.
   try {
     if (lost_lock) {
       flock(fileno(lock_.get()), LOCK_UN);

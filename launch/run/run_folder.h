@@ -7,29 +7,32 @@
 
 namespace conclave {
 
-// The leader's hold on a run folder. While it lives, no other job can write there.
+// Rank 0's handle to a run folder. It holds a lock that keeps other jobs from writing there.
 class RunFolder {
  public:
-  // Creates the folder if need be. One that is in use, or cannot be written, is an InputError.
+  // Creates the folder if needed. A folder that is in use or cannot be written is an InputError.
   explicit RunFolder(Path path);
 
-  // Removes what killed jobs have left behind. A failure is a warning.
+  // Removes files that killed jobs have left behind. A failure only logs a warning.
   void tidy() const;
 
+  // Whether the folder has a config.yaml, which `begin` writes.
   [[nodiscard]] bool has_record() const;
 
-  // Records that the run goes on after `step`, with these changes: moves the damaged checkpoints
-  // aside, drops what is recorded of later steps, and writes the configuration.
+  // Starts or resumes the run after `step`. Moves the `damaged` checkpoints aside, drops the
+  // metrics and changes of later steps, and writes the config and the new `changes`.
   void begin(const Config& config, int64_t step, const std::vector<Path>& damaged,
              const std::vector<Change>& changes);
 
-  // These follow `begin`. If the folder's own files have been deleted, they write them again.
+  // Call these three after `begin`. Each rewrites the settings and metrics if they were deleted.
   void append_metrics(const Json& line);
   void sync_metrics();
   void restore_if_deleted();
 
-  // These come before `begin`. The line of `step` if a signal cut its validation short, or null.
+  // Call these two before `begin`.
+  // Returns the metrics line of `step` if a signal interrupted its validation, or else null.
   [[nodiscard]] Json line_awaiting_validation(int64_t step) const;
+  // Adds the validation loss to that line, both in `line` and on disk.
   void complete_validation(Json& line, double loss) const;
 
  private:
@@ -42,19 +45,19 @@ class RunFolder {
   Json changes_;
   std::string config_;
   std::unique_ptr<OutputFile> metrics_;
-  std::unique_ptr<InputFile> metrics_reader_;  // outlives the file's name
+  std::unique_ptr<InputFile> metrics_reader_;  // can still read metrics.jsonl after it is deleted
   int64_t metrics_bytes_ = 0;
   std::unique_ptr<EventFile> events_;
 };
 
-// The changes that a run has been resumed with, in order, each with the first `step` that had it,
-// its `key`, `from` and `to`. Refuses a run folder that a later release wrote.
+// The changes that a run has been resumed with, in order. Each has `key`, `from`, `to` and the
+// first `step` that it applied to. Rejects a run folder that a newer release wrote.
 Json read_changes(const Path& run);
 
-// Creates an output folder if need be, and keeps other jobs out while the handle lives.
+// Creates an output folder if needed, and locks it against other jobs while the handle is open.
 FileHandle lock_folder(const Path& folder);
 
-// Collective. Refuses a run folder, made by the leader, that some rank cannot see or write to.
+// Collective. Throws unless every rank can see and write to the run folder that rank 0 created.
 void check_shared(const Job& job, const Path& run);
 
 }  // namespace conclave

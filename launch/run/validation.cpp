@@ -5,7 +5,7 @@
 
 namespace conclave {
 
-// So many tokens can be evaluated in the time that it takes to train on one.
+// Evaluating this many tokens takes about as long as training on one.
 constexpr int64_t evaluated_per_trained = 3;
 
 bool is_validated(const TrainConfig& train, int64_t step) {
@@ -28,8 +28,8 @@ void warn_of_long_validation(const Config& config, const Sequences& validation) 
                    with_commas(each_step), ". Set train.eval_tokens to evaluate on fewer"));
 }
 
-// A part takes about as long as a step. Its size does not depend on the layout, so the sum of the
-// parts does not either.
+// Evaluates in parts that each take about as long as a training step, and checks for a stop signal
+// between them. The part size does not depend on the parallel layout, so the sum does not either.
 std::optional<double> validate(Trainer& trainer, const TrainConfig& train, const Sequences& data,
                                const StopRequest& stop) {
   constexpr double seconds_between_lines = 10;

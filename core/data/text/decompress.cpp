@@ -27,6 +27,7 @@ class Plain final : public ByteSource {
   size_t read(std::span<char> out) override { return read_stored(out); }
 };
 
+// Decodes a sequence of members (gzip members or zstd frames), skipping zero padding between them.
 class Members : public ByteSource {
  public:
   size_t read(std::span<char> out) final {
@@ -51,7 +52,7 @@ class Members : public ByteSource {
  protected:
   Members(const Path& path, Codec codec) : ByteSource(path), path_(path), codec_(codec) {}
 
-  // Takes from the front of both. Returns whether the member goes on.
+  // Advances `input` and `out` past the bytes used. Returns false once the member has ended.
   virtual bool decode(std::string_view& input, std::span<char>& out) = 0;
 
   [[noreturn]] void damaged(const char* cause) const {

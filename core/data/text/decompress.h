@@ -4,17 +4,19 @@
 
 namespace conclave {
 
-// A file's bytes from first to last, decompressed if it is gzip or zstd. Such a file may have many
-// members, with zeros between and after them. Anything else there is refused, with its offset.
+// Reads a file sequentially, decompressing it if it is gzip or zstd. A compressed file may have
+// many members, with zero padding between and after them. Any other bytes there are an InputError
+// that gives their offset.
 class ByteSource {
  public:
   static std::unique_ptr<ByteSource> open(const Path& path);
 
   virtual ~ByteSource() = default;
 
-  // Fills `out`, unless the end comes first. Returns the count.
+  // Returns the number of bytes read, which is less than out.size() only at the end of the file.
   virtual size_t read(std::span<char> out) = 0;
 
+  // Counts bytes as they are on disk, before decompression.
   [[nodiscard]] int64_t stored_bytes_read() const { return position_; }
 
  protected:

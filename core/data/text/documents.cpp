@@ -25,6 +25,7 @@ constexpr size_t long_line_bytes = 4 * block_bytes;
 constexpr const char* fewer_threads =
     ". Run `conclave prepare` or `tokenizer train` with a lower --threads";
 
+// A worker's unit of work: whole JSON lines, part of a text file, or part of a long line's text.
 struct Block {
   enum class Kind : std::uint8_t { json_lines, part_of_text, part_of_field };
 
@@ -32,11 +33,11 @@ struct Block {
   const Path* file;
   int64_t first_line;
   std::string bytes;
-  bool ends_document;    // if it is a part of one
-  int64_t stored_bytes;  // of all files, up to here
+  bool ends_document;    // not used for json_lines
+  int64_t stored_bytes;  // on-disk bytes read so far, over all files
 };
 
-// A file that `cat` has joined has a byte-order mark at each seam.
+// Strips a byte-order mark from any line, since files joined with `cat` have one at each join.
 std::string_view first_line(std::string_view text) {
   return without_bom(text.substr(0, text.find('\n')));
 }
@@ -47,14 +48,15 @@ class BlockReader {
               const SharedTokenizer& tokenizer)
       : files_(files), options_(options), encoder_(tokenizer) {}
 
-  // The ids of a long line would take several times its memory, so its text goes out in parts.
+  // A long JSON line's text is returned in several blocks, because tokenizing it at once would take
+  // several times its size in memory.
   std::optional<Block> next() {
     if (field_) return next_part_of_field();
     if (index_ == files_.size()) return {};
     Block block = next_of_file();
     if (!starts_with_long_line(block.kind, block.bytes)) return block;
     const std::string_view field = scan_json_line(first_line(block.bytes), options_.field).field;
-    if (field.empty()) return block;  // for a worker to report
+    if (field.empty()) return block;  // a worker will report any error
     block.bytes = unescape_json(field);
     field_ = std::move(block);
     field_offset_ = 0;
@@ -67,7 +69,7 @@ class BlockReader {
            std::min(text.size(), text.find('\n')) > long_line_bytes;
   }
 
-  // A block that starts with a long line holds no other.
+  // A long JSON line gets a block to itself.
   Block next_of_file() {
     const Path& file = files_[index_];
     const bool has_lines = is_json_lines(file, options_.format);
@@ -114,6 +116,7 @@ class BlockReader {
     return part;
   }
 
+  // Appends to `pending_`, turning CRLF into LF unless `keeps_crlf`. False at the end of the file.
   bool read_more(bool keeps_crlf) {
     const size_t known = pending_.empty() ? 0 : pending_.size() - 1;
     if (!stream_->read(pending_, std::clamp(pending_.size(), size_t{1} << 14, 8 * block_bytes))) {
@@ -136,7 +139,7 @@ class BlockReader {
   std::string pending_;
   int64_t line_ = 1;
   int64_t earlier_bytes_ = 0;
-  std::optional<Block> field_;  // the text of a long line
+  std::optional<Block> field_;  // the text of the long JSON line that is being split
   size_t field_offset_ = 0;
 };
 
@@ -197,7 +200,7 @@ Parsed parse(Block& block, const DocumentOptions& options, bool needs_utf8) {
   return parsed;
 }
 
-// Threads take blocks in turn, work on them side by side, and deliver them in turn.
+// Threads read blocks one at a time, process them in parallel, and deliver them in input order.
 class Pipeline {
  public:
   Pipeline(const std::vector<Path>& files, const DocumentOptions& options,
@@ -206,13 +209,13 @@ class Pipeline {
     for (const Path& file : files) progress_.total_stored_bytes += InputFile(file).size();
   }
 
-  // No work starts until all the threads have.
+  // No thread starts working until all threads have been created.
   ReadingProgress run(int thread_count,
                       const std::function<std::unique_ptr<DocumentWorker>()>& make_worker) {
     std::vector<std::jthread> threads(thread_count);
     try {
       const std::scoped_lock waiting(reading_);
-      exhausted_ = true;  // and stays so if one cannot start
+      exhausted_ = true;  // stays true if a thread cannot start, so that the others exit
       for (std::jthread& thread : threads)
         thread = std::jthread([this, worker = make_worker()] { work(*worker); });
       exhausted_ = false;
@@ -235,7 +238,7 @@ class Pipeline {
       std::exception_ptr error;
       try {
         if (!exhausted_) {
-          exhausted_ = true;  // and stays so if the reader fails
+          exhausted_ = true;  // stays true if the reader throws
           block = reader_.next();
           exhausted_ = !block;
         }

@@ -21,8 +21,8 @@ namespace fs = std::filesystem;
 std::vector<Path> matches_of(const std::string& written) {
   const std::string path = expand_home(written);
   if (fs::exists(path)) return {path};
-  if (fs::exists(path + ".idx")) return {path + ".idx"};  // how Megatron names a pair
-  // glob() would take a folder that the storage fails to list for an empty one.
+  if (fs::exists(path + ".idx")) return {path + ".idx"};  // Megatron's .bin/.idx prefix
+  // Without this handler, glob() would treat a folder that it cannot list as empty.
   static thread_local std::optional<fs::filesystem_error> failure;
   const auto on_error = [](const char* folder, int number) {
     const std::error_code code(number, std::generic_category());
@@ -50,21 +50,21 @@ bool names_megatron_pair(const Path& prefix) {
   return fs::exists(prefix.string() + ".idx") && fs::exists(prefix.string() + ".bin");
 }
 
-// Megatron keeps its shuffled orders in PREFIX/cache, unless it is given another place.
+// By default, Megatron caches its shuffle indices in PREFIX/cache.
 bool is_megatron_cache(const Path& path) {
   if (!fs::is_directory(path) || !names_megatron_pair(path)) return false;
   return std::ranges::all_of(visible_entries(path),
                              [](const Path& entry) { return entry.filename() == "cache"; });
 }
 
-// Each order there has a description in text, whose name starts with a hash.
+// Each cached Megatron index has a text description, whose file name starts with a hash.
 bool describes_megatron_order(const std::string& name) {
   return name.find_first_not_of("0123456789abcdef") == 32 &&
          (name.ends_with("-description.txt") || name.ends_with(".dsc"));
 }
 
-// A .json file that opens with a bracket on a line of its own is settings or a schema, say, and
-// cannot be JSON Lines.
+// Whether a file found in a folder should be skipped. A .json file whose first line is a lone
+// bracket is not JSON Lines, but a config or a schema, for example.
 bool holds_no_documents(const Path& path, DocumentFormat format) {
   if (TextStream::is_unknown_binary(path) || describes_megatron_order(path.filename())) return true;
   if (lower_case(path.extension()) != ".json" || format == DocumentFormat::text) return false;
@@ -74,7 +74,7 @@ bool holds_no_documents(const Path& path, DocumentFormat format) {
   return line == "{" || line == "[";
 }
 
-// Only the start of a long first line is looked at.
+// If the first line is long, only its start is checked.
 bool starts_with_json_object(const Path& path) try {
   std::string head;
   TextStream stream(path);
@@ -83,15 +83,15 @@ bool starts_with_json_object(const Path& path) try {
   if (!head.starts_with('{')) return false;
   const size_t end = head.find('\n');
   const JsonLine line = scan_json_line(std::string_view(head).substr(0, end), "");
-  constexpr size_t longest_word = 10;  // of those that the cut may have spoilt
+  constexpr size_t longest_word = 10;  // the longest JSON literal that `head` may cut short
   return line.fault.empty() || (end == std::string::npos && stream.read(head, 1) &&
                                 line.fault_offset + longest_word >= head.size());
 } catch (const InputError&) {
-  return false;  // reading it will say what is wrong
+  return false;  // the error is reported when the file is read
 }
 
-// Finds each file once. Links are followed last, so that one to a file that is there anyway
-// changes neither its name nor its place in the order.
+// Walks folders and lists each file once. Symlinks are followed last, so a link to a file that is
+// also reached directly changes neither that file's name nor its position in the order.
 class Walk {
  public:
   explicit Walk(DocumentFormat format) : format_(format) {}
@@ -142,6 +142,7 @@ class Walk {
   std::set<std::pair<dev_t, ino_t>> seen_;
 };
 
+// Adds a warning if files that will be read as plain text look like JSON Lines.
 void doubt_text_files(InputFiles& files) {
   std::vector<Path> doubted;
   std::ranges::copy_if(files.documents, std::back_inserter(doubted), [](const Path& path) {

@@ -25,7 +25,7 @@ int32_t code_unit(std::string_view text) {
                                                                                             : -1;
 }
 
-// A fault is an InputError with its cause, and leaves `offset` at its place.
+// A syntax error throws an InputError, and leaves offset() at the position of the error.
 class Scanner {
  public:
   Scanner(std::string_view line, std::string_view field_name) : line_(line), name_(field_name) {}
@@ -90,7 +90,8 @@ class Scanner {
     return key.find('\\') == std::string_view::npos ? key == name_ : unescape_json(key) == name_;
   }
 
-  // Passes over a whole value, or else over the bracket of one that has members.
+  // Skips the opening bracket of a non-empty object or array and returns true. Skips any other
+  // value entirely and returns false.
   bool value_opens() {
     const char first = peek();
     if (first == '{' || first == '[') {
@@ -110,7 +111,7 @@ class Scanner {
     return false;
   }
 
-  // Passes over closing brackets, up to the next member.
+  // Skips closing brackets, and then the comma before the next member.
   void end_value() {
     for (; !is_object_.empty(); is_object_.pop_back()) {
       const char closing = is_object_.back() ? '}' : ']';
@@ -157,7 +158,7 @@ class Scanner {
   std::string_view line_;
   std::string_view name_;
   size_t at_ = 0;
-  std::vector<bool> is_object_;  // for each open bracket
+  std::vector<bool> is_object_;  // for each open bracket: true for {, false for [
 };
 
 }  // namespace

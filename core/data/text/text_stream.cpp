@@ -16,7 +16,7 @@ std::string read_head(ByteSource& source) {
   return head;
 }
 
-// What text may be kept in that we do not read, or null.
+// Names the format if `head` starts an unsupported one that may hold text. Otherwise null.
 const char* unreadable_kind(std::string_view head) {
   constexpr std::array<std::pair<std::string_view, const char*>, 9> kinds{
       {{"\xff\xfe", "UTF-16 or UTF-32"},

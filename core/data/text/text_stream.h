@@ -4,16 +4,16 @@
 
 namespace conclave {
 
-// A text file's bytes, whether it is plain, gzip or zstd, without its byte-order mark.
-// A fault in the file is an InputError that names it.
+// Reads a plain, gzip or zstd text file, without its byte-order mark. Bad contents are an
+// InputError that names the file.
 class TextStream {
  public:
   enum class Zeros : std::uint8_t { mean_binary, allowed };
 
-  // Refuses UTF-16, Parquet and other binary files, by name.
+  // Rejects UTF-16, Parquet and other binary files, with a message that names the format.
   explicit TextStream(const Path& path, Zeros zeros = Zeros::mean_binary);
 
-  // Binary, and not of a kind that text is kept in: a picture, say.
+  // Whether the file is binary (an image, say) and not in a known format that may hold text.
   static bool is_unknown_binary(const Path& path);
 
   // Appends about `count` bytes, or returns false at the end.

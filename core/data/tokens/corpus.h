@@ -4,7 +4,7 @@
 
 namespace conclave {
 
-// Token files, or parts of them, as one run of tokens. Copies and slices share the files.
+// Token files, or parts of them, joined into one array of tokens. Copies and slices share files.
 class Corpus {
  public:
   Corpus() = default;
@@ -17,21 +17,21 @@ class Corpus {
 
   [[nodiscard]] std::vector<const TokenFile*> files() const;
 
-  // Refuses an id that is not below `vocab_size`.
+  // Throws an InputError for a token id that is not below `vocab_size`.
   void read(int64_t start, std::span<int32_t> out, int64_t vocab_size) const;
 
-  // Looks for such ids ahead of training, as far as a fraction of a second allows.
+  // Checks the ids before training starts. To stay fast, it reads only the first 2^26 tokens.
   void check_ids(int64_t vocab_size) const;
 
-  // Of up to 4 million tokens, in pieces spread evenly from the first to the last.
-  // Checkpoints store it, so it must never change.
+  // A checksum of up to 4 million tokens, sampled in evenly spaced pieces from the first token to
+  // the last. Checkpoints store it, so the algorithm must never change.
   [[nodiscard]] uint64_t sampled_checksum() const;
 
  private:
   struct Part {
     std::shared_ptr<const TokenFile> file;
-    int64_t offset;  // in the file
-    int64_t begin;   // in the corpus
+    int64_t offset;  // index of the part's first token in the file
+    int64_t begin;   // the part is tokens [begin, end) of the corpus
     int64_t end;
   };
 

@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-// For each source, the index of the earlier one that it is, if any.
+// For each current source, the index of the matching source in `earlier`, if there is one.
 std::vector<std::optional<size_t>> match(const std::vector<SourceRecord>& now,
                                          const std::vector<SourceRecord>& earlier) {
   std::vector<std::optional<size_t>> matches(now.size());
@@ -23,7 +23,7 @@ std::vector<std::optional<size_t>> match(const std::vector<SourceRecord>& now,
   };
   pair_up([&](size_t i, size_t j) { return now[i].identity == earlier[j].identity; });
   pair_up([&](size_t i, size_t j) { return now[i].path == earlier[j].path; });
-  // Where the contents are not known, the data is taken to have moved.
+  // Old checkpoints have no identity, so assume that the source at the same index has moved.
   pair_up([&](size_t i, size_t j) { return i == j && earlier[j].identity.tokens == 0; });
   return matches;
 }
@@ -41,7 +41,8 @@ std::vector<double> DataRecord::weights() const {
 
 void DataRecord::go_on_from(DataRecord earlier, int64_t sequences) {
   const std::vector<std::optional<size_t>> matches = match(sources, earlier.sources);
-  constexpr int64_t many = int64_t{1} << 40;  // 1:3 and 2:6 share them out alike
+  // Compare how many sequences each source gets, so that weights 1:3 and 2:6 count as the same.
+  constexpr int64_t many = int64_t{1} << 40;
   bool is_same_mix = share_out(many, weights()) == share_out(many, earlier.weights());
   for (size_t i = 0; i < matches.size(); ++i) is_same_mix &= matches[i] == i;
 

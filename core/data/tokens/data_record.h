@@ -1,7 +1,7 @@
 #pragma once
 
-// What a checkpoint knows of a run's data: enough to tell that it has changed, and to let each
-// source go on from its own position.
+// What a checkpoint stores about a run's data: enough to detect that the data has changed, and to
+// resume each source at its own position.
 
 #include <cstdint>
 #include <string>
@@ -17,22 +17,22 @@ struct DataIdentity {
 };
 
 struct SourceRecord {
-  std::string path;       // of its first entry in data.train
-  DataIdentity identity;  // without tokens if the checkpoint is too old to say
-  double weight = 1;      // 0 for one that has left the mix, and may come back
-  int64_t start = 0;      // as in WeightedCorpus
+  std::string path;       // the source's first entry in data.train
+  DataIdentity identity;  // `tokens` is 0 if the checkpoint is too old to store an identity
+  double weight = 1;      // 0 if the source has been removed from the mix; it may be added again
+  int64_t start = 0;      // `start` and `order` are those of WeightedCorpus
   int64_t order = 0;
 };
 
 struct DataRecord {
-  int64_t mix_start = 0;              // the sequences that had been taken when this mix began
-  std::vector<SourceRecord> sources;  // those in the mix come first
+  int64_t mix_start = 0;              // sequences consumed before the current mix began
+  std::vector<SourceRecord> sources;  // sources with a weight above 0 come first
   DataIdentity validation;
 
-  [[nodiscard]] std::vector<double> weights() const;  // of those in the mix
+  [[nodiscard]] std::vector<double> weights() const;  // of the sources in the current mix
 
-  // Makes this the sequel of `earlier`, from which `sequences` have been taken. A source is known
-  // by its contents, or else by its path, and one that is new starts at its beginning.
+  // Resumes from `earlier`, the record of a run that has consumed `sequences` sequences. Sources
+  // are matched by contents, or else by path. A new source starts at its beginning.
   void go_on_from(DataRecord earlier, int64_t sequences);
 };
 

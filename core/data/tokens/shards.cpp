@@ -88,7 +88,7 @@ class ShardWriter {
   std::optional<OutputFile> file_;
 };
 
-// What the workers share. Only the one whose turn it is to deliver may touch it.
+// State that the workers share. It may be used only in deliver(), which never runs concurrently.
 struct Output {
   ShardWriter& writer;
   const std::function<void(const ReadingProgress&)>& on_progress;
@@ -136,7 +136,7 @@ class Tokenizing final : public DocumentWorker {
   std::vector<int32_t> closing_;
   Output& output_;
   std::vector<int32_t> ids_;
-  std::optional<bool> ends_document_;  // of the last passage, if there was one
+  std::optional<bool> ends_document_;  // whether the last passage ends its document, if any
   int64_t delivered_unknown_bytes_ = 0;
 };
 
@@ -189,7 +189,7 @@ PreparedCounts write_prepared(const Path& folder, const std::vector<Path>& files
   const ReadingProgress progress = read_documents(
       files, documents, tokenizer, [&] { return std::make_unique<Tokenizing>(tokenizer, output); });
 
-  // Only now is it known where the last fraction begins.
+  // The validation set is the end of the data, so it can be split off only once the size is known.
   const Corpus all(training.paths());
   const int64_t held_out =
       std::llround(static_cast<double>(all.size()) * shards.validation_fraction);

@@ -1,6 +1,7 @@
 #pragma once
 
-// A prepared folder: token shards, their tokenizer, and a record. docs/data.md has the format.
+// A prepared folder holds token shards, their tokenizer, and a JSON record that lists the shards.
+// docs/data.md describes the format.
 
 #include "core/data/text/documents.h"
 #include "core/data/tokens/corpus.h"
@@ -8,7 +9,7 @@
 namespace conclave {
 
 struct ShardOptions {
-  double validation_fraction = 0;  // of the tokens, from the end
+  double validation_fraction = 0;  // the fraction of the tokens that is held out, from the end
   int64_t shard_tokens = int64_t{1} << 28;
 };
 
@@ -19,15 +20,15 @@ struct PreparedData {
 
 [[nodiscard]] bool is_prepared(const Path& folder);
 
-// Refuses a folder with a shard that is missing or has changed in size.
+// Throws an InputError if a shard is missing or has changed in size.
 PreparedData open_prepared(const Path& folder);
 
 struct PreparedCounts : ReadingProgress {
-  int64_t unknown_bytes = 0;  // that the tokenizer has no token for
+  int64_t unknown_bytes = 0;  // input bytes that the tokenizer has no token for
 };
 
-// Tokenizes the documents into a new folder. Each gets what the tokenizer's post-processor adds,
-// and ends with the end-of-text token.
+// Tokenizes the documents into a new folder. Each document gets the tokens that the tokenizer's
+// post-processor adds, and ends with the end-of-text token.
 PreparedCounts write_prepared(const Path& folder, const std::vector<Path>& files,
                               const SharedTokenizer& tokenizer, const DocumentOptions& documents,
                               const ShardOptions& shards,

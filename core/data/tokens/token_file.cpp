@@ -76,7 +76,7 @@ void TokenFile::open_llmc() {
                concat("its header counts ", size_, " tokens, which take"));
 }
 
-// Sequences lie end to end in the .bin, so the index only has to give the type and the size.
+// Sequences are contiguous in the .bin, so only the dtype and the size are read from the index.
 void TokenFile::open_megatron(const Path& index_path) {
   using namespace std::string_view_literals;
   constexpr int64_t header = 34;

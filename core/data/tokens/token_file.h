@@ -9,8 +9,8 @@
 
 namespace conclave {
 
-// llm.c's header of 256 int32, which our shards share. They also keep the tokenizer's fingerprint
-// in words that llm.c leaves zero.
+// llm.c's header of 256 int32 values. Conclave's shards use it too, and store the tokenizer's
+// fingerprint in fields that llm.c leaves zero.
 struct TokenHeader {
   int32_t magic;
   int32_t version;
@@ -22,25 +22,26 @@ struct TokenHeader {
   static TokenHeader for_shard(int64_t token_bytes, int64_t count, uint64_t fingerprint);
 };
 
-// The tokens of one file, mapped: one of our shards, or llm.c's, nanoGPT's or Megatron's.
-// Every fault is an InputError that names the file.
+// A memory-mapped file of token ids, in Conclave's, llm.c's, nanoGPT's or Megatron's format. Bad
+// contents are an InputError that names the file.
 class TokenFile {
  public:
-  // By llm.c's magic number, or else by the name: a .bin is Megatron's if it has an .idx beside it,
-  // and otherwise nanoGPT's.
+  // Whether `path` is a token file: it starts with llm.c's magic number, or is named *.bin. Without
+  // that number, a .bin is Megatron's if it has an .idx beside it, and otherwise nanoGPT's.
   static bool is_one(const Path& path);
 
+  // `headerless` is the dtype of a nanoGPT file, which does not store it. Automatic means uint16.
   explicit TokenFile(Path path, TokenType headerless = TokenType::automatic);
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
-  // Of the tokenizer that made it, or zero if the file does not say.
+  // The fingerprint of the tokenizer that made the file, or zero if the file stores none.
   [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
 
-  // Whether it is read as 16-bit only by default, though every second value is tiny.
+  // Whether uint16 was only assumed, and the file looks like uint32: every second value is tiny.
   [[nodiscard]] bool looks_32_bit() const;
 
-  // Refuses an id that is not below `vocab_size`, naming the offset.
+  // Throws an InputError, with the offset, for a token id that is not below `vocab_size`.
   void read(int64_t start, std::span<int32_t> out, int64_t vocab_size) const;
   void release_pages() const { file_.release_pages(); }
 

@@ -18,11 +18,11 @@ constexpr uint32_t gguf_type(ElementType type) {
 
 struct GgufHeader {
   std::string architecture;
-  std::map<std::string, int64_t> numbers;  // the 32-bit whole ones, by key
+  std::map<std::string, int64_t> numbers;  // the metadata values of type uint32, by key
   std::vector<StoredTensor> tensors;
 };
 
-// For a file that is not quantised. Checks that every tensor lies within it.
+// Checks that every tensor lies within the file. A quantised file is an InputError.
 GgufHeader read_gguf_header(const Path& path);
 
 }  // namespace conclave

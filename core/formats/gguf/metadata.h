@@ -1,6 +1,6 @@
 #pragma once
 
-// For writing a GGUF file's header.
+// Serialises the key-value metadata in a GGUF file's header.
 
 #include "core/formats/export.h"
 #include "core/formats/gguf/gguf.h"
@@ -52,8 +52,8 @@ class GgufMetadata {
   uint64_t count_ = 0;
 };
 
-// Adds the tokenizer, the chat template and the settings for sampling, and returns warnings.
-// A tokenizer whose ids llama.cpp cannot give is an InputError that names the setting.
+// Adds the tokenizer, the chat template and the sampling settings, and returns warnings. If
+// llama.cpp cannot reproduce the tokenizer's ids, throws an InputError that names the setting.
 std::vector<std::string> describe_tokenizer(const ExportedModel& exported, GgufMetadata& metadata);
 
 }  // namespace conclave

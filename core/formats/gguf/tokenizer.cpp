@@ -13,7 +13,7 @@ template <class... Parts>
   reject("GGUF cannot hold this model: ", parts..., ". Use --format hf");
 }
 
-// A token that is a word, but that the merges do not make from that word's bytes; or -1.
+// The first token whose text is encoded differently with and without ignore_merges, or -1.
 int32_t token_past_merges(const Tokenizer& tokenizer) {
   const auto encoder = [&](bool prefers_whole_words) {
     Vocabulary vocabulary = tokenizer.vocabulary();
@@ -34,7 +34,7 @@ int32_t token_past_merges(const Tokenizer& tokenizer) {
   return -1;
 }
 
-// llama.cpp knows pre-tokenizers by name. The name gives the patterns, and also ignore_merges.
+// llama.cpp identifies pre-tokenizers by name. A name implies the split patterns and ignore_merges.
 std::string pre_tokenizer_name(const Tokenizer& tokenizer) {
   struct Known {
     const char* name;
@@ -93,14 +93,15 @@ std::vector<std::string> describe_special_tokens(const ExportedModel& exported,
                                                  GgufMetadata& metadata) {
   const Vocabulary& vocabulary = exported.tokenizer.vocabulary();
   std::vector<int32_t> stops = exported.stop_tokens();
-  // The first is the one that a chat template takes for eos_token.
+  // Put end-of-text first: the first stop token becomes eos_token, which chat templates use.
   std::ranges::stable_partition(stops, [&](int32_t id) { return id == vocabulary.end_of_text; });
   if (vocabulary.before.size() > 1 ||
       (!vocabulary.after.empty() && vocabulary.after != std::vector{stops[0]})) {
     refuse("llama.cpp can put only one token before a text and end-of-text after it, and the ",
            "post_processor of its data.tokenizer adds others");
   }
-  // llama.cpp has one id for each role. That of the tokenizer is the one that texts get.
+  // llama.cpp has one id for each special token (bos, pad). Prefer the id in the tokenizer's config
+  // to the model's, since the tokenizer decides which ids a text gets.
   const json named = Heritage::of(exported.tokenizer).tokenizer;
   const auto token_for = [&](const std::string& role) {
     const int32_t id = find_token(vocabulary, named.value(role + "_token", json()));
@@ -131,7 +132,7 @@ std::vector<std::string> describe_special_tokens(const ExportedModel& exported,
   return warnings;
 }
 
-// `templates` is one, or a list of named ones.
+// `templates` is a single template, or a list of {name, template} objects.
 void describe_chat_templates(const json& templates, GgufMetadata& metadata) {
   std::map<std::string, std::string> by_name;
   for (const json& entry : templates) {

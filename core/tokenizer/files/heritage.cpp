@@ -50,7 +50,7 @@ std::vector<int32_t> Heritage::stop_tokens() const {
   return ids.empty() ? token_ids(model, "eos_token_id") : ids;
 }
 
-// Its values go into manifests, so they must leave room under the JSON reader's own limits.
+// The values are copied into checkpoint manifests, so the limits here are below with_json_file's.
 json read_settings_file(const Path& file) {
   constexpr int deepest = 32;
   constexpr int64_t largest = int64_t{32} << 20;

@@ -1,20 +1,20 @@
 #pragma once
 
-// What a model brought with it that training does not use, and that leaves again in its export.
-// The tokenizer carries it, since that already goes wherever the model does.
+// Hugging Face settings of an imported model that training does not use, but export writes back.
+// They are stored in the Tokenizer, because that is already saved and loaded with every model.
 
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/json.h"
 
 namespace conclave {
 
-// Each part has the keys of its file in a Hugging Face folder.
+// Each member holds keys of one file in a Hugging Face model folder.
 struct Heritage {
-  // tokenizer_config.json: special tokens by their text, the chat template, and how to pad.
+  // From tokenizer_config.json: special tokens as text, the chat template and padding settings.
   nlohmann::json tokenizer = nlohmann::json::object();
-  // config.json: the ids of special tokens, and max_position_embeddings.
+  // From config.json: the ids of special tokens, and max_position_embeddings.
   nlohmann::json model = nlohmann::json::object();
-  // generation_config.json, whole.
+  // generation_config.json, without transformers' own bookkeeping keys.
   nlohmann::json generation = nlohmann::json::object();
 
   static Heritage of(const Tokenizer& tokenizer);
@@ -24,25 +24,26 @@ struct Heritage {
   // Sets `model` and `generation` from a Hugging Face folder.
   void read_model(const Path& folder);
 
-  // The longest context that the model has had, or zero.
+  // The longest context length that the model has been configured with, or zero if unknown.
   [[nodiscard]] int64_t context_length() const;
 
-  // The ids that ended its generation, in their order. It may be empty.
+  // The ids in eos_token_id, in order, from `generation` or else from `model`. May be empty.
   [[nodiscard]] std::vector<int32_t> stop_tokens() const;
 };
 
-// A JSON object of settings, which is empty if there is no such file.
+// Reads a file that holds a JSON object. A missing file gives an empty object.
 nlohmann::json read_settings_file(const Path& file);
 
-// Hugging Face gives one id, a list of them or null. What is no id is left out.
+// The ids under `key`, which may hold one id, a list or null. Invalid ids are dropped.
 std::vector<int32_t> token_ids(const nlohmann::json& fields, const char* key);
 
-// The token that a special token's text stands for, or -1; and the reverse.
+// The id of the token with this text, or -1.
 int32_t find_token(const Vocabulary& vocabulary, const nlohmann::json& text);
+// The inverse of find_token.
 std::string token_text(const Vocabulary& vocabulary, int32_t id);
 
-// `tokenizer`, and from `parent` whatever heritage it has none of its own for. The context
-// length becomes at least `context_length`.
+// Returns `tokenizer` with the keys that its Heritage lacks filled in from `parent`'s. The recorded
+// context length is raised to at least `context_length`.
 SharedTokenizer inherit(const SharedTokenizer& tokenizer, const Tokenizer& parent,
                         int64_t context_length);
 

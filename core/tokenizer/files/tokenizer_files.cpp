@@ -26,7 +26,8 @@ std::string json_from_gpt2_files(const Path& vocab_file) {
                         [&](const json& ids) { return tokenizer_json(ids, merges, true).dump(); });
 }
 
-// `wanted` is a token's text, an id, or null for a customary name, a special token's first.
+// `wanted` is a token's text or an id. If it is null, the usual end-of-text names are tried, and a
+// special token is preferred to an ordinary one.
 int32_t find_end_of_text(const Vocabulary& vocabulary, const json& wanted,
                          const std::string& source) {
   if (wanted.is_number())
@@ -48,8 +49,8 @@ int32_t find_end_of_text(const Vocabulary& vocabulary, const json& wanted,
 // Changes `file` in place, and returns whether it did.
 using Amendment = std::function<bool(json& file)>;
 
-// The tokenizer's JSON is amended to say what the tokenizer does, so that whoever is given that
-// file alone gets the same ids.
+// Parses the tokenizer.json in `text`. Also rewrites `text` to match how the tokenizer will behave,
+// so that this file alone gives the same ids.
 Vocabulary read_vocabulary(std::string& text, const std::string& source, int64_t version,
                            const Amendment& amend) {
   if (version > tokenizer_version)
@@ -75,7 +76,8 @@ Vocabulary read_vocabulary(std::string& text, const std::string& source, int64_t
   });
 }
 
-// What the class of a vocab.json does in transformers. A tokenizer.json says all that itself.
+// Adds to `file` what the tokenizer's class does in transformers. Only a vocab.json needs this,
+// since a tokenizer.json describes the whole pipeline.
 void apply_class(const TokenizerSettings& settings, json& file) {
   const auto is_on = [&](const char* key) { return settings.config.value(key, json()) == true; };
   file["pre_tokenizer"]["add_prefix_space"] = is_on("add_prefix_space");
@@ -94,7 +96,7 @@ TokenizerSettings read_tokenizer_settings(const Path& folder) try {
          std::string_view(error.what()).substr(0, 200));
 }
 
-// A fingerprint is text, since not every reader of JSON keeps 64 bits.
+// The fingerprint is written as a string, since not every JSON parser keeps 64-bit integers exact.
 json own_fields(const Vocabulary& vocabulary) {
   json fields = {{"tokenizer_version", vocabulary.version}};
   if (vocabulary.earlier_fingerprint != 0)
@@ -107,7 +109,7 @@ void read_earlier_fingerprint(const json& fields, Vocabulary& vocabulary) {
     std::istringstream(text.get<std::string>()) >> vocabulary.earlier_fingerprint;
 }
 
-// Tokens that only other files add are left out from the id `most` on.
+// Added tokens that come from files other than tokenizer.json are dropped if their id >= `most`.
 SharedTokenizer load(const Path& path, int64_t most, Heritage heritage) {
   Path file = path;
   if (fs::is_directory(path)) {
@@ -135,7 +137,8 @@ SharedTokenizer load(const Path& path, int64_t most, Heritage heritage) {
   vocabulary.end_of_text = find_end_of_text(vocabulary, settings.end_of_text, file);
   read_earlier_fingerprint(settings.config.value("conclave", json::object()), vocabulary);
 
-  // transformers would add a special token that the vocabulary lacks, past the model's last.
+  // Drop special tokens that are not in the vocabulary: transformers would give them new ids, which
+  // the model has no embeddings for.
   heritage.tokenizer = settings.heritage;
   const auto is_absent = [&](const json& token) {
     const auto has_it = [&](const AddedToken& added) {
@@ -183,7 +186,7 @@ SharedTokenizer restore_tokenizer(std::string text, const std::string& record,
         find_end_of_text(vocabulary, whole_number(fields.at("end_of_text")), source);
     read_earlier_fingerprint(fields, vocabulary);
     const json heritage = fields.value("heritage", json::object());
-    Heritage::parse(heritage);  // so that a wrong type is found here
+    Heritage::parse(heritage);  // throws here if a member has the wrong type
     return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), source,
                                        heritage.dump());
   });

@@ -1,31 +1,36 @@
 #pragma once
 
-// Tokenizers in Hugging Face's formats. One of another kind is an InputError that names the kind.
+// Loads and saves tokenizers in Hugging Face's formats. A tokenizer that is not byte-level BPE is
+// an InputError that names its kind.
 
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/files.h"
 
 namespace conclave {
 
+// The bytes tokenizer: a token for each of the 256 bytes, and an end-of-text token.
 SharedTokenizer bytes_tokenizer();
 
-// For a vocabulary of our own making: it has no pattern or GPT-2's, and no normalisation.
+// Wraps a vocabulary that Conclave built. It must have GPT-2's split pattern or none, and no
+// normalisation.
 SharedTokenizer make_tokenizer(Vocabulary vocabulary, const std::string& source);
 
-// A JSON object that, with `tokenizer.json()`, is all of the tokenizer: for checkpoints and ranks.
+// A JSON object with the state that `tokenizer.json()` lacks. The two together restore a tokenizer
+// from a checkpoint or on another rank.
 std::string tokenizer_record(const Tokenizer& tokenizer);
 
-// A record without a version is of version 1. Other fields in it are ignored.
+// The inverse of tokenizer_record. A record with no version is version 1. Unknown keys are ignored.
 SharedTokenizer restore_tokenizer(std::string json, const std::string& record,
                                   const std::string& source);
 
 [[nodiscard]] bool holds_tokenizer(const Path& folder);
 
-// A tokenizer.json, a vocab.json with merges.txt beside it, or a folder with either. The files
-// beside it count as they do in transformers: for special and added tokens, and the chat template.
+// `path` is a tokenizer.json, a vocab.json with merges.txt beside it, or a folder with either. As
+// in transformers, other files in the folder supply special and added tokens and the chat template.
 SharedTokenizer load_tokenizer(const Path& path);
 
-// That of a Hugging Face model, or else bytes, with the model's own heritage too.
+// Loads a Hugging Face model's tokenizer, or the bytes tokenizer if the folder has none. Its
+// Heritage also gets the settings in config.json and generation_config.json.
 SharedTokenizer load_model_tokenizer(const Path& folder);
 
 // Writes tokenizer.json and tokenizer_config.json, which transformers loads.

@@ -124,7 +124,8 @@ class Parser {
     return id;
   }
 
-  // Ids may leave gaps, but not so many that a small file could claim much memory.
+  // The vocabulary's entry for `id`. Ids may have gaps, but are bounded so that a small file cannot
+  // cause a huge allocation.
   std::string& slot(const json& id, size_t count) {
     const int64_t index = whole_number(id);
     if (index >= std::min<int64_t>(most_tokens, 2 * static_cast<int64_t>(count) + 65536)) {
@@ -185,7 +186,7 @@ json byte_level(bool splits) {
           {"use_regex", splits}};
 }
 
-// The library needs every field.
+// The tokenizers library requires every one of these fields.
 json added_token(const json& token, const json& id) {
   const bool is_special = is_set(token, "special");
   return {{"id", id},
@@ -246,8 +247,8 @@ void surround(json& file, const json& before, const json& after) {
   file["post_processor"] = processor;
 }
 
-// A token keeps the id that it has in the vocabulary, and a new one takes the next, whatever id its
-// file gives it.
+// A token that is in the vocabulary keeps its id. A new token gets the next id, regardless of the
+// id that its file gives it.
 bool add_tokens(json& file, const json& tokens, int64_t most) {
   const json& ids = file.at("model").at("vocab");
   std::set<int64_t> taken;
@@ -260,7 +261,7 @@ bool add_tokens(json& file, const json& tokens, int64_t most) {
     const std::string text = token.at("content");
     if (!seen.insert(text).second) return;
     int64_t id = ids.contains(text) ? whole_number(ids[text]) : next;
-    // Where ids have gaps the library would give two tokens one id.
+    // If the vocabulary's ids have gaps, the tokenizers library would give two tokens one id.
     if (!ids.contains(text) && taken.contains(id))
       id = is_listed ? whole_number(token.at("id")) : *taken.rbegin() + 1;
     if (!is_listed && id >= most) return;

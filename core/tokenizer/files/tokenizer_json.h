@@ -1,26 +1,28 @@
 #pragma once
 
-// The contents of a tokenizer.json. For use within with_json, which names the file of a wrong type.
+// Reads and edits a parsed tokenizer.json. Call these inside with_json, which turns a JSON type
+// error into an InputError that names the file.
 
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/json.h"
 
 namespace conclave {
 
-// All but the end-of-text token, which that file does not name.
+// Leaves `end_of_text` unset, because tokenizer.json does not name that token.
 Vocabulary parse_vocabulary(const nlohmann::json& file, const std::string& source);
 
-// With GPT-2's pattern or none, and no normalisation.
+// Builds a tokenizer.json with no normalisation, and with GPT-2's split pattern if `splits`.
 nlohmann::json tokenizer_json(const nlohmann::json& ids, const nlohmann::json& merges, bool splits);
 
 // Sets Qwen's pattern and normalisation.
 void split_as_qwen(nlohmann::json& file);
 
-// Sets a post-processor. Each side is the text of an added token, or null.
+// Sets a post-processor that puts `before` and `after` around each text. Each is the text of an
+// added token, or null for none.
 void surround(nlohmann::json& file, const nlohmann::json& before, const nlohmann::json& after);
 
-// Numbers the file's added tokens and then `tokens` as the tokenizers library does, and leaves out
-// those of `tokens` whose id would reach `most`. Returns whether the file has changed.
+// Assigns ids to the file's added tokens and then to `tokens`, as the tokenizers library does.
+// Entries of `tokens` whose id would be >= `most` are dropped. Returns whether `file` has changed.
 bool add_tokens(nlohmann::json& file, const nlohmann::json& tokens, int64_t most);
 
 }  // namespace conclave

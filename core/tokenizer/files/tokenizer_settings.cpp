@@ -16,13 +16,13 @@ constexpr std::array special_keys{"bos_token", "eos_token", "unk_token", "sep_to
                                   "pad_token", "cls_token", "mask_token"};
 constexpr std::array special_list_keys{"additional_special_tokens", "extra_special_tokens"};
 
-// A token is its text, or an object with that and its options.
+// `token` is a string, or an object with the string in "content". Returns null if it has no text.
 json text_of(const json& token) {
   const json text = token.is_object() ? token.value("content", json()) : token;
   return text.is_string() && !text.get_ref<const std::string&>().empty() ? text : json();
 }
 
-// As Python reads a text file.
+// Turns CRLF and CR into LF, as Python does when it reads a text file.
 std::string read_template(const Path& file) {
   std::string text(without_bom(read_file(file, int64_t{1} << 20)));
   if (find_invalid_utf8(text) != std::string::npos) reject(file.string(), ": this is not UTF-8");
@@ -33,7 +33,7 @@ std::string read_template(const Path& file) {
   return lines;
 }
 
-// One template, a list of named ones, or null. Files come before the setting.
+// Returns one template, a list of named templates, or null. Template files override `setting`.
 json read_chat_template(const Path& folder, const json& setting) {
   std::map<std::string, std::string> templates;
   if (const Path file = folder / "chat_template.jinja"; fs::exists(file))
@@ -54,8 +54,8 @@ json read_chat_template(const Path& folder, const json& setting) {
   return list;
 }
 
-// Version 1 left no mark, but it is all that wrote a prepared folder, or a trained model that
-// transformers has not saved since, without one.
+// Tokenizer version 1 wrote no version field. So a folder without the field is version 1 if
+// Conclave wrote it: it is prepared data, or a trained model that transformers has not saved since.
 int64_t version_of(const Path& folder, const json& config) {
   if (config.contains("conclave")) return whole_number(config["conclave"].at("tokenizer_version"));
   if (fs::exists(folder / "conclave-dataset.json")) return 1;
@@ -72,7 +72,7 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
     : config(read_settings_file(folder / "tokenizer_config.json")),
       tokens(json::array()),
       heritage(json::object()) {
-  // The model's files are read only for what the tokenizer's own leave open.
+  // config.json is read only for settings that the tokenizer's own files lack.
   const auto model = [&] { return read_settings_file(folder / "config.json"); };
   version = version_of(folder, config);
   json kind = config.value("tokenizer_class", json());
@@ -106,7 +106,8 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
     for (const auto& [role, token] : listed.items()) {
       const json text = name(token);
       if (text.is_null()) continue;
-      // Both versions of transformers read a list under the one key, and names under the other.
+      // Both versions of transformers accept a list in additional_special_tokens, and a map from
+      // role to token in extra_special_tokens.
       if (listed.is_object()) {
         heritage["extra_special_tokens"][role] = text;
       } else {
@@ -125,7 +126,8 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
 
   end_of_text = heritage.value("eos_token", json());
   heritage.erase("eos_token");
-  // Our own folders name an end-of-text token, and pad with it, even if it is an ordinary one.
+  // Folders that Conclave wrote name an eos and pad token even if it is an ordinary token. It must
+  // not become an added token.
   for (const json& token : named) {
     if (!config.contains("conclave") || token["content"] != end_of_text) tokens.push_back(token);
   }

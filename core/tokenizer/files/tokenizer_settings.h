@@ -4,16 +4,16 @@
 
 namespace conclave {
 
-// What the files beside a tokenizer say about it, put together as transformers does.
+// The settings in the config files beside a tokenizer, merged as transformers merges them.
 struct TokenizerSettings {
   explicit TokenizerSettings(const Path& folder);
 
-  nlohmann::json config;       // tokenizer_config.json and special_tokens_map.json
-  nlohmann::json tokens;       // to be added, in order, each as tokenizer.json lists one
+  nlohmann::json config;  // tokenizer_config.json and special_tokens_map.json
+  nlohmann::json tokens;  // tokens to add, in order, in the form of tokenizer.json's added_tokens
   nlohmann::json end_of_text;  // a token's text, an id, or null
-  nlohmann::json heritage;     // Heritage::tokenizer
-  bool is_qwen = false;        // by its class, which matters where there is no tokenizer.json
-  int64_t version;             // of the reading that made this folder's data or model
+  nlohmann::json heritage;     // becomes Heritage::tokenizer
+  bool is_qwen = false;        // whether the class is Qwen's; used only without a tokenizer.json
+  int64_t version;  // the tokenizer_version that this folder's data or model was made with
 };
 
 }  // namespace conclave

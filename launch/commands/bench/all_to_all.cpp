@@ -11,7 +11,8 @@
 namespace conclave {
 namespace {
 
-// The median, with each rank sending `bytes` to each. The ranks keep each other in step.
+// The median time of an all-to-all in which each rank sends `bytes` to every rank. No barrier is
+// needed, since the all-to-all itself synchronises the ranks.
 double seconds_per_exchange(const Hardware& hardware, int64_t bytes) {
   constexpr int timings = 11;
   Communicator& world = *hardware.mesh.world;

@@ -5,14 +5,15 @@
 namespace conclave {
 namespace {
 
-// The makers' peak figures for the SXM forms, per second: dense products, and one direction.
+// The vendor's peak rates per second for the SXM models. FLOPs are for dense matrix products, and
+// NVLink bandwidth is for one direction.
 struct Gpu {
   std::string_view name;
   double bf16_flops;
   double fp32_flops;
   double memory_bytes;
   double nvlink_bytes;
-  int64_t gibibytes;  // that a program can use
+  int64_t gibibytes;  // memory that a program can use
 };
 
 constexpr std::array gpus{Gpu{"a100", 312e12, 19.5e12, 2.0e12, 300e9, 79},
@@ -21,7 +22,7 @@ constexpr std::array gpus{Gpu{"a100", 312e12, 19.5e12, 2.0e12, 300e9, 79},
 
 struct Network {
   std::string_view name;
-  double gigabits;  // for each rank
+  double gigabits;  // per second, for each rank
   double latency_seconds;
 };
 
@@ -30,7 +31,7 @@ constexpr std::array networks{Network{"ib-100", 100, 3e-5},      Network{"ib-200
                               Network{"ethernet-10", 10, 1e-4},  Network{"ethernet-25", 25, 1e-4},
                               Network{"ethernet-100", 100, 1e-4}};
 
-// Assumed, not measured: the shares of those peaks that a step reaches.
+// The fractions of the peak rates that a training step reaches. They are assumed, not measured.
 constexpr double product_share = 0.45;
 constexpr double bandwidth_share = 0.7;
 constexpr double bytes_per_activation = 80;

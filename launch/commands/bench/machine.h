@@ -1,6 +1,7 @@
 #pragma once
 
-// What `plan` knows of the hardware: from this host, from names, and from the output of `bench`.
+// The hardware that `plan` estimates for. It is described by this host, by the names given to --gpu
+// and --link, and by the output of `bench`.
 
 #include <optional>
 
@@ -13,18 +14,18 @@ namespace conclave {
 struct Machine {
   bool has_gpus = false;
   bool bf16 = false;
-  int64_t device_bytes = 0;  // a GPU's, or on CPUs the host's
+  int64_t device_bytes = 0;  // the memory of one GPU, or of the host if there are no GPUs
   int64_t ranks_per_host = 1;
   std::optional<ComputeRates> compute;
   std::optional<LinkRate> within_host;
   std::optional<LinkRate> between_hosts;
-  std::vector<std::string> sources;  // of those rates, for the reader
+  std::vector<std::string> sources;  // where the rates came from, to show to the user
 };
 
-// Measured rates take the place of a named GPU's or link's.
+// Measured rates (--rates) override those of a named GPU or link.
 Machine describe_machine(const PlanOptions& options, const Config& config);
 
-// As `bench step` prints them.
+// The rates as the JSON object that `bench step` prints.
 Json describe_rates(const ComputeRates& rates);
 
 }  // namespace conclave
