@@ -9,17 +9,18 @@
 
 namespace conclave {
 
-// The launcher blames the first rank that it sees end. A failing rank may only have lost its
-// connection to a dead one, so it waits this long, and lets that death be reported first.
+// How long a failing rank waits before it exits. The launcher blames the first rank that ends, and
+// this rank may only have lost its connection to a dead one, which should be reported first.
 constexpr int abort_delay_seconds = 2;
 
-// For a call that blocks and cannot be interrupted: unless this is destroyed in time, it prints the
-// line, if there is one, and ends the process. The launcher then ends the others.
+// A timeout for a blocking call that cannot be interrupted. Unless it is destroyed within
+// `seconds`, it prints `line` and exits the process with `status`. The launcher then ends the other
+// ranks.
 class Deadline {
  public:
   Deadline(double seconds, std::string line, int status = 1)
       : thread_([=, line = std::move(line)](const std::stop_token& stop) {
-          constexpr double year = 3e7;  // the clock would overflow on far more
+          constexpr double year = 3e7;  // a much longer timeout would overflow the clock
           std::mutex mutex;
           std::unique_lock lock(mutex);
           std::condition_variable_any().wait_for(

@@ -28,10 +28,10 @@ bool should_guard(pid_t parent) {
          variable("OMPI_COMM_WORLD_LOCAL_SIZE") != variable("OMPI_COMM_WORLD_SIZE");
 }
 
-// Nothing is written to the pipe: it closes when the rank ends.
+// The guard process. Nothing is written to the pipe: the read returns when the rank ends.
 [[noreturn]] void guard(int pipe, pid_t launcher) {
   setsid();                                          // mpirun kills the rank's process group
-  for (const int stream : {0, 1, 2}) close(stream);  // and waits for its output to end
+  for (const int stream : {0, 1, 2}) close(stream);  // mpirun waits for the rank's output to close
   prctl(PR_SET_NAME, "mpirun-guard");
   char nothing = 0;
   if (read(pipe, &nothing, 1) != 0) _exit(0);

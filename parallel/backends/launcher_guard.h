@@ -2,12 +2,13 @@
 
 namespace conclave {
 
-// After a failure mpirun waits for its daemon on every host, and for one that is cut off it waits
-// for ever. So in a job on several hosts, the first rank that is mpirun's own child leaves a small
-// process behind. If the rank ends without `dismiss`, that gives mpirun five seconds, and kills it.
+// Kills an mpirun that hangs. After a failure mpirun waits for its daemon on every host, for ever
+// if a host is unreachable. So in a multi-host job, local rank 0 on mpirun's host forks a guard
+// process. If that rank ends without calling `dismiss`, the guard gives mpirun five seconds to exit
+// and then kills it.
 class LauncherGuard {
  public:
-  // It forks, so make it before MPI starts.
+  // The constructor forks, so call it before MPI is initialised.
   LauncherGuard();
   LauncherGuard(const LauncherGuard&) = delete;
   LauncherGuard& operator=(const LauncherGuard&) = delete;

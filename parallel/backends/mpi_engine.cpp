@@ -20,7 +20,8 @@ constexpr double spin_seconds = 0.5;
 constexpr double roll_call_seconds = 1.5;
 constexpr int64_t most_ranks_named = 8;
 
-// The roll call's messages are empty, and nobody waits for them. A failure shows as silence.
+// Sends a ping or its answer: an empty message that nobody waits for. If the send fails, the rank
+// simply appears not to answer.
 void send_signal(MPI_Comm comm, int rank, int tag) {
   MPI_Request request = MPI_REQUEST_NULL;
   if (MPI_Isend(nullptr, 0, MPI_BYTE, rank, tag, comm, &request) == MPI_SUCCESS) {
@@ -47,14 +48,14 @@ void check_mpi(int status, const char* call) {
   fail(call, " failed: ", text.data());
 }
 
-// A collective under way. It is used with the engine's lock held.
+// A collective in progress. It may only be used while the engine's lock is held.
 class MpiEngine::Exchange : public Collective {
  public:
   explicit Exchange(Collective collective) : Collective(std::move(collective)) { start_round(); }
 
   [[nodiscard]] bool is_finished() const { return current_ == rounds.size(); }
 
-  // Goes as far as it can without waiting, and returns how many messages were completed.
+  // Makes all the progress possible without blocking, and returns the number of completed messages.
   int advance() {
     int total = 0;
     while (!is_finished()) {
@@ -171,14 +172,15 @@ void MpiEngine::wait_for(const Exchange& exchange) {
       fail(explain_stall(exchange.name, limit, awaited));
     }
     held.unlock();
-    // A core that has slept computes more slowly afterwards. Yielding serves a rank that shares it.
+    // Spin before sleeping, because a core that has slept computes more slowly afterwards. Yielding
+    // lets a rank that shares the core run.
     idle.seconds() > spin_seconds ? std::this_thread::sleep_for(10us) : std::this_thread::yield();
   }
 }
 
 void MpiEngine::serve(const std::stop_token& stop) {
   at::internal::lazy_init_num_threads();
-  omp_set_num_threads(1);  // the cores are the computing thread's
+  omp_set_num_threads(1);  // leave the cores to the compute thread
   while (!stop.stop_requested()) {
     std::this_thread::sleep_for(1ms);
     auto held = lock();
@@ -194,7 +196,7 @@ void MpiEngine::serve(const std::stop_token& stop) {
   }
 }
 
-// A rank that we wait for may itself be waiting for another, so all are asked.
+// Pings all ranks, because the rank that this one waits for may itself be waiting for another.
 std::set<int> MpiEngine::silent_ranks() {
   const std::scoped_lock one_caller(calling_the_roll_);
   std::set<int> silent;

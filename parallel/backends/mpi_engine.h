@@ -1,7 +1,7 @@
 #pragma once
 
-// Moves messages for the MPI back end. MPI only makes progress while it is being called, so a
-// thread keeps calling it while the rank computes.
+// The progress engine of the MPI back end. MPI only makes progress during MPI calls, so a
+// background thread keeps polling it while the rank computes.
 
 #include <mpi.h>
 
@@ -25,18 +25,21 @@ struct MpiGroup {
   LinkLimits limits;
 };
 
+// One point-to-point send or receive. `peer` is a rank within the group.
 struct Transfer {
   int peer;
   Tensor data;  // on the host
 };
 
-// Messages that travel together, and what to do, on either thread, once they have all arrived.
+// Sends and receives that are posted together. `then` runs once all have completed, on either the
+// caller's thread or the progress thread.
 struct Round {
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
   std::function<void()> then;
 };
 
+// A collective, as rounds of point-to-point messages that run one after another.
 struct Collective {
   const char* name;
   std::shared_ptr<const MpiGroup> group;
@@ -51,15 +54,16 @@ class MpiEngine {
 
   [[nodiscard]] size_t ranks() const { return hosts_.size(); }
 
-  // `on_arrival` is called by `wait`.
+  // Starts a collective. `on_arrival` runs in the result's `wait`, after the last round.
   [[nodiscard]] Pending start(Collective collective, std::function<void()> on_arrival);
 
-  // Hold this to call MPI.
+  // Every MPI call must hold this lock.
   [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
 
   void note_step(int64_t step) { step_ = step; }
 
-  // Calls the roll. The message names the ranks that do not answer, or else `awaited`.
+  // Pings every rank and returns a timeout message. It names the ranks that do not answer, or
+  // `awaited` if all do.
   [[nodiscard]] std::string explain_stall(const std::string& operation, double timeout_seconds,
                                           const std::set<int>& awaited);
 
@@ -81,7 +85,7 @@ class MpiEngine {
   std::condition_variable_any has_work_;
   std::list<std::shared_ptr<Exchange>> active_;
   int64_t completed_messages_ = 0;
-  std::exception_ptr error_;  // that the thread has met
+  std::exception_ptr error_;  // an exception caught by the progress thread
   std::jthread thread_;       // last, so that it stops before the rest is destroyed
 };
 

@@ -1,6 +1,6 @@
-// All groups of a process queue their collectives on one stream, apart from the one that computes.
-// Ranks start collectives in one order, so that stream runs them in one order and none can
-// deadlock.
+// The NCCL back end. All communicators of a process share one stream, separate from the compute
+// stream. Every rank starts its collectives in the same order, and that stream runs them in that
+// order, so they cannot deadlock.
 
 #include "parallel/backends/nccl.h"
 
@@ -40,7 +40,7 @@ ncclDataType_t type_of(const Tensor& tensor) {
   }
 }
 
-// The point that a stream's queue has reached so far.
+// A CUDA event, recorded on the stream at construction.
 class Event {
  public:
   explicit Event(const CUDAStream& stream) {
@@ -50,7 +50,7 @@ class Event {
     C10_CUDA_CHECK(cudaEventRecord(event, stream));
   }
 
-  // Makes the stream, not the host, wait.
+  // Makes `stream` wait for this event. The host does not wait.
   [[nodiscard]] cudaError_t hold(const CUDAStream& stream) const {
     return cudaStreamWaitEvent(stream, event_.get());
   }
@@ -65,8 +65,8 @@ class Event {
   std::shared_ptr<CUevent_st> event_;
 };
 
-// It keeps its tensors until the computing stream has been told to wait for the collective. The
-// allocator reuses memory in that stream's order, so nothing can overwrite them early.
+// A queued collective. It keeps its tensors alive until the compute stream has been made to wait
+// for it. The allocator reuses memory in that stream's order, so they cannot be overwritten early.
 class Queued final : public Work {
  public:
   Queued(Event end, const CUDAStream& computing, std::vector<Tensor> tensors)
@@ -99,7 +99,7 @@ class NcclCommunicator final : public Communicator {
         [this](const std::string& message) { give_up(message); });
   }
 
-  // Closing waits for the other ranks, which is no use while the job is failing.
+  // Finalizing waits for the other ranks, so it is skipped while an exception is unwinding.
   ~NcclCommunicator() override {
     if (std::uncaught_exceptions() > 0) return;
     try {
@@ -178,7 +178,7 @@ class NcclCommunicator final : public Communicator {
     const auto outgoing = sent.split_with_sizes({sent_rows.data(), sent_rows.size()});
     const auto incoming = received.split_with_sizes({received_rows.data(), received_rows.size()});
     check(ncclGroupStart(), "all-to-all");
-    // The group is always closed, and then reports the first error of a call within it.
+    // These results are not checked: ncclGroupEnd must always run, and it reports the first error.
     for (int peer = 0; peer < size(); ++peer) {
       if (const Tensor& rows = outgoing[peer]; rows.numel() > 0) {
         ncclSend(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_);
@@ -190,7 +190,7 @@ class NcclCommunicator final : public Communicator {
     return ncclGroupEnd();
   }
 
-  // NCCL sets up its transports when they are first used, so this also sends a few bytes over each.
+  // NCCL sets up transports on first use, so this also runs a tiny all-reduce and all-to-all.
   void connect() {
     const Lock calling(calling_);
     const auto complete = [&](const std::function<ncclResult_t()>& call) {
@@ -206,7 +206,7 @@ class NcclCommunicator final : public Communicator {
     complete([&] { return rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess; });
     std::ranges::copy(broadcast_text(*bootstrap_, {id.internal, sizeof id.internal}), id.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;  // or a lost rank could block a call for ever
+    config.blocking = 0;  // a blocking call could hang for ever on a lost rank
     complete([&] { return ncclCommInitRankConfig(&comm_, size(), id, rank(), &config); });
 
     const Tensor values = at::zeros({2, size()}, at::device(stream_.device()).dtype(at::kFloat));
@@ -222,8 +222,8 @@ class NcclCommunicator final : public Communicator {
     complete([&] { return exchange(values[0], one_each, values[1], one_each); });
   }
 
-  // Polls until `is_done` holds on all ranks. If it throws on any, or takes too long, all give NCCL
-  // up together. `bootstrap_` carries that news, and names a rank that is lost.
+  // Polls until `is_done` is true on all ranks. If it throws or times out on any rank, all ranks
+  // abort NCCL and throw NcclUnavailable. They agree through `bootstrap_`, which names a lost rank.
   void on_every_rank(const std::function<bool()>& is_done) {
     std::string error;
     for (const Stopwatch waiting;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
@@ -245,7 +245,7 @@ class NcclCommunicator final : public Communicator {
     throw NcclUnavailable(error);
   }
 
-  // Whether the last call is still being carried out. Raises any error that NCCL has met since.
+  // Whether the last NCCL call is still in progress. Throws if NCCL reports an asynchronous error.
   [[nodiscard]] bool is_busy(const char* action, const Lock& /*calling*/) const {
     ncclResult_t state = ncclSuccess;
     check(ncclCommGetAsyncError(comm_, &state), action);
@@ -253,7 +253,8 @@ class NcclCommunicator final : public Communicator {
     return state == ncclInProgress;
   }
 
-  // A call on a non-blocking communicator may return before its work is in the stream.
+  // Waits until an NCCL call has completed on the host. A call on a non-blocking communicator may
+  // return before its work is queued on the stream.
   void gather_weights(ncclResult_t result, const char* action, const Lock& calling) const {
     check(result, action);
     for (const Stopwatch waiting; is_busy(action, calling); std::this_thread::yield()) {
@@ -275,8 +276,8 @@ class NcclCommunicator final : public Communicator {
     }
     const Event end(stream_);
     watchdog_->watch(name, [this, name, start, end] {
-      c10::cuda::set_device(stream_.device_index());  // or this thread would open the first GPU
-      // Whoever holds the lock is asking NCCL for errors already.
+      c10::cuda::set_device(stream_.device_index());  // or this thread would open GPU 0
+      // If the lock is taken, its holder is already polling NCCL for errors.
       if (const Lock calling(calling_, std::try_to_lock); calling)
         std::ignore = is_busy(name, calling);
       if (end.has_passed()) return Watchdog::State::finished;
@@ -285,8 +286,8 @@ class NcclCommunicator final : public Communicator {
     return std::make_unique<Queued>(end, computing, std::move(tensors));
   }
 
-  // The main thread may be blocked on the GPU. So this process just ends, and the launcher ends
-  // the others.
+  // Prints the error and exits the process, because the main thread may be blocked on the GPU. The
+  // launcher then ends the other ranks.
   [[noreturn]] void give_up(const std::string& message) {
     std::fputs(concat("error: ", message, "\n").c_str(), stderr);
     std::this_thread::sleep_for(std::chrono::seconds(abort_delay_seconds));
@@ -300,7 +301,8 @@ class NcclCommunicator final : public Communicator {
   double timeout_seconds_;
   CUDAStream stream_;
   ncclComm_t comm_ = nullptr;
-  // Held for every call on `comm_`. Even asking for errors frees the last call's state, unlocked.
+  // Held for every call on `comm_`. Even ncclCommGetAsyncError frees the last call's state, and
+  // NCCL does that without a lock.
   std::mutex calling_;
   std::optional<Watchdog> watchdog_;
 };

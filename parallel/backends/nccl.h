@@ -4,14 +4,14 @@
 
 namespace conclave {
 
-// Every rank throws this at the same point, and can go on without NCCL.
+// NCCL could not connect. Every rank throws this at the same point, and can continue without NCCL.
 class NcclUnavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// Collective. The ranks of `bootstrap` as an NCCL group on the current GPU, once a first message
-// has passed between each two of them. Each rank needs a GPU of its own.
+// Collective. Creates an NCCL communicator over the ranks of `bootstrap` on the current GPU, and
+// tests it with a message between every pair of ranks. Each rank needs its own GPU.
 std::shared_ptr<Communicator> connect_nccl(std::shared_ptr<Communicator> bootstrap,
                                            double timeout_seconds);
 

@@ -10,18 +10,20 @@
 
 namespace conclave {
 
-// Watches, from a thread of its own, collectives that run on a device while the host goes on.
+// A background thread that detects timeouts and errors in collectives that run asynchronously on a
+// device.
 class Watchdog {
  public:
   enum class State : std::uint8_t { queued, running, finished };
 
-  // `on_failure` is called at most once, on the watchdog's thread. `explain_stall` makes its
-  // message from the name of a collective that is late.
+  // `on_failure` is called at most once, on the watchdog's thread. For a timeout, its message comes
+  // from `explain_stall`, which is passed the collective's name.
   Watchdog(double timeout_seconds, std::function<std::string(const std::string&)> explain_stall,
            std::function<void(const std::string&)> on_failure);
 
-  // Collectives must finish in the order given. `poll` may throw, which counts as a failure.
-  // The deadline starts when it first says `running`: time spent behind other work is not counted.
+  // Collectives must finish in the order of these calls. `poll` may throw, which counts as a
+  // failure. The timeout starts when `poll` first returns `running`, so time in the queue is not
+  // counted.
   void watch(std::string name, std::function<State()> poll);
 
  private:

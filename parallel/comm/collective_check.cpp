@@ -35,7 +35,7 @@ class Checks {
     return flat.equal(expected);
   }
 
-  // Shares are uneven, and some are empty.
+  // Message sizes differ between pairs of ranks, and some are zero.
   [[nodiscard]] bool all_to_all() const {
     constexpr int64_t width = 3;
     const auto message = [&](int64_t from, int64_t to) {
@@ -56,7 +56,7 @@ class Checks {
     return received.equal(expected);
   }
 
-  // Even and odd ranks, with collectives of the part and of the whole under way at once.
+  // Splits into even and odd ranks, and runs all-reduces on the subgroup and the group at once.
   [[nodiscard]] bool split() const {
     const std::shared_ptr<Communicator> part = group_.split(static_cast<int>(rank_ % 2));
     const Tensor in_part = pattern(part->rank(), size_);
@@ -71,7 +71,7 @@ class Checks {
   }
 
  private:
-  // Small whole numbers, so that every sum is exact.
+  // Returns small integers, so that every sum is exact.
   [[nodiscard]] Tensor pattern(int64_t origin, int64_t count) const {
     return at::arange(count, at::device(device_).dtype(at::kLong))
         .add_(7 * origin)

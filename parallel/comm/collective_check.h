@@ -9,8 +9,8 @@ struct CollectiveResult {
   bool passed;  // on this rank
 };
 
-// Collective. Runs each collective on values whose result is known, with about `size` elements for
-// each rank. `conclave doctor` and the tests of both back ends use it.
+// Collective. Tests each collective on inputs with a known result, of about `size` elements per
+// rank. `conclave doctor` and the tests of both back ends use it.
 std::vector<CollectiveResult> check_collectives(Communicator& group, at::Device device,
                                                 int64_t size);
 

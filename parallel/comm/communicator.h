@@ -7,7 +7,7 @@
 
 namespace conclave {
 
-// A collective that has been started. Its tensors must be left alone until `wait` returns.
+// A handle to a collective in progress. Do not touch its tensors until `wait` returns.
 class Work {
  public:
   virtual ~Work() = default;
@@ -19,9 +19,9 @@ class Work {
 
 using Pending = std::unique_ptr<Work>;
 
-// A group of ranks. All of them start the same collectives in the same order, from one thread.
-// Those run on while the caller computes. Tensors are contiguous. Every rank gets the same bits
-// from a reduction.
+// A group of ranks. All of them must start the same collectives in the same order, from one thread.
+// Collectives are asynchronous, and take contiguous tensors. A reduction gives bit-identical
+// results on every rank.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -30,40 +30,43 @@ class Communicator {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
 
-  // Ranks of one colour form a group, in their present order.
+  // Collective. Ranks that pass the same `colour` form a new group, and keep their order.
   [[nodiscard]] virtual std::shared_ptr<Communicator> split(int colour) = 0;
 
+  // Sums `values` over the ranks, in place.
   [[nodiscard]] virtual Pending all_reduce(const Tensor& values) = 0;
 
-  // `flat` is size() equal parts. Afterwards part rank() holds its sum; the others are unspecified.
+  // In place. `flat` is size() equal shards. Afterwards shard rank() holds its sum over the ranks,
+  // and the other shards are unspecified.
   [[nodiscard]] virtual Pending reduce_scatter(const Tensor& flat) = 0;
 
-  // `flat` is size() equal parts. Each rank supplies part rank(), and gets all of them.
+  // In place. `flat` is size() equal shards. Each rank supplies shard rank(), and gets all of them.
   [[nodiscard]] virtual Pending all_gather(const Tensor& flat) = 0;
 
-  // The rows of `sent` are in order of destination, and those of `received` in order of source.
+  // The rows of `sent` are sorted by destination rank, and those of `received` by source rank.
+  // `sent_rows` and `received_rows` hold the row count for each rank.
   [[nodiscard]] virtual Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows,
                                            const Tensor& received,
                                            std::span<const int64_t> received_rows) = 0;
 
-  // The message for an operation whose deadline has passed, with the missing ranks as far as they
-  // can be found. It takes a moment, and any thread may call it.
+  // Returns the error message for an operation that has timed out, naming the missing ranks if they
+  // can be found. It blocks briefly, and any thread may call it.
   [[nodiscard]] virtual std::string explain_stall(const std::string& operation) = 0;
 
   // Ends every rank of the job.
   [[noreturn]] virtual void abort(int status) = 0;
 };
 
-// The group of one rank.
+// Returns a communicator that contains only this rank.
 std::shared_ptr<Communicator> single_rank();
 
-// Every rank's text, in order of rank. For a communicator that takes host tensors.
+// Collective. Returns every rank's text, in rank order. `group` must accept host tensors.
 std::vector<std::string> gather_texts(Communicator& group, const std::string& text);
 
-// Whether it holds on any rank, likewise.
+// Collective. Returns whether `condition` is true on any rank. `group` must accept host tensors.
 bool on_any_rank(Communicator& group, bool condition);
 
-// Rank 0's text, likewise.
+// Collective. Returns rank 0's text. `group` must accept host tensors.
 std::string broadcast_text(Communicator& group, const std::string& text);
 
 }  // namespace conclave

@@ -7,7 +7,8 @@
 namespace conclave {
 namespace {
 
-// Moving experts costs a few steps' traffic, so some layer must be this uneven, and gain this much.
+// Moving experts costs as much traffic as a few steps. So it is done only if some layer's imbalance
+// exceeds `tolerated_imbalance` and would fall by more than a factor of `least_gain`.
 constexpr double tolerated_imbalance = 1.1;
 constexpr double least_gain = 1.03;
 
@@ -23,7 +24,8 @@ std::vector<int64_t> indices_by(std::span<const int64_t> values, auto order) {
   return indices;
 }
 
-// Makes the swap of two experts that does most for the fullest bin, if any does.
+// Swaps an expert of the most loaded bin with one of another bin, choosing the swap that minimises
+// the larger of the two loads. Returns false if no swap helps.
 bool relieve_fullest(std::vector<Bin>& bins, std::span<const int64_t> loads) {
   Bin& fullest = *std::ranges::max_element(bins, {}, &Bin::load);
   int64_t best = fullest.load;
@@ -47,7 +49,8 @@ bool relieve_fullest(std::vector<Bin>& bins, std::span<const int64_t> loads) {
   return static_cast<bool>(swap);
 }
 
-// The heaviest expert first, each into the lightest bin; then swaps.
+// Packs the experts into one bin per rank: heaviest first, each into the lightest bin. Swaps then
+// improve the result.
 std::vector<Bin> pack(std::span<const int64_t> loads, int ep_size) {
   std::vector<Bin> bins(ep_size);
   for (const int64_t expert : indices_by(loads, std::greater())) {

@@ -6,10 +6,10 @@
 
 namespace conclave {
 
-// Which rank of an expert group holds each expert of one layer.
+// Which rank of an expert-parallel group holds each expert of one layer.
 class Placement {
  public:
-  // Consecutive experts, in shares that differ by at most one.
+  // Gives each rank a block of consecutive experts. The blocks' sizes differ by at most one.
   Placement(int64_t experts, int ep_size);
   Placement(std::vector<int64_t> owners, int ep_size)
       : owners_(std::move(owners)), ep_size_(ep_size) {}
@@ -20,10 +20,10 @@ class Placement {
   [[nodiscard]] const std::vector<int64_t>& owners() const { return owners_; }
   [[nodiscard]] std::vector<int64_t> experts_of(int64_t ep_rank) const;
 
-  // Each expert's index among those of its owner.
+  // Each expert's index among its owner's experts.
   [[nodiscard]] std::vector<int64_t> local_numbers() const;
 
-  // The busiest rank's load over the mean, given each expert's.
+  // The busiest rank's load divided by the mean load of a rank. `loads` has one entry per expert.
   [[nodiscard]] double imbalance(std::span<const int64_t> loads) const;
 
  private:
@@ -31,9 +31,9 @@ class Placement {
   int ep_size_;
 };
 
-// Placements that even out `loads`, which are by layer and expert; or the present ones, if too
-// little would be gained. Every rank keeps an expert in each layer, and over all layers no rank
-// gets as many as one layer's experts more than another.
+// Returns a placement per layer that balances loads[layer][expert] over the ranks, or `present` if
+// the gain is too small. Every rank keeps an expert in each layer. Summed over all layers, the
+// expert counts of any two ranks differ by less than the number of experts in one layer.
 std::vector<Placement> rebalance_experts(const std::vector<Placement>& present,
                                          const std::vector<std::vector<int64_t>>& loads);
 

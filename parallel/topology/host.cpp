@@ -33,7 +33,7 @@ std::string allowed_cpus() {
   return list;
 }
 
-// Collective. Each rank's host and device.
+// Collective. Returns one string per rank that identifies its host and device.
 std::vector<std::string> gather_devices(Communicator& world, const std::string& host,
                                         const Device& device) {
   return gather_texts(world, concat(host, " ", device.identity()));
@@ -101,7 +101,7 @@ Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& hos
            " found no GPU, but others did. ",
            "Give every host a GPU, or set parallel.device to cpu");
   }
-  // NCCL tells hosts apart by this variable, so ranks that each have their own can share a GPU.
+  // NCCL tells hosts apart by NCCL_HOSTID, so ranks with different values can share a GPU.
   const char* host_id = config.backend == Backend::nccl ? std::getenv("NCCL_HOSTID") : nullptr;
   const std::vector<std::string> gpus =
       gather_devices(*world, host_id ? host_id : host.name, device);

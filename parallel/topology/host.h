@@ -7,41 +7,42 @@
 
 namespace conclave {
 
-// A rank's place among the machines of the job.
+// This rank's host, and how the job's ranks are spread over hosts.
 struct Host {
   std::string name;
-  int count;       // of hosts in the job
-  int local_rank;  // among the ranks on this host
+  int count;       // the number of hosts in the job
+  int local_rank;  // this rank's index among the ranks on this host
   int local_ranks;
-  int cpus;                  // that those ranks may run on
-  std::vector<int> numbers;  // of each rank's host, from 0 in order of appearance
+  int cpus;                  // the number of CPUs that this host's ranks may run on
+  std::vector<int> numbers;  // each rank's host index, from 0 in order of first appearance
 };
 
 // Collective. Also sets this rank's CPU threads from the affinity masks of the host's ranks,
 // unless OMP_NUM_THREADS is set.
 Host discover_host(Communicator& world);
 
-// The GPU that goes with the local rank, or the CPU.
+// Opens the CPU, or GPU number local_rank modulo the number of GPUs.
 std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);
 
 JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks,
                       int expert_group_size);
 
-// Collective. How many ranks draw on this device's memory, whichever GPUs each of them can see.
+// Collective. The number of ranks that share this device's memory. Devices are compared by
+// identity, so it does not matter which GPUs each rank can see.
 int64_t ranks_sharing(Communicator& world, const Host& host, const Device& device);
 
-// Collective. Whether every device has a quarter of its memory left, if it holds `each_rank` bytes
-// for each of its ranks, and `extra` once.
+// Collective. Whether every device would have a quarter of its memory free after holding
+// `each_rank` bytes for each rank that uses it, plus `extra` bytes once.
 bool fits_in_memory(Communicator& world, const Host& host, const Device& device, int64_t each_rank,
                     int64_t extra = 0);
 
 struct Link {
   std::shared_ptr<Communicator> communicator;
-  std::string remark;  // why it is not the fastest back end, if it is not
+  std::string remark;  // explains a fallback to a slower back end; otherwise empty
 };
 
-// Collective: the communicator for tensors on `device`. Every rank makes the same choice, or gets
-// the same InputError.
+// Collective. Chooses the communicator for tensors on `device`. Every rank makes the same choice,
+// or throws the same InputError.
 Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& host,
                      const Device& device, const ParallelConfig& config);
 

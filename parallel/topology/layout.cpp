@@ -76,7 +76,7 @@ int threads_for(const std::vector<std::vector<int>>& cpus_by_rank, int index) {
   for (const std::vector<int>& cpus : cpus_by_rank) {
     for (const int cpu : cpus) ++users[cpu];
   }
-  double share = 1e-6;  // so that three thirds are one
+  double share = 1e-6;  // so that rounding errors do not truncate 3 · (1/3) to 0
   for (const int cpu : cpus_by_rank[index]) share += 1.0 / users[cpu];
   return std::max(1, static_cast<int>(share));
 }

@@ -17,7 +17,7 @@ constexpr int64_t cache_line = 64;
 constexpr int64_t huge_page = int64_t{2} << 20;
 constexpr int64_t smallest_in_arena = int64_t{64} << 10;
 
-// A block is known by its address alone, which oneDNN needs of the allocator that it borrows.
+// A block can be freed from its address alone. oneDNN uses this allocator too, and requires that.
 class TensorAllocator final : public c10::Allocator {
  public:
   static TensorAllocator& instance() {
@@ -91,7 +91,8 @@ bool Arena::give_back(void* block) {
   return true;
 }
 
-// A segment that fitted its block exactly would be of no use for the next step's, a little larger.
+// Segments are oversized, because an exact fit could not be reused for a slightly larger block in
+// the next step.
 bool Arena::grow(int64_t bytes) {
   return add_segment(std::max(8 * bytes, least_segment_bytes_)) || add_segment(bytes);
 }

@@ -7,9 +7,9 @@
 
 namespace conclave::cpu {
 
-// Hands out the first gap that fits, and joins freed neighbours. So the memory that has been
-// touched stays close to the most that was ever in use at once, although sizes follow the routing.
-// Memory is mapped in segments, with huge pages where allowed. For one thread at a time.
+// A first-fit allocator that merges adjacent free blocks. Buffer sizes vary with the routing, and
+// first fit keeps the resident memory close to the peak in use. Memory is mapped in segments, with
+// huge pages where allowed. It is not thread-safe.
 class Arena {
  public:
   explicit Arena(int64_t least_segment_bytes) : least_segment_bytes_(least_segment_bytes) {}
@@ -17,10 +17,10 @@ class Arena {
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  // Null if the system has no more.
+  // Allocates a block. Returns null if the system is out of memory.
   [[nodiscard]] void* take(int64_t bytes);
 
-  // False if the block is not from here.
+  // Frees a block. Returns false if it was not allocated by this arena.
   bool give_back(void* block);
 
  private:
@@ -42,8 +42,8 @@ class Arena {
   std::unordered_map<void*, Block> taken_;
 };
 
-// From now on, large CPU tensors come from an arena, so that a steady step neither calls the system
-// for memory nor takes page faults.
+// Makes LibTorch allocate large CPU tensors from an arena, so that a steady-state step makes no
+// system call for memory and takes no page faults.
 void reuse_tensor_buffers();
 
 }  // namespace conclave::cpu

@@ -1,14 +1,14 @@
-// A task takes one key-value head of one sequence, and walks its queries a block at a time, so that
-// scores exist only in the cache and the masked half is never computed.
+// CPU attention. Each task handles one key-value head of one sequence, one block of queries at a
+// time. So a block's scores stay in cache, and the causally masked half is skipped.
 
 #include "core/kernels/cpu/kernels.h"
 
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t query_block = 48;  // whole tiles
+constexpr int64_t query_block = 48;  // a multiple of the GEMM's tile_rows
 
-// Addresses the heads of one task within tensors of shape [N, some heads · h].
+// Locates one task's key-value head and its query heads within tensors of shape [N, heads·h].
 class HeadGroup {
  public:
   HeadGroup(const AttentionSpec& spec, int64_t task)
@@ -56,7 +56,7 @@ HeadArgs head_args(const AttentionSpec& spec, const Weight& norm, float scale) {
           spec.eps,    scale};
 }
 
-// The queries carry the scores' factor of 1 / sqrt(h).
+// The scores' factor of 1 / sqrt(h) is folded into the queries.
 HeadArgs query_args(const AttentionSpec& spec) {
   return head_args(spec, spec.query_norm, 1.0F / std::sqrt(static_cast<float>(spec.head_dim)));
 }

@@ -32,7 +32,7 @@ class Cpu final : public Device {
 
   int64_t memory_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
-  // getrusage would give the parent's peak, if that was higher.
+  // Reads VmHWM, because getrusage would report the parent process's peak if that was higher.
   int64_t peak_bytes() const override {
     std::ifstream status("/proc/self/status");
     for (std::string word; status >> word && word != "VmHWM:";) {

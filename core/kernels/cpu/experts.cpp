@@ -1,5 +1,5 @@
-// A task takes one expert through both projections. The products gather their rows as they pack
-// them, so the sorted copy of the input never exists. Only the first projection is saved.
+// The CPU experts. Each task runs both projections of one expert. The GEMMs gather their rows while
+// packing them, so no sorted copy of the input is made. Only the up projection's output is saved.
 
 #include <numeric>
 
@@ -11,10 +11,10 @@ namespace {
 constexpr int64_t most_chunk_rows = 2048;  // bounds a task's working memory
 constexpr int64_t activation_rows = 32;
 constexpr int64_t run_rows = 512;
-constexpr int64_t most_lookahead_bytes = 256 << 10;  // more would leave the cache before its use
+constexpr int64_t most_lookahead_bytes = 256 << 10;  // more would be evicted before its use
 
-// A batch's assignments in order of part, then of expert, then of row. A place in that order is a
-// slot, and the slots of one expert in one part are a group.
+// A batch's assignments, sorted by part, then expert, then row. A slot is an index in that order,
+// and a group is the slots of one expert in one part.
 struct Sorted {
   Sorted(const ExpertBatch& batch, int64_t experts)
       : loads(experts),
@@ -24,7 +24,8 @@ struct Sorted {
         slots(batch.experts.new_empty(batch.experts.sizes()).fill_(-1)) {
     const auto* chosen = pointer<int32_t>(batch.experts);
     const auto k = static_cast<int32_t>(batch.experts.size(1));
-    // With experts on several ranks a choice is absent at random, so this loop does not branch.
+    // With expert parallelism, -1 entries are unpredictable, so the loop that skips them is
+    // branchless.
     struct Choice {
       int32_t row;
       int32_t index;
@@ -60,8 +61,9 @@ struct Sorted {
     }
   }
 
-  // Calls task(expert, slots) for every group that has rows, in chunks of about equal size.
-  // Lightly loaded experts go to a thread in runs, so that each can fetch the next one's weights.
+  // Calls task(expert, slots) for every non-empty group, in chunks of about equal size. When
+  // experts have few rows, a thread takes several consecutive ones, so that each can prefetch the
+  // next one's weights.
   void for_each_chunk(const std::function<void(int64_t, Range)>& task) const {
     const int64_t experts = std::ssize(loads);
     const int64_t run = std::clamp<int64_t>(run_rows * experts / std::ssize(rows), 1,
@@ -86,19 +88,19 @@ struct Sorted {
     }
   }
 
-  std::vector<int64_t> loads;   // by expert
-  std::vector<int64_t> starts;  // by group, and the end of the last
-  std::vector<int32_t> rows;    // by slot
+  std::vector<int64_t> loads;   // the number of assignments of each expert
+  std::vector<int64_t> starts;  // the first slot of each group, then the total
+  std::vector<int32_t> rows;    // the input row of each slot
   std::vector<float> gates;
-  Tensor slots;  // [R, k]
+  Tensor slots;  // [R, k]: the slot of each assignment, or -1
 };
 
 Matrix of_expert(const Tensor& weights, int64_t expert) {
   return matrix(weights).from(expert * weights.size(1));
 }
 
-// With few rows, an expert's time goes on reading its weights and gradients from memory. So each
-// product fetches the matrix that the next one needs.
+// Returns an expert's matrix as a range to prefetch, or an empty range if it is too large. An
+// expert with few rows is bound by memory reads, so each GEMM prefetches for the next one.
 Lookahead fetching(const Tensor& weights, int64_t expert) {
   if (expert >= weights.size(0)) return {};
   const Matrix first = of_expert(weights, expert);
@@ -106,7 +108,7 @@ Lookahead fetching(const Tensor& weights, int64_t expert) {
   return all.end - all.next <= most_lookahead_bytes ? all : Lookahead{};
 }
 
-// [rows, F] for the activation and its gradient.
+// Returns this thread's fp32 scratch matrix, [rows, F], for the activation or its gradient.
 Matrix work_matrix(int64_t rows, int64_t width) {
   thread_local Scratch memory;
   return dense(memory.reserve(rows * width), width);
@@ -171,7 +173,8 @@ class Experts final : public ExpertsKernel {
                                 static_cast<float*>(work.from(block.begin).data),
                                 pointer<float>(d_gates) + slot);
       });
-      // `work` now holds the weighted activation, and `hidden` its own gradient.
+      // `work` now holds gate · activation, and `hidden` the gradient of the up projection's
+      // output.
       with.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
                     Write::add, fetching(weights.up.value, expert));
       with.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),

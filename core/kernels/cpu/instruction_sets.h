@@ -6,10 +6,10 @@
 
 namespace conclave::cpu {
 
-// The builds of the inner loops that this processor can run, fastest first. Never empty.
+// The SIMD builds of the inner loops that this processor can run, fastest first. Never empty.
 std::vector<const Routines*> supported_routines();
 
-// Whether bf16 products are faster than fp32 ones here.
+// Whether this processor has AVX-512 BF16, which makes bf16 GEMMs faster than fp32 ones.
 bool has_bf16_instructions();
 
 }  // namespace conclave::cpu

@@ -1,4 +1,4 @@
-// The CPU kernels that are one loop over rows.
+// The CPU kernels for linear layers, RMSNorm, AdamW and the router, and the set of all CPU kernels.
 
 #include "core/kernels/cpu/kernels.h"
 
@@ -26,7 +26,8 @@ class Linear final : public LinearKernel {
 
   void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
                 Tensor& d_x) const override {
-    const Multiplier with{simd_, type_of(x)};  // for the router too, as on a GPU
+    // The router's fp32 weight is rounded too, as on a GPU.
+    const Multiplier with{simd_, type_of(x)};
     const int64_t tokens = x.size(0);
     const int64_t inputs = x.size(1);
     const int64_t outputs = d_y.size(1);
@@ -90,7 +91,7 @@ class AdamW final : public AdamWKernel {
       simd_.sum_of_squares(values.from(0, block.begin), block.size(),
                            pointer<double>(sums) + block.begin / block_elements * levels);
     });
-    return sums.cumsum(0)[-1].squeeze();  // in order, whatever the number of threads
+    return sums.cumsum(0)[-1].squeeze();  // cumsum adds in order, for any thread count
   }
 
   void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,

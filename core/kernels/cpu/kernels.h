@@ -16,13 +16,14 @@ std::shared_ptr<const HeadKernel> make_head(const Routines& simd);
 
 inline Type type_of(const Tensor& tensor) { return static_cast<Type>(tensor.element_size()); }
 
-// The last dimension as columns, and all others as rows.
+// Views a contiguous tensor as a matrix, with all dimensions but the last flattened into rows.
 inline Matrix matrix(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_contiguous(), "CPU kernels take contiguous tensors");
   return {tensor.data_ptr(), type_of(tensor), tensor.size(-1)};
 }
 
-// target += each row of `rows` in turn: how per-block partial sums are added in a fixed order.
+// Adds each row of `rows` to `target`, in order. This reduces per-block partial sums
+// deterministically.
 inline void add_rows(const Routines& simd, const Tensor& rows, const Tensor& target) {
   const Matrix source = matrix(rows);
   const Matrix sums = matrix(target);

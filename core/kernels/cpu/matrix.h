@@ -6,12 +6,13 @@
 
 namespace conclave::cpu {
 
-// Each is its size in bytes. An exact sum (exact_sum.h) can only be added to.
+// An element type, whose value is its size in bytes. An exact sum (exact_sum.h) can only be
+// accumulated into.
 enum class Type : std::uint8_t { bf16 = 2, fp32 = 4, exact = 8 };
 
 CONCLAVE_PORTABLE constexpr int64_t size_of(Type type) { return static_cast<int64_t>(type); }
 
-// A view of row-major storage. Its extent travels with the call that uses it.
+// A view of row-major storage. It has no sizes: each call that uses it passes them.
 struct Matrix {
   void* data = nullptr;
   Type type = Type::fp32;
@@ -19,7 +20,7 @@ struct Matrix {
   const int32_t* gather = nullptr;  // if set, row i is stored row gather[i]
   bool transposed = false;
 
-  // Start of stored row `index`, whatever `transposed` says.
+  // The start of stored row `index`. This ignores `transposed`.
   [[nodiscard]] CONCLAVE_PORTABLE char* row(int64_t index) const {
     return static_cast<char*>(data) + (gather ? gather[index] : index) * stride * size_of(type);
   }
@@ -38,27 +39,28 @@ struct Matrix {
     return {data, type, stride, gather, !transposed};
   }
 
+  // The view whose stored row i is this storage's row indices[i].
   [[nodiscard]] CONCLAVE_PORTABLE Matrix rows(const int32_t* indices) const {
     return {data, type, stride, indices, transposed};
   }
 };
 
-// [rows, depth] times [depth, columns].
+// The sizes of a GEMM: [rows, depth] times [depth, columns].
 struct Extent {
   int64_t rows;
   int64_t columns;
   int64_t depth;
 };
 
-// The right operand of a product, as panels of 32-bit words: [panel][depth word][column].
-// A word is one fp32 value, or two bf16 values that are neighbours in depth.
+// A GEMM's right operand, packed into column panels of 32-bit words: [panel][depth word][column]. A
+// word holds one fp32 value, or two bf16 values that are adjacent in depth.
 struct Packed {
   float* words;
   int64_t panel_stride;
   Type precision;
 };
 
-// Memory that is needed next. A product fetches it as it runs, and moves `next` along.
+// A range of memory that a GEMM prefetches while it runs, advancing `next` as it goes.
 struct Lookahead {
   const char* next = nullptr;
   const char* end = nullptr;
@@ -68,7 +70,7 @@ CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) {
   return 4 / size_of(precision);
 }
 
-// The deepest product that one call of the inner routine takes, in words.
+// The largest depth, in words, that one call of Routines::multiply accepts.
 constexpr int64_t max_depth_words = 256;
 
 }  // namespace conclave::cpu

@@ -5,10 +5,11 @@ namespace {
 
 // A packed block of this many columns and max_depth_words is 256 KiB, and stays in the L2 cache.
 constexpr int64_t block_columns = 256;
-// Packing a block pays off over its rows, so rows are split no finer than this.
+// The cost of packing a block is amortised over the rows, so this limits how finely they are split.
 constexpr int64_t fewest_rows = 48;
 
-// Runs one step in depth after another. Partial sums stay in fp32 until the last.
+// Splits the depth into blocks and accumulates their products in order. A bf16 output is rounded
+// only after the last block.
 template <class RightBlock>
 void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right_block,
                     const Matrix& out, const Extent& extent, Write write, Lookahead& ahead) {
@@ -36,7 +37,7 @@ void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix&
   const int64_t threads = available_threads();
   const int64_t across = ceil_div(extent.columns, block_columns);
   const int64_t columns = round_up(ceil_div(extent.columns, across), simd.panel_width);
-  // Enough row blocks that the threads finish together.
+  // Rows are split too, unless the column blocks alone balance the threads.
   const int64_t down = across % threads == 0 || across >= 8 * threads
                            ? 1
                            : std::min(threads, ceil_div(extent.rows, fewest_rows));
@@ -59,7 +60,7 @@ void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix&
 
 Packed Multiplier::pack(const Matrix& right, int64_t depth, int64_t columns,
                         Scratch& storage) const {
-  // An odd number of words, so that the panels start in different cache sets.
+  // The depth is padded to an odd number of words, so that panels start in different cache sets.
   const int64_t panel_stride = (ceil_div(depth, values_per_word(precision)) | 1) * simd.panel_width;
   const Packed packed{storage.reserve(ceil_div(columns, simd.panel_width) * panel_stride),
                       panel_stride, precision};

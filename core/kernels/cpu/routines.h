@@ -24,18 +24,18 @@ struct NormArgs {
   Dropout dropout;
 };
 
-// QK norm and RoPE on one head of one sequence. Row i is position i.
+// The arguments of QK norm and RoPE for one head of one sequence. Row i is position i.
 struct HeadArgs {
   int64_t length;
   int64_t head_dim;
   const float* gamma;  // may be null
   const float* rope;   // may be null
   float eps;
-  float scale;  // of the result
+  float scale;  // multiplies the result
 };
 
-// Rows of fp32 attention scores. Row i may see columns up to and including positions.begin + i,
-// and the columns from there to positions.end are set to zero.
+// A block of rows of fp32 attention scores. Row i attends to columns up to and including
+// positions.begin + i. Its later columns, up to positions.end, are set to zero.
 struct ScoreBlock {
   float* scores;
   int64_t stride;
@@ -61,14 +61,15 @@ struct AdamWArgs {
   void* bf16_copy;  // may be null
 };
 
+// The inner loops as compiled for one instruction set.
 struct Routines {
   const char* name;
   int64_t tile_rows;
   int64_t panel_width;
 
   void (*pack)(const Matrix& right, int64_t depth, int64_t columns, const Packed& target);
-  // out = addend + left·right, over at most max_depth_words. `addend.data` may be null.
-  // `out` may also be exact, and is then its own addend.
+  // out = addend + left·right, for a depth of at most max_depth_words. `addend.data` may be null.
+  // If `out` is an exact sum, the product is added to it and `addend` is ignored.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
                    const Extent& extent, Lookahead& ahead);
 
@@ -79,33 +80,37 @@ struct Routines {
                                 const float* sum, float* d_sum, const Matrix& d_branch,
                                 float* d_gamma);
 
-  // `out` and `d_out` are dense fp32; the backward pass overwrites `d_out`.
+  // Applies QK norm, RoPE and the scale. `out` and `d_out` are contiguous fp32, and the backward
+  // pass overwrites `d_out`.
   void (*prepare_head)(const HeadArgs& args, const Matrix& in, float* out);
   void (*prepare_head_backward)(const HeadArgs& args, const Matrix& in, float* d_out,
                                 const Matrix& d_in, float* d_gamma);
 
-  // In place. Keeps each row's logsumexp, by position.
+  // Causal softmax, in place. Writes each row's logsumexp to log_sums[position].
   void (*softmax)(const ScoreBlock& block, float* log_sums);
-  // Turns scores into probabilities, and the probabilities' gradient into the scores'.
+  // In place, replaces the scores by probabilities, and the probabilities' gradient in `gradients`
+  // by the scores' gradient.
   void (*softmax_backward)(const ScoreBlock& block, const float* log_sums, float* gradients);
 
-  // out = gate · activation(hidden), dense fp32.
+  // out = gate · activation(hidden), as contiguous fp32.
   void (*activate)(const ActivationArgs& args, float* out);
-  // Replaces `hidden` by its gradient, and the output's gradient in `work` by the output.
+  // On entry `work` holds the gradient of `activate`'s output, and on return that output,
+  // recomputed. `hidden` is overwritten with its gradient.
   void (*activate_backward)(const ActivationArgs& args, float* work, float* d_gates);
 
   void (*route)(const warp::RouterForward& stage, int64_t block);
   void (*route_backward)(const warp::RouterBackward& stage, int64_t block);
 
-  // out = exp(row - its maximum). Returns the sum.
+  // out = exp(row - max(row)). Stores that maximum, and returns the sum of `out`.
   float (*exponentiate)(const float* row, int64_t size, void* out, Type type, float* maximum);
   void (*scale)(void* row, Type type, int64_t size, float factor);
   // target = the sum of `count` rows, in order.
   void (*collect)(const char* const* rows, int64_t count, Type type, int64_t width, void* target);
-  // Adds the first row of `source` to that of `target`, which is fp32 or exact.
+  // Adds the first row of `source` to the first row of `target`, which is fp32 or an exact sum.
   void (*add)(const Matrix& source, const Matrix& target, int64_t size);
 
-  // Of one row. There is one sum, or for an exact row one for each of `square_units`.
+  // Adds the squares of one row to sums[0], or for an exact row to one sum per entry of
+  // `square_units`.
   void (*sum_of_squares)(const Matrix& values, int64_t size, double* sums);
   void (*adamw)(const AdamWArgs& args, Range range);
 };

@@ -21,7 +21,7 @@ class Rows final : public RowsKernel {
       std::vector<const char*> present(count);
       for (int64_t i = block.begin; i < block.end; ++i) {
         int64_t found = 0;
-        for (int64_t j = i * count; j < (i + 1) * count; ++j) {  // a branch would be a coin toss
+        for (int64_t j = i * count; j < (i + 1) * count; ++j) {  // branchless: -1 is unpredictable
           present[found] = source.row(std::max(slot[j], 0));
           found += slot[j] >= 0 ? 1 : 0;
         }
@@ -35,7 +35,7 @@ class Rows final : public RowsKernel {
     return result;
   }
 
-  // Threads take columns, not rows, since rows may share a target.
+  // Work is split by column, because several rows may add to the same target row.
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     const Matrix source = matrix(rows);
     const Matrix sums = matrix(target).rows(pointer<int32_t>(indices));
@@ -62,7 +62,9 @@ class Rows final : public RowsKernel {
     auto* counts = pointer<int64_t>(plan.counts);
     auto* token_in = pointer<int32_t>(plan.tokens);
     auto* slots = pointer<int32_t>(plan.slots);
-    int32_t row = 0;  // a token is always written, and kept only if it goes; hence the spare row
+    // To avoid a branch, every token is written at `row`, which advances only if the token is sent.
+    // That is why `plan.tokens` has one extra row.
+    int32_t row = 0;
     for (int64_t place = 0; place < places; ++place) {
       const int64_t first_row = row;
       int64_t assignments = 0;

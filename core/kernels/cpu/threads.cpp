@@ -8,7 +8,8 @@
 
 namespace conclave::cpu {
 
-// In a huge page, a packed block spreads evenly over the cache's sets. In small ones it may not.
+// Large buffers use huge pages, in which a packed block maps evenly onto the cache sets. With small
+// pages it may not.
 void Scratch::grow(int64_t count) {
   constexpr int64_t huge_page = int64_t{2} << 20;
   const int64_t wanted = std::max(count, capacity_ + capacity_ / 2) * int64_t{sizeof(float)};
@@ -42,7 +43,7 @@ void parallel_uneven(std::span<const int64_t> work, const std::function<void(int
   std::erase_if(order, [&](int64_t i) { return work[i] == 0; });
   std::ranges::sort(order, [&](int64_t a, int64_t b) { return work[a] > work[b]; });
 
-  // A task is large while it is more than a thread's fair share of what remains.
+  // A task counts as large if it exceeds one thread's share of the remaining work.
   int64_t remaining = std::accumulate(work.begin(), work.end(), int64_t{0});
   int64_t next = 0;
   while (next < std::ssize(order) && work[order[next]] * available_threads() > remaining) {

@@ -10,22 +10,23 @@
 
 namespace conclave::cpu {
 
-// Threads that a parallel loop started here would get: one, if this is inside another.
+// The number of threads that a parallel loop would get here: 1 inside another parallel loop.
 int64_t available_threads();
 
 // Runs task(i) for i in [0, count) on whichever thread is free. Tasks must not throw.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 
-// Cuts [0, size) into blocks. The cuts do not depend on the number of threads.
+// Runs `task` in parallel on blocks of [0, size). The blocks do not depend on the thread count.
 void parallel_blocks(int64_t size, int64_t block, const std::function<void(Range)>& task);
 
-// Runs task(i) for every i with work[i] > 0. Large tasks run one after another, so that their inner
-// loops share the threads; the rest are dealt out whole, largest first.
+// Runs task(i) for every i with work[i] > 0. Large tasks run one at a time, so that their inner
+// loops get all threads. The rest run in parallel on one thread each, largest first.
 void parallel_uneven(std::span<const int64_t> work, const std::function<void(int64_t)>& task);
 
-// Aligned, uninitialised floats that are kept between uses. Declare one as thread_local.
+// A reusable buffer of aligned, uninitialised floats. Declare it thread_local.
 class Scratch {
  public:
+  // Returns room for `count` floats. Growing the buffer discards its contents.
   float* reserve(int64_t count) {
     if (count > capacity_) grow(count);
     return data_.get();

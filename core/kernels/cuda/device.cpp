@@ -40,7 +40,8 @@ class CudaRunner final : public gpu::Runner {
     C10_CUDA_CHECK(cuda::launch(kernel, warps, c10::cuda::getCurrentCUDAStream()));
   }
 
-  // LibTorch's own way to add bf16 products into fp32 differs between its versions.
+  // Calls cuBLAS directly, because LibTorch's API for accumulating bf16 GEMMs into fp32 differs
+  // between versions.
   void multiply(const Tensor& left, const Tensor& right, const Tensor& out,
                 bool add) const override {
     const c10::cuda::CUDAGuard on_device(index_);
@@ -50,8 +51,8 @@ class CudaRunner final : public gpu::Runner {
     };
     const float one = 1;
     const float kept = add ? 1 : 0;
-    // By default cuBLAS may add the parts of a split product in bf16. LibTorch shares the handle,
-    // and sets its mode again each time that it hands the handle out.
+    // By default cuBLAS may reduce a split-K GEMM's partial sums in bf16. Changing the mode of the
+    // shared handle is safe, because LibTorch resets it whenever it returns the handle.
     cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
     cublasStatus_t status =
         cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
@@ -76,7 +77,8 @@ class CudaRunner final : public gpu::Runner {
   int major_;
 };
 
-// A graph cannot be captured on the default stream, but it can be replayed on any.
+// Captures on a side stream, because CUDA cannot capture the default stream. The graph can be
+// replayed on any stream.
 void capture(at::cuda::CUDAGraph& graph, c10::DeviceIndex index,
              const std::function<void()>& work) {
   const c10::cuda::CUDAStreamGuard aside(c10::cuda::getStreamFromPool(false, index));
@@ -93,9 +95,10 @@ void capture(at::cuda::CUDAGraph& graph, c10::DeviceIndex index,
     }
   };
   graph.capture_begin(pool);
-  succeeds(work);  // the capture must end either way, or it would forbid every later wait
+  succeeds(work);  // always end the capture: an open one makes every later synchronisation fail
   if (!succeeds([&] { graph.capture_end(); })) {
-    // LibTorch 2.11 would keep the graph's memory for ever. This throws where it has let go itself.
+    // LibTorch 2.11 would leak the graph's memory pool. These calls throw, harmlessly, if LibTorch
+    // has released the pool already.
     succeeds([&] {
       c10::cuda::CUDACachingAllocator::endAllocateToPool(index, pool);
       c10::cuda::CUDACachingAllocator::releasePool(index, pool);
@@ -139,7 +142,7 @@ class Gpu final : public Device {
     return text;
   }
 
-  // The first launch shows whether this build has code that the GPU and its driver can run.
+  // A trial launch checks that this build has code that the GPU and its driver can run.
   Kernels tuned_kernels() const override {
     Kernels kernels =
         gpu::make_kernels(cuda::kernels_name, std::make_shared<CudaRunner>(index_, properties_));
@@ -167,7 +170,7 @@ class Gpu final : public Device {
 
   std::function<void()> record(std::function<void()> work) const override {
     synchronize();
-    c10::cuda::CUDACachingAllocator::emptyCache();  // a graph allocates from a pool of its own
+    c10::cuda::CUDACachingAllocator::emptyCache();  // the graph's pool cannot reuse cached blocks
     const auto graph = std::make_shared<at::cuda::CUDAGraph>();
     try {
       capture(*graph, index_, work);

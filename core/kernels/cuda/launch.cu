@@ -30,8 +30,8 @@ struct WarpLanes {
   }
 };
 
-// The blocks that a multiprocessor must be able to hold, or 0 to leave that to the compiler. It
-// would spill the router's registers to fit more.
+// The minimum blocks per multiprocessor for __launch_bounds__; 0 lets the compiler choose. Left to
+// choose, it would spill the router's registers to raise occupancy.
 template <class Kernel>
 constexpr int least_blocks = std::is_base_of_v<warp::RouterArgs, Kernel> ? 4 : 0;
 

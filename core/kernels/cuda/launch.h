@@ -8,7 +8,7 @@ namespace conclave::cuda {
 
 constexpr int warps_per_block = 4;
 
-// What the opening summary calls these kernels.
+// The name of these kernels in the summary that a run prints at its start.
 extern const char* const kernels_name;
 
 // Queues the kernel, and returns the launch's status.

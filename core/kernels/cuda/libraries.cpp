@@ -14,7 +14,7 @@ namespace {
 
 using Path = std::filesystem::path;
 
-// Opens `name` from the folder of `neighbour` if it is there, and otherwise by the loader's search.
+// Opens the library `name` from the folder of `neighbour`, or else from the loader's search path.
 void* open_beside(const Path& neighbour, const std::string& name) {
   const Path beside = neighbour.parent_path() / name;
   void* library = dlopen(std::filesystem::exists(beside) ? beside.c_str() : name.c_str(), RTLD_NOW);

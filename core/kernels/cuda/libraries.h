@@ -1,20 +1,21 @@
 #pragma once
 
-// NVIDIA's libraries, as the dynamic loader found them. Nothing here needs a GPU.
+// Loads and lists NVIDIA's shared libraries. Nothing here needs a GPU.
 
 #include <map>
 #include <string>
 
 namespace conclave::cuda {
 
-// cuDNN compiles its attention kernels with NVRTC, which opens its library of built-ins by name.
-// The loader does not look in pip's folder for either, so this loads both first. It may throw.
+// Loads NVRTC and its built-ins library, or throws. cuDNN compiles its attention kernels with
+// NVRTC, which opens the built-ins by name, and the dynamic loader searches pip's folder for
+// neither.
 void load_nvrtc();
 
 // Throws if NVRTC cannot compile an empty kernel.
 void try_nvrtc();
 
-// The path of each library that is loaded, by a name such as "cublas".
+// The path of each loaded NVIDIA library, keyed by a name such as "cublas".
 std::map<std::string, std::string> loaded_libraries();
 
 }  // namespace conclave::cuda

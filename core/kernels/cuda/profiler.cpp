@@ -1,4 +1,4 @@
-// Ranges for NVIDIA's profilers. A build without NVTX's header marks none.
+// NVTX ranges for NVIDIA's profilers. They do nothing in a build without the NVTX header.
 
 #include "core/kernels/support/trace.h"
 

@@ -1,4 +1,4 @@
-// QK norm and RoPE are warp kernels, around LibTorch's fused attention.
+// GPU attention: warp kernels for QK norm and RoPE, around LibTorch's fused attention.
 
 #include "core/kernels/gpu/attention_back_ends.h"
 #include "core/kernels/gpu/kernels.h"
@@ -16,13 +16,13 @@ enum Saved : std::uint8_t {
   saved_count
 };
 
-// The queries, keys and values within [N, (H + 2G)·h].
+// Splits [N, (H + 2G)·h] into views of the queries, keys and values.
 std::vector<Tensor> split(const Tensor& qkv, const AttentionSpec& spec) {
   const int64_t kv_width = spec.kv_heads * spec.head_dim;
   return qkv.split_with_sizes({spec.heads * spec.head_dim, kv_width, kv_width}, 1);
 }
 
-// [N, heads·h] as [sequences, heads, T, h], and back.
+// by_head views [N, heads·h] as [sequences, heads, T, h], and by_token converts it back.
 Tensor by_head(const Tensor& x, const AttentionSpec& spec) {
   return x.unflatten(1, {-1, spec.head_dim}).unflatten(0, {-1, spec.length}).transpose(1, 2);
 }
@@ -42,7 +42,7 @@ warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& in
           .inverses = pointer<float>(inverses)};
 }
 
-// Leaves of the autograd graph, from [N, heads·h] each.
+// Views the queries, keys and values, each [N, heads·h], by head and as autograd leaves.
 AttentionInputs as_inputs(const std::vector<Tensor>& parts, const AttentionSpec& spec) {
   const auto leaf = [&](Saved part) {
     return by_head(parts[part], spec).detach().requires_grad_();

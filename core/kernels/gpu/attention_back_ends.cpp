@@ -27,7 +27,7 @@ constexpr std::array fused_back_ends{
     BackEnd{at::SDPBackend::efficient_attention, "memory-efficient",
             &at::Context::userEnabledMemEfficientSDP, &at::Context::setSDPUseMemEfficient}};
 
-// LibTorch's flags for one call.
+// Sets LibTorch's global flags for one call, and restores them when it is destroyed.
 class Flags {
  public:
   Flags(const std::set<int64_t>& failed, bool repeatable) {
@@ -58,11 +58,11 @@ class Flags {
   at::AutoGradMode recording_{true};
 };
 
-// `operation` is LibTorch's attention, or its choice of a back end for that.
+// Calls `operation`, which is at::scaled_dot_product_attention or at::_fused_sdp_choice.
 auto call(auto operation, const AttentionInputs& inputs) {
   auto [queries, keys, values] = inputs;
   const int64_t sharing = queries.size(1) / keys.size(1);
-  if (sharing > 1 && queries.scalar_type() == at::kFloat) {  // fp32's fused kernel lacks groups
+  if (sharing > 1 && queries.scalar_type() == at::kFloat) {  // the fused fp32 kernel has no GQA
     keys = keys.repeat_interleave(sharing, 1);
     values = values.repeat_interleave(sharing, 1);
   }
@@ -70,7 +70,8 @@ auto call(auto operation, const AttentionInputs& inputs) {
                    /*enable_gqa=*/keys.size(1) != queries.size(1));
 }
 
-// Null for the unfused form, which is the last resort.
+// Returns the fused back end that LibTorch would pick, or null for unfused attention, which is the
+// last resort.
 const BackEnd* next_back_end(const AttentionInputs& inputs) {
   const auto id = static_cast<at::SDPBackend>(call(at::_fused_sdp_choice, inputs));
   const auto* found = std::ranges::find(fused_back_ends, id, &BackEnd::id);
@@ -97,7 +98,9 @@ std::vector<Tensor> AttentionBackEnds::backward(const AttentionInputs& inputs, c
     const Flags flags(failed_, repeatable);
     return gradients(inputs, output, d_output);
   } catch (const std::exception&) {
-    std::ignore = reason_for_fallback();  // the back end that made `output` may be off already
+    // Rethrows if falling back is not allowed. No back end is disabled here, because the one that
+    // produced `output` may be disabled already.
+    std::ignore = reason_for_fallback();
   }
   std::vector<Tensor> found;
   with_fallback(inputs, repeatable, [&] {

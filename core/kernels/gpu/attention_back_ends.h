@@ -7,30 +7,31 @@
 
 namespace conclave::gpu {
 
-// Each is [sequences, heads, T, h], and a leaf of the autograd graph.
+// Each tensor is [sequences, heads, T, h], and a leaf of the autograd graph.
 struct AttentionInputs {
   Tensor queries;
   Tensor keys;
   Tensor values;
 };
 
-// Causal attention on whichever of LibTorch's back ends suits the GPU, the type and the head size.
-// One that throws is not used again. `repeatable` keeps to kernels that add in a fixed order.
-// LibTorch's process-wide flags are changed for each call, and put back as they were found.
+// Causal attention on whichever LibTorch back end suits the GPU, the type and the head size. A back
+// end that throws is not used again. `repeatable` allows only deterministic kernels. Each call
+// changes LibTorch's process-wide flags and restores them afterwards.
 class AttentionBackEnds {
  public:
-  // Autograd records the result, so that the backward pass is that of the same back end.
+  // The result is recorded by autograd, so that the backward pass uses the same back end.
   [[nodiscard]] Tensor forward(const AttentionInputs& inputs, bool repeatable);
 
-  // The gradients of the queries, keys and values.
+  // Returns the gradients of the queries, keys and values.
   [[nodiscard]] std::vector<Tensor> backward(const AttentionInputs& inputs, const Tensor& output,
                                              const Tensor& d_output, bool repeatable);
 
-  // Runs both passes, so that what fails does so now, and names the back end that is left.
+  // Runs a forward and a backward pass, so that broken back ends fail now. Returns the name of the
+  // back end that works.
   [[nodiscard]] std::string choose(const AttentionInputs& inputs, bool repeatable);
 
  private:
-  // Calls `attempt` until it returns, with one back end fewer after each exception.
+  // Retries `attempt` until it succeeds, disabling the current back end after each exception.
   void with_fallback(const AttentionInputs& inputs, bool repeatable,
                      const std::function<void()>& attempt);
 

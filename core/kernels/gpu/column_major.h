@@ -6,14 +6,14 @@
 
 namespace conclave::gpu {
 
-// A product of row-major tensors in the terms of a column-major BLAS, which sees each matrix
-// transposed and so computes outᵀ = rightᵀ·leftᵀ. Names follow gemm's.
+// The BLAS arguments for a GEMM of row-major tensors. BLAS is column-major, so it sees each matrix
+// transposed and computes outᵀ = rightᵀ·leftᵀ. Members are named after gemm's arguments.
 struct ColumnMajorProduct {
   struct Operand {
     explicit Operand(const Tensor& x)
         : data(x.data_ptr()),
           transposed(x.stride(1) != 1 && x.size(1) > 1),
-          // The stride of a dimension of one is arbitrary, but BLAS still checks it.
+          // A dimension of size 1 has an arbitrary stride, but BLAS still checks it.
           leading(std::max(x.stride(transposed ? 1 : 0), x.size(transposed ? 0 : 1))) {}
 
     void* data;

@@ -11,8 +11,8 @@ namespace {
 
 constexpr const char* instead = ", so each expert takes a product of its own, which is slower";
 
-// The grouped product takes bf16 rows that are multiples of 16 bytes, in under 1,024 groups. It
-// makes illegal accesses once an operand or its result has 2³¹ elements.
+// The grouped GEMM needs bf16 rows that are multiples of 16 bytes, and under 1,024 groups. It makes
+// illegal memory accesses once an operand or its result has 2³¹ elements.
 bool suits_grouped_product(const ExpertWeights& weights, int64_t assignments) {
   const Tensor& up = weights.up.value;
   const int64_t experts = up.size(0);
@@ -39,8 +39,8 @@ HostWait ExpertProducts::host_wait(const ExpertWeights& weights, int64_t assignm
   return is_usable_ ? HostWait::none : HostWait::for_the_machine;
 }
 
-// LibTorch has a kernel for each layout of the operands, for small groups and for large ones.
-// Trying them all keeps a run on one path.
+// LibTorch has a different kernel for each operand layout, and for small and large groups. Testing
+// them all now avoids a switch to the fallback in the middle of a run.
 void ExpertProducts::try_out(const Tensor& weights) {
   if (!runner_->has_grouped_product()) {
     is_usable_ = false;

@@ -1,17 +1,18 @@
 #pragma once
 
-// Products of rows, sorted by expert, with each one's expert. They are one launch of LibTorch's
-// grouped product where that works, and otherwise one cuBLAS product for each expert.
+// GEMMs between rows that are sorted by expert and each row's expert weights. They run as one
+// LibTorch grouped GEMM where that works, and otherwise as one cuBLAS GEMM per expert.
 
 #include "core/kernels/gpu/runner.h"
 #include "core/kernels/ops/experts.h"
 
 namespace conclave::gpu {
 
-// Where each expert's rows are. All are [E] int32.
+// The range of sorted rows that belongs to each expert. Each tensor is [E] int32.
 struct Groups {
-  Tensor ends;  // one past each expert's last row; on the host unless the products are grouped
-  // For grouped weight gradients, as warp::PackGroups leaves them. Rows then have E spare ones.
+  Tensor ends;  // one past each expert's last row; on the host unless the grouped GEMM is used
+  // The groups for the weight gradient's grouped GEMM, as warp::PackGroups writes them. When these
+  // are defined, the sorted rows are followed by E padding rows.
   Tensor packed_ends;
   Tensor packed_places;
 };
@@ -20,10 +21,12 @@ class ExpertProducts {
  public:
   explicit ExpertProducts(SharedRunner runner) : runner_(std::move(runner)) {}
 
-  // HostWait::none means grouped. The first call that could say so tries the grouped product out.
+  // Returns HostWait::none if the grouped GEMM will be used. The first call whose shapes suit that
+  // GEMM tests it.
   [[nodiscard]] HostWait host_wait(const ExpertWeights& weights, int64_t assignments);
 
-  // [rows, in] by [E, in, out]. Spare rows of the result are unspecified.
+  // Multiplies each row of [rows, in] by its expert's matrix in [E, in, out]. The result's padding
+  // rows are unspecified.
   [[nodiscard]] Tensor multiply(const Tensor& rows, const Tensor& weights, const Groups& groups);
 
   // grad[e] += d_y[e's rows]ᵀ·x[e's rows].
@@ -32,7 +35,7 @@ class ExpertProducts {
  private:
   void try_out(const Tensor& weights);
 
-  // Undefined if the grouped product is not to be used, or has just failed.
+  // Returns an undefined tensor if the grouped GEMM is not in use, or fails in this call.
   Tensor grouped(const Tensor& left, const Tensor& right, const Tensor& ends);
 
   SharedRunner runner_;

@@ -1,5 +1,5 @@
-// Rows are sorted by expert, so that each projection is one grouped product. Only the order and the
-// first projection are saved; the backward pass gathers the input again.
+// The GPU experts. Rows are sorted by expert, so that each projection is one grouped GEMM. Only the
+// sort order and the up projection's output are saved; the backward pass gathers the input again.
 
 #include "core/kernels/gpu/expert_products.h"
 #include "core/kernels/gpu/kernels.h"
@@ -8,15 +8,16 @@
 namespace conclave::gpu {
 namespace {
 
-// A slot is a place in the order by expert, then by row.
+// Indices into ExpertOutput::saved. A slot is an assignment's index when sorted by expert, then
+// row.
 enum Saved : std::uint8_t {
-  slots,       // [R, k] int32, or -1
-  slot_rows,   // [slots and spare rows, 1] int32
+  slots,       // [R, k] int32: the slot of each assignment, or -1
+  slot_rows,   // [slots + padding rows, 1] int32: the input row of each slot
   slot_gates,  // [slots] fp32
-  ends,        // these three are the Groups
+  ends,        // this and the next two are the members of Groups
   packed_ends,
   packed_places,
-  hidden,  // [slots and spare rows, F or 2F]
+  hidden,  // [slots + padding rows, F or 2F]: the up projection's output
   saved_count
 };
 

@@ -5,8 +5,9 @@
 
 namespace conclave {
 
-// Flat tensors of one length. All are fp32 but `value`, which is `master` itself or its bf16 copy,
-// and `grad`, which may be an exact sum.
+// The optimizer's tensors for one shard: all flat, and of the same length. They are fp32, except
+// that `value` is either `master` itself or a bf16 copy of it, and `grad` may be an exact sum
+// (exact_sum.h).
 struct AdamWShard {
   Tensor value;
   Tensor grad;
@@ -19,12 +20,12 @@ class AdamWKernel {
  public:
   virtual ~AdamWKernel() = default;
 
-  // In fp64 on the gradient's device: a scalar, or for an exact gradient one for each of
-  // `square_units`, which add up to it.
+  // Returns the sum of the squares of `grad`, in fp64 on its device. The result is a scalar, or for
+  // an exact gradient a vector of partial sums, one per entry of `square_units`.
   [[nodiscard]] virtual Tensor squared_norm(const Tensor& grad) const = 0;
 
-  // Clips, updates, refreshes `value` and zeroes `grad`. If `norm`, an fp32 scalar, is not finite
-  // it only zeroes `grad`. `step` holds an AdamWStep.
+  // Clips the gradient by `norm` (an fp32 scalar), applies AdamW, refreshes `value` and zeroes
+  // `grad`. If `norm` is not finite, it only zeroes `grad`. `step` holds an AdamWStep.
   virtual void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
                       const Tensor& norm) const = 0;
 };

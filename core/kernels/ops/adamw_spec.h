@@ -6,23 +6,25 @@
 
 namespace conclave {
 
+// The AdamW hyperparameters that are constant during a run.
 struct AdamWSpec {
   float beta1;
   float beta2;
-  float one_minus_beta1;  // rounded from fp64: 1 - 0.999f is off by 1e-5
+  float one_minus_beta1;  // computed in fp64, since 1 - 0.999f has a relative error of 1e-5
   float one_minus_beta2;
   float eps;
   float weight_decay;
   float clip_norm;  // 0: no clipping
 };
 
-// What changes from step to step. It is kept in the device's memory as three floats.
+// The AdamW values that change every step. They are kept in device memory as three floats.
 struct AdamWStep {
   float lr;
   float first_correction;   // 1 / (1 - beta1^t)
   float second_correction;  // 1 / sqrt(1 - beta2^t)
 };
 
+// The factor that scales a gradient of this norm down to at most `clip_norm`.
 CONCLAVE_PORTABLE float clip_factor(float norm, float clip_norm) {
   const float factor = clip_norm / (norm + 1e-6F);
   return clip_norm > 0 && factor < 1 ? factor : 1.0F;

@@ -6,6 +6,7 @@
 
 namespace conclave {
 
+// The shapes, options and norm weights of one attention call.
 struct AttentionSpec {
   int64_t length;  // T; the N tokens are whole sequences
   int64_t heads;
@@ -15,16 +16,17 @@ struct AttentionSpec {
   Weight query_norm;  // [h] fp32; optional
   Weight key_norm;
   float eps;
-  bool repeatable;  // the same bits in every run, even where that is slower
+  bool repeatable;  // asks for bit-identical results in every run, even if that is slower
 };
 
+// The result of attention's forward pass.
 struct Attended {
   Tensor output;              // [N, H·h]
-  std::vector<Tensor> saved;  // for the backward pass of the kernel that made it
+  std::vector<Tensor> saved;  // only the backward pass of the same kernel can read these
 };
 
-// Per-head RMSNorm and RoPE on queries and keys, then causal grouped-query attention.
-// qkv is [N, (H + 2G)·h]: queries, keys, values.
+// Per-head RMSNorm and RoPE on queries and keys, then causal grouped-query attention. `qkv` is
+// [N, (H + 2G)·h]: each row holds the queries, then the keys, then the values.
 class AttentionKernel {
  public:
   virtual ~AttentionKernel() = default;
@@ -35,7 +37,8 @@ class AttentionKernel {
                                         const Attended& attended,
                                         const AttentionSpec& spec) const = 0;
 
-  // A kernel with several back ends tries them on this shape, and names the one that it will use.
+  // A kernel with several back ends tries them on this shape and returns the name of the one that
+  // it will use. Other kernels return an empty string.
   [[nodiscard]] virtual std::string choose_back_end(const Tensor& /*qkv*/,
                                                     const AttentionSpec& /*spec*/) const {
     return {};

@@ -7,46 +7,52 @@
 
 namespace conclave {
 
-// The experts that this rank holds.
+// The weights of this rank's experts. E counts only those experts.
 struct ExpertWeights {
   Weight up;    // [E, F, D]; for swiglu [E, 2F, D], the gate projection first
   Weight down;  // [E, D, F]
   Activation activation;
 };
 
-// Consecutive rows of a batch that came from one micro-batch. There is at least one.
+// A run of consecutive rows of an ExpertBatch that came from one micro-batch. It is never empty.
 struct BatchPart {
   int64_t rows;
   int64_t assignments;
 };
 
-// R rows, each with up to k of this rank's experts.
+// The input of the experts: R token rows, each assigned to up to k of this rank's experts.
 struct ExpertBatch {
   Tensor rows;          // [R, D] compute type
   Tensor experts;       // [R, k] int32: index into ExpertWeights, or -1 for none
   Tensor gates;         // [R, k] fp32
-  int64_t assignments;  // entries of `experts` that are not -1; at least one
-  // If there are parts, each is computed as if it were alone, and results are not added up by row:
-  // they have a row for each assignment, in order of part, then of expert, then of row.
+  int64_t assignments;  // the number of entries of `experts` that are not -1; at least 1
+  // Only reproducible mode splits a batch into parts. Each part is then computed as if it were
+  // alone, and a row's expert outputs are not summed: the result has one row per assignment, sorted
+  // by part, then expert, then row.
   std::vector<BatchPart> parts;
 
   [[nodiscard]] int64_t result_rows() const { return parts.empty() ? rows.size(0) : assignments; }
 };
 
 struct ExpertOutput {
-  Tensor rows;  // [R, D]: each row's experts, weighted by their gates and added in top-k order
-  std::vector<Tensor> saved;
+  // [result_rows(), D]: each row's expert outputs, weighted by their gates and, if the batch has no
+  // parts, summed in top-k order.
+  Tensor rows;
+  std::vector<Tensor> saved;  // for the backward pass
 };
 
 struct ExpertGradients {
-  Tensor rows;
-  Tensor gates;  // zero where there is no expert
+  Tensor rows;   // [result_rows(), D]
+  Tensor gates;  // [R, k]; zero where the expert index is -1
 };
 
-// Whether the host has to wait for the device to learn the groups' sizes, and what makes it.
+// Whether the host must synchronise with the device to read each expert's row count, and why:
+// `for_the_model` if the settings (shapes, precision or kernels) require it, and `for_the_machine`
+// if the grouped GEMM is missing or has failed on this GPU.
 enum class HostWait : std::uint8_t { none, for_the_model, for_the_machine };
 
-// Sort by expert, gather, both projections, activation, gate weighting and combine.
+// The experts' MLPs: sorts the assignments by expert, gathers their rows, applies the up
+// projection, activation, gate and down projection, and sums each row's results.
 class ExpertsKernel {
  public:
   virtual ~ExpertsKernel() = default;
@@ -59,6 +65,7 @@ class ExpertsKernel {
                                                  const std::vector<Tensor>& saved,
                                                  const ExpertWeights& weights) const = 0;
 
+  // Whether a batch with this many assignments makes the host wait for the device.
   [[nodiscard]] virtual HostWait host_wait(const ExpertWeights& weights,
                                            int64_t assignments) const = 0;
 };

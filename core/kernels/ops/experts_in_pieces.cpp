@@ -17,7 +17,8 @@ struct Piece {
   }
 };
 
-// Every row that reaches a rank has an expert there, so no piece is empty.
+// Splits a batch into its parts, or if it has none into pieces of share / k rows. Every row that is
+// dispatched to a rank has an expert on that rank, so every piece has an assignment.
 std::vector<Piece> cut(const ExpertBatch& batch, int64_t share) {
   std::vector<Piece> pieces;
   for (int64_t row = 0, result = 0; row < batch.rows.size(0);) {
@@ -40,7 +41,7 @@ std::vector<Piece> cut(const ExpertBatch& batch, int64_t share) {
 
 class InPieces final : public ExpertsKernel {
  public:
-  // Without a share, it cuts any batch of several parts, and keeps what the pieces save.
+  // Without `share`, every batch of several parts is split, and the pieces' activations are saved.
   InPieces(std::shared_ptr<const ExpertsKernel> whole, std::optional<int64_t> share)
       : whole_(std::move(whole)), share_(share) {}
 
@@ -74,7 +75,7 @@ class InPieces final : public ExpertsKernel {
     return all;
   }
 
-  // A batch that is cut into shares also waits, to count each piece's assignments.
+  // Splitting a batch by `share` also synchronises, to count each piece's assignments.
   HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
     return share_ && assignments > 2 * *share_ ? HostWait::for_the_model
                                                : whole_->host_wait(weights, assignments);

@@ -6,13 +6,13 @@
 
 namespace conclave {
 
-// Bounds the memory that `whole` takes when routing is skewed. A batch with more than twice
-// `share` assignments goes through it in pieces of at most `share`, which are its parts if it has
-// any. Nothing is saved of those, and the backward pass computes each one again.
+// Wraps the kernel `whole` to bound its memory when routing is skewed. A batch with more than
+// 2·share assignments is run in pieces of at most `share`, or part by part if it has parts. The
+// pieces save no activations: the backward pass recomputes them.
 std::shared_ptr<const ExpertsKernel> experts_in_pieces(std::shared_ptr<const ExpertsKernel> whole,
                                                        int64_t share);
 
-// For a kernel that takes at most one part at a time.
+// Wraps a kernel that accepts at most one part per batch, and calls it once for each part.
 std::shared_ptr<const ExpertsKernel> experts_part_by_part(
     std::shared_ptr<const ExpertsKernel> whole);
 

@@ -4,8 +4,8 @@
 
 namespace conclave {
 
-// y = x·Wᵀ + bias, for x [N, in] and W [out, in]. It is computed in the type of W, which y also
-// has. The bias is fp32 and optional.
+// y = x·Wᵀ + bias, for x [N, in] and W [out, in]. The product is computed in the type of W, and y
+// has that type. The bias is fp32 and optional.
 class LinearKernel {
  public:
   virtual ~LinearKernel() = default;
@@ -13,7 +13,8 @@ class LinearKernel {
   [[nodiscard]] virtual Tensor forward(const Tensor& x, const Tensor& weight,
                                        const Tensor& bias) const = 0;
 
-  // Adds to `d_x`, or creates it in the type of x if it is undefined.
+  // Adds to the gradients of the weight and bias, and to `d_x`. An undefined `d_x` is created in
+  // the type of x.
   virtual void backward(const Tensor& d_y, const Tensor& x, const Weight& weight,
                         const Weight& bias, Tensor& d_x) const = 0;
 };

@@ -5,20 +5,22 @@
 
 namespace conclave {
 
-// The residual stream between two layers. Its value is `residual + dropout(branch)`; the addition
-// is left to the next norm, which passes over the data anyway.
+// The residual stream between two layers. Its value is `residual + dropout(branch)`. The addition
+// is fused into the next norm, which reads the data anyway.
 struct ResidualStream {
   Tensor residual;  // [N, D] fp32; undefined before the first layer
   Tensor branch;    // [N, D] compute type
   Dropout dropout;
 };
 
+// The result of the norm's forward pass. The backward pass takes it as an argument.
 struct Normed {
-  Tensor residual;  // [N, D] fp32: the stream's value
-  Tensor output;    // [N, D] compute type: its RMSNorm
+  Tensor residual;  // [N, D] fp32: the input's residual + dropout(branch)
+  Tensor output;    // [N, D] compute type: the RMSNorm of `residual`
   Dropout dropout;
 };
 
+// Dropout, residual addition and RMSNorm, fused.
 class NormKernel {
  public:
   virtual ~NormKernel() = default;
@@ -26,7 +28,8 @@ class NormKernel {
   [[nodiscard]] virtual Normed forward(const ResidualStream& stream, const Tensor& gamma,
                                        float eps) const = 0;
 
-  // Adds this norm's share to `d_residual` [N, D] fp32, and returns the branch's gradient.
+  // Adds the gradient of the norm's input to `d_residual` [N, D] fp32, and returns the gradient of
+  // the branch: that sum, passed back through the dropout.
   [[nodiscard]] virtual Tensor backward(const Tensor& d_output, const Normed& normed,
                                         const Weight& gamma, float eps,
                                         const Tensor& d_residual) const = 0;

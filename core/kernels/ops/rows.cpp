@@ -7,7 +7,7 @@ namespace conclave {
 SendPlan RowsKernel::plan_send(const Tensor& experts, const Tensor& table, int64_t places) const {
   const int64_t tokens = experts.size(0);
   const Tensor targets = table.index_select(0, experts.flatten().add(1)).view(experts.sizes()).t();
-  // [P, N]: how many of each token's experts lie in each place.
+  // [P, N]: how many of each token's experts each destination has.
   const Tensor visits = targets.new_zeros({places + 1, tokens})
                             .scatter_add_(0, targets, targets.new_ones(targets.sizes()))
                             .narrow(0, 0, places);

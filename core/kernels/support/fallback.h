@@ -1,6 +1,6 @@
 #pragma once
 
-// A fast path that a machine lacks, or that fails there, gives way to the next one with a warning.
+// When a fast path is unavailable or fails, the code warns and falls back to a slower one.
 
 #include <cstdint>
 #include <exception>
@@ -9,21 +9,23 @@
 
 namespace conclave {
 
-// What a machine lacks, all ranks usually lack. A failure may be one rank's alone.
+// `lacking`: the machine does not have the fast path, which is usually true on all ranks. `failed`:
+// the fast path failed, perhaps on this rank only.
 enum class FallbackCause : std::uint8_t { lacking, failed };
 
 using FallbackListener = std::function<void(FallbackCause, const std::string&)>;
 
-// Returns the listener before it. The first one prints to standard error.
+// Installs a listener and returns the previous one. The default listener prints to standard error.
 FallbackListener listen_for_fallbacks(FallbackListener listener);
 
 void warn_of_fallback(FallbackCause cause, const std::string& message);
 
-// The first line of the exception that is being handled. Running out of memory is no fault of a
-// fast path, so that exception is thrown on instead, as is any while there are NoFallbacks.
+// Call this in a catch block. Returns the first line of the current exception, or rethrows it if
+// falling back is wrong: on running out of memory, or while a NoFallbacks exists.
 std::string reason_for_fallback();
 
-// For the capture of a CUDA graph: once that has failed, every launch fails, healthy or not.
+// Disables fallbacks while it exists. It is used during CUDA graph capture, where one failure makes
+// every later launch fail, and working fast paths would be disabled by mistake.
 class NoFallbacks {
  public:
   NoFallbacks();

@@ -1,6 +1,7 @@
 #pragma once
 
-// Both kinds of gradient buffer, fp32 and exact, through LibTorch's operations on any device.
+// Helpers for both kinds of gradient buffer, fp32 and exact (exact_sum.h). They use only LibTorch's
+// operations, so they run on any device.
 
 #include <functional>
 
@@ -13,13 +14,15 @@ inline bool is_exact(const Tensor& grad) {
   return grad.defined() && grad.scalar_type() == at::kDouble;
 }
 
-// In fp64, rounded to multiples of `unit`.
+// Returns `values` in fp64, rounded to multiples of `unit`.
 Tensor in_units(const Tensor& values, double unit);
 
-// `add` adds one contribution to the fp32 tensor that it is given, and that ends up in `grad`.
+// Adds one contribution to `grad`. `add` must add it to the fp32 tensor that it is passed: `grad`
+// itself, or for an exact `grad` a zeroed temporary that is then rounded and added.
 void add_to_gradient(const Tensor& grad, const std::function<void(const Tensor&)>& add);
 
-// The sum of the squares of an exact gradient's fp32 values, as one sum for each of `square_units`.
+// Rounds an exact gradient to fp32 and sums its squares. Returns one partial sum per entry of
+// `square_units`.
 Tensor exact_squares(const Tensor& grad);
 
 }  // namespace conclave

@@ -7,8 +7,8 @@
 
 namespace conclave {
 
-// What a rank is doing. The others lie within `step`, and `waiting` within whichever needs a
-// collective's result.
+// The phases of a training step. All others are nested in `step`, and `waiting` is nested in
+// whichever phase needs a collective's result.
 enum class Phase : std::uint8_t {
   attention,
   router,
@@ -25,17 +25,18 @@ enum class Phase : std::uint8_t {
 constexpr std::array phase_names{"attention", "router",        "dispatch",  "experts", "combine",
                                  "head",      "gradient_sync", "optimizer", "waiting", "step"};
 
-// While it lives, it records the ranges of the thread that made it.
+// While it exists, it records every TraceRange of the thread that created it.
 class Timeline {
  public:
   struct Span {
     Phase phase;
-    int64_t begin;  // nanoseconds on the host's calendar clock
+    int64_t begin;  // nanoseconds on the host's wall clock
     int64_t end;
-    int64_t nested;  // nanoseconds within ranges that it encloses
+    int64_t nested;  // nanoseconds spent in nested ranges
   };
 
-  // `synchronize` waits for the device at each range's ends, so that its work counts there.
+  // `synchronize` is called at the start and end of each range to wait for the device, so that
+  // device time is attributed to the right range.
   explicit Timeline(std::function<void()> synchronize);
   ~Timeline();
   Timeline(const Timeline&) = delete;
@@ -43,7 +44,7 @@ class Timeline {
 
   [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
 
-  // By phase, each without what is nested in it.
+  // The seconds spent in each phase, excluding nested ranges.
   [[nodiscard]] std::array<double, phase_names.size()> own_seconds() const;
 
  private:
@@ -64,7 +65,8 @@ class TraceRange {
   TraceRange& operator=(const TraceRange&) = delete;
 };
 
-// The CUDA folder supplies these two. A number that is not negative follows the name.
+// Open and close an NVTX range; core/kernels/cuda defines them. `number` is appended to the name
+// unless it is negative.
 void push_profiler_range(const char* name, int64_t number = -1);
 void pop_profiler_range();
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// A warp takes one span of a flat shard.
+// The optimizer's kernels. Each warp handles one span of a flat shard.
 
 #include "core/kernels/ops/adamw_spec.h"
 #include "core/kernels/warp/pack.h"
@@ -12,7 +12,7 @@ struct SquaredNorm {
 
   int64_t size;
   Array values;
-  double* partial_sums;  // by warp
+  double* partial_sums;  // one per warp
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
@@ -26,7 +26,7 @@ struct SquaredNorm {
   }
 };
 
-// Clips, updates, refreshes the bf16 copy and zeroes the gradient, in one pass.
+// Clips the gradient, applies AdamW, refreshes the bf16 copy and zeroes the gradient, in one pass.
 struct AdamWUpdate {
   static constexpr int64_t span = 4 * column_span;
 

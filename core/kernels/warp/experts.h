@@ -1,14 +1,15 @@
 #pragma once
 
-// What surrounds the experts' grouped products: the sort, the activation, and the gradient's sum.
+// The kernels around the experts' grouped GEMMs: the sort, the activation, and the accumulation of
+// weight gradients.
 
 #include "core/kernels/warp/pack.h"
 #include "core/options.h"
 
 namespace conclave::warp {
 
-// A stable counting sort of the assignments by expert. A lane takes one chunk of them, and has a
-// counter of its own for each expert. A running sum over the counters comes between the two passes.
+// A stable counting sort of the assignments by expert. Each lane handles one chunk of assignments,
+// with its own counter per expert. The steps are SortCount, a cumsum over `counters`, SortPlace.
 struct SortArgs {
   static constexpr int64_t chunks_per_warp = 32;
 
@@ -18,7 +19,8 @@ struct SortArgs {
   const int32_t* experts;
   int32_t* counters;  // [E, chunks]
 
-  // Calls body(assignment, its counter or null), from the end of each chunk to its start.
+  // Calls body(assignment, counter), from the end of each chunk to its start. The counter is null
+  // if the assignment has no expert.
   template <class Lanes, class Body>
   CONCLAVE_PORTABLE void for_each_assignment(int64_t warp, Lanes lanes, Body body) const {
     const int64_t end = smaller(chunks, (warp + 1) * chunks_per_warp);
@@ -40,15 +42,15 @@ struct SortCount : SortArgs {
   }
 };
 
-// LibTorch's grouped product has been seen to hang on an empty group in a weight gradient. So for
-// those products the experts that have slots come first, and each of the others gets one of the E
-// spare rows that follow the slots. A warp takes one expert, after the running sum.
+// Builds groups that are never empty, because LibTorch's grouped GEMM has been seen to hang on an
+// empty group in a weight gradient. Experts with assignments come first, and each other expert gets
+// one of the E padding rows after the slots. It runs after the cumsum, with one warp per expert.
 struct PackGroups : SortArgs {
   int64_t expert_count;
   int32_t* ends;
   int32_t* packed_ends;
-  int32_t* packed_places;  // each expert's place among the packed groups, or -1 if it has no slot
-  int32_t* slot_rows;      // the spare ones become -1
+  int32_t* packed_places;  // each expert's index among the packed groups, or -1 if it has no slot
+  int32_t* slot_rows;      // this kernel sets the padding rows to -1
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t expert, Lanes lanes) const {
@@ -79,8 +81,8 @@ struct PackGroups : SortArgs {
 struct SortPlace : SortArgs {
   int32_t top_k;
   const float* gates;
-  int32_t* slots;      // [R, k]: each assignment's place in the order, or -1
-  int32_t* slot_rows;  // by slot
+  int32_t* slots;      // [R, k]: each assignment's index in the sorted order, or -1
+  int32_t* slot_rows;  // the input row of each slot
   float* slot_gates;
 
   template <class Lanes>
@@ -95,12 +97,14 @@ struct SortPlace : SortArgs {
   }
 };
 
+// An activation's value and derivative.
 struct Curve {
   float value;
   float slope;
 };
 
-// For swiglu this is SiLU, which the caller multiplies by the other half.
+// Evaluates the activation. For swiglu this is SiLU, which the caller multiplies by the second half
+// of `hidden`.
 CONCLAVE_PORTABLE Curve curve(Activation activation, float x) {
   if (activation == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
   if (activation == Activation::swiglu) {
@@ -111,7 +115,7 @@ CONCLAVE_PORTABLE Curve curve(Activation activation, float x) {
   return {x * below, below + x * 0.39894228F * expf(-0.5F * x * x)};
 }
 
-// A warp takes one slot.
+// Each warp handles one slot, which is one row of the sorted assignments.
 struct ActivationArgs {
   Activation activation;
   int64_t width;  // F
@@ -137,7 +141,8 @@ struct Activate : ActivationArgs {
   }
 };
 
-// Replaces `hidden` by its gradient, and the output's gradient in `work` by the output.
+// On entry `work` holds the gradient of Activate's output, and on return that output, recomputed.
+// `hidden` is overwritten with its gradient.
 struct ActivateBackward : ActivationArgs {
   float* d_gates;
 
@@ -170,11 +175,11 @@ struct ActivateBackward : ActivationArgs {
   }
 };
 
-// grad[e] += addend[places[e]], unless that place is -1. There is a warp for each expert and span.
+// grad[e] += addend[places[e]], unless places[e] is -1. There is one warp per expert and span.
 struct AddGroups {
   static constexpr int64_t span = 4 * column_span;
 
-  int64_t size;  // of one expert's matrix
+  int64_t size;  // elements in one expert's matrix
   const int32_t* places;
   Array addend;
   Array grad;

@@ -1,7 +1,7 @@
 #pragma once
 
-// QK norm and RoPE, for either the queries or the keys. A warp takes one token. Its lanes work in
-// teams, one to a head, and a lane holds a pack from each half of the head, since RoPE mixes them.
+// QK norm and RoPE, for either the queries or the keys. Each warp handles one token, with a team of
+// lanes per head. A lane holds a Pack from each half of the head, because RoPE mixes the halves.
 
 #include "core/kernels/warp/norm.h"
 
@@ -31,15 +31,16 @@ struct HeadArgs {
   float eps;
   Array rope;       // may be absent
   Array gamma;      // may be absent
-  Array raw;        // the first of these heads within qkv
-  float* inverses;  // [N, heads], if there is a gamma
+  Array raw;        // the input: points at the first query or key head within qkv
+  float* inverses;  // [N, heads]: each head's 1 / RMS, if there is a gamma
 
-  // One lane's part in one head. A lane whose team has no head left has nothing to loop over.
+  // One lane's work on one head. If no head is left for its team, `begin` is half(), so that the
+  // lane's loops are empty.
   struct Task {
-    int team;
+    int team;  // lanes per head
     int64_t begin;
     int64_t raw;     // offset of the head in qkv
-    int64_t number;  // of the head, among those of all tokens
+    int64_t number;  // token · heads + head
   };
 
   [[nodiscard]] CONCLAVE_PORTABLE int64_t half() const { return (head_dim + 1) / 2; }
@@ -71,7 +72,7 @@ struct HeadArgs {
     array.store(head + half() + at, head_dim - half() - at, x.high);
   }
 
-  // A `direction` of -1 turns back.
+  // Applies RoPE. A `direction` of -1 gives the inverse rotation.
   [[nodiscard]] CONCLAVE_PORTABLE Halves rotate(int64_t position, int64_t at, const Halves& x,
                                                 float direction) const {
     if (!rope.exists()) return x;
@@ -107,7 +108,8 @@ struct HeadsForward : HeadArgs {
   }
 };
 
-// With a gamma, it leaves the gradient of the norm's output in `d_prepared`, for GammaGradient.
+// If there is a gamma, this overwrites `d_prepared` with the gradient of the norm's output, which
+// GammaGradient needs.
 struct HeadsBackward : HeadArgs {
   Array d_prepared;
   Array d_raw;

@@ -13,7 +13,7 @@
 
 namespace conclave::warp {
 
-// Every warp kernel. Nothing that this header includes needs LibTorch or CUDA.
+// A variant of all warp kernels. Nothing that this header includes needs LibTorch or CUDA.
 using Kernel = std::variant<RouterForward, RouterLosses, RouterBackward, Collect, ScatterAdd,
                             NormForward, NormBackward, GammaGradient, HeadsForward, HeadsBackward,
                             SortCount, PackGroups, SortPlace, Activate, ActivateBackward, AddGroups,

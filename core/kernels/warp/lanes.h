@@ -2,10 +2,10 @@
 
 // A warp kernel is a plain struct of arguments, called as kernel(warp_index, lanes). `lanes` is the
 // group of threads that run that call together: a CUDA warp of 32, or one CPU thread. It offers
-//   Lanes::count, lanes.index()     how many there are, and which one this is
+//   Lanes::count, lanes.index()     the number of lanes, and this lane's index
 //   lanes.sum(x), lanes.max(x)      reductions, whose result every lane gets
-//   lanes.sum(x, team)              the same within each run of `team` lanes, a power of two
-//   lanes.sync()                    after which each lane sees what the others wrote
+//   lanes.sum(x, team)              a sum within each run of `team` lanes, a power of two
+//   lanes.sync()                    a barrier, after which each lane sees the others' writes
 // All lanes must reach the same calls in the same order. Warps share nothing, and use no atomics.
 
 #include <cstdint>
@@ -14,6 +14,7 @@
 
 namespace conclave::warp {
 
+// The `lanes` of a warp that is a single CPU thread.
 struct SingleLane {
   static constexpr int count = 1;
   static int index() { return 0; }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Dropout, the residual addition and RMSNorm. A warp takes one row.
+// Dropout, residual addition and RMSNorm, fused. Each warp handles one row.
 
 #include "core/kernels/warp/pack.h"
 #include "core/util/random.h"
@@ -52,9 +52,9 @@ struct NormForward : NormArgs {
 
 struct NormBackward : NormArgs {
   Array d_output;
-  Array d_sum;  // added to
+  Array d_sum;  // the gradient of `sum`; this kernel adds to it
   Array d_branch;
-  float* inverses;  // [N], for GammaGradient
+  float* inverses;  // [N]: each row's 1 / RMS, written for GammaGradient
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t row, Lanes lanes) const {
@@ -81,8 +81,8 @@ struct NormBackward : NormArgs {
   }
 };
 
-// Σ d_y·x·inverse over a block of rows, by column. A row is one or more segments, each normalised
-// on its own. There is a warp for each block and each span of columns.
+// Partial sums of RMSNorm's weight gradient: Σ d_y·x·inverse per column, over a block of rows. A
+// row is one or more separately normalised segments. There is one warp per block and column span.
 struct GammaGradient {
   static constexpr int64_t block_rows = 16;
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Eight neighbouring elements, which one lane moves with 16-byte accesses and works on in fp32.
+// A Pack is eight consecutive elements, which one lane loads and stores with 16-byte accesses and
+// computes on in fp32.
 
 #include <cmath>
 #include <cstdint>
@@ -51,7 +52,7 @@ CONCLAVE_PORTABLE float sum_of(const Pack& pack) {
   return sum;
 }
 
-// Two values rounded to the nearest bf16, ties to even; `low` is the one at the lower address.
+// Rounds two values to the nearest bf16, ties to even, in one word. `low` gets the lower address.
 CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
   return same_bits<uint32_t>(static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(low, high)));
@@ -65,12 +66,12 @@ CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
 }
 
 #ifdef CONCLAVE_EMULATED_WARP
-// The simulated GPU checks and counts what an Array moves.
+// Reports an Array's memory access to the simulated GPU, which checks and counts it.
 void note_array_access(const void* address, int bytes);
 #endif
 
-// Memory that holds fp32 or bf16. `count` is how many elements remain from `offset`, and may be any
-// number: a whole, aligned pack moves in 16-byte accesses, and any other element by element.
+// A pointer to fp32 or bf16 elements. `count` is the number of elements left from `offset`, and may
+// be any number. A full, aligned Pack uses 16-byte accesses, and any other uses scalar ones.
 // Elements past `count` read as zero and are not written.
 class Array {
  public:
@@ -149,8 +150,9 @@ class Array {
   bool is_bf16_ = false;
 };
 
-// Deals the packs of [0, size) to the lanes: body(offset, elements remaining). A lane gets the same
-// packs in every loop of one size, so it may read back what it wrote without a sync.
+// Distributes the Packs of [0, size) over the lanes, calling body(offset, elements remaining). A
+// lane gets the same Packs in every loop of the same size, so it can read back its own writes
+// without a sync.
 template <class Lanes, class Body>
 CONCLAVE_PORTABLE void for_each_pack(int64_t size, Lanes lanes, Body body) {
   for (int64_t at = lanes.index() * pack_size; at < size; at += Lanes::count * pack_size) {
@@ -158,9 +160,11 @@ CONCLAVE_PORTABLE void for_each_pack(int64_t size, Lanes lanes, Body body) {
   }
 }
 
-// For kernels over a flat range, or over columns: a warp takes one span of this many elements.
+// Kernels over a flat range or over columns give each warp a span: a multiple of this many
+// elements.
 constexpr int64_t column_span = int64_t{32} * pack_size;
 
+// Runs for_each_pack on span number `index` of [0, size).
 template <class Lanes, class Body>
 CONCLAVE_PORTABLE void for_each_pack_in_span(int64_t index, int64_t span, int64_t size, Lanes lanes,
                                              Body body) {

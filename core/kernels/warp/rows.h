@@ -6,7 +6,7 @@
 
 namespace conclave::warp {
 
-// A warp makes one row of the result.
+// target[i] = Σ_j source[slots[i, j]], skipping slots of -1. Each warp computes one target row.
 struct Collect {
   int64_t width;
   int64_t slots_per_row;
@@ -26,13 +26,13 @@ struct Collect {
   }
 };
 
-// With the indices sorted, the first of each run of equal ones adds up the whole run.
-// There is a warp for each place in that order and each span of columns.
+// target[indices[i]] += source[i], without atomics. There is one warp per sorted index and column
+// span. The warp at the first of a run of equal indices sums the whole run, and the others return.
 struct ScatterAdd {
   int64_t rows;
   int64_t width;
   const int32_t* sorted_indices;
-  const int64_t* order;  // the source row at each place
+  const int64_t* order;  // the source row of each sorted index
   Array source;
   Array target;
 

@@ -22,7 +22,8 @@ std::mutex mutex;
 std::vector<std::string> open_ranges;
 std::map<std::string, std::array<int64_t, names.size()>> step_counts;
 
-// Such as "layer 0/experts". A layer's norms are under "layer 0", and the embedding under "".
+// Returns the key to count under, such as "layer 0/experts". A layer's norms are under "layer 0",
+// and the embedding under "".
 std::string current_place() {
   std::string layer;
   std::string phase;

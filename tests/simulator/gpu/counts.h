@@ -1,7 +1,7 @@
 #pragma once
 
-// What each training step asks of the GPU, by layer and phase. If CONCLAVE_SIMULATED_COUNTS names a
-// folder, each rank adds a line of JSON to its file there after each step.
+// Counts each training step's GPU work, by layer and phase. If CONCLAVE_SIMULATED_COUNTS names a
+// folder, each rank appends a line of JSON to its file there after each step.
 
 #include <cstdint>
 
@@ -10,11 +10,11 @@ namespace conclave::simulator {
 enum class Count : std::uint8_t {
   launches,
   host_waits,
-  bytes,          // moved outside products: by ATen, and by our kernels in 16-byte accesses
+  bytes,          // moved outside GEMMs: by ATen, and by our kernels in 16-byte accesses
   slow_accesses,  // elements that an Array moved one at a time
   product_bytes,
-  product_flops,    // of cuBLAS and the grouped product
-  unaligned_flops,  // those of them whose operands break the rule of 16 bytes
+  product_flops,    // FLOPs of cuBLAS and the grouped GEMM
+  unaligned_flops,  // the part of product_flops whose operands are not 16-byte aligned
   collectives,
   sent_bytes,
 };

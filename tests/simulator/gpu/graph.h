@@ -1,7 +1,7 @@
 #pragma once
 
-// A CUDA graph: the kernels that were launched during its capture, with the arguments and addresses
-// that they had then. A value that the host worked out is frozen into it, as on a GPU.
+// A simulated CUDA graph: the kernels launched during its capture, with the arguments and addresses
+// that they had then. As on a GPU, values computed on the host are frozen into it.
 
 #include <functional>
 #include <string>
@@ -22,15 +22,16 @@ class Graph {
   // The graph that is being captured, if there is one.
   static Graph* capturing();
 
-  // A violation, if there is one.
+  // Reports `action` as a violation if a graph is being captured.
   static void forbid(const std::string& action);
 
   void add(std::function<void()> kernel);
 
-  // Memory that is allocated during capture is the graph's for as long as that lives.
+  // Keeps a block that was allocated during capture alive for the lifetime of the graph.
   void adopt(void* block);
 
-  // Kernels run during capture, so that their results have shapes. This undoes what they wrote.
+  // Ends the capture, and restores device memory to its state before it. Unlike on a GPU, kernels
+  // run during capture, so that their results have shapes.
   void end_capture();
 
   void replay() const;

@@ -36,7 +36,7 @@ std::string variable(const char* name) {
   return value ? value : "";
 }
 
-// Unless told otherwise, a host has eight GPUs, or one for each of its ranks.
+// Without CUDA_VISIBLE_DEVICES, a host has eight GPUs, or one per local rank if that is more.
 std::vector<int> visible_gpus() {
   std::vector<int> gpus;
   for (const std::string& number : list_in("CUDA_VISIBLE_DEVICES")) {

@@ -35,7 +35,7 @@ struct Block {
   std::vector<PastAccess> accesses;
 };
 
-// Blocks of one stream and size class take each other's places, oldest first.
+// A freed block is reused for the same stream and size class, oldest first.
 using Pool = std::pair<Stream*, int64_t>;
 
 Pool pool_of(const Block& block) {
@@ -108,7 +108,7 @@ void* allocate(int64_t bytes) {
   Stream& stream = *Stream::current();
   char* address = place({bytes, &stream});
   if (!address) return nullptr;
-  stream.drain();  // a collective that it waits for may still be using the block
+  stream.drain();  // a collective that this stream waits for may still be using the block
   std::memset(on_host(address), 0xff, bytes);
   if (Graph* graph = Graph::capturing()) graph->adopt(address);
   return address;
@@ -157,7 +157,7 @@ void touch(const Access& access, const Stream& stream, std::string_view who) {
   const char* end = begin + access.bytes;
   if (end > address + block.bytes)
     violation(who, " goes out of bounds, by ", plural(end - address - block.bytes, "byte"));
-  if (Graph::capturing()) return;  // it happens when the graph is replayed
+  if (Graph::capturing()) return;  // the access is checked when the graph is replayed
 
   const Clock known = stream.clock();
   for (const PastAccess& past : block.accesses) {
@@ -167,7 +167,8 @@ void touch(const Access& access, const Stream& stream, std::string_view who) {
               " memory that ", past.who, " on stream ", past.stream,
               past.writes ? " writes" : " reads", ", without waiting for it");
   }
-  // Whatever conflicts with an earlier access that this one covers also conflicts with this one.
+  // Forget earlier accesses that this one covers: whatever conflicts with them conflicts with it
+  // too.
   std::erase_if(block.accesses, [&](const PastAccess& past) {
     return past.stream == stream.id() && begin <= past.begin && past.end <= end &&
            (access.writes || !past.writes);

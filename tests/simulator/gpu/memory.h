@@ -1,8 +1,8 @@
 #pragma once
 
-// The GPU's memory. It is mapped twice. The program gets addresses in a mapping that cannot be
-// read, so host code that follows a device pointer crashes, as it does on a GPU. The simulator
-// works in the other mapping.
+// The simulated GPU's memory, which is mapped twice. The program gets addresses in an inaccessible
+// mapping, so host code that dereferences a device pointer crashes, as with a real GPU. The
+// simulator uses the other mapping.
 
 #include <map>
 #include <span>
@@ -12,8 +12,9 @@
 
 namespace conclave::simulator {
 
-// Filled with ones, which read as NaN or -1. As with LibTorch's caching allocator, the block
-// belongs to the current stream, and is used again in that stream's order. Null if the GPU is full.
+// Allocates a block with all bits set, which reads as NaN or -1. Returns null if the GPU is full.
+// As with LibTorch's caching allocator, the block belongs to the current stream, and is reused in
+// that stream's order.
 void* allocate(int64_t bytes);
 void retain(void* block);
 void release(void* block);
@@ -22,7 +23,7 @@ int64_t peak_allocated_bytes();
 
 bool is_on_device(const void* address);
 
-// The same memory, where the simulator can use it.
+// Translates a device address into the simulator's accessible mapping.
 char* on_host(const void* address);
 
 struct Access {
@@ -31,14 +32,15 @@ struct Access {
   bool writes;
 };
 
-// Notes an access by the latest work on `stream`. It must lie within one live block, and be ordered
-// after every access by another stream that it conflicts with.
+// Records an access by the latest work on `stream`. It is a violation unless the access lies within
+// one live block and is ordered after every conflicting access by another stream.
 void touch(const Access& access, const Stream& stream, std::string_view who);
 
 // The live block that holds `address`.
 std::span<char> block_at(const void* address, std::string_view who);
 
-// Lets emulated kernels, which follow device pointers themselves, into a block.
+// Changes the protection of a block's device addresses, which emulated kernels dereference
+// directly.
 void set_readable(std::span<char> block, bool readable);
 
 using Snapshot = std::map<char*, std::vector<char>>;

@@ -15,7 +15,7 @@ struct Shared {
   std::mutex mutex;
   std::condition_variable changed;
   std::array<Stream, stream_count> streams;
-  Clock host_clock{};  // what the host has waited for
+  Clock host_clock{};  // the work that the host has synchronised with
 };
 
 Shared& shared() {

@@ -1,11 +1,11 @@
 #pragma once
 
-// Streams and events. A stream is a queue with a thread of its own, on which collectives run and
-// events are awaited while the host goes on. A kernel runs on the calling thread, once the queue is
-// empty.
+// Simulated streams and events. A stream is a queue with its own thread, which runs collectives and
+// waits for events asynchronously to the host. A kernel runs on the calling thread, once the queue
+// is empty.
 //
-// Each stream also has a vector clock, which says what work on any stream is known to come before
-// its next. The checks on memory use that, so they do not depend on timing.
+// Each stream also has a vector clock, which records the work on every stream that happens before
+// its next work. The race checks use these clocks, so they do not depend on timing.
 
 #include <array>
 #include <cstdint>
@@ -17,12 +17,12 @@ namespace conclave::simulator {
 
 constexpr int stream_count = 9;  // the default stream, and a pool
 
-// By stream: how much of its work has been ordered before.
+// A vector clock: for each stream, how many of its operations are known to have happened before.
 using Clock = std::array<int64_t, stream_count>;
 
 class Stream;
 
-// A place in a stream's queue.
+// A recorded position in a stream's queue.
 struct Event {
   Stream* stream = nullptr;  // null until it is recorded
   int64_t position = 0;
@@ -33,23 +33,24 @@ struct Event {
 class Stream {
  public:
   static Stream& with_id(int64_t id);
-  static Stream*& current();  // of the calling thread
+  static Stream*& current();  // the calling thread's current stream
 
   [[nodiscard]] int id() const;
 
-  // What has been ordered before the stream's next work, by events or by the host's waits.
+  // The work that events or host synchronisations have ordered before this stream's next work.
   [[nodiscard]] Clock clock() const;
 
-  // Counts the start of a new piece of work.
+  // Advances this stream's clock for a new operation.
   void tick();
 
   // Runs `task` on the stream's thread, after all earlier work.
   void enqueue(std::function<void()> task);
 
-  // Returns once the queue is empty. This is the simulator's own wait, and orders nothing.
+  // Blocks until the queue is empty. It is internal to the simulator, and changes no clock.
   void drain();
 
-  // The host waits: `what` is counted, and all of this stream's work is before any that follows.
+  // A host synchronisation: it is counted, and orders this stream's work before all later work.
+  // `what` describes it in a violation's message.
   void synchronize(std::string_view what);
 
   [[nodiscard]] Event record();

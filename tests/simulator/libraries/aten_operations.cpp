@@ -14,7 +14,7 @@ namespace {
 using at::Tensor;
 using c10::IValue;
 
-// The value with each tensor in it, or in its list, replaced.
+// Returns `value` with `change` applied to its tensor, or to each tensor in its list.
 IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
@@ -27,13 +27,13 @@ bool is_product(const std::string& name) {
   return name.ends_with("mm") || name == "aten::mv" || name.find("_attention") != std::string::npos;
 }
 
-// One operation with its arguments. It holds no device tensor, so a graph can keep it.
+// One ATen operation with its arguments. It owns no device tensor, so a graph can keep it.
 class Call {
  public:
-  // What the caller gets back.
+  // The results that are returned to the operation's caller.
   struct Outputs {
     at::Device device = at::kCPU;
-    std::map<const c10::TensorImpl*, Tensor> written;  // device tensors, by their operands' values
+    std::map<const c10::TensorImpl*, Tensor> written;  // device outputs, by their CPU alias
     torch::jit::Stack returned;
   };
 
@@ -63,7 +63,8 @@ class Call {
     }
   }
 
-  // The first run is given `outputs`, and allocates the results. A replay fills the same memory.
+  // The first run is passed `outputs`, and allocates the results. A graph replay passes null, and
+  // writes to the same memory.
   void run(Outputs* outputs) {
     const Count counted = is_product(name_) ? Count::product_bytes : Count::bytes;
     for (const Operand& operand : operands_) operand.use(name_, counted);
@@ -85,7 +86,8 @@ class Call {
   }
 
  private:
-  // A GPU takes a scalar from the host by value, and indices by a copy.
+  // The only host tensors that a GPU operation accepts are scalars, passed by value, and indices,
+  // which it copies synchronously.
   [[nodiscard]] Tensor check_host_argument(const Tensor& tensor, bool writes) const {
     const bool indexes = name_ == "aten::index" || name_ == "aten::_index_put_impl_";
     if (writes || (tensor.dim() > 0 && !indexes))

@@ -1,5 +1,5 @@
-// LibTorch's choice among its attention back ends, and their failures. The CPU's fused kernel does
-// the work of all but the unfused one.
+// Simulates LibTorch's choice among its attention back ends, and their failures. The CPU's fused
+// kernel stands in for every fused back end.
 
 #include <ATen/Context.h>
 #include <ATen/native/transformers/attention.h>

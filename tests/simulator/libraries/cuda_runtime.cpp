@@ -24,7 +24,7 @@ c10::Stream as_torch_stream(int64_t id, c10::DeviceIndex index) {
                      id);
 }
 
-// How LibTorch's guards, and its autograd engine, reach the device.
+// The interface through which LibTorch's guards and autograd engine use the simulated device.
 struct DeviceGuards final : c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::DeviceType type() const override { return c10::kPrivateUse1; }
   [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override {
@@ -157,7 +157,7 @@ void CUDAGraph::capture_end() {
 
 }  // namespace at::cuda::inline simulated
 
-// There are none of NVIDIA's libraries to load.
+// The simulator loads none of NVIDIA's libraries.
 namespace conclave::cuda {
 
 void load_nvrtc() {

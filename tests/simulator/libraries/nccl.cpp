@@ -1,5 +1,6 @@
-// NCCL with non-blocking communicators. A call returns ncclInProgress, and its work reaches the
-// stream only while the caller polls ncclCommGetAsyncError. There it starts after a random delay.
+// Simulated NCCL with non-blocking communicators. A call returns ncclInProgress, and its work is
+// queued on the stream only while the caller polls ncclCommGetAsyncError. The work then starts
+// after a random delay.
 
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/BFloat16.h>
@@ -44,7 +45,7 @@ constexpr std::array types{type_of<uint8_t>("uint8"), type_of<int32_t>("int32"),
                            type_of<int64_t>("int64"), type_of<float>("fp32"),
                            type_of<double>("fp64"),   type_of<c10::BFloat16>("bf16")};
 
-// A collective, or a group of sends and receives. Addresses are the device's.
+// A collective, or a group of sends and receives. Its buffers have device addresses.
 struct Operation {
   struct Buffer {
     int peer;
@@ -57,7 +58,7 @@ struct Operation {
   Stream* stream = nullptr;
   std::vector<Buffer> sends;
   std::vector<Buffer> receives;
-  const Type* summed = nullptr;  // if the receives have one address, and are added there in order
+  const Type* summed = nullptr;  // if set, the receives share one address and are summed in order
 };
 
 thread_local std::optional<Operation> open_group;
@@ -65,7 +66,7 @@ std::atomic<const char*> last_error = "";
 
 }  // namespace
 
-// It is never freed, so that a call after its end is caught.
+// A communicator is never freed, so that calls after its destruction or abort are detected.
 class NcclComm {
  public:
   NcclComm(const std::string& id, int rank, int ranks) : rank(rank), ranks(ranks), random_(rank) {
@@ -77,7 +78,8 @@ class NcclComm {
     connecting_ = std::thread([=, this] { connect(id, place); });
   }
 
-  // Marks a call for as long as it lasts. NCCL has no lock of its own.
+  // Returns a guard that marks a call as in progress, to detect concurrent calls. Real NCCL has no
+  // lock against them.
   [[nodiscard]] auto enter(const char* call) {
     if (has_ended_)
       violation(call, " is called on a communicator that has been aborted or destroyed");
@@ -97,10 +99,10 @@ class NcclComm {
     return ncclInProgress;
   }
 
-  // Like NCCL's, this frees the state of the last call.
+  // Implements ncclCommGetAsyncError. As in real NCCL, it frees the state of the last call.
   ncclResult_t poll() {
     const auto call = enter("ncclCommGetAsyncError");
-    if (pending_) std::this_thread::sleep_for(std::chrono::microseconds(20));  // time to collide
+    if (pending_) std::this_thread::sleep_for(std::chrono::microseconds(20));  // widens races
     if (pending_ && --polls_left_ == 0) start(*std::exchange(pending_, {}));
     const bool is_busy = is_connecting_ || pending_;
     return error_ != ncclSuccess ? error_.load() : is_busy ? ncclInProgress : ncclSuccess;
@@ -167,7 +169,7 @@ class NcclComm {
     });
   }
 
-  // Results are written last, since they may lie where the inputs do.
+  // Results are written last, because the outputs may alias the inputs.
   [[nodiscard]] bool carry_out(const Operation& operation) {
     std::vector<Message> sends;
     std::vector<Message> receives;
@@ -204,7 +206,7 @@ class NcclComm {
   std::optional<Sockets> sockets_{has_ended_};
   std::thread connecting_;
 
-  // These have no lock, as in NCCL.
+  // These members are deliberately not locked, as in real NCCL.
   std::optional<Operation> pending_;
   int polls_left_ = 0;
   int started_ = 0;
@@ -213,7 +215,8 @@ class NcclComm {
 
 namespace {
 
-// Rank p's part lies `p * step` bytes into a buffer. A step of 0 means the same part for all.
+// Rank p's shard starts p · step · count elements into a buffer. So a step of 0 means that all
+// ranks use the same shard.
 ncclResult_t collective(const char* name, const void* sent, size_t sent_step, void* received,
                         size_t received_step, size_t count, const Type& type, ncclComm_t comm,
                         cudaStream_t stream) {
@@ -247,7 +250,7 @@ Operation& group_on(ncclComm_t comm, cudaStream_t stream, int peer) {
 using namespace conclave::simulator;
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = 22809;  // the one whose behaviour this follows
+  *version = 22809;  // the NCCL version that is simulated
   return ncclSuccess;
 }
 

@@ -1,4 +1,4 @@
-// cuBLAS, and LibTorch's grouped product. Both add in fp32, and round once.
+// Simulates cuBLAS and LibTorch's grouped GEMM. Both accumulate in fp32 and round once.
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/from_blob.h>
@@ -18,7 +18,8 @@ Tensor product(const Tensor& left, const Tensor& right) {
   return left.to(at::kFloat).mm(right.to(at::kFloat));
 }
 
-// One side has a stride of 1. The address and every other stride are multiples of 16 bytes.
+// Whether one of the last two dimensions has a stride of 1, and the address and all other strides
+// are multiples of 16 bytes.
 bool is_aligned(const Tensor& x) {
   const int64_t other = x.stride(-1) == 1 ? x.stride(-2) : x.stride(-1);
   return (x.stride(-1) == 1 || x.stride(-2) == 1) && other * x.element_size() % 16 == 0 &&
@@ -53,8 +54,8 @@ void check_grouped_operands(const Tensor& left, const Tensor& right, const Tenso
   }
 }
 
-// [rows, in] by [E, in, out] for groups of rows; [out, rows] by [rows, in] for a weight gradient.
-// Rows of the result past the last group are left as they were allocated.
+// Multiplies [rows, in] by [E, in, out], or for a weight gradient [out, rows] by [rows, in]. `ends`
+// splits the rows into groups. Result rows past the last group stay uninitialised.
 Tensor grouped_product(const Tensor& left, const Tensor& right, const std::optional<Tensor>& ends,
                        const std::optional<Tensor>& /*bias*/,
                        std::optional<at::ScalarType> /*type*/) {
@@ -92,7 +93,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) { library.impl("_grouped_mm", gro
 
 }  // namespace
 
-// As in LibTorch, a thread makes its handle at its first product, and each call resets it.
+// As in LibTorch, a thread creates its handle at its first GEMM, and each call resets the handle.
 cublasHandle_t at::cuda::getCurrentCUDABlasHandle() {
   thread_local cublasContext handle{};
   if (!handle.stream) Graph::forbid("cuBLAS allocates its handle");

@@ -31,7 +31,7 @@ std::string header_of(const Message& message) {
   return header;
 }
 
-// A header and its message, on their way through one socket in one direction.
+// The progress of sending or receiving one header and its message on a socket.
 struct Transfer {
   const Message* message;
   std::string header;

@@ -1,7 +1,7 @@
 #pragma once
 
-// The simulated network: a Unix socket between each two ranks of a communicator. MPI is no use
-// here, since its calls must hold the lock of the MPI back end.
+// The simulated network: a Unix socket between every pair of ranks of a communicator. It cannot use
+// MPI, because MPI calls must hold the MPI back end's lock.
 
 #include <atomic>
 #include <span>
@@ -19,7 +19,7 @@ struct Message {
 
 class Sockets {
  public:
-  // Both calls block, and give up with `false` once `stop` is set or a peer has gone.
+  // `connect` and `exchange` block. They return false once `stop` is set or a peer has gone.
   explicit Sockets(const std::atomic<bool>& stop) : stop_(stop) {}
   ~Sockets();
   Sockets(const Sockets&) = delete;
@@ -27,14 +27,14 @@ class Sockets {
 
   [[nodiscard]] bool connect(const std::string& name, int rank, int ranks);
 
-  // Messages between two ranks are matched in order. That holds for a rank and itself too.
+  // Messages between two ranks are matched in order, including those from a rank to itself.
   [[nodiscard]] bool exchange(const std::vector<Message>& sends,
                               const std::vector<Message>& receives);
 
  private:
   const std::atomic<bool>& stop_;
   int rank_ = 0;
-  std::vector<int> sockets_;  // by peer, and last the other end of this rank's own
+  std::vector<int> sockets_;  // one per peer, then the receiving end of this rank's loopback pair
 };
 
 }  // namespace conclave::simulator

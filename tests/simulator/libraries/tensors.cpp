@@ -63,7 +63,7 @@ struct PinnedAllocator final : c10::Allocator {
 } pinned_allocator;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
-  // On one thread the CPU's kernels add in one order, whatever the number of ranks.
+  // With one thread, CPU kernels sum in the same order for any number of ranks.
   void init() const override { at::set_num_threads(1); }
   [[nodiscard]] bool isBuilt() const override { return true; }
   [[nodiscard]] bool isAvailable() const override { return true; }
@@ -114,7 +114,7 @@ const Tensor& resize(const Tensor& self, at::IntArrayRef sizes,
 }
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
 
-// As on a GPU, a copy to or from the host makes it wait, unless it is non-blocking and pinned.
+// As on a GPU, a copy to or from the host synchronises, unless it is non-blocking and pinned.
 Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   if (target.numel() == 0 || target.is_same(source)) return target;
   const std::optional to = target.is_cpu() ? std::nullopt : std::optional(Operand(target, true));
@@ -142,7 +142,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 
 }  // namespace
 
-// The storage may grow, into host memory, if an operation resizes its output.
+// The storage is resizable, because an operation may resize its output. It then moves to host
+// memory.
 Operand::Operand(const Tensor& tensor, bool writes) : access{tensor.const_data_ptr(), 0, writes} {
   if (tensor.numel() > 0) {
     access.bytes = static_cast<int64_t>(

@@ -1,7 +1,7 @@
 #pragma once
 
-// The simulated GPU is a device of LibTorch's, of the type that it keeps for outside back ends. So
-// LibTorch tells its tensors from the host's, and hands the simulator every operation on them.
+// The simulated GPU is a LibTorch PrivateUse1 device. So LibTorch distinguishes its tensors from
+// host tensors, and dispatches every operation on them to the simulator.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/stack.h>
@@ -15,11 +15,11 @@ class OperatorHandle;
 
 namespace conclave::simulator {
 
-// A device tensor as a kernel knows it: by its address, without owning the memory.
+// A kernel's non-owning view of a device tensor.
 struct Operand {
   Operand(const at::Tensor& tensor, bool writes);
 
-  // Checks the access, and adds its size to a count.
+  // Checks the access for bounds and races, and adds its bytes to the counter `counted`.
   void use(std::string_view who, Count counted) const;
 
   at::Tensor values;  // a CPU tensor on the same memory

@@ -7,7 +7,7 @@
 namespace conclave::simulator {
 namespace {
 
-// A block that the kernel has used, and the extent of its reads and of its writes.
+// A block that the kernel has used, with the address range that it read ([0]) and wrote ([1]).
 struct Used {
   char* begin;
   size_t bytes;
@@ -15,7 +15,8 @@ struct Used {
   const char* end[2];
 };
 
-// Plain data, so that the checks call no inline function of a library.
+// The running kernel's state. It is plain data, so that the checks call no inline library function,
+// which might be instrumented itself.
 struct Running {
   std::string name;
   const char* own = nullptr;
@@ -98,7 +99,7 @@ void note_array_access(const void* address, int bytes) {
 
 }  // namespace conclave::warp
 
-// What GCC's -fsanitize=kernel-address calls. No sanitizer's library takes part.
+// The hooks that GCC's -fsanitize=kernel-address calls. No sanitizer runtime is linked for them.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 #define CHECK_ACCESSES_OF(bytes)                                                              \
   void __asan_load##bytes##_noabort(const char* address) { check(address, bytes, bytes, 0); } \

@@ -5,8 +5,9 @@
 
 namespace conclave::simulator {
 
-// While it lives, it checks each load and store of the kernel that is running, and lets it into the
-// blocks that it uses. Afterwards it checks their order against other streams, and counts them.
+// While it exists, it checks each load and store of the running kernel, and makes the blocks that
+// the kernel uses accessible. Its destructor checks the accesses for races with other streams, and
+// counts them.
 class KernelAccesses {
  public:
   // `own` is the only host memory that the kernel may use: its arguments and its lanes' stacks.
@@ -15,7 +16,8 @@ class KernelAccesses {
   KernelAccesses(const KernelAccesses&) = delete;
   KernelAccesses& operator=(const KernelAccesses&) = delete;
 
-  // True only while a lane runs. The linker may hand anybody a checked copy of an inline function.
+  // True only while a lane runs. The linker may give any caller the instrumented copy of an inline
+  // function, and those accesses must not be checked.
   static inline bool is_checking = false;
 };
 

@@ -1,4 +1,4 @@
-// The product's warp kernels, compiled for the emulated warp.
+// Conclave's warp kernels, compiled for the emulated warp.
 
 #include "tests/simulator/warp/warp.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Kernels that each break one of a GPU's rules.
+// Deliberately faulty kernels, each of which breaks one rule of a GPU, to test the simulator.
 
 #include <cstdint>
 

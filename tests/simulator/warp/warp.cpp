@@ -17,8 +17,8 @@ namespace {
 constexpr size_t most_argument_bytes = 4096;
 constexpr size_t stack_bytes = size_t{128} << 10;
 
-// Where a coroutine has stopped. swapcontext would make a system call at each switch. With `noipa`,
-// callers take no register to outlast a switch.
+// A coroutine's saved context, for __builtin_setjmp; swapcontext would make a system call at each
+// switch. `noipa` stops callers from assuming that a register survives a switch.
 using Resumption = void* [5];
 
 [[noreturn, gnu::noipa]] void resume(Resumption& target) { __builtin_longjmp(target, 1); }
@@ -30,7 +30,7 @@ using Resumption = void* [5];
 struct Lane {
   Resumption resumption;
   bool has_finished;
-  // Of the meeting at which it waits.
+  // The arguments of the `meet` call in which this lane is waiting.
   uint64_t value;
   Combine combine;
   int team;
@@ -47,7 +47,7 @@ struct Warp {
   Resumption scheduler{};
   struct {
     alignas(16) std::byte arguments[most_argument_bytes];
-    std::byte stacks[Lanes::count][stack_bytes + 192];  // the odd size spreads them over the cache
+    std::byte stacks[Lanes::count][stack_bytes + 192];  // padded against cache conflicts
   } own{};
 } the_warp;
 
@@ -94,8 +94,8 @@ void reduce(const std::string& name) {
   }
 }
 
-// Runs one lane at a time as far as its next meeting. Lanes go upwards in even warps and downwards
-// in odd ones, so a missing sync shows as a wrong result in one or the other.
+// Runs each lane in turn up to its next barrier. Lanes run in ascending order in even warps and in
+// descending order in odd ones, so a missing sync gives a wrong result in one of them.
 void run_warp(int64_t index, const std::string& name) {
   the_warp.index = index;
   for (Lane& lane : the_warp.lanes) lane.has_finished = false;
@@ -151,7 +151,7 @@ void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t wa
 
 }  // namespace conclave::simulator
 
-// In place of launch.cu.
+// These definitions replace core/kernels/cuda/launch.cu.
 namespace conclave::cuda {
 
 const char* const kernels_name = "emulated cuda";

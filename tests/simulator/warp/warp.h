@@ -1,9 +1,10 @@
 #pragma once
 
-// An emulated warp: 32 coroutines that run a kernel's own source, and meet at its reductions.
+// An emulated warp: 32 coroutines that run a kernel's real source, and synchronise at its
+// reductions.
 //
-// Sources that call `entry` are compiled so that each load and store calls the simulator, which
-// holds it to a GPU's rules. tests/simulator/CMakeLists.txt has the flags.
+// Sources that call `entry` are instrumented, so that the simulator checks each load and store
+// against a GPU's rules. tests/simulator/CMakeLists.txt has the flags.
 
 #include <cstddef>
 #include <cstdint>
@@ -16,13 +17,13 @@
 
 namespace conclave::simulator {
 
-// Two values of one type, in the low bytes of these words, become one.
+// A reduction's binary operator. Each value is stored in the low bytes of a 64-bit word.
 using Combine = uint64_t (*)(uint64_t, uint64_t);
 
-// Returns once every lane has got here, with the combination of the values of this lane's team.
+// A barrier for all lanes. Returns the reduction of `value` over this lane's team.
 uint64_t meet(uint64_t value, Combine combine, int team, std::source_location place);
 
-// What lanes.h describes.
+// The `lanes` interface of core/kernels/warp/lanes.h, for the emulated warp.
 struct Lanes {
   using Place = std::source_location;
   static constexpr int count = 32;
@@ -55,6 +56,7 @@ struct Lanes {
   }
 };
 
+// A type-erased warp kernel.
 struct Entry {
   void (*run)(const void* kernel, int64_t warp, Lanes lanes);
   const char* mangled_name;
@@ -68,7 +70,7 @@ Entry entry() {
           typeid(Kernel).name()};
 }
 
-// For one of the product's kernels.
+// Returns the Entry for one of Conclave's warp kernels.
 Entry entry_of(const warp::Kernel& kernel);
 
 // Launches on the current stream. `arguments` is the kernel's struct, which is passed by value.

@@ -6,12 +6,14 @@
 namespace conclave::cpu {
 namespace {
 
+// An activation's value and derivative.
 struct Curve {
   Vec value;
   Vec slope;
 };
 
-// For swiglu this is SiLU, which the caller multiplies by the other half.
+// Evaluates the activation. For swiglu this is SiLU, which the caller multiplies by the second half
+// of `hidden`.
 CONCLAVE_PORTABLE Curve curve(Activation activation, Vec x) {
   if (activation == Activation::relu) {
     return {x < 0.0F ? Vec{} : x, x > 0.0F ? splat(1) : Vec{}};
@@ -21,7 +23,7 @@ CONCLAVE_PORTABLE Curve curve(Activation activation, Vec x) {
     const Vec value = x * sigmoid;
     return {value, sigmoid + value * (1.0F - sigmoid)};
   }
-  // The normal distribution's tail to 1e-7: Abramowitz and Stegun, formula 26.2.17.
+  // GELU. The normal CDF is accurate to 1e-7: Abramowitz and Stegun, formula 26.2.17.
   const Vec density = exp(x * x * -0.5F) * 0.39894228F;
   const Vec t = reciprocal(1.0F + 0.2316419F * max(x, -x));
   const Vec series =

@@ -1,6 +1,6 @@
 #pragma once
 
-// Exact sums, as exact_sum.h defines them.
+// SIMD code for the exact (fixed-point) sums that exact_sum.h defines.
 
 #include "core/kernels/cpu/simd/vector.h"
 #include "core/kernels/support/exact_sum.h"
@@ -33,7 +33,7 @@ CONCLAVE_PORTABLE void add_exactly(void* row, int64_t offset, Vec values, int64_
   }
 }
 
-// In fp32, from a row that is fp32 or exact. The row is left zero there.
+// Loads a vector as fp32 from an fp32 or exact row, and zeroes those elements of the row.
 CONCLAVE_PORTABLE Vec take(void* row, Type type, int64_t offset, int64_t count) {
   if (type == Type::fp32) {
     const Vec values = load(row, type, offset, count);

@@ -24,7 +24,8 @@ CONCLAVE_PORTABLE Vec drop(const NormArgs& args, int64_t row, int64_t column, Ve
   return values * load(factors, 0);
 }
 
-// Passes the gradient of x to emit(offset, count, values), and adds that of gamma to `d_gamma`.
+// RMSNorm's backward pass for one row. Passes the gradient of x to emit(offset, count, values), and
+// adds the gradient of gamma to `d_gamma`.
 template <class Emit>
 CONCLAVE_PORTABLE void norm_backward(const void* x, Type x_type, const void* d_y, Type d_y_type,
                                      const float* gamma, int64_t width, float eps, float* d_gamma,
@@ -85,7 +86,8 @@ CONCLAVE_PORTABLE void norm_backward(const void* x, Type x_type, const void* d_y
   }
 }
 
-// Turns each pair (i, i + h/2) by the position's angle; a `direction` of -1 turns it back.
+// RoPE: rotates each pair (i, i + h/2) by the position's angle. A `direction` of -1 gives the
+// inverse rotation.
 CONCLAVE_PORTABLE void rotate(const HeadArgs& args, int64_t position, float direction, float* row) {
   if (!args.rope) return;
   const int64_t half = args.head_dim / 2;

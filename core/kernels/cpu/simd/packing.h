@@ -1,6 +1,6 @@
 #pragma once
 
-// Puts a product's operands into the order in which its tiles read them. matrix.h defines a word.
+// Packs a GEMM's operands into the order in which its tiles read them. matrix.h defines a word.
 
 #include "core/kernels/cpu/simd/vector.h"
 
@@ -10,9 +10,10 @@ namespace {
 constexpr int tile_rows = 6;
 constexpr int tile_vectors = lanes == 16 ? 4 : 2;
 constexpr int panel_width = tile_vectors * lanes;
-constexpr int left_stride = max_depth_words + 16;  // off a power of two, to spread the cache sets
+constexpr int left_stride = max_depth_words + 16;  // not a power of two, to avoid cache conflicts
 
-// One vector of words from a stored row that runs along depth; `count` values remain in it.
+// Loads one vector of words from a stored row that is contiguous in depth. `count` is the number of
+// values left in the row.
 template <Type Precision>
 CONCLAVE_PORTABLE Vec words_along(const char* row, Type type, int64_t word, int64_t count) {
   if constexpr (Precision == Type::fp32) return load(row, type, word, count);
@@ -20,19 +21,20 @@ CONCLAVE_PORTABLE Vec words_along(const char* row, Type type, int64_t word, int6
   return narrow(load(row, type, 2 * word, count), load(row, type, 2 * word + lanes, count - lanes));
 }
 
-// One word of depth in storage whose rows are steps in depth.
+// Reads one word of depth from a matrix whose stored rows are indexed by depth. A bf16 word
+// interleaves two stored rows.
 template <Type Precision, Type Stored>
 struct Across {
   const char* even;
   const char* odd;
-  Bits kept;  // an odd depth has no upper half in its last word
+  Bits kept;  // a mask that zeroes the upper half of the last word if the depth is odd
 
   CONCLAVE_PORTABLE Across(const Matrix& source, int64_t depth, int64_t word)
       : even(source.row(word * values_per_word(Precision))),
         odd(source.row(smaller(depth - 1, 2 * word + 1))),
         kept(Bits{} + (2 * word + 1 < depth ? 0xffffffff : 0xffff)) {}
 
-  // The words of `count` neighbouring lines.
+  // Returns the words of `count` consecutive stored columns, starting at `line`.
   [[nodiscard]] CONCLAVE_PORTABLE Vec words(int64_t line, int64_t count) const {
     if constexpr (Precision == Type::fp32) return load(even, Stored, line, count);
     const auto lower_halves = [&](const char* row) __attribute__((always_inline)) {
@@ -48,8 +50,8 @@ CONCLAVE_PORTABLE int64_t words_for(int64_t depth) {
   return ceil_div(depth, values_per_word(Precision));
 }
 
-// Stored rows that will be needed next. A few are asked for before each tile, so that they arrive
-// while it is being multiplied.
+// Stored rows to prefetch. A few are requested before each tile, so that they load while that tile
+// is computed.
 struct Upcoming {
   const Matrix& matrix;
   int64_t row;
@@ -94,7 +96,7 @@ void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packe
   for (int64_t column = 0; column < round_up(columns, panel_width); column += lanes) {
     const char* rows[lanes];  // padding repeats the last column; its results are never stored
     for (int i = 0; i < lanes; ++i) rows[i] = source.row(smaller(column + i, columns - 1));
-    // The next rows are fetched in the order of memory, a share for each block of these.
+    // Prefetch the next `lanes` stored rows in memory order, a few per transposed block.
     Upcoming upcoming{source, column + lanes, smaller(columns, column + 2 * lanes),
                       0,      depth,          rows_per_block};
     float* out = target.words + column / panel_width * target.panel_stride + column % panel_width;
@@ -127,11 +129,12 @@ inline void pack(const Matrix& source, int64_t depth, int64_t columns, const Pac
   (target.precision == wide ? to_fp32 : to_bf16)(source, depth, columns, target);
 }
 
-constexpr int group_rows = 48;  // of a transposed left operand: whole tiles and whole cache lines
+// The rows of a transposed left operand that are packed at once: whole tiles and whole cache lines.
+constexpr int group_rows = 48;
 constexpr int strip_size = max_depth_words * tile_rows + 16;
 
-// Packs a group of rows as strips of [word][tile_rows], each small enough for the first-level
-// cache.
+// Packs `group_rows` rows of a transposed left operand into strips of [word][tile_rows]. A strip
+// fits in the L1 cache.
 template <Type Precision, Type Stored>
 void pack_group(const Matrix left, int64_t row, const Extent extent, float* strips) {
   constexpr int batch = 8;
@@ -153,7 +156,8 @@ void pack_group(const Matrix left, int64_t row, const Extent extent, float* stri
     for (int64_t i = 0; i < count; ++i) {
 #pragma GCC unroll 8
       for (int strip = 0; strip < group_rows / tile_rows; ++strip) {
-        // One 32-byte move. The next word overwrites what it copies too many.
+        // Copies 8 floats, not tile_rows, to use one 32-byte move. The next word overwrites the
+        // excess.
         std::memcpy(strips + strip * strip_size + (first + i) * tile_rows,
                     &staged[0][0] + i * group_rows + strip * tile_rows, 8 * sizeof(float));
       }

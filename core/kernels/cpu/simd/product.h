@@ -1,7 +1,7 @@
 #pragma once
 
-// The matrix product. One register tile serves every shape, so nothing is generated per group
-// size, and an element's sum runs over depth in order whichever tile or thread it falls in.
+// The GEMM micro-kernel. The same register tile is used for every shape, so no code is generated
+// per group size. Each output element is summed in depth order, whichever tile or thread has it.
 
 #include "core/kernels/cpu/simd/exact.h"
 #include "core/kernels/cpu/simd/packing.h"
@@ -9,7 +9,7 @@
 namespace conclave::cpu {
 namespace {
 
-// sums += left x right for one step in depth.
+// sums += left·right, for one word of depth.
 template <Type Precision, int Rows, class Left>
 CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const Left& left,
                                   const float* right) {
@@ -43,7 +43,7 @@ CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const Left& l
   }
 }
 
-// A tile's left operand, as rows that run along depth, wherever each of them is.
+// A tile's left operand as one pointer per row. Each row is contiguous in depth.
 struct ScatteredRows {
   const char* rows[tile_rows];
   int64_t offset = 0;
@@ -56,7 +56,7 @@ struct ScatteredRows {
   CONCLAVE_PORTABLE void advance() { offset += sizeof(float); }
 };
 
-// The same, as [word][tile_rows].
+// A tile's left operand, packed as [word][tile_rows].
 struct InterleavedRows {
   const float* words;
 
@@ -84,7 +84,8 @@ template <Type Precision, int Rows, class Left>
   const float* right = tile.right;
   const float* const end = right + tile.words * panel_width;
 
-  // While the sums build up, the lookahead is fetched, or else the destination.
+  // While accumulating, prefetch the lookahead range, or if that is empty the addend or output
+  // tile.
   constexpr int64_t lookahead_per_word = 2 * cache_line;
   const char* wanted = tile.addend ? tile.addend : tile.out;
   const int64_t wanted_stride = tile.addend ? tile.addend_stride : tile.out_stride;
@@ -200,7 +201,7 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
   }
 }
 
-// Rows that already consist of whole words are read where they are.
+// Left rows that are already whole words of the right precision are read in place, without a copy.
 template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
                     const Extent extent, Lookahead& ahead) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// The GPU's router, with each warp as one lane whose loops the compiler turns into vectors.
+// Runs the GPU's router kernels on the CPU. Each warp is a single lane, whose loops the compiler
+// vectorises.
 
 #include "core/kernels/cpu/simd/softmax.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 struct VectorLane : warp::SingleLane {};
 
-// Takes the place of the router's own, whose calls to expf would stay scalar.
+// This overload replaces the router's generic log_sum_exp, whose expf calls would not vectorise.
 CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* softmax,
                                     VectorLane /*lane*/) {
   float maximum = 0;

@@ -14,7 +14,7 @@ namespace {
 [[gnu::flatten]] void collect(const char* const* rows, int64_t count, Type type, int64_t width,
                               void* target) {
   const auto add_up = [&](Type known) {
-    constexpr int64_t vectors = 8;  // at a time, so that their loads are in flight together
+    constexpr int64_t vectors = 8;  // per iteration, so that their loads overlap
     int64_t done = 0;
     for (; done + vectors * lanes <= width; done += vectors * lanes) {
       Vec sums[vectors] = {};
@@ -49,7 +49,7 @@ namespace {
 [[gnu::flatten]] void sum_of_squares(const Matrix& values, int64_t size, double* sums) {
   if (values.type == Type::exact)
     return add_exact_squares(static_cast<double*>(values.data), size, sums);
-  constexpr int64_t run = 1024;  // short enough for fp32 sums
+  constexpr int64_t run = 1024;  // few enough elements to sum accurately in fp32
   for (int64_t start = 0; start < size; start += run) {
     Vec sum{};
     for_each_vector(smaller(run, size - start), [&](int64_t at, int64_t count) {

@@ -39,7 +39,7 @@ CONCLAVE_PORTABLE Ints lane_numbers() {
   return numbers;
 }
 
-// `value` in the first `count` lanes and `filler` in the rest.
+// Returns `value` in the first `count` lanes and `filler` in the rest.
 CONCLAVE_PORTABLE Vec first(int64_t count, Vec value, float filler = 0) {
   return count >= lanes ? value : lane_numbers() < static_cast<int>(count) ? value : splat(filler);
 }
@@ -89,12 +89,13 @@ CONCLAVE_PORTABLE Vec reciprocal(Vec value) {
 
 constexpr int64_t cache_line = 64;
 
-// Asks for memory to be brought into the second-level cache.
+// Prefetches a range of memory into the L2 cache.
 CONCLAVE_PORTABLE void prefetch(const char* start, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += cache_line) __builtin_prefetch(start + at, 0, 2);
 }
 
-// Reads `bytes` bytes (any number, even negative) into a vector and leaves the rest zero.
+// Reads up to `bytes` bytes into a vector and zeroes the rest. `bytes` may be any number, even
+// negative.
 template <class Vector>
 CONCLAVE_PORTABLE Vector read(const void* source, int64_t bytes) {
   Vector value{};
@@ -109,7 +110,7 @@ CONCLAVE_PORTABLE Vector read(const void* source, int64_t bytes) {
       return __builtin_bit_cast(Vector, _mm256_maskz_loadu_epi8(mask, source));
     }
 #else
-    Vector partial{};  // a variable of its own keeps `value` in a register
+    Vector partial{};  // a separate variable, so that `value` stays in a register
     std::memcpy(&partial, source, bytes);
     return partial;
 #endif
@@ -136,7 +137,8 @@ CONCLAVE_PORTABLE void write(void* target, Vector value, int64_t bytes) {
   }
 }
 
-// The nearest bf16, ties to even, in the upper half of each word. The lower half is unspecified.
+// Rounds to the nearest bf16, ties to even, in the upper half of each word. The lower half is
+// unspecified.
 CONCLAVE_PORTABLE Bits round_to_bf16(Vec value) {
   const Bits bits = bits_of(value);
   const Bits rounded = bits + 0x7fff + ((bits >> 16) & 1);
@@ -151,7 +153,7 @@ CONCLAVE_PORTABLE Halves narrow(Vec value) {
 #endif
 }
 
-// All of `low` in bf16, and then all of `high`, as pairs in the words of one vector.
+// Converts `low` and then `high` to bf16, packed two to a word in one vector.
 CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
 #ifdef __AVX512BF16__
   return __builtin_bit_cast(Vec, _mm512_cvtne2ps_pbh(high, low));
@@ -161,7 +163,8 @@ CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
 #endif
 }
 
-// Each value in the lower half of a word. GCC would convert half a vector at a time.
+// Zero-extends each 16-bit value to a word. It uses intrinsics, because GCC would convert half a
+// vector at a time.
 CONCLAVE_PORTABLE Bits widen(Halves halves) {
 #if defined(__AVX512F__)
   return __builtin_bit_cast(
@@ -173,7 +176,8 @@ CONCLAVE_PORTABLE Bits widen(Halves halves) {
 #endif
 }
 
-// Elements [offset, offset + count) of a row; lanes past `count` are zero and are not touched.
+// Loads elements [offset, offset + count) of a row as fp32. Lanes past `count` are zero, and their
+// memory is not read.
 CONCLAVE_PORTABLE Vec load(const void* row, Type type, int64_t offset, int64_t count = lanes) {
   if (type == Type::fp32) return read<Vec>(static_cast<const float*>(row) + offset, 4 * count);
   const auto halves = read<Halves>(static_cast<const uint16_t*>(row) + offset, 2 * count);
@@ -197,7 +201,8 @@ CONCLAVE_PORTABLE void store(float* row, int64_t offset, Vec value, int64_t coun
   store(row, Type::fp32, offset, value, count);
 }
 
-// Calls body(offset, count) over [0, size). `count` is a constant except in the last call.
+// Calls body(offset, count) for each vector of [0, size). `count` is the constant `lanes`, except
+// in a final partial vector.
 template <class Body>
 CONCLAVE_PORTABLE void for_each_vector(int64_t size, Body body) {
   int64_t offset = 0;
@@ -205,7 +210,8 @@ CONCLAVE_PORTABLE void for_each_vector(int64_t size, Body body) {
   if (offset < size) body(offset, size - offset);
 }
 
-// Relative error under 3e-7 from -87 to 87; zero below, constant above. NaN stays NaN.
+// The relative error is under 3e-7 for x in [-87, 87]. The result is zero below that range and
+// exp(87) above it. NaN stays NaN.
 CONCLAVE_PORTABLE Vec exp(Vec x) {
   constexpr float shifter = 12582912.0F;  // 1.5 * 2^23: adding it rounds to an integer
   const Vec bounded = x > 87.0F ? splat(87.0F) : x;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The simulator's counts go to whichever ranges are open.
+// The simulator attributes its counts to the NVTX ranges that are open.
 
 #define NVTX_VERSION 3
 
