@@ -10,7 +10,7 @@ die() {
   exit "${2:-1}"
 }
 
-# CONCLAVE_BUILD if it is set, or else cpu or cuda, whichever suits this machine.
+# Prints the build flavour: CONCLAVE_BUILD if it is set, or else cuda or cpu to suit this machine.
 default_flavour() {
   if [[ -n ${CONCLAVE_BUILD:-} ]]; then
     echo "$CONCLAVE_BUILD"
@@ -49,7 +49,8 @@ ensure_environment() {
 }
 
 # Usage: ensure_python_extra NAME PACKAGE...
-# Pure Python packages, without their dependencies, that only some tests put on their path.
+# Installs pure Python packages, without dependencies, in a folder that some tests put on their
+# path.
 ensure_python_extra() {
   local folder=$environments/extras/$1
   if [[ -f $folder/.packages && $(<"$folder/.packages") == "${*:2}" ]]; then return; fi
@@ -58,18 +59,18 @@ ensure_python_extra() {
   echo "${*:2}" >"$folder/.packages"
 }
 
-# Debian 12 and Ubuntu 24.04 have it, and it names its settings differently from version 5.
+# Debian 12 and Ubuntu 24.04 ship Open MPI 4, whose settings have other names than in version 5.
 has_open_mpi_4() { [[ $(realpath "$(type -P mpirun || echo .)") == *orterun ]]; }
 
-# The environment that a flavour is built in.
+# Prints the name of the environment that a flavour is built in.
 environment_of() { if [[ $1 == cuda ]]; then echo cuda; else echo cpu; fi; }
 
-# Puts a flavour's conclave and mpirun on the PATH. Open MPI settings of the user's own are kept.
+# Puts a flavour's conclave and mpirun on the PATH. The user's own Open MPI settings are kept.
 enter_environment() {
   PATH=$root/build/$1/bin:$environments/$(environment_of "$1")/bin:$PATH
-  # Mapped by core, an oversubscribed job would put all its ranks on the first host.
+  # Map by slot: mapping by core would put all ranks of an oversubscribed job on the first host.
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-slot:oversubscribe}
-  # Otherwise mpirun gives each rank of a small job a single core.
+  # Disable binding, or mpirun would give each rank of a small job a single core.
   export PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy:-none}
   if has_open_mpi_4; then
     export OMPI_MCA_rmaps_base_mapping_policy=${OMPI_MCA_rmaps_base_mapping_policy:-slot:oversubscribe}
@@ -78,11 +79,11 @@ enter_environment() {
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 }
 
-# For a job within one machine: shared memory only, so that Open MPI does not probe the network.
+# Restricts Open MPI to shared memory for a single-host job, so that it does not probe the network.
 stay_on_this_host() {
-  # Every version knows its shared-memory transport as vader.
+  # Every Open MPI version accepts the name vader for its shared-memory transport.
   export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
-  # UCX is then unused, but would spend 0.4 s of each start on hooking the memory calls.
+  # UCX is unused here, but would spend 0.4 s of each start on hooking the memory calls.
   export UCX_MEM_MMAP_HOOK_MODE=${UCX_MEM_MMAP_HOOK_MODE:-none}
 }
 

@@ -1,6 +1,6 @@
-"""Holds each compiled GPU kernel, for each architecture, to its budget of registers and stack.
+"""Checks each compiled GPU kernel, on each architecture, against its register and stack budget.
 
-Usage: kernel_resources.py PROGRAM, with cuobjdump on the PATH. A spill goes to the stack.
+Usage: kernel_resources.py PROGRAM, with cuobjdump on the PATH. Register spills count as stack.
 """
 
 import re
@@ -15,13 +15,14 @@ class Resources:
     stack_bytes: int
 
 
-# With 96 registers, a multiprocessor holds 20 warps. The router's stack is cosf's, for huge angles.
+# At 96 registers, a multiprocessor holds 20 warps. The router's stack is used by cosf, for huge
+# angles.
 DEFAULT_BUDGET = Resources(96, 0)
 BUDGETS = {"RouterForward": Resources(128, 32), "RouterBackward": Resources(128, 0)}
 
 
 def read_usage(listing: str) -> dict[tuple[str, str], Resources]:
-    """By architecture and kernel, from the output of `cuobjdump --dump-resource-usage`."""
+    """Parses `cuobjdump --dump-resource-usage` into resources by architecture and kernel."""
     usage = {}
     for section in listing.split("Fatbin elf code:")[1:]:
         architecture = re.findall(r"arch = (\S+)", section)[0]

@@ -19,7 +19,7 @@ CLEAN = ROOT / "build" / "tidy"
 
 
 def clang_flags(command: str) -> list[str]:
-    """GCC's command line, without its precompiled header and the options that clang lacks."""
+    """Converts GCC's command line for clang: no precompiled header, and no GCC-only options."""
     compiler, *flags = shlex.split(
         re.sub(r" -(include|o|c) \S+| -Winvalid-pch| --param\S+| -Wno-maybe-\S+", "", command)
     )

@@ -1,7 +1,7 @@
-"""Times Conclave and the PyTorch peer on the same cores or GPU, and prints a Markdown table.
+"""Times Conclave and a PyTorch baseline on the same cores or GPU, and prints a Markdown table.
 
-Every form of each side runs once. The fastest of each then take turns, so that a slow spell of the
-machine falls on both, and the table gives the median step of those turns.
+Every variant of each side runs once. The two sides' fastest variants then run alternately, so that
+a slowdown of the machine affects both. The table uses the median step time of those runs.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import yaml
 
 HERE = Path(__file__).resolve().parent
 WARMUP = 3
-# Without these the peer spends much of its time in page faults and in generating kernels.
+# Without these settings, PyTorch spends much of its time in page faults and generating kernels.
 PEER_SETTINGS = {
     "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=16000000000",
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384",
@@ -35,7 +35,7 @@ class Timing:
     step_seconds: list[float]
     parameters: int
     peak_device_bytes: int | None
-    state_bytes: int  # of one rank: weights, gradients and optimizer state
+    state_bytes: int  # per rank: weights, gradients and optimizer state
 
 
 Forms = dict[str, Callable[[], Timing]]
@@ -51,7 +51,7 @@ def output_of(command: list[str], settings: dict[str, str]) -> str:
 
 
 def time_conclave(config: Path, steps: int, ranks: int, overrides: list[str]) -> Timing:
-    """Trains on uniformly random tokens, as the peer does."""
+    """Times Conclave on uniformly random tokens, which the PyTorch baseline also uses."""
     vocabulary = yaml.safe_load(config.read_text())["model"]["vocab_size"]
     tokens = np.random.default_rng(1).integers(vocabulary, size=1 << 21, dtype="<u4")
     header = np.zeros(256, "<u4")
@@ -79,7 +79,7 @@ def time_peer(config: Path, steps: int, ranks: int, options: list[str]) -> Timin
 
 
 def peer_precisions() -> list[str]:
-    """Leaves out bf16 where the processor has no instructions for it, and steps take minutes."""
+    """Returns the precisions to time. bf16 is skipped on CPUs where its steps take minutes."""
 
     def seconds(dtype: torch.dtype) -> float:
         square = torch.ones(512, 512, dtype=dtype)

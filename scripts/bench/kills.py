@@ -1,6 +1,7 @@
-"""Kills a two-rank run with SIGKILL at seeded moments, and checks that it ends as if unbroken.
+"""Kills a two-rank run with SIGKILL at random times, and compares it with an uninterrupted run.
 
-The run saves after every step, so most kills fall within a save. They take one rank, or both.
+The run saves after every step, so most kills happen during a save. Each kills one rank or both.
+--seed makes the random choices repeatable.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""Measures, on two hosts, the bytes that tokens put on the link and how much of it overlap hides.
+"""Measures token traffic between two hosts, and how much of its time overlap hides.
 
-It runs under scripts/two-hosts. Bytes are the interface's own counts, with all headers.
+It runs under scripts/two-hosts. Bytes are the network interface's counts, including all headers.
 """
 
 import argparse
@@ -17,14 +17,14 @@ ALL_STEPS = 3 + 2 * TIMED_STEPS  # bench step also warms up, and times the phase
 
 
 def bytes_on_link() -> int:
-    """Both ways."""
+    """Returns the bytes that the link has carried, summed over both directions."""
     lines = Path("/proc/net/dev").read_text().splitlines()
     (counts,) = (line.split(":")[1].split() for line in lines if "wire:" in line)
     return int(counts[0]) + int(counts[8])
 
 
 def measure(config: Path, ranks_per_host: int, *overrides: str) -> tuple[float, float]:
-    """Seconds and bytes per step, with one expert group over both hosts."""
+    """Returns seconds and bytes per step, with one expert-parallel group over both hosts."""
     command = ["mpirun", "--host", f"host-a:{ranks_per_host},host-b:{ranks_per_host}"]
     command += ["-x", "OMP_NUM_THREADS=1", "conclave", "bench", "step", str(config), "--json"]
     command += [f"--steps={TIMED_STEPS}", f"parallel.expert={2 * ranks_per_host}", *overrides]
@@ -34,7 +34,11 @@ def measure(config: Path, ranks_per_host: int, *overrides: str) -> tuple[float, 
 
 
 def report_bytes(config: Path, ranks_per_host: int, precision: str) -> None:
-    """Gradients and weights do not grow with the batch, so a difference leaves only the tokens."""
+    """Prints the dispatch and combine bytes per token and layer.
+
+    Gradient and weight traffic does not depend on the batch size, so the difference between two
+    batch sizes is the token traffic.
+    """
     settings = yaml.safe_load(config.read_text())
     model, sequences = settings["model"], 2 * ranks_per_host
     common = ["train.micro_batch_size=1", f"train.precision={precision}"]
@@ -43,7 +47,8 @@ def report_bytes(config: Path, ranks_per_host: int, precision: str) -> None:
         for n in (1, 2)
     )
     per_token = (large - small) / (sequences * model["context_length"] * model["num_layers"])
-    # Half of a token's experts are on the other host, and it goes out and back in each pass.
+    # The baseline sends one copy per expert. Half of a token's experts are on the other host, and
+    # each copy crosses the link four times: dispatch and combine, forward and backward.
     row = model["emb_dim"] * (2 if precision == "bf16" else 4)
     per_expert = settings["moe"]["top_k"] / 2 * 4 * row
     print(
@@ -58,7 +63,10 @@ def set_rate(megabits: int) -> None:
 
 
 def report_overlap(config: Path, overrides: list[str]) -> float:
-    """The slow link carries a step's bytes in the time that the step takes on the open link."""
+    """Returns the fraction of communication time that overlap hides on a throttled link.
+
+    The rate is chosen so that a step's traffic takes as long as a whole step on the fast link.
+    """
     set_rate(100_000)
     compute, traffic = measure(config, 1, "parallel.overlap=false", *overrides)
     rate = round(traffic / 2 * 8 / compute / 1e6)

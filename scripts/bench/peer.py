@@ -1,8 +1,8 @@
-"""Times one form of the PyTorch peer on a Conclave configuration and prints one JSON line.
+"""Times one variant of the PyTorch baseline on a Conclave configuration, and prints a JSON line.
 
-The peer is transformers' Qwen3MoeForCausalLM with grouped experts, fused AdamW, clipping and its
-balance loss. Under torchrun it runs with DistributedDataParallel. Its optimizer's state has the
-model's precision, unless --fp32-state gives it master weights and moments in fp32, as Conclave has.
+The baseline is transformers' Qwen3MoeForCausalLM with grouped experts, fused AdamW, clipping and
+its balance loss. Under torchrun it uses DistributedDataParallel. Its optimizer state has the
+model's precision, unless --fp32-state gives it fp32 master weights and moments, as Conclave has.
 """
 
 import argparse

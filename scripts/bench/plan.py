@@ -1,7 +1,7 @@
-"""Sets `conclave plan` beside real runs, and prints a Markdown table.
+"""Compares the estimates of `conclave plan` with real runs, and prints a Markdown table.
 
 The rates always come from one small shape, on as many ranks as the run has. They are measured just
-before each run, so that a slow spell of the machine falls on both.
+before each run, so that a slowdown of the machine affects both.
 """
 
 import json

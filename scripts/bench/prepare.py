@@ -1,4 +1,4 @@
-"""Times `conclave prepare` beside tiktoken's batch encoder, and measures its memory."""
+"""Times `conclave prepare` against tiktoken's batch encoder, and measures its memory."""
 
 import argparse
 import json
@@ -18,7 +18,10 @@ TURNS = 5
 
 
 def prepare(source: Path, tokenizer: Path, output: Path) -> tuple[float, float]:
-    """Seconds, and peak megabytes. A child's peak starts at its parent's, so that is kept small."""
+    """Runs `conclave prepare`, and returns its seconds and peak megabytes.
+
+    A child's peak memory starts at its parent's, so a small intermediate process spawns it.
+    """
     spawn = (
         "import os, sys; _, status, usage = os.wait4(os.spawnvp(1, 'conclave', sys.argv[1:]), 0); "
         "print(usage.ru_maxrss); sys.exit(status != 0)"

@@ -16,7 +16,7 @@ SETTINGS = [
 
 
 def digest(precision: str, legs: list[tuple[int, str]]) -> str:
-    """Each leg is a rank count and an argument."""
+    """Trains one run in legs, each a rank count and an extra argument, and returns its digest."""
     with tempfile.TemporaryDirectory() as folder:
         train = ["train", CONFIGS / "quickstart.yaml", *SETTINGS, f"train.precision={precision}"]
         train += [f"data.train={CONFIGS.parent / 'docs'}", f"output={Path(folder, 'run')}"]

@@ -1,4 +1,4 @@
-"""Measures two ranks against one, ten times the experts, and memory beside the PyTorch peer's."""
+"""Measures scaling to two ranks and to ten times the experts, and memory against PyTorch."""
 
 import argparse
 import os
@@ -13,7 +13,8 @@ def report_ranks(shape: str, rounds: int) -> str:
     forms = [(2, ["parallel.expert=2"]), (1, []), (2, ["parallel.expert=1"])]
     turns = [[bench_step(shape, form)["step_seconds"] for form in forms] for _ in range(rounds)]
     medians = [statistics.median(turn[1] / turn[i] for turn in turns) for i in (0, 2)]
-    # Threads share work out when something else slows one core, but ranks wait for that core.
+    # If something slows one core, threads rebalance their work but ranks wait for that core. So the
+    # fastest runs are compared too.
     sharded, single, replicated = map(min, zip(*turns, strict=True))
     return (
         f"2 ranks have {medians[0]:.0%} of one rank's speed, or {medians[1]:.0%} with replicas; "
@@ -35,7 +36,7 @@ def report_experts(shape: str, rounds: int) -> str:
 
 
 def report_memory(shape: str, _rounds: int) -> str:
-    """The peer is in eager bf16, with the system's allocator as it comes."""
+    """Compares peak memory with the PyTorch baseline, in eager bf16 with the default allocator."""
     peer = [sys.executable, str(Path(__file__).with_name("peer.py")), "--precision=bf16"]
     peer += [str(CONFIGS / f"bench-{shape}.yaml"), "--warmup=0", "--steps=3"]
     quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
@@ -47,7 +48,7 @@ def report_memory(shape: str, _rounds: int) -> str:
 
 
 def report_growth(shape: str, _rounds: int) -> str:
-    """On two ranks the sizes of buffers follow the routing."""
+    """Reports peak memory over a long run. On two ranks, buffer sizes vary with the routing."""
 
     def peaks(ranks: int) -> str:
         runs = (bench_step(shape, (ranks, [f"--steps={steps}"])) for steps in (20, 1000))

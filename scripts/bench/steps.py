@@ -30,12 +30,12 @@ def bench_step(shape: str, form: Form) -> Result:
 
 
 def in_turns(shape: str, first: Form, second: Form, rounds: int) -> list[tuple[Result, Result]]:
-    """So that a slow spell of the machine falls on both."""
+    """Runs two variants alternately, so that a slowdown of the machine affects both."""
     return [(bench_step(shape, first), bench_step(shape, second)) for _ in range(rounds)]
 
 
 def speed_ratio(shape: str, first: Form, second: Form, rounds: int) -> float:
-    """The first form's speed over the second's."""
+    """Returns the median ratio of the first variant's speed to the second's."""
     turns = in_turns(shape, first, second, rounds)
     ratios: list[float] = [other["step_seconds"] / one["step_seconds"] for one, other in turns]
     return statistics.median(ratios)

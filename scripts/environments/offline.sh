@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # common.sh sets $root
-# For a host that has pip's PyTorch and no network: the packages of scripts/gpu-pack, and programs
-# that are built against both.
+# Sourced on a host that has pip's PyTorch and no network. It unpacks the packages from
+# scripts/gpu-pack, and builds the programs against them and that PyTorch.
 
 pack=$root/build/gpu-packages
 work=$root/build/gpu-check
@@ -9,7 +9,7 @@ lib=$usr/lib/x86_64-linux-gnu
 python=${PYTHON:-python3}
 programs=(conclave unit_tests parallel_tests)
 
-# Debian's Open MPI, moved from where it expects to be, for jobs within this host.
+# Sets up the unpacked Debian Open MPI, which is not at its usual prefix, for single-host jobs.
 enter_offline_environment() {
   mpirun=$usr/bin/orterun
   PATH=$work/programs:$PATH
@@ -39,7 +39,8 @@ unpack_packages() {
   ls "$pack"/*.deb >"$work/packages/unpacked"
 }
 
-# Programs may be used again while this stays the same.
+# Prints PyTorch's version and a hash of the sources. Built programs are reused while it is
+# unchanged.
 fingerprint() (
   cd "$root" || exit
   cat "$work/site/torch/version.py"
@@ -48,7 +49,7 @@ fingerprint() (
     LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum
 )
 
-# Prints the path of an nvcc whose toolkit has the runtime, and none of the other libraries.
+# Prints the path of an nvcc whose toolkit has the CUDA runtime and no other CUDA library.
 stripped_nvcc() {
   local top target toolkit=$work/toolkit
   if [[ ! -x $toolkit/bin/nvcc ]]; then
@@ -73,7 +74,7 @@ build_programs() {
     options=(-DCMAKE_CUDA_ARCHITECTURES=native)
   fi
   if launcher=$(type -P ccache); then options+=("-DCMAKE_CXX_COMPILER_LAUNCHER=$launcher"); fi
-  # Through the link `site`, the programs find PyTorch wherever another host keeps it.
+  # The rpath goes through the symlink `site`, so the programs find PyTorch on another host too.
   # shellcheck disable=SC2016 # the loader expands it
   local site='$ORIGIN/../site'
   cmake -S "$root" -B "$folder" -G Ninja -DCONCLAVE_CUDA=ON "${options[@]}" \
@@ -85,7 +86,7 @@ build_programs() {
   cp "${programs[@]/#/$folder/bin/}" "$work/programs"
 }
 
-# Fills $work/programs: with the packed programs if they are of these sources and this PyTorch.
+# Fills $work/programs with the packed programs if their fingerprint matches, or else builds them.
 prepare_programs() {
   local site
   mkdir -p "$work/programs"

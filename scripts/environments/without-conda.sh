@@ -19,7 +19,7 @@ of the first three, or build with plain CMake as docs/building.md describes"
 }
 
 # Usage: install_without_conda NAME
-# All environments are views of one virtual environment, so that PyTorch is installed once.
+# Every environment links to one shared virtual environment, so that PyTorch is installed once.
 install_without_conda() {
   local shared=$environments/pip packages
   case $1 in
