@@ -1,0 +1,94 @@
+"""Runs the commands of docs/tutorial.md in order, and compares their output with the page's.
+
+Each `sh` block is a step. The `text` block after it, if there is one, is what it prints.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+LOSS = re.compile(r"(?<=loss )\d+\.\d{4}")
+# Parts of a log line that depend on the machine. They need only have the same form.
+VARYING = [
+    r"^\d\d:\d\d:\d\d",
+    r"[\d,]+ tokens/s",
+    r"imbalance \d\.\d\d",
+    r"(\d+[hms] ?)+left",
+    r"\d+\.\d{3} s",
+    r"cpu, \d+ threads?",
+    r"tuned \w+ kernels",
+]
+
+
+def read_steps():
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    steps = re.findall(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", page, re.M | re.S)
+    assert page.count("```") == sum(4 if shown else 2 for _, shown in steps), "a block is unchecked"
+    return steps
+
+
+def make_checkout(folder):
+    """The real scripts beside the programs under test, so that they build and install nothing."""
+    shutil.copytree(ROOT / "scripts", folder / "scripts")
+    for link, target in [
+        ("build/cpu/bin/conclave", shutil.which("conclave")),
+        ("build/environments/llama", Path(os.environ["LLAMA_BIN"]).parent),
+    ]:
+        (folder / link).parent.mkdir(parents=True)
+        (folder / link).symlink_to(Path(target).resolve())
+
+
+def run(commands, folder):
+    """The log and then the result, which is their order in a terminal."""
+    done = subprocess.run(
+        ["timeout", "240", "bash", "-e", "-c", commands],
+        cwd=folder,
+        env=os.environ | {"CONCLAVE_BUILD": "cpu"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, commands + done.stderr
+    return done.stderr + done.stdout
+
+
+def form_of(output):
+    for pattern in [LOSS.pattern, *VARYING]:
+        output = re.sub(pattern, "…", output, flags=re.M)
+    return output.rstrip("\n").splitlines()
+
+
+def losses_in(output):
+    return [float(loss) for loss in LOSS.findall(output)]
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    make_checkout(tmp_path)
+    losses, continuations = [], []
+    for commands, shown in read_steps():
+        if "llama" in commands.split("\n")[0] and not os.path.isdir(os.environ["LLAMA_BIN"]):
+            pytest.skip("installing llama.cpp takes a conda tool; the steps before it passed")
+        if "llama-completion" in commands:
+            # On a busy machine it may exit before its logging thread has printed the blank line.
+            tries = (run(commands, tmp_path) for _ in range(10))
+            printed = next(text for text in tries if text.endswith("\n\n"))
+        else:
+            printed = run(commands, tmp_path)
+        assert form_of(printed) == form_of(shown), commands
+        # Other processors round differently, and the runs then drift apart.
+        assert losses_in(printed) == pytest.approx(losses_in(shown), rel=0.1, abs=0.05), commands
+        losses += losses_in(printed)
+        if "conclave generate" in commands or "llama-completion" in commands:
+            continuations.append(printed.rstrip("\n"))
+
+    assert losses[-1] < losses[0] / 10
+    ours, llama_cpp = continuations
+    assert ours == llama_cpp
+    facts = re.findall(r"(\d) times (\d) is (\d+)\.", ours)
+    assert facts
+    assert all(int(a) * int(b) == int(product) for a, b, product in facts)
