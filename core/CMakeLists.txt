@@ -9,10 +9,14 @@ add_library(core STATIC
   data/tokens/sequences.cpp
   data/tokens/shards.cpp
   data/tokens/token_file.cpp
+  fields.cpp
   formats/checkpoint.cpp
   formats/elements.cpp
   formats/export.cpp
+  formats/families/conclave.cpp
+  formats/families/family.cpp
   formats/families/foreign_tensors.cpp
+  formats/families/qwen3.cpp
   formats/gguf/read.cpp
   formats/gguf/tokenizer.cpp
   formats/gguf/write.cpp
@@ -38,6 +42,7 @@ add_library(core STATIC
   kernels/ops/rows.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
+  kernels/reference/router.cpp
   kernels/support/comparison.cpp
   kernels/support/fallback.cpp
   kernels/support/gradients.cpp
@@ -46,15 +51,19 @@ add_library(core STATIC
   model/block.cpp
   model/catalogue.cpp
   model/layers/gqa_layer.cpp
+  model/layers/gqa_spec.cpp
   model/layers/load_control.cpp
   model/layers/moe_layer.cpp
+  model/layers/moe_spec.cpp
   model/parameters.cpp
   model/sampler.cpp
+  model/spec.cpp
+  model/totals.cpp
   model/transformer.cpp
   optim/lr_schedule.cpp
   tokenizer/bpe_trainer.cpp
   tokenizer/encoder.cpp
-  tokenizer/files/heritage.cpp
+  tokenizer/files/hf_metadata.cpp
   tokenizer/files/tokenizer_files.cpp
   tokenizer/files/tokenizer_json.cpp
   tokenizer/files/tokenizer_settings.cpp
@@ -62,8 +71,8 @@ add_library(core STATIC
   tokenizer/splitter.cpp
   tokenizer/tokenizer.cpp
   tokenizer/unicode.cpp
+  util/atomic_output.cpp
   util/characters.cpp
-  util/draft.cpp
   util/files.cpp
   util/home.cpp
   util/storage_error.cpp

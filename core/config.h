@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/options.h"
+#include "core/router_config.h"
 
 namespace conclave {
 
@@ -28,27 +29,13 @@ struct ModelConfig {
   bool tie_embeddings = false;
 };
 
-struct MoeConfig {
-  int64_t num_experts = 8;
-  int64_t top_k = 2;
-  bool use_noisy_top_k = true;
+struct MoeConfig : RouterConfig {
   int64_t expert_dim = 2048;
   Activation activation = Activation::gelu;
-  bool normalize_top_k = true;
-  BalanceLoss balance_loss = BalanceLoss::switch_loss;
-  double balance_weight = 0.01;
-  double z_loss_weight = 0;
-  BalanceCounts balance_counts = BalanceCounts::micro_batch;
-  Scoring scoring = Scoring::softmax;
-  bool selection_bias = false;
-  double bias_rate = 0.001;
-  int64_t num_groups = 1;
-  int64_t top_groups = 1;
   int64_t shared_experts = 0;
-  double capacity_factor = 0;  // 0: no token is dropped
 };
 
-// Of a token file with no header and no index.
+// The element type of a token file that has no header and no index to say it.
 enum class TokenType : std::uint8_t { automatic, uint16, uint32 };
 
 struct DataConfig {

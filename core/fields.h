@@ -5,9 +5,11 @@
 #include <string_view>
 
 #include "core/config.h"
+#include "core/util/json.h"
 
 namespace conclave {
 
+// The ranges that an integer key and a real-valued key may take.
 struct Whole {
   int64_t least;
   int64_t most;
@@ -27,6 +29,19 @@ inline bool is_path_key(std::string_view key) {
   return key == "output" || key == "data.train" || key == "data.validation" ||
          key == "data.tokenizer" || key == "train.init_from";
 }
+
+// What a key decides. A key of `model` or `moe` is taken to affect inference unless fields.cpp says
+// otherwise, so that a new one is checked by resumes, imports and exports from the start.
+enum class KeyRole : std::uint8_t {
+  run,                  // how the run trains, but not what its model is
+  training_parameters,  // which parameters the model has, though only training uses them
+  inference,            // the function that the trained model computes
+};
+
+KeyRole role_of(std::string_view key);
+
+// An object from each dotted key to its value, in the order of the list below.
+Json values_by_key(const Config& config);
 
 // Calls visit(key, field) or visit(key, field, rule).
 template <class AnyConfig, class Visit>
@@ -63,7 +78,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("moe.balance_weight", c.moe.balance_weight, weight);
   visit("moe.z_loss_weight", c.moe.z_loss_weight, weight);
   visit("moe.balance_counts", c.moe.balance_counts, Names{"micro_batch", "previous_step"});
-  visit("moe.scoring", c.moe.scoring, Names{"softmax", "sigmoid"});
+  visit("moe.scoring", c.moe.scoring, Names(scoring_names.begin(), scoring_names.end()));
   visit("moe.selection_bias", c.moe.selection_bias);
   visit("moe.bias_rate", c.moe.bias_rate, Real{0, 1});
   visit("moe.num_groups", c.moe.num_groups, Whole{1, 1 << 14});

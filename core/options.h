@@ -6,9 +6,6 @@ namespace conclave {
 
 enum class Positions : std::uint8_t { learned, rope };
 enum class Activation : std::uint8_t { gelu, relu, swiglu };
-enum class BalanceLoss : std::uint8_t { switch_loss, importance_load, none };
-enum class Scoring : std::uint8_t { softmax, sigmoid };
-enum class BalanceCounts : std::uint8_t { micro_batch, previous_step };
 enum class Precision : std::uint8_t { automatic, fp32, bf16 };
 enum class KernelChoice : std::uint8_t { tuned, reference };
 enum class LrSchedule : std::uint8_t { cosine, wsd, constant };

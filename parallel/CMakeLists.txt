@@ -1,5 +1,9 @@
 # What can be tested without ranks, apart so that the unit tests need not build the rest.
-add_library(parallel_logic STATIC backends/watchdog.cpp topology/layout.cpp experts/placement.cpp)
+add_library(parallel_logic STATIC
+  backends/watchdog.cpp
+  experts/placement.cpp
+  topology/layout.cpp
+  train/schedule.cpp)
 target_link_libraries(parallel_logic PUBLIC core)
 
 add_library(parallel STATIC
@@ -13,11 +17,15 @@ add_library(parallel STATIC
   experts/all_to_all_dispatcher.cpp
   experts/expert_move.cpp
   state/checkpoint_writer.cpp
+  state/optimizer.cpp
   state/parameter_store.cpp
   state/shard_comparison.cpp
   topology/host.cpp
   topology/mesh.cpp
+  train/batch_loader.cpp
   train/sharded_model.cpp
+  train/sharded_moe.cpp
+  train/step.cpp
   train/trainer.cpp)
 use_tensors(parallel)
 target_link_libraries(parallel PUBLIC parallel_logic PRIVATE MPI::MPI_CXX)

@@ -18,15 +18,29 @@ endfunction()
 add_test_objects(kernel_tests core/kernels/kernels_test.cpp)
 add_test_objects(other_unit_tests
   core/data/text/documents_test.cpp
+  core/data/tokens/sequences_test.cpp
+  core/data/tokens/token_file_test.cpp
+  core/formats/families/family_test.cpp
   core/kernels/cpu/arena_test.cpp
+  core/model/parameters_test.cpp
+  core/model/sampler_test.cpp
+  core/model/spec_test.cpp
   core/model/transformer_test.cpp
+  core/optim/lr_schedule_test.cpp
+  core/tokenizer/tokenizer_test.cpp
+  core/tokenizer/unicode_test.cpp
+  core/util/json_test.cpp
   launch/config/resolve_test.cpp
-  parallel/topology/layout_test.cpp)
+  launch/config/warnings_test.cpp
+  parallel/backends/watchdog_test.cpp
+  parallel/experts/placement_test.cpp
+  parallel/topology/layout_test.cpp
+  parallel/train/schedule_test.cpp)
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_tests other_unit_tests GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-*OnGpu*)
 
-add_test_objects(rank_tests parallel/comm/communicator_test.cpp support/ranks.cpp parallel/train/trainer_test.cpp)
+add_test_objects(rank_tests parallel/comm/communicator_test.cpp parallel/train/trainer_test.cpp support/ranks.cpp)
 target_link_libraries(rank_tests PUBLIC parallel)
 add_executable(parallel_tests)
 target_link_libraries(parallel_tests PRIVATE rank_tests)

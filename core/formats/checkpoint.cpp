@@ -7,6 +7,7 @@
 #include <climits>
 #include <iomanip>
 
+#include "core/optim/adamw_state.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "core/util/json.h"
 #include "core/util/random.h"
@@ -255,9 +256,9 @@ Checkpoint::Checkpoint(Path folder)
     std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.slice.start; });
   }
   for (const auto& [name, shape] : manifest_.shapes) {
-    for (const char* prefix : {"", first_moment_prefix, second_moment_prefix}) {
-      check_coverage(prefix + name, StoredTensor{name, shape}.size());
-    }
+    const int64_t size = StoredTensor{name, shape}.size();
+    check_coverage(name, size);
+    for (const char* prefix : adamw_state_prefixes) check_coverage(prefix + name, size);
   }
 }
 

@@ -5,16 +5,13 @@
 
 #include "core/data/tokens/data_record.h"
 #include "core/formats/safetensors.h"
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/error.h"
 
 namespace conclave {
 
 constexpr int64_t checkpoint_version = 2;
-// A parameter's optimizer state is stored under these prefixes.
-constexpr const char* first_moment_prefix = "first_moment.";
-constexpr const char* second_moment_prefix = "second_moment.";
 
 // Elements [start, start + size) of a flattened fp32 tensor.
 struct Slice {
@@ -45,11 +42,13 @@ struct Manifest {
   SharedTokenizer tokenizer;
   std::map<std::string, std::vector<int64_t>> shapes;  // by parameter
   std::vector<CheckpointFile> files;
-  // By layer and expert, its owner in the expert group: for the same layout to go on bit for bit.
+  // placement[layer][expert] is the expert's rank within its expert group. A resume on the same
+  // layout restores it, and so gives the same bits.
   std::vector<std::vector<int64_t>> placement;
   DataRecord data;  // empty in version 1
 
-  // Of the weights' names, places and bits, however they are cut into slices: 16 hex digits.
+  // A hash of the weights' names, positions and bits, in 16 hex digits. It does not depend on how
+  // they are cut into slices.
   [[nodiscard]] std::string digest() const;
 };
 
@@ -57,10 +56,10 @@ struct Manifest {
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
                            const std::vector<const float*>& data);
 
-// Also writes the tokenizer.
+// Writes manifest.json, and the tokenizer beside it.
 void write_manifest(const Path& folder, const Manifest& manifest);
 
-// For sending a rank's files to the rank that writes the manifest.
+// A rank's list of files as text, to send to the rank that writes the manifest.
 std::string encode_files(const std::vector<CheckpointFile>& files);
 std::vector<CheckpointFile> decode_files(const std::string& text);
 

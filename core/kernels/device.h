@@ -38,6 +38,8 @@ class Device {
     return choice == KernelChoice::tuned ? tuned_kernels() : reference_kernels();
   }
 
+  // This device's own choice. Once ranks have connected, use Runtime::compute_type, which they
+  // share.
   [[nodiscard]] at::ScalarType compute_type(Precision precision) const {
     const bool bf16 =
         precision == Precision::automatic ? prefers_bf16() : precision == Precision::bf16;

@@ -1,17 +1,27 @@
 #pragma once
 
+#include "core/kernels/tensor.h"
 #include "core/util/random.h"
 
 namespace conclave {
 
-// What the layers need to know about one micro-batch's trip through the model.
-struct Pass {
-  int64_t length;  // T
-  // Training only. Without a step key there is no dropout and no router noise.
-  const int64_t* step_key = nullptr;
-  int64_t first_token = 0;
-  float layer_loss_share = 0;  // 1 / (layers × micro-batches in the step)
+// One micro-batch, on the device. In training its tensors are views of buffers at fixed addresses,
+// so that a CUDA graph can replay a step with new contents. It may have no sequences: the rank then
+// only runs its experts on other ranks' tokens.
+struct Batch {
+  Tensor inputs;   // [sequences, T] int32
+  Tensor targets;  // [sequences, T] int32; undefined if no loss is wanted
 
+  // The rest is for training. Without a step key there is no dropout, router noise or capacity.
+  Tensor loss_scale;  // fp32 scalar: 1 / the number of the step's targets on all ranks
+  const int64_t* step_key = nullptr;  // seeds the step's random numbers; in device memory
+  int64_t first_token = 0;            // the position of its first token in the whole step's batch
+  float router_loss_scale = 0;        // 1 / (MoE layers × micro-batches in the step)
+
+  [[nodiscard]] int64_t length() const { return inputs.size(1); }
+
+  // A site's number is 4·layer + use, and stored runs depend on that. A fifth use needs a range of
+  // numbers of its own.
   enum class Use : std::uint8_t { embedding_dropout, attention_dropout, moe_dropout, router_noise };
 
   [[nodiscard]] RandomSite random(int64_t layer, Use use) const {

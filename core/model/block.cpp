@@ -1,57 +1,74 @@
 #include "core/model/block.h"
 
-#include "core/kernels/support/trace.h"
+#include "core/model/layers/gqa_layer.h"
+#include "core/model/layers/moe_layer.h"
 
 namespace conclave {
+namespace {
 
-Block::Block(const Config& config, const Parameters& parameters, int64_t layer, const Tensor& rope,
-             const Kernels& kernels, SharedDispatcher dispatcher)
-    : kernels_(kernels),
+// There is an overload for each kind of layer in BlockSpec.
+
+std::unique_ptr<const AttentionLayer> make_layer(const GqaSpec& spec, int64_t layer,
+                                                 const LayerContext& context, const Tensor& rope) {
+  return std::make_unique<GqaLayer>(spec, BlockNames(layer).attention, context, rope);
+}
+
+std::unique_ptr<const FeedForwardLayer> make_layer(const MoeSpec& spec, int64_t layer,
+                                                   const LayerContext& context) {
+  return std::make_unique<MoeLayer>(spec, layer, BlockNames(layer).feed_forward, context);
+}
+
+}  // namespace
+
+Block::Block(const ModelSpec& spec, int64_t layer, const LayerContext& context, const Tensor& rope)
+    : kernels_(context.kernels),
       layer_(layer),
-      dropout_(config.model.dropout),
-      eps_(static_cast<float>(config.model.norm_eps)),
-      attention_norm_(parameters[layer_prefix(layer) + "attention_norm"]),
-      moe_norm_(parameters[layer_prefix(layer) + "moe_norm"]),
-      attention_(config.model, parameters, layer_prefix(layer) + "attention.", rope, kernels),
-      moe_(config.moe, parameters, layer, kernels, std::move(dispatcher)) {}
+      dropout_(spec.model.dropout),
+      eps_(static_cast<float>(spec.model.norm_eps)),
+      attention_norm_(context.parameters.at(BlockNames(layer).block + "attention_norm")),
+      feed_forward_norm_(context.parameters.at(BlockNames(layer).block + "moe_norm")),
+      attention_(
+          std::visit([&](const auto& kind) { return make_layer(kind, layer, context, rope); },
+                     spec.blocks[layer].attention)),
+      feed_forward_(std::visit([&](const auto& kind) { return make_layer(kind, layer, context); },
+                               spec.blocks[layer].feed_forward)) {}
 
-void Block::route(const ResidualStream& input, const Pass& pass, Saved& tape) const {
-  const LayerRange layer(layer_);
-  if (input.branch.size(0) == 0) return moe_.route(input.branch, pass, tape.moe);
-
-  tape.attention_input = kernels_.norm->forward(input, attention_norm_.value, eps_);
-  const ResidualStream middle{
-      tape.attention_input.residual,
-      attention_.forward(tape.attention_input.output, pass.length, tape.attention),
-      pass.dropout(dropout_, layer_, Pass::Use::attention_dropout)};
-  tape.moe_input = kernels_.norm->forward(middle, moe_norm_.value, eps_);
-  moe_.route(tape.moe_input.output, pass, tape.moe);
+void Block::start(const ResidualStream& input, const Batch& batch, Saved& saved) const {
+  if (input.branch.size(0) == 0) {
+    return feed_forward_->start(input.branch, batch, saved.feed_forward);
+  }
+  saved.attention_input = kernels_.norm->forward(input, attention_norm_.value, eps_);
+  const ResidualStream attended{
+      saved.attention_input.residual,
+      attention_->forward(saved.attention_input.output, batch, saved.attention),
+      batch.dropout(dropout_, layer_, Batch::Use::attention_dropout)};
+  saved.feed_forward_input = kernels_.norm->forward(attended, feed_forward_norm_.value, eps_);
+  feed_forward_->start(saved.feed_forward_input.output, batch, saved.feed_forward);
 }
 
-ResidualStream Block::receive(const Pass& pass, Saved& tape) const {
-  const LayerRange layer(layer_);
-  return {tape.moe_input.residual, moe_.receive(tape.moe),
-          pass.dropout(dropout_, layer_, Pass::Use::moe_dropout)};
+ResidualStream Block::finish(const Batch& batch, Saved& saved) const {
+  return {saved.feed_forward_input.residual, feed_forward_->finish(saved.feed_forward),
+          batch.dropout(dropout_, layer_, Batch::Use::moe_dropout)};
 }
 
-Tensor Block::receive_backward(const Tensor& d_residual, const Pass& pass, Saved& tape) const {
-  const LayerRange layer(layer_);
-  Tensor gradient = moe_.receive_backward(pass, tape.moe);
+Tensor Block::finish_backward(const Tensor& d_residual, const Batch& batch, Saved& saved) const {
+  Tensor gradient = feed_forward_->finish_backward(batch, saved.feed_forward);
   if (gradient.size(0) == 0) return gradient;
 
-  gradient = kernels_.norm->backward(gradient, tape.moe_input, moe_norm_, eps_, d_residual);
+  const NormKernel& norm = *kernels_.norm;
   gradient =
-      attention_.backward(gradient, tape.attention_input.output, pass.length, tape.attention);
-  return kernels_.norm->backward(gradient, tape.attention_input, attention_norm_, eps_, d_residual);
+      norm.backward(gradient, saved.feed_forward_input, feed_forward_norm_, eps_, d_residual);
+  gradient = attention_->backward(gradient, saved.attention_input.output, batch, saved.attention);
+  return norm.backward(gradient, saved.attention_input, attention_norm_, eps_, d_residual);
 }
 
 ResidualStream Block::decode(const ResidualStream& input, int64_t position,
-                             KeyValueCache& cache) const {
-  Normed normed = kernels_.norm->forward(input, attention_norm_.value, eps_);
-  const Tensor attended = attention_.decode(normed.output, position, cache);
-  normed = kernels_.norm->forward({normed.residual, attended}, moe_norm_.value, eps_);
-  MoeLayer::Saved unused;
-  return {normed.residual, moe_.forward(normed.output, {.length = attended.size(0)}, unused)};
+                             std::vector<Tensor>& cache) const {
+  NormOutput normed = kernels_.norm->forward(input, attention_norm_.value, eps_);
+  const Tensor attended = attention_->decode(normed.output, position, cache);
+  normed = kernels_.norm->forward({normed.residual, attended}, feed_forward_norm_.value, eps_);
+  FeedForwardLayer::Saved unused;
+  return {normed.residual, feed_forward_->forward(normed.output, {}, unused)};
 }
 
 }  // namespace conclave

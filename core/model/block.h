@@ -1,46 +1,50 @@
 #pragma once
 
-#include "core/model/layers/gqa_layer.h"
-#include "core/model/layers/moe_layer.h"
+#include "core/model/layers/layer.h"
+#include "core/model/spec.h"
 
 namespace conclave {
 
-// x += attention(norm(x)); x += moe(norm(x)). A stream of no tokens goes to the MoE layer alone.
+// x += attention(norm(x)); x += feed_forward(norm(x)).
+// A micro-batch of no tokens skips all but the feed-forward layer, which other ranks may need.
 class Block {
  public:
-  Block(const Config& config, const Parameters& parameters, int64_t layer, const Tensor& rope,
-        const Kernels& kernels, SharedDispatcher dispatcher);
+  Block(const ModelSpec& spec, int64_t layer, const LayerContext& context, const Tensor& rope);
 
+  // What one micro-batch's forward pass keeps for its backward pass.
   struct Saved {
-    Normed attention_input;
-    GqaLayer::Saved attention;
-    Normed moe_input;
-    MoeLayer::Saved moe;
+    NormOutput attention_input;
+    std::vector<Tensor> attention;
+    NormOutput feed_forward_input;
+    FeedForwardLayer::Saved feed_forward;
   };
 
-  // The forward pass is `route`, then the MoE layer's `send` and `serve`, then `receive`.
-  void route(const ResidualStream& input, const Pass& pass, Saved& tape) const;
-  [[nodiscard]] ResidualStream receive(const Pass& pass, Saved& tape) const;
+  // The forward pass is `start`, the feed-forward layer's `dispatch` and `run_experts`, and
+  // `finish`. `start` runs attention, both norms and the feed-forward layer's own `start`.
+  void start(const ResidualStream& input, const Batch& batch, Saved& saved) const;
+  [[nodiscard]] ResidualStream finish(const Batch& batch, Saved& saved) const;
 
-  // The backward pass starts in the MoE layer, with the gradient of the output stream's branch.
-  // This ends it: it adds to `d_residual`, and returns the gradient of the input stream's branch.
-  [[nodiscard]] Tensor receive_backward(const Tensor& d_residual, const Pass& pass,
-                                        Saved& tape) const;
+  // The backward pass begins in the feed-forward layer, with the gradient of the output's branch.
+  // This ends it: it adds to `d_residual`, and returns the gradient of the input's branch.
+  [[nodiscard]] Tensor finish_backward(const Tensor& d_residual, const Batch& batch,
+                                       Saved& saved) const;
 
-  [[nodiscard]] const MoeLayer& moe() const { return moe_; }
-
+  // Continues one sequence whose first `position` tokens are in `cache`.
   [[nodiscard]] ResidualStream decode(const ResidualStream& input, int64_t position,
-                                      KeyValueCache& cache) const;
+                                      std::vector<Tensor>& cache) const;
+
+  [[nodiscard]] const AttentionLayer& attention() const { return *attention_; }
+  [[nodiscard]] const FeedForwardLayer& feed_forward() const { return *feed_forward_; }
 
  private:
   const Kernels& kernels_;
   int64_t layer_;
   double dropout_;
   float eps_;
-  Weight attention_norm_;
-  Weight moe_norm_;
-  GqaLayer attention_;
-  MoeLayer moe_;
+  const Weight& attention_norm_;
+  const Weight& feed_forward_norm_;
+  std::unique_ptr<const AttentionLayer> attention_;
+  std::unique_ptr<const FeedForwardLayer> feed_forward_;
 };
 
 }  // namespace conclave

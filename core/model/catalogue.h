@@ -2,33 +2,44 @@
 
 // The model's parameters by name and global shape, whatever the layout. Nothing is allocated.
 
+#include <cstdint>
 #include <span>
-
-#include "core/config.h"
+#include <string>
+#include <vector>
 
 namespace conclave {
 
-// Parameters of one kind share a type, a weight decay and a set of replicas.
+// Parameters of one kind share an element type, a weight decay and a group of replicas.
 enum class ParameterKind : std::uint8_t {
   matrix,  // compute type
   router,  // fp32
-  vector,  // fp32, no decay
-  expert,  // compute type; the first dimension is the expert, and is sharded
+  vector,  // fp32, no weight decay
+  expert,  // compute type; the first dimension is the expert, and is sharded over the ranks
 };
 
-// The forward pass needs parameters in order of unit. Unit 0 has the embeddings, and all routers
-// and vectors, which are small. Each layer's matrices follow, and then the head, as one more layer.
+// A unit, as in FSDP, is a set of parameters that are gathered and reduced together. The forward
+// pass needs them in order. Unit 0 has the embeddings, and all routers and vectors, which are
+// small. Each layer's matrices are one unit, and the head is the unit of one more layer.
 constexpr int64_t layer_unit(int64_t layer) { return layer + 1; }
+
+// Consecutive rows of a fused parameter that are a projection of their own, such as the queries
+// within `qkv`. For experts they are rows of each expert's matrix.
+struct ParameterPart {
+  std::string name;
+  int64_t rows;
+  bool is_training_only = false;  // if so, exports leave it out
+};
 
 struct ParameterInfo {
   std::string name;
   std::vector<int64_t> shape;
   ParameterKind kind;
-  // At the start, the first `random_count` elements are random and the others are `constant`.
-  int64_t random_count;
-  float constant;
   int64_t unit;
-  // If not, it never has a gradient: it follows the load, and is not counted among the parameters.
+  std::vector<ParameterPart> parts;  // they cover all rows; a plain parameter has one, unnamed
+  // Initially the first `random_count` elements are random, and the others are `constant`.
+  int64_t random_count = 0;
+  float constant = 0;
+  // If false it is a buffer, in PyTorch's sense: saved, but with no gradient, and not counted.
   bool is_learned = true;
 
   [[nodiscard]] int64_t size() const;
@@ -36,41 +47,36 @@ struct ParameterInfo {
 
 using Catalogue = std::vector<ParameterInfo>;
 
-Catalogue list_parameters(const ModelConfig& model, const MoeConfig& moe);
+// Fails if there is no parameter of that name.
+const ParameterInfo& find_parameter(const Catalogue& catalogue, const std::string& name);
 
-std::string layer_prefix(int64_t layer);  // "layers.3."
+// Appends a layer's parameters to a catalogue, each named `prefix` + name. A reference that a
+// method returns is valid until the next call.
+struct Declarer {
+  Catalogue& catalogue;
+  std::string prefix;
+  int64_t unit;
 
-struct ParameterCounts {
-  int64_t total = 0;
-  int64_t active = 0;  // per token: everything but the experts that it does not visit
-  int64_t in_experts = 0;
+  // It starts out random.
+  ParameterInfo& matrix(const std::string& name, std::vector<int64_t> shape,
+                        std::vector<ParameterPart> parts = {},
+                        ParameterKind kind = ParameterKind::matrix) const;
+
+  // It starts out as `value` everywhere.
+  ParameterInfo& vector(const std::string& name, int64_t size, float value,
+                        std::vector<ParameterPart> parts = {}) const;
 };
 
-ParameterCounts count_parameters(const ModelConfig& model, const MoeConfig& moe);
-
-// The arithmetic of a token's matrix products, forward and backward, with attention's masked half
-// and recomputing left out.
-struct Flops {
-  int64_t attention = 0;
-  int64_t router = 0;
-  int64_t experts = 0;
-  int64_t head = 0;
-
-  [[nodiscard]] int64_t total() const { return attention + router + experts + head; }
-};
-
-Flops flops_per_token(const ModelConfig& model, const MoeConfig& moe);
-
-// Somewhere that parameter values can be read from, in any pieces.
+// Anything that parameter values can be read from, in pieces of any size.
 class TensorSource {
  public:
   virtual ~TensorSource() = default;
 
-  // Elements [start, start + out.size()) of the flattened tensor.
+  // Reads elements [start, start + out.size()) of the flattened tensor.
   virtual void read(const std::string& name, int64_t start, std::span<float> out) const = 0;
 };
 
-// Initial values, as a function of the seed, the name and the global index.
+// Initial values, as a function of the seed, the parameter's name and the global index.
 class RandomWeights final : public TensorSource {
  public:
   RandomWeights(Catalogue catalogue, uint64_t seed)

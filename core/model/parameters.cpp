@@ -6,6 +6,7 @@
 
 #include <set>
 
+#include "core/util/error.h"
 #include "core/util/portable.h"
 
 namespace conclave {
@@ -86,9 +87,17 @@ const Bucket& Parameters::replace_experts(int64_t layer, std::vector<int64_t> ex
   return bucket = allocate_bucket(bucket.unit, bucket.kind);
 }
 
-Weight Parameters::operator[](const std::string& name) const {
+const Weight& Parameters::at(const std::string& name) const {
   const auto found = weights_.find(name);
-  return found == weights_.end() ? Weight{} : found->second;
+  if (found == weights_.end()) fail("the model has no parameter ", name);
+  return found->second;
+}
+
+const Weight& Parameters::at_if(bool is_declared, const std::string& name) const {
+  static const Weight absent;
+  if (is_declared) return at(name);
+  if (weights_.contains(name)) fail("the model has a parameter ", name, " that its layer ignores");
+  return absent;
 }
 
 void Parameters::load(const TensorSource& source) const {

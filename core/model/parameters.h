@@ -7,7 +7,7 @@
 
 namespace conclave {
 
-// A run of one parameter's elements, and where a flat buffer keeps it.
+// Consecutive elements of one parameter, and their place in a flat buffer.
 struct Segment {
   std::string name;
   int64_t start;   // in the flattened global tensor
@@ -15,17 +15,17 @@ struct Segment {
   int64_t size;
 };
 
-// The part of a parameter that this process holds.
+// The part of a parameter that this rank holds, and its place in its bucket.
 struct View {
   std::string name;
   int64_t offset;
   std::vector<int64_t> shape;
 
-  // In a tensor that is laid out like its bucket; undefined if that is.
+  // The parameter as a view of `flat`, which is laid out like its bucket. Undefined if `flat` is.
   [[nodiscard]] Tensor in(const Tensor& flat) const;
 };
 
-// All parameters of one unit and kind, end to end. The gaps that align them stay zero.
+// All parameters of one unit and kind in one flat buffer. The padding that aligns them stays zero.
 struct Bucket {
   int64_t unit;
   ParameterKind kind;
@@ -38,28 +38,34 @@ struct Bucket {
   [[nodiscard]] std::vector<Segment> segments_in(int64_t begin, int64_t size) const;
 };
 
+// Where and how a rank keeps its parameters.
 struct Storage {
   at::Device device;
   at::ScalarType compute_type;
-  std::vector<std::vector<int64_t>> experts;  // by layer: global numbers, in local order
+  std::vector<std::vector<int64_t>> experts;  // by layer: the global numbers of this rank's experts
   bool trainable;
-  int64_t divisible_by = 1;  // every bucket can be cut into this many equal, aligned parts
-  bool has_exact_gradients = false;
+  int64_t divisible_by = 1;          // every bucket can be cut into this many equal, aligned parts
+  bool has_exact_gradients = false;  // fixed-point sums, for parallel.reproducible
 };
 
-// The parameters that this process holds, as views of flat buffers. They start at zero.
+// The parameters that this rank holds, as views of flat buffers. They start at zero.
 class Parameters {
  public:
   Parameters(Catalogue catalogue, Storage storage);
 
-  // Undefined if the model has no such parameter.
-  [[nodiscard]] Weight operator[](const std::string& name) const;
-  // In order of unit.
+  // Fails if there is no such parameter. The reference stays valid, and follows the parameter
+  // when it moves to other memory.
+  [[nodiscard]] const Weight& at(const std::string& name) const;
+  // For a parameter that an option adds: an undefined Weight unless `is_declared`. It fails if that
+  // disagrees with the catalogue, so a misspelt name cannot switch the option off.
+  [[nodiscard]] const Weight& at_if(bool is_declared, const std::string& name) const;
+
+  // The buckets, in order of unit.
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
   void load(const TensorSource& source) const;
 
-  // Makes a layer's expert bucket anew, for other experts. Earlier views keep the old one.
+  // Allocates a layer's expert bucket again, filled with zeros, for another set of experts.
   const Bucket& replace_experts(int64_t layer, std::vector<int64_t> experts);
 
  private:

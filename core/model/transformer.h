@@ -1,87 +1,81 @@
 #pragma once
 
 #include "core/model/block.h"
+#include "core/model/totals.h"
 
 namespace conclave {
 
-// Sums over micro-batches. They are views of one fp64 tensor, so one all-reduce covers them.
-struct Totals {
-  Totals(int64_t layers, int64_t experts, at::Device device);
-
-  Tensor all;
-  Tensor cross_entropy;  // scalar, summed over tokens
-  Tensor dropped;        // scalar: choices past their expert's capacity
-  Tensor router_losses;  // [layers, 3]: as in Routing
-  Tensor expert_tokens;  // [layers, E]
+// One micro-batch's activations, from its embedding to the end of its backward pass.
+struct MicroBatchState {
+  const Batch& batch;
+  ResidualStream stream;  // in the forward pass: the input of the next block, or of the head
+  // In the backward pass: the gradients of the stream that leaves the next block to run.
+  Tensor d_branch;
+  Tensor d_residual;
+  std::vector<Block::Saved> saved;           // by layer
+  std::vector<ResidualStream> block_inputs;  // by layer, for recomputation
 };
 
-struct TrainingBatch {
-  Tensor tokens;
-  Pass pass;
-};
-
-// Called with units of the catalogue, so that their parameters can travel while others compute.
-struct UnitHooks {
-  std::function<void(int64_t)> needs_weights = [](int64_t) {};  // of all units up to this one
-  std::function<void(int64_t)> has_gradients = [](int64_t) {};  // of all from this one on
-};
-
-// The forward and backward passes are written out, not recorded by autograd, so every exchange
-// between processes is made by the calling thread, in an order that can be read here.
-// `tokens` is always [sequences, T + 1] int32: inputs, and one step later their targets.
-// A call with no sequences serves the experts that this process holds.
+// Embeddings, blocks, a final norm and the head. The backward pass is written out, not recorded by
+// autograd, so every exchange between ranks is started by the calling thread, in the caller's
+// order.
 class Transformer {
  public:
-  // Keeps references to the kernels, and views of the parameters. Each layer has a dispatcher.
-  Transformer(const Config& config, const Parameters& parameters, const Kernels& kernels,
-              const std::vector<SharedDispatcher>& dispatchers);
+  Transformer(const ModelSpec& spec, const LayerContext& context);
 
-  // Adds the gradient of `loss_scale` × the summed cross-entropy, and of the router losses.
-  // The batches take turns, so that one computes while the others' tokens travel. At most
-  // two batches' worth of activations is kept.
-  void train(std::span<const TrainingBatch> batches, float loss_scale, const Totals& totals,
-             const UnitHooks& hooks = {}) const;
+  // Training, in pieces that a schedule puts in order. For one micro-batch that order is:
+  //   embed; for each layer: start, dispatch, run_experts, finish; head_and_loss;
+  //   for each layer in reverse: start_backward, run_experts_backward, finish_backward;
+  //   embed_backward.
+  // It adds the gradients of batch.loss_scale × the summed cross-entropy, and of the router losses.
+  void embed(MicroBatchState& state) const;
+  void start(int64_t layer, MicroBatchState& state, const Totals* totals) const;
+  void dispatch(int64_t layer, MicroBatchState& state) const;
+  void run_experts(int64_t layer, MicroBatchState& state) const;
+  void finish(int64_t layer, MicroBatchState& state) const;
+  void head_and_loss(MicroBatchState& state, const Totals& totals) const;
+  void start_backward(int64_t layer, MicroBatchState& state) const;
+  void run_experts_backward(int64_t layer, MicroBatchState& state) const;
+  void finish_backward(int64_t layer, MicroBatchState& state) const;
+  void embed_backward(MicroBatchState& state) const;
 
-  void evaluate(const Tensor& tokens, const Totals& totals) const;
+  // Activation checkpointing adds three pieces to a layer: `save_input` before its `start`,
+  // `drop_activations` after its `finish`, and `recompute` before its `start_backward`.
+  static void save_input(int64_t layer, MicroBatchState& state);
+  static void drop_activations(int64_t layer, MicroBatchState& state);
+  void recompute(int64_t layer, MicroBatchState& state) const;
 
-  // Every position's logits, [sequences · T, V], for `inputs` [sequences, T].
+  // Adds the batch's losses and routing to `totals`, with no gradients.
+  void evaluate(const Batch& batch, const Totals& totals) const;
+
+  // Every position's fp32 logits, [sequences · T, V], for `inputs` [sequences, T].
   [[nodiscard]] Tensor logits(const Tensor& inputs) const;
 
+  // What the attention layers remember of the sequence that is being generated.
   struct Cache {
     int64_t length = 0;
-    std::vector<KeyValueCache> layers;
+    std::vector<std::vector<Tensor>> layers;
   };
 
   // Appends `tokens` [count] to the cached sequence, and returns the next token's logits [V].
   [[nodiscard]] Tensor decode(const Tensor& tokens, Cache& cache) const;
 
+  [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
+
  private:
-  struct MicroBatchState;
+  // The final norm's output, [N, D], from a forward pass that saves nothing.
+  [[nodiscard]] Tensor infer(const Batch& batch, const Totals* totals) const;
 
-  void enter(int64_t layer, const ResidualStream& input, const Totals& totals,
-             MicroBatchState& trip) const;
-  // Leaving a block enters the next, or turns back at the head.
-  void leave(int64_t layer, float loss_scale, const Totals& totals, MicroBatchState& trip) const;
-  void leave_backward(int64_t layer, MicroBatchState& trip) const;
-  [[nodiscard]] Tensor head_and_loss(ResidualStream stream, float loss_scale, const Totals& totals,
-                                     MicroBatchState& trip) const;
-  void enter_backward(int64_t layer, const Tensor& d_branch, MicroBatchState& trip) const;
-
-  // What the head sees, without noise or dropout.
-  [[nodiscard]] Tensor infer(const Tensor& inputs, const Totals* totals) const;
-
-  // `inputs` is [sequences, T], starting at `position`.
-  [[nodiscard]] Tensor embed(const Tensor& inputs, int64_t position) const;
-  void embed_backward(const Tensor& d_embedded, const Tensor& inputs) const;
+  // The embeddings, [N, D], of `inputs` [sequences, T], which start at `position`.
+  [[nodiscard]] Tensor look_up(const Tensor& inputs, int64_t position) const;
 
   const Kernels& kernels_;
   double dropout_;
   float eps_;
-  bool recompute_;
-  Weight token_embedding_;
-  Weight position_embedding_;
-  Weight final_norm_;
-  Weight head_;
+  const Weight& token_embedding_;
+  const Weight& position_embedding_;  // undefined with RoPE
+  const Weight& final_norm_;
+  const Weight& head_;
   std::vector<Block> blocks_;
 };
 

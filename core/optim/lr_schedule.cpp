@@ -1,6 +1,7 @@
 #include "core/optim/lr_schedule.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 
 namespace conclave {
@@ -18,23 +19,6 @@ double learning_rate(const OptimizerConfig& config, int64_t step, int64_t total_
     remaining = std::min(1.0, (end - now) / std::min(end - warm, config.decay_fraction * end));
   }
   return remaining == 1 ? config.lr : config.min_lr + (config.lr - config.min_lr) * remaining;
-}
-
-AdamWSpec adamw_spec(const OptimizerConfig& config, bool decays) {
-  return {.beta1 = static_cast<float>(config.beta1),
-          .beta2 = static_cast<float>(config.beta2),
-          .one_minus_beta1 = static_cast<float>(1 - config.beta1),
-          .one_minus_beta2 = static_cast<float>(1 - config.beta2),
-          .eps = static_cast<float>(config.eps),
-          .weight_decay = decays ? static_cast<float>(config.weight_decay) : 0,
-          .clip_norm = static_cast<float>(config.clip_norm)};
-}
-
-AdamWStep adamw_step(const OptimizerConfig& config, int64_t step, int64_t total_steps) {
-  const auto t = static_cast<double>(step);
-  return {.lr = static_cast<float>(learning_rate(config, step, total_steps)),
-          .first_correction = static_cast<float>(1 / (1 - std::pow(config.beta1, t))),
-          .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(config.beta2, t)))};
 }
 
 }  // namespace conclave

@@ -33,11 +33,11 @@ void Encoder::encode_part(std::string_view text, std::vector<int32_t>& ids) {
     for (const unsigned char byte : text) ids.push_back(byte);
     return;
   }
-  around_added(text, false, ids, [&](std::string_view gap) {
+  split_on_added_tokens(text, false, ids, [&](std::string_view gap) {
     const bool normalizes = tokenizer_->vocabulary().nfc && !std::ranges::all_of(gap, is_ascii);
     const std::string normal = normalizes ? to_nfc(gap) : "";
-    around_added(normalizes ? normal : gap, true, ids,
-                 [&](std::string_view words) { encode_words(words, ids); });
+    split_on_added_tokens(normalizes ? normal : gap, true, ids,
+                          [&](std::string_view words) { encode_words(words, ids); });
   });
 }
 
@@ -69,8 +69,9 @@ size_t Encoder::find_cut(std::string_view text) {
   return 0;
 }
 
-void Encoder::around_added(std::string_view text, bool after_normalizing, std::vector<int32_t>& ids,
-                           const std::function<void(std::string_view)>& encode_gap) const {
+void Encoder::split_on_added_tokens(std::string_view text, bool after_normalizing,
+                                    std::vector<int32_t>& ids,
+                                    const std::function<void(std::string_view)>& encode_gap) const {
   const Tokenizer& tokenizer = *tokenizer_;
   const auto next_candidate = [&](size_t at) {
     const auto& by_byte = tokenizer.added_by_first_byte_;
@@ -130,7 +131,7 @@ void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
 // costs O(n log n).
 void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
   const Tokenizer& tokenizer = *tokenizer_;
-  if (tokenizer.vocabulary().prefers_whole_words) {
+  if (tokenizer.vocabulary().ignore_merges) {
     if (const auto found = tokenizer.ids_.find(std::string(word)); found != tokenizer.ids_.end()) {
       return ids.push_back(found->second);
     }

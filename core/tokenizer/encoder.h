@@ -39,8 +39,9 @@ class Encoder {
   };
 
   // Appends the id of each added token in `text`, and calls `encode_gap` on the text around them.
-  void around_added(std::string_view text, bool after_normalizing, std::vector<int32_t>& ids,
-                    const std::function<void(std::string_view)>& encode_gap) const;
+  void split_on_added_tokens(std::string_view text, bool after_normalizing,
+                             std::vector<int32_t>& ids,
+                             const std::function<void(std::string_view)>& encode_gap) const;
   void encode_words(std::string_view text, std::vector<int32_t>& ids);
   void encode_word(std::string_view word, std::vector<int32_t>& ids);
   void merge_bytes(std::string_view word, std::vector<int32_t>& ids);

@@ -226,9 +226,9 @@ class Translator {
     if (const std::optional<CharacterSet> set = named_set(false)) {
       // Unless they are in brackets, PCRE2 wrongly treats two negated properties as disjoint.
       const std::string& members = set->members;
-      const bool is_one = members == "\\d" || members == "\\P{White_Space}" ||
-                          (members.starts_with("\\p") && members.rfind('\\') == 0);
-      const std::string text = is_one ? members : set->pattern();
+      const bool is_token_file = members == "\\d" || members == "\\P{White_Space}" ||
+                                 (members.starts_with("\\p") && members.rfind('\\') == 0);
+      const std::string text = is_token_file ? members : set->pattern();
       return options.ignores_case ? "(?-i:" + text + ")" : text;
     }
     std::string text = literal(options, "{}]");

@@ -29,11 +29,11 @@ Vocabulary Vocabulary::of_bytes() {
 }
 
 Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source,
-                     std::string heritage)
+                     std::string hf_metadata)
     : vocabulary_(std::move(vocabulary)),
       json_(std::move(json)),
       source_(std::move(source)),
-      heritage_(std::move(heritage)),
+      hf_metadata_(std::move(hf_metadata)),
       is_bytes_(vocabulary_.tokens == Vocabulary::of_bytes().tokens &&
                 vocabulary_.patterns.empty() && !vocabulary_.nfc),
       fingerprint_(vocabulary_.fingerprint()) {
@@ -76,8 +76,8 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source
 
 uint64_t Tokenizer::digest() const {
   const Vocabulary& v = vocabulary_;
-  std::string text = concat(v.version, " ", v.end_of_text, " ", v.unknown, " ", v.fuses_unknown,
-                            v.prefers_whole_words);
+  std::string text =
+      concat(v.version, " ", v.end_of_text, " ", v.unknown, " ", v.fuses_unknown, v.ignore_merges);
   for (const AddedToken& token : v.added) text += concat("+", token.id, token.after_normalizing);
   for (const int32_t id : v.before) text += concat("<", id);
   for (const int32_t id : v.after) text += concat(">", id);

@@ -30,7 +30,7 @@ struct Vocabulary {
   std::vector<AddedToken> added;
   std::vector<std::string> patterns;  // pre-tokenizer regular expressions, applied in order
   bool nfc = false;
-  bool prefers_whole_words = false;  // ignore_merges: a word that is a token skips the merges
+  bool ignore_merges = false;  // ignore_merges: a word that is a token skips the merges
   int32_t end_of_text = -1;
   int32_t unknown = -1;         // the id for a byte that has no token; -1 drops such bytes
   bool fuses_unknown = false;   // consecutive unknown bytes become one token
@@ -54,14 +54,14 @@ extern const char* const qwen_pattern;
 class Tokenizer {
  public:
   // `json` is the vocabulary as the text of a tokenizer.json. `source` names the tokenizer in
-  // messages. `heritage` is a Heritage (see heritage.h) as JSON text.
+  // messages. `hf_metadata` is an HfMetadata (see hf_metadata.h) as JSON text.
   Tokenizer(Vocabulary vocabulary, std::string json, std::string source,
-            std::string heritage = "{}");
+            std::string hf_metadata = "{}");
 
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
   [[nodiscard]] const std::string& json() const { return json_; }
   [[nodiscard]] const std::string& source() const { return source_; }
-  [[nodiscard]] const std::string& heritage() const { return heritage_; }
+  [[nodiscard]] const std::string& hf_metadata() const { return hf_metadata_; }
   [[nodiscard]] int64_t size() const { return std::ssize(vocabulary_.tokens); }
   [[nodiscard]] int32_t end_of_text() const { return vocabulary_.end_of_text; }
 
@@ -73,7 +73,7 @@ class Tokenizer {
   [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
 
   // Whether data or a model with this fingerprint was made with this tokenizer.
-  [[nodiscard]] bool made(uint64_t fingerprint) const {
+  [[nodiscard]] bool matches_fingerprint(uint64_t fingerprint) const {
     return fingerprint == fingerprint_ || fingerprint == vocabulary_.earlier_fingerprint;
   }
 
@@ -91,7 +91,7 @@ class Tokenizer {
   Vocabulary vocabulary_;
   std::string json_;
   std::string source_;
-  std::string heritage_;
+  std::string hf_metadata_;
   bool is_bytes_;
   uint64_t fingerprint_;
   std::vector<Splitter> splitters_;

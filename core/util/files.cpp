@@ -96,7 +96,7 @@ void OutputFile::sync() {
 }
 
 void write_file(const Path& path, std::string_view contents) {
-  const Scratch draft({path.string() + ".partial"});
+  const TempPaths draft({path.string() + ".partial"});
   with_retries([&] {
     try {
       OutputFile file(draft.path());
@@ -133,7 +133,7 @@ void check_writable(const Path& path, const std::string& option) {
   with_output_path(path, option, [&] {
     if (std::filesystem::exists(path) && !std::filesystem::is_regular_file(path))
       reject(option, ": cannot write to ", path.string(), ": this is not a regular file");
-    const Scratch draft({path.string() + ".partial"});
+    const TempPaths draft({path.string() + ".partial"});
     OutputFile(draft.path()).write("\n");
   });
 }

@@ -81,19 +81,19 @@ void with_output_path(const Path& path, const std::string& option,
 void check_writable(const Path& path, const std::string& option);
 
 // Temporary files or folders, which the destructor removes in order.
-class Scratch {
+class TempPaths {
  public:
-  explicit Scratch(std::vector<Path> paths);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
+  explicit TempPaths(std::vector<Path> paths);
+  ~TempPaths();
+  TempPaths(const TempPaths&) = delete;
+  TempPaths& operator=(const TempPaths&) = delete;
 
   [[nodiscard]] const Path& path() const { return paths_[0]; }
   void rename_to(const Path& target) const;
 
-  // Removes every Scratch's paths before a signal ends the process. Any later use of a Scratch
+  // Removes every TempPaths's paths before a signal ends the process. Any later use of a TempPaths
   // blocks forever.
-  static void remove_all_before_death();
+  static void remove_all_on_signal();
 
  private:
   std::vector<Path> paths_;
@@ -101,11 +101,11 @@ class Scratch {
 
 // A file or folder that is created atomically. It is written at path(), beside the target, and
 // publish() renames it to the target. The destructor removes an unpublished draft.
-class Draft {
+class AtomicOutput {
  public:
   // Throws an error that names `option` if the target is not empty or cannot be written. Also
   // removes drafts that dead processes have left in the same folder.
-  Draft(const Path& target, const std::string& option);
+  AtomicOutput(const Path& target, const std::string& option);
 
   [[nodiscard]] const Path& path() const { return scratch_->path(); }
   void publish() const;
@@ -113,7 +113,7 @@ class Draft {
  private:
   Path target_;
   FileHandle lock_{nullptr, std::fclose};
-  std::optional<Scratch> scratch_;
+  std::optional<TempPaths> scratch_;
 };
 
 }  // namespace conclave

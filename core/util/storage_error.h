@@ -35,7 +35,8 @@ class BadPath : public InputError {
 // Whether the error is caused by the path (see BadPath), and not by failing storage.
 bool is_bad_path(std::error_code code);
 
-// Throws the StorageError "cannot VERB PATH: CAUSE". A Draft's path is shown as its target's.
+// Throws the StorageError "cannot VERB PATH: CAUSE". A AtomicOutput's path is shown as its
+// target's.
 [[noreturn]] void fail_to(const char* verb, const std::filesystem::path& path,
                           std::error_code code);
 

@@ -45,7 +45,7 @@ void check_kernels(const Device& device, Json& rank) {
   Json& checks = rank["checks"];
   const FallbackListener logging =
       listen_for_fallbacks([&](FallbackCause cause, const std::string& message) {
-        if (cause == FallbackCause::lacking) return;
+        if (cause == FallbackCause::unavailable) return;
         checks.push_back(
             check("fast path", false, message, "Training works without it, but more slowly."));
       });

@@ -1,7 +1,7 @@
 #include "core/util/json.h"
 #include "launch/data/datasets.h"
+#include "launch/run/inference_model.h"
 #include "launch/run/stored_model.h"
-#include "parallel/train/sharded_model.h"
 
 namespace conclave {
 
@@ -21,10 +21,8 @@ void eval(Job& job, const EvalOptions& options) {
   });
   if (!data) throw AgreedError(options.model.path + " has no validation set; name one with --data");
 
-  const Hardware hardware = job.connect(config);
-  const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
-  job.run_on_all_ranks([&] { model.parameters().load(*stored.weights(config)); });
-  const Evaluation result = model.evaluate(*data);
+  const InferenceModel loaded(job, config, *stored.weights(config));
+  const Evaluation result = loaded.model.evaluate(*data);
 
   if (options.model.json) {
     job.print(to_line({{"loss", result.loss},

@@ -33,23 +33,20 @@ void export_model(Job& job, const ExportOptions& options) {
                      ", but names no tokenizer other than bytes"));
   }
   warn_of_older_patterns(stored.tokenizer->vocabulary());
+  bool own_code = false;  // known only to the leader, which prints it
   job.run_with_heartbeat([&] {
     if (!job.is_leader()) return;
     const auto weights = stored.weights(config);
-    const ExportedModel exported{
-        config.model, config.moe,
-        *weights,     *stored.tokenizer,
-        stored.step,  options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
-    const Draft draft(options.output, "--output");
+    const ExportedModel exported{config, *weights, *stored.tokenizer, stored.step,
+                                 options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
+    const AtomicOutput draft(options.output, "--output");
     if (options.format == "gguf") {
       std::ranges::for_each(write_gguf(exported, draft.path()), log::warn);
     } else {
-      write_hugging_face(exported, draft.path(), options.shard_bytes);
+      own_code = write_hugging_face(exported, draft.path(), options.shard_bytes);
     }
     draft.publish();
   });
-  const bool own_code =
-      options.format == "hf" && !departure_from_qwen3(config.model, config.moe).empty();
   const Json result = {{"output", options.output},
                        {"format", options.format},
                        {"dtype", options.type},

@@ -2,18 +2,18 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/tokenizer/encoder.h"
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/json.h"
 #include "launch/data/tokenizer_choice.h"
 #include "launch/job/log.h"
+#include "launch/run/inference_model.h"
 #include "launch/run/stored_model.h"
-#include "parallel/train/sharded_model.h"
 
 namespace conclave {
 namespace {
 
-// A growing sequence of tokens, and the model's view of what comes next.
+// A growing sequence of tokens, with the model's cache for it.
 class Decoder {
  public:
   Decoder(const Transformer& model, int64_t context_length, at::Device device,
@@ -22,7 +22,8 @@ class Decoder {
 
   void append(int32_t token) { tokens_.push_back(token); }
 
-  // On the host. When the context is full, the cache starts again from its newer half.
+  // Returns the next token's logits, on the host. When the context is full, the cache starts again
+  // from its newer half.
   Tensor next_logits() {
     int64_t count = cache_.length == 0 ? std::min(std::ssize(tokens_), context_) : 1;
     if (cache_.length == context_) {
@@ -78,14 +79,12 @@ void generate(Job& job, const GenerateOptions& options) {
   const StoredModel stored = open_model(job, options.model);
   const Config& config = stored.config;
   const std::vector<int32_t> prompt = encode_prompt(options.prompt, stored);
-  const Hardware hardware = job.connect(config);
-  const ShardedModel model(config, hardware.mesh, *hardware.device, ShardedModel::Use::inference);
-  job.run_on_all_ranks([&] { model.parameters().load(*stored.weights(config)); });
+  const InferenceModel loaded(job, config, *stored.weights(config));
 
-  Decoder decoder(model.transformer(), config.model.context_length, hardware.device->location(),
-                  prompt);
+  Decoder decoder(loaded.model.transformer(), config.model.context_length,
+                  loaded.hardware.device->location(), prompt);
   const int64_t choices = std::min(config.model.vocab_size, stored.tokenizer->size());
-  std::vector<int32_t> stops = Heritage::of(*stored.tokenizer).stop_tokens();
+  std::vector<int32_t> stops = HfMetadata::of(*stored.tokenizer).stop_tokens();
   stops.push_back(stored.tokenizer->end_of_text());
   std::vector<int32_t> tokens;
   Json all_logits = Json::array();

@@ -12,7 +12,7 @@ namespace fs = std::filesystem;
 
 Json describe(const StoredModel& stored) {
   const Config& config = stored.config;
-  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const ParameterCounts counts = ModelSpec(config).counts();
   const Json settings = Json::parse(to_json(config));
   // A dense model is run with a router of one row, which its files do not have.
   const int64_t added =

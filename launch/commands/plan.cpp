@@ -1,6 +1,6 @@
 #include <iomanip>
 
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 #include "launch/commands/bench/machine.h"
 #include "launch/run/run_setup.h"
 
@@ -138,8 +138,8 @@ void plan(Job& job, const PlanOptions& options) {
   const Layout& best = recommend(layouts);
   const int64_t chosen =
       config.parallel.expert > 0 ? config.parallel.expert : best.shape.expert_group;
-  const ParameterCounts counts = count_parameters(config.model, config.moe);
-  const int64_t flops = flops_per_token(config.model, config.moe).total();
+  const ParameterCounts counts = ModelSpec(config).counts();
+  const int64_t flops = ModelSpec(config).flops_per_token().total();
 
   std::vector<std::string> notes{
       "Memory, traffic and time are estimates, for evenly loaded experts."};

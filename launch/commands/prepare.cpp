@@ -72,7 +72,7 @@ void prepare(Job& job, const PrepareOptions& options) {
     const CorpusOptions& corpus = options.corpus;
     const std::vector<Path> files = list_documents(corpus);
     const SharedTokenizer tokenizer = find_tokenizer(options.tokenizer, "--tokenizer");
-    const Draft draft(corpus.output, "--output");
+    const AtomicOutput draft(corpus.output, "--output");
     const PreparedCounts progress = write_prepared(draft.path(), files, tokenizer, corpus.documents,
                                                    options.shards, ProgressLog());
     check_outcome(progress, corpus);
@@ -95,7 +95,7 @@ void prepare(Job& job, const PrepareOptions& options) {
 void train_tokenizer(Job& job, const CorpusOptions& options, int64_t vocab_size) {
   on_leader(job, [&] {
     const std::vector<Path> files = list_documents(options);
-    const Draft draft(options.output, "--output");
+    const AtomicOutput draft(options.output, "--output");
     WordCounts counts;
     ProgressLog log;
     const SharedTokenizer unmerged = make_tokenizer(learn_vocabulary({}, 0), options.output);

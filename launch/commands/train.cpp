@@ -20,7 +20,8 @@ void log_save(const SaveReport& report) {
   std::ranges::for_each(report.warnings, log::warn);
 }
 
-// Says what this start changes. A resumed run's record changes only once a step has run.
+// Warns of each setting that this start changes, and begins a new run's record. A resumed run's
+// record changes only once a step has run.
 void open_record(const RunSetup& setup, int64_t step, bool will_step) {
   for (const Change& change : setup.changes()) {
     log::warn(concat(change.text(),
@@ -155,7 +156,7 @@ void print_result(const Job& job, const Config& config, const Trainer& trainer, 
                      saved ? "; saved in " + checkpoint.string() : "", "\n"));
     return;
   }
-  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const ParameterCounts counts = trainer.model().spec().counts();
   job.print(to_line({{"step", step},
                      {"finished", finished},
                      {"loss", line.value("loss", Json())},
@@ -163,7 +164,7 @@ void print_result(const Job& job, const Config& config, const Trainer& trainer, 
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
                      {"peak_device_bytes", device.peak_bytes()},
-                     {"state_bytes", trainer.state_bytes()},
+                     {"state_bytes", trainer.store().bytes()},
                      {"output", config.output},
                      {"checkpoint", saved ? Json(checkpoint.string()) : Json()}}) +
             "\n");
@@ -188,7 +189,7 @@ void train(Job& job, const TrainOptions& options) {
   }
   job.expect_same({{"--trace", options.trace}});
   const Hardware hardware = job.connect(config);
-  config.train.precision = hardware.precision;
+  config.train.precision = hardware.precision;  // for the record, and for a resume
   check_fits(config, job, hardware);
 
   job.run_on_all_ranks([&] {
@@ -198,8 +199,7 @@ void train(Job& job, const TrainOptions& options) {
   ChromeTrace trace(job, *hardware.device, options.trace);
 
   warn_if_too_large(config, hardware);
-  Trainer trainer(config, hardware.mesh, *hardware.device,
-                  std::bind_front(&Sequences::read, setup.training));
+  Trainer trainer(config, hardware.runtime(config), setup.training);
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
   if (setup.validation) warn_of_long_validation(config, *setup.validation);
   if (const auto& checkpoint = setup.checkpoints.found) {

@@ -15,7 +15,7 @@
 namespace conclave {
 namespace {
 
-// Differences are relative.
+// One comparison between the job and one rank alone. Differences are relative.
 struct Check {
   int64_t step;
   std::string name;
@@ -33,22 +33,20 @@ double gradient_limit(const Config& config, bool routed_alike) {
   return routed_alike ? 1e-4 : 0.1;
 }
 
-// The job and, on the leader, the reference.
+// The job's trainer and, on the leader, a reference trainer of one rank.
 class Comparison {
  public:
   Comparison(const Job& job, const RunSetup& setup, const Hardware& hardware)
       : job_(job),
         config_(setup.config),
         device_(*hardware.device),
-        catalogue_(list_parameters(config_.model, config_.moe)),
-        trainer_(config_, hardware.mesh, device_,
-                 std::bind_front(&Sequences::read, setup.training)),
+        trainer_(config_, hardware.runtime(config_), setup.training),
         checkpoints_(config_.output, 1, setup.manifest(), job.world(), [](const SaveReport&) {}) {
     log_summary(config_, job, hardware, trainer_.model(), setup.training, setup.validation);
     trainer_.start_from(*setup.initial_weights);
     on_leader([&] {
-      reference_.emplace(config_, alone_, device_,
-                         std::bind_front(&Sequences::read, setup.training));
+      reference_.emplace(config_, Runtime(config_, device_, alone_, hardware.compute_type()),
+                         setup.training);
       reference_->start_from(*setup.initial_weights);
     });
   }
@@ -66,7 +64,7 @@ class Comparison {
     const double limit = gradient_limit(
         config_, !on_any_rank(*job_.world(), ours.expert_tokens != theirs.expert_tokens));
     std::vector checks{compare("loss", ours.loss, theirs.loss, limit / 25),
-                       compare("gradients", {&AdamWShard::grad}, limit),
+                       compare("gradients", Compared::gradients, limit),
                        compare("gradient norm", ours.grad_norm, theirs.grad_norm, limit / 5)};
 
     trainer_.apply_gradients();
@@ -74,17 +72,18 @@ class Comparison {
     checkpoints_.save(trainer_);
     checkpoints_.finish();
     on_leader([&] { reference_->apply_gradients(); });
-    if (config_.parallel.reproducible) checks.push_back(compare_state("update"));
+    if (config_.parallel.reproducible)
+      checks.push_back(compare("update", Compared::stored_state, 0));
     on_leader([&] {
       const Path saved = checkpoint_folder(config_.output, trainer_.progress().step);
       reference_->resume_from(*open_checked(*single_rank(), saved, Needed::everything));
     });
-    checks.push_back(compare_state("save and load"));
+    checks.push_back(compare("save and load", Compared::stored_state, 0));
     return checks;
   }
 
  private:
-  // It runs on another thread, and so on another stream of a GPU.
+  // `action` runs on another thread, and so on another stream of a GPU.
   void on_leader(const std::function<void()>& action) const {
     device_.synchronize();
     job_.run_with_heartbeat([&] {
@@ -96,9 +95,9 @@ class Comparison {
   }
 
   void halve_gradient(const std::string& name) const {
-    for (const ShardedOptimizer::Shard& shard : trainer_.optimizer().shards()) {
+    for (const Shard& shard : trainer_.store().shards()) {
       for (const Segment& segment : shard.segments) {
-        if (segment.name == name) shard.state.grad.narrow(0, segment.offset, segment.size).div_(2);
+        if (segment.name == name) shard.grad.narrow(0, segment.offset, segment.size).div_(2);
       }
     }
   }
@@ -109,31 +108,23 @@ class Comparison {
     return {trainer_.progress().step, name, std::stod(leaders), limit};
   }
 
-  [[nodiscard]] Check compare(const char* name, const std::vector<Tensor AdamWShard::*>& states,
-                              double limit) const {
+  [[nodiscard]] Check compare(const char* name, Compared compared, double limit) const {
+    const Catalogue& catalogue = trainer_.model().spec().parameters;
+    const std::vector<double> differences =
+        compare_shards(*job_.world(), catalogue, compared, trainer_.store(),
+                       reference_ ? &reference_->store() : nullptr);
     Check check{trainer_.progress().step, name, 0, limit};
-    for (const auto state : states) {
-      const std::vector<double> differences =
-          compare_shards(*job_.world(), catalogue_, state, trainer_.optimizer(),
-                         reference_ ? &reference_->optimizer() : nullptr);
-      for (size_t i = 0; i < differences.size() && !std::isnan(check.difference); ++i) {
-        if (differences[i] <= check.difference) continue;
-        if (check.passed()) check.parameter = catalogue_[i].name;
-        check.difference = differences[i];
-      }
+    for (size_t i = 0; i < differences.size() && !std::isnan(check.difference); ++i) {
+      if (differences[i] <= check.difference) continue;
+      if (check.passed()) check.parameter = catalogue[i].name;
+      check.difference = differences[i];
     }
     return check;
-  }
-
-  [[nodiscard]] Check compare_state(const char* name) const {
-    return compare(name,
-                   {&AdamWShard::master, &AdamWShard::first_moment, &AdamWShard::second_moment}, 0);
   }
 
   const Job& job_;
   const Config& config_;
   const Device& device_;
-  Catalogue catalogue_;
   Trainer trainer_;
   CheckpointWriter checkpoints_;
   Mesh alone_{single_rank(), 1};
@@ -211,7 +202,7 @@ void verify(Job& job, const VerifyOptions& options) {
   job.run_on_all_ranks([&] {
     if (job.is_leader()) setup.folder = std::make_unique<RunFolder>(config.output);
   });
-  std::optional<Scratch> removal;
+  std::optional<TempPaths> removal;
   if (std::exchange(setup.folder, {})) removal.emplace(std::vector<Path>{config.output});
   check_shared(job, config.output);
 

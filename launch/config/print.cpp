@@ -9,33 +9,14 @@
 namespace conclave {
 namespace {
 
-template <class Value>
-Json value_of(const Value& field) {
-  return field;
-}
-
-Json value_of(const std::string& field) { return field.empty() ? Json() : Json(field); }
-
-template <class Numbers>
-Json value_of(const Numbers& field, const Real& /*rule*/) {
-  return field;
-}
-
-Json value_of(int64_t field, const Whole& rule) {
-  return rule.may_be_auto && field == 0 ? Json("auto") : Json(field);
-}
-
-template <class Enum>
-Json value_of(Enum field, const Names& names) {
-  return names.at(static_cast<size_t>(field));
-}
-
 Json tree_of(const Config& config) {
+  const Json values = values_by_key(config);
   Json tree;
-  for_each_field(config, [&](std::string key, const auto& field, const auto&... rule) {
-    std::ranges::replace(key, '.', '/');
-    tree[Json::json_pointer("/" + key)] = value_of(field, rule...);
-  });
+  for (const auto& [key, value] : values.items()) {
+    std::string path = "/" + key;
+    std::ranges::replace(path, '.', '/');
+    tree[Json::json_pointer(path)] = value;
+  }
   return tree;
 }
 
@@ -52,9 +33,8 @@ std::string yaml_value(const Json& value) {
 
 std::string to_json(const Config& config) { return to_line(tree_of(config)); }
 
-std::string value_as_yaml(const Config& config, std::string key) {
-  std::ranges::replace(key, '.', '/');
-  return yaml_value(tree_of(config).at(Json::json_pointer("/" + key)));
+std::string value_as_yaml(const Config& config, const std::string& key) {
+  return yaml_value(values_by_key(config).at(key));
 }
 
 std::string to_yaml(const Config& config) {

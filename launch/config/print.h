@@ -11,6 +11,6 @@ std::string to_json(const Config& config);
 std::string to_yaml(const Config& config);
 
 // One key's value, as to_yaml writes it.
-std::string value_as_yaml(const Config& config, std::string key);
+std::string value_as_yaml(const Config& config, const std::string& key);
 
 }  // namespace conclave

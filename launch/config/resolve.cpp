@@ -212,12 +212,7 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "output", "is empty");
 }
 
-bool describes_model(const std::string& key) {
-  const std::set<std::string> training_only{"model.dropout",      "moe.balance_loss",
-                                            "moe.balance_weight", "moe.z_loss_weight",
-                                            "moe.bias_rate",      "moe.capacity_factor"};
-  return (key.starts_with("model.") || key.starts_with("moe.")) && !training_only.contains(key);
-}
+bool describes_model(const std::string& key) { return role_of(key) != KeyRole::run; }
 
 }  // namespace
 

@@ -9,12 +9,13 @@ namespace conclave {
 // A fault is an InputError that names the key and where it was set.
 Config resolve(const Settings& settings);
 
-// Where a run's weights come from. Each kind leaves more of the model open than the one before.
+// Where a run's weights come from. Each comment says which of the model's keys may then differ from
+// the source's, beside those of the lines above it.
 enum class Origin : std::uint8_t {
-  same_run,    // nothing
-  checkpoint,  // how many experts a token visits, and how positions are seen
-  imported,    // what only training uses: router noise, and the counts of the step before
-  dense,       // the experts' number, and how they are chosen
+  same_run,    // none
+  checkpoint,  // the experts per token, and RoPE's base and context length
+  imported,    // those that only training uses: router noise and moe.balance_counts
+  dense,       // the number of experts, and how they are chosen
 };
 
 // Sets those keys that describe the model of `base` and that the user has left out.

@@ -112,7 +112,7 @@ Datasets::Entry Datasets::open(const Job& job, const std::string& path, const st
       for (const TokenFile* file : corpus->files()) {
         if (file->fingerprint() == 0) {
           has_foreign_files_ = true;
-        } else if (!tokenizer_->made(file->fingerprint())) {
+        } else if (!tokenizer_->matches_fingerprint(file->fingerprint())) {
           reject(file->path().string(), ": this was made with another tokenizer than the model's (",
                  tokenizer_->source(),
                  "). Set data.tokenizer to its folder, or prepare the data again");

@@ -28,7 +28,7 @@ struct Answer {
   }
 
   // Whether the failure may be transient, and so is worth a retry.
-  [[nodiscard]] bool may_pass() const {
+  [[nodiscard]] bool is_transient() const {
     constexpr std::array dropped{CURLE_GOT_NOTHING,      CURLE_SEND_ERROR, CURLE_RECV_ERROR,
                                  CURLE_PARTIAL_FILE,     CURLE_HTTP2,      CURLE_HTTP2_STREAM,
                                  CURLE_SSL_CONNECT_ERROR};
@@ -88,7 +88,7 @@ std::optional<std::string> download(const std::string& url, const std::string& t
              "and log in with `hf auth login` or set HF_TOKEN");
     }
     // A failure to connect on a retry is retried too, since the server may be restarting.
-    if (!answer.may_pass() && (tries == 1 || answer.has_connected))
+    if (!answer.is_transient() && (tries == 1 || answer.has_connected))
       reject(url, ": ", answer.fault());
     const int64_t wait = std::max(answer.retry_after, int64_t{1} << (tries - 1));
     if (wait > longest_wait)

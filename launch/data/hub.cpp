@@ -80,7 +80,7 @@ void fetch(const std::string& name, const Path& folder) {
   if (is_true(offline)) reject(offline, " is set");
   const std::string token = access_token();
   log::info("fetching the tokenizer of " + name);
-  const Draft draft(folder, "CONCLAVE_CACHE");
+  const AtomicOutput draft(folder, "CONCLAVE_CACHE");
   fs::create_directory(draft.path());
   const auto get = [&](const char* file) {
     const auto body = download(concat(variable("HF_ENDPOINT", "https://huggingface.co"), "/", name,

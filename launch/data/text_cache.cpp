@@ -29,7 +29,7 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
     fs::remove_all(entry, ignored);
   }
   log::info(concat("tokenizing ", plural(std::ssize(documents), "file"), " into ", entry.string()));
-  const Draft draft(entry, "CONCLAVE_CACHE");
+  const AtomicOutput draft(entry, "CONCLAVE_CACHE");
   const auto counts = write_prepared(draft.path(), documents, tokenizer, {}, {}, ProgressLog());
   warn_of_unknown_bytes(*tokenizer, counts.unknown_bytes);
   try {
@@ -43,7 +43,7 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
 
 InputFiles list_inputs(const std::string& path, const std::string& key, DocumentFormat format) {
   InputFiles files = find_inputs(path, key, format);
-  for (const std::string& doubt : files.doubts) log::warn(concat(key, ": ", doubt));
+  for (const std::string& doubt : files.warnings) log::warn(concat(key, ": ", doubt));
   if (const std::vector<Path>& skipped = files.skipped; !skipped.empty()) {
     log::warn(concat(key, ": left out ", plural(std::ssize(skipped), "file"), " with no documents",
                      skipped.size() > 1 ? ", such as " : ": ", skipped[0].string()));

@@ -1,6 +1,6 @@
 #include "launch/data/tokenizer_choice.h"
 
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "launch/data/datasets.h"
 #include "launch/data/hub.h"
@@ -28,7 +28,8 @@ SharedTokenizer share_tokenizer(const Job& job, const std::string& name) {
 SharedTokenizer reconcile(const Job& job, const SharedTokenizer& tokenizer, bool has_model,
                           const std::string& prepared) {
   const SharedTokenizer used = share_tokenizer(job, prepared);
-  if (!tokenizer->made(used->fingerprint())) return tokenizer;  // Datasets rejects the shards
+  if (!tokenizer->matches_fingerprint(used->fingerprint()))
+    return tokenizer;  // Datasets rejects the shards
   const Vocabulary& ours = tokenizer->vocabulary();
   const Vocabulary& theirs = used->vocabulary();
   const bool differs = tokenizer->fingerprint() != used->fingerprint() ||
@@ -65,7 +66,8 @@ SharedTokenizer choose_tokenizer(const Job& job, bool is_named,
     tokenizer = share_tokenizer(job, data.tokenizer);
     if (base_has_one) {
       const uint64_t fingerprint = base->tokenizer->fingerprint();
-      if (!tokenizer->made(fingerprint) && !base->tokenizer->made(tokenizer->fingerprint())) {
+      if (!tokenizer->matches_fingerprint(fingerprint) &&
+          !base->tokenizer->matches_fingerprint(tokenizer->fingerprint())) {
         throw AgreedError(concat("data.tokenizer is ", data.tokenizer, ", but the model in ",
                                  base->path.string(),
                                  " has another. Leave the key out to take the model's"));

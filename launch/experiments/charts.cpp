@@ -123,7 +123,7 @@ std::string line_chart(const std::vector<Series>& all, const Axes& axes) {
   for (const Series& series : all) {
     for (const auto& [x, y] : series.points) {
       xs.push_back(x);
-      if (x >= axes.settling * series.points.back().first) ys.push_back(y);
+      if (x >= axes.y_fit_from * series.points.back().first) ys.push_back(y);
     }
   }
   if (ys.empty()) return "";

@@ -21,7 +21,7 @@ struct Axes {
   bool y_from_zero = false;
   // The y axis is fitted only to points with x >= settling · (their series' last x). Earlier points
   // may lie outside the chart.
-  double settling = 0;
+  double y_fit_from = 0;
 };
 
 // Every chart function returns "" if there is nothing to draw.

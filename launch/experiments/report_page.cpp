@@ -3,7 +3,7 @@
 #include <iomanip>
 #include <set>
 
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 #include "launch/config/print.h"
 #include "launch/config/settings.h"
 #include "launch/experiments/charts.h"
@@ -58,7 +58,7 @@ std::string overview(const std::vector<Variant>& variants) {
                          "Validation loss", "Ranks", "Tokens/s", "Efficiency"}};
   for (const Variant& variant : variants) {
     const RunRecord& run = variant.runs[0];
-    const ParameterCounts counts = count_parameters(run.config.model, run.config.moe);
+    const ParameterCounts counts = ModelSpec(run.config).counts();
     const RunRecord& slowest = *std::ranges::min_element(variant.runs, {}, &RunRecord::step);
     const int64_t step = slowest.step;
     rows.push_back(

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 #include "launch/config/print.h"
 #include "launch/config/resolve.h"
 #include "launch/run/run_folder.h"
@@ -54,7 +54,7 @@ double RunRecord::tokens_at(int64_t logged_step) const {
 }
 
 double RunRecord::token_flops() const {
-  return static_cast<double>(flops_per_token(config.model, config.moe).total());
+  return static_cast<double>(ModelSpec(config).flops_per_token().total());
 }
 
 RunRecord read_run(const Path& folder) {

@@ -206,7 +206,7 @@ SweepPoint make_point(const Choice& common, const Choice& own) {
 
 // Different labels can give the same folder name once sanitised and truncated, so a name that may
 // collide gets a hash of its label. A point keeps its folder from an earlier run of the sweep.
-void settle_folders(Sweep& sweep) {
+void assign_folders(Sweep& sweep) {
   // Both maps use the plain name, which is the folder name without its hash. `stored` maps a label
   // and a plain name to the earlier folder, and `users` counts the points with each plain name.
   std::map<std::pair<std::string, std::string>, std::string> stored;
@@ -240,7 +240,7 @@ void make_points(const Choice& common, const Axis& choices, const Path& file, Sw
     if (!seen.emplace(point.label, point.folder).second)
       reject(file.string(), ": two points are both \"", point.label, "\"");
   }
-  settle_folders(sweep);
+  assign_folders(sweep);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <iomanip>
 
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 
 namespace conclave {
 namespace {
@@ -49,7 +49,7 @@ std::string to_csv(const Json& points) {
 }  // namespace
 
 void add_measurements(const RunRecord& run, Json& point) {
-  const ParameterCounts counts = count_parameters(run.config.model, run.config.moe);
+  const ParameterCounts counts = ModelSpec(run.config).counts();
   const auto last = [&](const Curve& curve) {
     return curve.contains(run.step) ? Json(curve.at(run.step)) : Json();
   };

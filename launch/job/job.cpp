@@ -27,7 +27,8 @@ Job::Job(const MpiSession& session)
   const std::string who =
       world_->size() == 1 ? "" : concat("rank ", world_->rank(), " on ", host_.name, ": ");
   listen_for_fallbacks([who](FallbackCause cause, const std::string& message) {
-    cause == FallbackCause::lacking ? log::warn(message) : log::warn_from_any_rank(who + message);
+    cause == FallbackCause::unavailable ? log::warn(message)
+                                        : log::warn_from_any_rank(who + message);
   });
 }
 

@@ -6,7 +6,7 @@
 #include "core/util/error.h"
 #include "parallel/backends/mpi.h"
 #include "parallel/topology/host.h"
-#include "parallel/topology/mesh.h"
+#include "parallel/topology/runtime.h"
 
 namespace conclave {
 
@@ -22,16 +22,22 @@ class AgreedFailure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// What a rank computes with, once the configuration is known.
+// This rank's device and communicators, as Job::connect has set them up.
 struct Hardware {
   std::unique_ptr<Device> device;
   Precision precision;  // never automatic: on unlike hosts, the leader's choice holds for all
   JobShape shape;
-  int64_t ranks_on_device;  // that draw on its memory
-  bool is_oversubscribed;   // some host has more ranks than GPUs, or than cores
-  std::string link_remark;
+  int64_t ranks_on_device;   // the ranks that share the device's memory
+  bool is_oversubscribed;    // some host has more ranks than GPUs, or than cores
+  std::string link_remark;   // why the back end is not the fastest one, if it is not
   std::string group_reason;  // why expert groups have their size
   Mesh mesh;
+
+  // What to build a model from. It refers to this object, which must outlive the model.
+  [[nodiscard]] Runtime runtime(const Config& config) const {
+    return {config, *device, mesh, compute_type()};
+  }
+  [[nodiscard]] at::ScalarType compute_type() const { return device->compute_type(precision); }
 };
 
 // This process as one rank of a job.
@@ -39,7 +45,7 @@ class Job {
  public:
   explicit Job(const MpiSession& session);
 
-  // For host tensors.
+  // All ranks, for tensors in host memory.
   [[nodiscard]] const std::shared_ptr<Communicator>& world() const { return world_; }
   [[nodiscard]] const Host& host() const { return host_; }
   [[nodiscard]] bool is_leader() const { return world_->rank() == 0; }
@@ -52,21 +58,21 @@ class Job {
   // they keep answering each other meanwhile, so no deadline passes. `action` must not communicate.
   void run_with_heartbeat(const std::function<void()>& action) const;
 
-  // Collective. The first message that is not empty, if there is one.
+  // Collective. Returns the lowest rank's message that is not empty, or else an empty one.
   [[nodiscard]] std::string first_error(const std::string& own) const;
 
   // Collective. Raises an AgreedError that names the first fact on which a rank differs from rank
   // 0.
   void expect_same(const std::map<std::string, std::string>& facts) const;
 
-  // Collective. For every later wait.
+  // Collective. Sets the deadline of every later wait.
   void set_timeout(double seconds);
   [[nodiscard]] const LinkLimits& limits() const { return limits_; }
 
-  // For the message when a deadline passes.
+  // Records the current step, which the message about a missed deadline names.
   void note_step(int64_t step) const { session_.note_step(step); }
 
-  // Collective. Applies the `parallel` section.
+  // Collective. Opens the device and forms the groups that the `parallel` section asks for.
   [[nodiscard]] Hardware connect(const Config& config);
 
   // Writes to standard output, from the leader alone.

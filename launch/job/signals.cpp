@@ -18,7 +18,7 @@ std::atomic<int> fatal_signal = 0;
 [[noreturn]] void clean_up_and_die() {
   while (sem_wait(&arrival) != 0) {
   }
-  Scratch::remove_all_before_death();
+  TempPaths::remove_all_on_signal();
   std::signal(fatal_signal, SIG_DFL);
   std::raise(fatal_signal);
   std::_Exit(128 + fatal_signal);  // PID 1 in a container ignores the signal raised above

@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "core/model/layers/moe_layer.h"
+#include "launch/job/log.h"
 #include "launch/library/session.h"
-#include "parallel/experts/all_to_all_dispatcher.h"
+#include "parallel/train/sharded_moe.h"
 
 namespace conclave {
 namespace {
@@ -12,52 +12,48 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// The caller's optimizer updates `leaves`, fp32 copies of the learned parameters. Each forward pass
+// copies them into the layer.
 class Layer {
  public:
   Layer(Job& job, const Config& config)
-      : config_(config),
-        hardware_(job.connect(config)),
-        placement_(config.moe.num_experts, hardware_.mesh.expert_group->size()),
-        catalogue_(moe_parameters(config)),
-        parameters_(
-            catalogue_,
-            {device(), hardware_.device->compute_type(hardware_.precision), {experts()}, true}),
-        kernels_(hardware_.device->kernels(config.train.kernels)),
-        layer_(config.moe, parameters_, 0, kernels_,
-               make_dispatcher(hardware_.mesh, placement_, kernels_.rows, device(), false)) {
-    const RandomWeights initial(catalogue_, config.seed);
-    parameters_.load(initial);
-    std::erase_if(catalogue_, std::not_fn(&ParameterInfo::is_learned));
-    for (const ParameterInfo& info : catalogue_) {
-      leaves.push_back(parameters_[info.name].value.to(at::kFloat, false, true).requires_grad_());
+      : config_(config), hardware_(job.connect(config)), moe_(config, hardware_.runtime(config)) {
+    if (config.parallel.reproducible) {
+      log::warn(
+          "conclave::Moe ignores parallel.reproducible: its sums and its router noise depend on "
+          "the number of ranks");
+    }
+    moe_.parameters().load(RandomWeights(moe_.catalogue(), config.seed));
+    std::ranges::copy_if(moe_.catalogue(), std::back_inserter(learned_),
+                         &ParameterInfo::is_learned);
+    for (const ParameterInfo& info : learned_) {
+      leaves.push_back(weight(info).value.to(at::kFloat, false, true).requires_grad_());
     }
   }
 
+  // What a forward pass keeps for its backward pass.
   struct Call : torch::CustomClassHolder {
     std::shared_ptr<Layer> owner;
     Tensor step_key;
-    Pass pass;
-    MoeLayer::Saved tape;
+    Batch batch;
+    MoeLayer::Saved saved;
   };
 
   [[nodiscard]] at::Device device() const { return hardware_.device->location(); }
   [[nodiscard]] int64_t width() const { return config_.model.emb_dim; }
-  [[nodiscard]] std::vector<int64_t> experts() const {
-    return placement_.experts_of(hardware_.mesh.expert_group->rank());
-  }
+  [[nodiscard]] std::vector<int64_t> experts() const { return moe_.experts(); }
 
+  // Returns the output and the weighted router loss.
   variable_list forward(const Tensor& x, bool trains, Call& call) {
-    for (size_t i = 0; i < leaves.size(); ++i)
-      parameters_[catalogue_[i].name].value.copy_(leaves[i]);
-    call.pass = {.length = x.size(0), .first_token = int64_t{hardware_.mesh.world->rank()} << 32};
+    for (size_t i = 0; i < leaves.size(); ++i) weight(learned_[i]).value.copy_(leaves[i]);
+    call.batch.first_token = int64_t{hardware_.mesh.world->rank()} << 32;
     if (trains) {
       const uint64_t key = random_bits(random_key(config_.seed, RandomUse::step), ++calls_);
       call.step_key = allocate(x, {1}, at::kLong).fill_(static_cast<int64_t>(key));
-      call.pass.step_key = pointer<int64_t>(call.step_key);
+      call.batch.step_key = pointer<int64_t>(call.step_key);
     }
-    const Tensor y =
-        layer_.forward(x.detach().to(compute_type()).contiguous(), call.pass, call.tape);
-    const Tensor& losses = call.tape.routing.losses;
+    const Tensor y = moe_.layer().forward(in_compute_type(x.detach()), call.batch, call.saved);
+    const Tensor& losses = call.saved.routing.losses;
     return {
         y.to(x.dtype(), false, true),
         losses.defined()
@@ -65,23 +61,21 @@ class Layer {
             : allocate(x, {}, at::kFloat).zero_()};
   }
 
-  // The gradients of the input and of each leaf.
+  // Returns the gradients of the input and of each leaf.
   variable_list backward(const Tensor& d_y, float d_loss, Call& call) const {
-    call.pass.layer_loss_share = d_loss;
+    call.batch.router_loss_scale = d_loss;
     variable_list gradients{
-        layer_.backward(d_y.to(compute_type()).contiguous(), call.pass, call.tape).to(d_y.dtype())};
-    const Mesh& mesh = hardware_.mesh;
-    for (const ParameterInfo& info : catalogue_) {
-      const Tensor& sum = gradients.emplace_back(parameters_[info.name].grad.clone());
-      parameters_[info.name].grad.zero_();
-      if (sum.numel() > 0)
-        (info.kind == ParameterKind::expert ? mesh.replicas : mesh.world)->all_reduce(sum)->wait();
+        moe_.layer().backward(in_compute_type(d_y), call.batch, call.saved).to(d_y.dtype())};
+    for (const ParameterInfo& info : learned_) {
+      const Tensor& sum = gradients.emplace_back(weight(info).grad.clone());
+      weight(info).grad.zero_();
+      if (sum.numel() > 0) moe_.runtime().replicas_of(info.kind)->all_reduce(sum)->wait();
     }
-    if (const RouterState state(parameters_, 0); state.exists()) {
+    if (const RouterState& state = moe_.layer().router_state(); state.exists()) {
       const Tensor counts = allocate(d_y, {config_.moe.num_experts}, at::kDouble).zero_();
-      if (d_y.size(0) > 0) counts.copy_(call.tape.routing.counts);
-      mesh.world->all_reduce(counts)->wait();
-      state.update(counts, config_.moe.bias_rate, counts.any());
+      if (d_y.size(0) > 0) counts.copy_(call.saved.routing.counts);
+      hardware_.mesh.world->all_reduce(counts)->wait();
+      state.update(counts, counts.any());
     }
     return gradients;
   }
@@ -89,24 +83,18 @@ class Layer {
   variable_list leaves;
 
  private:
-  static Catalogue moe_parameters(const Config& config) {
-    Catalogue all = list_parameters(config.model, config.moe);
-    std::erase_if(
-        all, [](const ParameterInfo& info) { return !info.name.starts_with("layers.0.moe."); });
-    return all;
+  [[nodiscard]] const Weight& weight(const ParameterInfo& info) const {
+    return moe_.parameters().at(info.name);
   }
 
-  [[nodiscard]] at::ScalarType compute_type() const {
-    return hardware_.device->compute_type(hardware_.precision);
+  [[nodiscard]] Tensor in_compute_type(const Tensor& rows) const {
+    return rows.to(moe_.runtime().compute_type).contiguous();
   }
 
   Config config_;
   Hardware hardware_;
-  Placement placement_;
-  Catalogue catalogue_;  // of the leaves, once they are made
-  Parameters parameters_;
-  Kernels kernels_;
-  MoeLayer layer_;
+  ShardedMoe moe_;
+  Catalogue learned_;  // in the order of `leaves`
   int64_t calls_ = 0;
 };
 

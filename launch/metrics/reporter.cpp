@@ -28,7 +28,7 @@ bool has_collapsed(const std::vector<int64_t>& counts) {
   return even >= 10 && 2 * starved >= std::ssize(counts);
 }
 
-// The same for the members of an expert group, in the worst layer.
+// The load of an expert group's busiest rank over the mean, in the worst layer.
 double rank_imbalance(const std::vector<Placement>& placements,
                       const std::vector<std::vector<int64_t>>& expert_tokens) {
   double worst = 1;
@@ -43,7 +43,7 @@ double rank_imbalance(const std::vector<Placement>& placements,
 void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                  const ShardedModel& model, const Sequences& training,
                  const std::optional<Sequences>& validation) {
-  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const ParameterCounts counts = model.spec().counts();
   log::info(concat("model   ", with_commas(counts.total), " parameters, ",
                    with_commas(counts.active), " active; ",
                    plural(config.model.num_layers, "layer"), " of width ", config.model.emb_dim,

@@ -249,13 +249,13 @@ void RunFolder::complete_validation(Json& line, double loss) const {
 void check_shared(const Job& job, const Path& run) {
   constexpr double patience = 3;  // seconds: a network file system may show a new file late
   const Path probe = run / broadcast_text(*job.world(), concat(".probe-", std::random_device()()));
-  std::optional<Scratch> written;
+  std::optional<TempPaths> written;
   job.run_on_all_ranks([&] {
     if (!job.is_leader()) return;
     written.emplace(std::vector{probe});
     with_output_path(run, "output", [&] { OutputFile(probe).sync(); });
   });
-  std::string complaint;
+  std::string message;
   job.run_with_heartbeat([&] {
     for (const Stopwatch waiting; !job.is_leader();) {
       if (access(probe.c_str(), F_OK) == 0 && access(run.c_str(), W_OK) == 0) return;
@@ -263,13 +263,13 @@ void check_shared(const Job& job, const Path& run) {
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
       if (waiting.seconds() < patience) continue;
       if (!is_bad_path(error)) fail_to("use", run, error);
-      complaint = concat("output: ", run.string(), " is not shared with host ", job.host().name,
-                         ". Put the run folder on a file system that all hosts can write to");
+      message = concat("output: ", run.string(), " is not shared with host ", job.host().name,
+                       ". Put the run folder on a file system that all hosts can write to");
       return;
     }
   });
-  complaint = job.first_error(complaint);
-  if (!complaint.empty()) throw AgreedError(complaint);
+  message = job.first_error(message);
+  if (!message.empty()) throw AgreedError(message);
 }
 
 }  // namespace conclave

@@ -63,7 +63,7 @@ std::vector<Change> RunSetup::changes() const {
 
 Manifest RunSetup::manifest() const {
   Manifest common{.config_json = to_json(config), .tokenizer = tokenizer, .data = data};
-  for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
+  for (const ModelSpec spec(config); const ParameterInfo& info : spec.parameters) {
     common.shapes[info.name] = info.shape;
   }
   return common;
@@ -160,12 +160,10 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     source.path = broadcast_text(*job.world(), source.path);  // ranks may work in other folders
   }
   if (const auto& found = checkpoints.found) {
-    record.go_on_from(data_of(*found), found->manifest().progress.sequences);
+    record.continue_from(data_of(*found), found->manifest().progress.sequences);
   }
   const std::shared_ptr<const TensorSource> weights =
-      base
-          ? base->weights(config)
-          : std::make_shared<RandomWeights>(list_parameters(config.model, config.moe), config.seed);
+      base ? base->weights(config) : std::make_shared<RandomWeights>(initial_weights(config));
   std::ranges::for_each(config.data.train, make_absolute);
   std::ranges::for_each(config.data.validation, make_absolute);
   make_absolute(config.train.init_from);

@@ -18,10 +18,10 @@ struct RunSetup {
   std::shared_ptr<const TensorSource> initial_weights;  // unless there is a checkpoint to resume
   DataRecord data;
 
-  // From the checkpoint that is resumed, if there is one.
+  // The settings and data that differ from those of the checkpoint that is resumed, if any is.
   [[nodiscard]] std::vector<Change> changes() const;
 
-  // What all checkpoints of the run have in common.
+  // The manifest's fields that are the same in all checkpoints of the run.
   [[nodiscard]] Manifest manifest() const;
 };
 

@@ -12,7 +12,7 @@ namespace fs = std::filesystem;
 
 StoredModel open_hugging_face(const Path& folder) {
   const auto imported = std::make_shared<const HuggingFaceModel>(folder);
-  Config config{.model = imported->model(), .moe = imported->moe()};
+  Config config = imported->config();
   config.train.micro_batch_size = 1;  // contexts are long
   if (imported->is_fp32()) config.train.precision = Precision::fp32;
   if (holds_tokenizer(folder)) config.data.tokenizer = fs::absolute(folder);
@@ -22,8 +22,7 @@ StoredModel open_hugging_face(const Path& folder) {
           .step = imported->step(),
           .tokenizer = load_model_tokenizer(folder),
           .weights = [imported](const Config& wanted) {
-            return imported->weights(std::make_shared<RandomWeights>(
-                list_parameters(wanted.model, wanted.moe), wanted.seed));
+            return imported->weights(std::make_shared<RandomWeights>(initial_weights(wanted)));
           }};
 }
 
@@ -34,7 +33,7 @@ std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const 
   auto checkpoint = std::make_shared<const Checkpoint>(folder);
   const Config config = config_of(*checkpoint);
   std::map<std::string, std::vector<int64_t>> shapes;
-  for (const ParameterInfo& info : list_parameters(config.model, config.moe)) {
+  for (const ModelSpec spec(config); const ParameterInfo& info : spec.parameters) {
     shapes[info.name] = info.shape;
   }
   const auto& placement = checkpoint->manifest().placement;

@@ -9,16 +9,16 @@ namespace conclave {
 
 enum class Needed : std::uint8_t { weights, everything };
 
-// Opens a checkpoint, and checks the share of its files that falls to this rank of the group.
+// Opens a checkpoint, and verifies the checksums of this rank's share of its files.
 std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const Path& folder,
                                                Needed needed);
 
 struct CheckpointSearch {
   std::shared_ptr<const Checkpoint> found;  // null if none is whole
-  std::vector<Path> damaged;                // those passed over on the way, each with a warning
+  std::vector<Path> damaged;                // the newer ones that were skipped, each with a warning
 };
 
-// Collective: the ranks share out the checksums, and all come to the same choice.
+// Collective: the ranks divide the checksums among them, and all choose the same checkpoint.
 CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed needed);
 
 Config config_of(const Checkpoint& checkpoint);
@@ -30,7 +30,7 @@ struct StoredModel {
   Config config;
   int64_t step = 0;
   SharedTokenizer tokenizer;
-  // For `config`, or for a model that differs from it as `origin` allows.
+  // Returns the weights for `config`, or for a model that differs from it as `origin` allows.
   std::function<std::shared_ptr<const TensorSource>(const Config&)> weights;
 };
 
@@ -39,7 +39,8 @@ StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Or
 // Collective. `path` is a run folder, one checkpoint or a Hugging Face folder.
 StoredModel open_model(const Job& job, const Path& path);
 
-// The same, set up to run here: the layout that trained the model no longer applies.
+// Collective. Opens a MODEL argument, with the command's device and precision in place of the
+// layout that trained it.
 StoredModel open_model(const Job& job, const ModelOptions& options);
 
 }  // namespace conclave

@@ -162,6 +162,13 @@ MpiSession::MpiSession() {
   // Without a launcher, MPI_Init would start a daemon and probe the network, for nothing.
   const std::array variables{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
   if (std::ranges::none_of(variables, [](const char* name) { return std::getenv(name); })) return;
+  int is_started = 0;
+  check_mpi(MPI_Initialized(&is_started), "MPI_Initialized");
+  if (is_started != 0) {
+    guard_.dismiss();
+    fail("MPI has been started in this process already. Conclave starts and ends MPI itself: make ",
+         "one conclave::Session, and do not call MPI_Init");
+  }
   // Over TCP, Open MPI asks before it sends a large message, and the answer queues behind earlier
   // data while the link then stands idle. A first megabyte sent unasked covers that wait.
   for (const char* limit : {"eager_limit", "rndv_eager_limit", "max_send_size"}) {

@@ -13,17 +13,19 @@ struct LinkLimits {
 };
 
 // Starts MPI if a launcher started this process, and otherwise stands for a job of one rank.
-// Create one per process. Call `finish` on the way out, unless the job is being aborted.
+// Create one per process; it fails if MPI has been started already.
+// Call `finish` on the way out, unless the job is being aborted.
 class MpiSession {
  public:
   MpiSession();
   ~MpiSession();
   void finish(const LinkLimits& limits);
 
-  // All ranks. It takes tensors on any device, and carries them through host memory.
+  // The communicator of all ranks. It takes tensors on any device, and carries them through host
+  // memory.
   [[nodiscard]] std::shared_ptr<Communicator> world(const LinkLimits& limits) const;
 
-  // For the message when a deadline passes.
+  // Records the current step, which the message about a missed deadline names.
   void note_step(int64_t step) const;
 
   // A warning if Slurm has started several tasks that MPI has not joined, or else nothing.

@@ -134,14 +134,15 @@ MpiEngine::MpiEngine() {
   int size = 0;
   int length = 0;
   Name own{};
-  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &roll_), "MPI_Comm_dup");
-  check_mpi(MPI_Comm_size(roll_, &size), "MPI_Comm_size");
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &ping_comm_), "MPI_Comm_dup");
+  check_mpi(MPI_Comm_size(ping_comm_, &size), "MPI_Comm_size");
   check_mpi(MPI_Get_processor_name(own.data(), &length), "MPI_Get_processor_name");
   std::vector<Name> names(size);
-  check_mpi(MPI_Allgather(&own, sizeof own, MPI_BYTE, names.data(), sizeof own, MPI_BYTE, roll_),
-            "MPI_Allgather");
+  check_mpi(
+      MPI_Allgather(&own, sizeof own, MPI_BYTE, names.data(), sizeof own, MPI_BYTE, ping_comm_),
+      "MPI_Allgather");
   for (const Name& name : names) hosts_.emplace_back(name.data());
-  thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
+  thread_ = std::jthread([this](const std::stop_token& stop) { progress_loop(stop); });
 }
 
 Pending MpiEngine::start(Collective collective, std::function<void()> on_arrival) {
@@ -178,14 +179,14 @@ void MpiEngine::wait_for(const Exchange& exchange) {
   }
 }
 
-void MpiEngine::serve(const std::stop_token& stop) {
+void MpiEngine::progress_loop(const std::stop_token& stop) {
   at::internal::lazy_init_num_threads();
   omp_set_num_threads(1);  // leave the cores to the compute thread
   while (!stop.stop_requested()) {
     std::this_thread::sleep_for(1ms);
     auto held = lock();
-    while (const auto asker = receive_signal(roll_, question_tag)) {
-      send_signal(roll_, *asker, answer_tag);
+    while (const auto asker = receive_signal(ping_comm_, question_tag)) {
+      send_signal(ping_comm_, *asker, answer_tag);
     }
     try {
       advance();
@@ -197,24 +198,24 @@ void MpiEngine::serve(const std::stop_token& stop) {
 }
 
 // Pings all ranks, because the rank that this one waits for may itself be waiting for another.
-std::set<int> MpiEngine::silent_ranks() {
+std::set<int> MpiEngine::unresponsive_ranks() {
   const std::scoped_lock one_caller(calling_the_roll_);
   std::set<int> silent;
   for (int rank = 0; rank < std::ssize(hosts_); ++rank) {
     const auto held = lock();
-    send_signal(roll_, *silent.insert(rank).first, question_tag);
+    send_signal(ping_comm_, *silent.insert(rank).first, question_tag);
   }
   for (const Stopwatch asked; !silent.empty() && asked.seconds() < roll_call_seconds;) {
     std::this_thread::sleep_for(1ms);
     const auto held = lock();
-    while (const auto rank = receive_signal(roll_, answer_tag)) silent.erase(*rank);
+    while (const auto rank = receive_signal(ping_comm_, answer_tag)) silent.erase(*rank);
   }
   return silent;
 }
 
 std::string MpiEngine::explain_stall(const std::string& operation, double timeout_seconds,
                                      const std::set<int>& awaited) {
-  const std::set<int> silent = silent_ranks();
+  const std::set<int> silent = unresponsive_ranks();
   const std::set<int>& missing = silent.empty() ? awaited : silent;
   std::string list = missing.empty() ? "another rank" : "";
   int64_t named = 0;

@@ -73,10 +73,10 @@ class MpiEngine {
 
   void wait_for(const Exchange& exchange);
   void advance();
-  void serve(const std::stop_token& stop);
-  [[nodiscard]] std::set<int> silent_ranks();
+  void progress_loop(const std::stop_token& stop);
+  [[nodiscard]] std::set<int> unresponsive_ranks();
 
-  MPI_Comm roll_{};
+  MPI_Comm ping_comm_{};
   std::vector<std::string> hosts_;  // by rank
   std::atomic<int64_t> step_ = 0;
   std::mutex calling_the_roll_;

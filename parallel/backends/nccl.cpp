@@ -51,7 +51,7 @@ class Event {
   }
 
   // Makes `stream` wait for this event. The host does not wait.
-  [[nodiscard]] cudaError_t hold(const CUDAStream& stream) const {
+  [[nodiscard]] cudaError_t make_stream_wait(const CUDAStream& stream) const {
     return cudaStreamWaitEvent(stream, event_.get());
   }
 
@@ -73,11 +73,11 @@ class Queued final : public Work {
       : end_(std::move(end)), computing_(computing), tensors_(std::move(tensors)) {}
 
   ~Queued() override {
-    if (!tensors_.empty()) std::ignore = end_.hold(computing_);
+    if (!tensors_.empty()) std::ignore = end_.make_stream_wait(computing_);
   }
 
   void wait() override {
-    C10_CUDA_CHECK(end_.hold(computing_));
+    C10_CUDA_CHECK(end_.make_stream_wait(computing_));
     tensors_.clear();
   }
 
@@ -96,7 +96,7 @@ class NcclCommunicator final : public Communicator {
     watchdog_.emplace(
         timeout_seconds,
         [this](const std::string& name) { return bootstrap_->explain_stall(name); },
-        [this](const std::string& message) { give_up(message); });
+        [this](const std::string& message) { exit_with_error(message); });
   }
 
   // Finalizing waits for the other ranks, so it is skipped while an exception is unwinding.
@@ -106,10 +106,10 @@ class NcclCommunicator final : public Communicator {
       stream_.synchronize();
       watchdog_.reset();
       const Lock calling(calling_);
-      gather_weights(ncclCommFinalize(comm_), "closing NCCL", calling);
+      wait_for_call(ncclCommFinalize(comm_), "closing NCCL", calling);
       check(ncclCommDestroy(comm_), "closing NCCL");
     } catch (const std::exception& error) {
-      give_up(error.what());
+      exit_with_error(error.what());
     }
   }
 
@@ -211,9 +211,9 @@ class NcclCommunicator final : public Communicator {
 
     const Tensor values = at::zeros({2, size()}, at::device(stream_.device()).dtype(at::kFloat));
     const CUDAStream computing = c10::cuda::getCurrentCUDAStream(stream_.device_index());
-    C10_CUDA_CHECK(Event(computing).hold(stream_));
+    C10_CUDA_CHECK(Event(computing).make_stream_wait(stream_));
     const std::shared_ptr<void> release(
-        nullptr, [&](void*) { std::ignore = Event(stream_).hold(computing); });
+        nullptr, [&](void*) { std::ignore = Event(stream_).make_stream_wait(computing); });
     const std::vector<int64_t> one_each(size(), 1);
     complete([&] {
       return ncclAllReduce(values.data_ptr(), values.data_ptr(), 1, ncclFloat32, ncclSum, comm_,
@@ -255,7 +255,7 @@ class NcclCommunicator final : public Communicator {
 
   // Waits until an NCCL call has completed on the host. A call on a non-blocking communicator may
   // return before its work is queued on the stream.
-  void gather_weights(ncclResult_t result, const char* action, const Lock& calling) const {
+  void wait_for_call(ncclResult_t result, const char* action, const Lock& calling) const {
     check(result, action);
     for (const Stopwatch waiting; is_busy(action, calling); std::this_thread::yield()) {
       if (waiting.seconds() > timeout_seconds_) fail(bootstrap_->explain_stall(action));
@@ -266,13 +266,13 @@ class NcclCommunicator final : public Communicator {
                 const std::function<ncclResult_t()>& call) {
     const c10::cuda::CUDAGuard on_device(stream_.device_index());
     const CUDAStream computing = c10::cuda::getCurrentCUDAStream();
-    C10_CUDA_CHECK(Event(computing).hold(stream_));
+    C10_CUDA_CHECK(Event(computing).make_stream_wait(stream_));
     const Event start(stream_);
     try {
       const Lock calling(calling_);
-      gather_weights(call(), name, calling);
+      wait_for_call(call(), name, calling);
     } catch (const std::exception& error) {
-      give_up(first_line(error));  // unwinding would free tensors that NCCL may be using
+      exit_with_error(first_line(error));  // unwinding would free tensors that NCCL may be using
     }
     const Event end(stream_);
     watchdog_->watch(name, [this, name, start, end] {
@@ -288,7 +288,7 @@ class NcclCommunicator final : public Communicator {
 
   // Prints the error and exits the process, because the main thread may be blocked on the GPU. The
   // launcher then ends the other ranks.
-  [[noreturn]] void give_up(const std::string& message) {
+  [[noreturn]] void exit_with_error(const std::string& message) {
     std::fputs(concat("error: ", message, "\n").c_str(), stderr);
     std::this_thread::sleep_for(std::chrono::seconds(abort_delay_seconds));
     const Deadline deadline(3, "");  // in case the abort itself hangs

@@ -3,20 +3,24 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
+#include "core/optim/adamw_state.h"
 #include "core/util/portable.h"
 
 namespace conclave {
 namespace {
 
-// Totals may pass what a whole number holds, for a model that no machine holds either.
+// The cap keeps the totals of an absurdly large model within int64.
 int64_t bytes(double count) { return std::llround(std::min(count, 1e18)); }
+
+constexpr int64_t optimizer_state_bytes = 4 * std::ssize(adamw_state_prefixes);
 
 int64_t gradient_bytes(const Config& config) { return config.parallel.reproducible ? 8 : 4; }
 
-// How many of `places`, which share the experts evenly, a token has to visit.
-double places_visited(const MoeConfig& moe, int64_t places) {
-  const double used = std::min(places, moe.num_experts);
+// The mean number of ranks or hosts that a token is sent to, if `destinations` of them hold equal
+// shares of the experts.
+double destinations_reached(const MoeConfig& moe, int64_t destinations) {
+  const double used = std::min(destinations, moe.num_experts);
   double missed = 1;
   for (int64_t i = 0; i < moe.top_k; ++i) {
     missed *= std::max(0.0, moe.num_experts * (1 - 1 / used) - i) / (moe.num_experts - i);
@@ -24,21 +28,10 @@ double places_visited(const MoeConfig& moe, int64_t places) {
   return std::min(used * (1 - missed), std::ceil(used / moe.num_groups) * moe.top_groups);
 }
 
-// What one token leaves in one layer for the backward pass, outside the routed experts.
-double kept_by_token(const Config& config, const JobShape& job, double projection) {
-  const ModelConfig& model = config.model;
-  const MoeConfig& moe = config.moe;
-  const double heads = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim;
-  const double prepared = job.on_gpu ? (model.num_heads + model.num_kv_heads) * model.head_dim : 0;
-  return job.element_bytes() *
-             (2 * model.emb_dim + heads + prepared + moe.shared_experts * projection) +
-         4 * (2 * model.emb_dim + moe.num_experts * (moe.use_noisy_top_k ? 4 : 3));
-}
-
 }  // namespace
 
 RankShare::RankShare(const Config& config, const JobShape& job) {
-  const ParameterCounts counts = count_parameters(config.model, config.moe);
+  const ParameterCounts counts = ModelSpec(config).counts();
   const TrainConfig& train = config.train;
   const double experts = config.moe.num_experts;
   const double held = ceil_div(config.moe.num_experts, job.expert_group) / experts;
@@ -67,55 +60,71 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
   const double row = element * model.emb_dim;
   const double tokens = share.micro_batch_tokens;
   const double served = share.served_tokens * tokens / share.tokens;
-  const double projection = moe.expert_dim * (moe.activation == Activation::swiglu ? 2 : 1);
-  const double received = job.expert_group > 1 ? served * places_visited(moe, job.expert_group) : 0;
+  const double received =
+      job.expert_group > 1 ? served * destinations_reached(moe, job.expert_group) : 0;
 
-  const double layer = tokens * kept_by_token(config, job, projection) + received * row +
-                       served * moe.top_k * projection * element;
-  const double inputs = tokens * (row + 4 * model.emb_dim);
-  const double trip =
-      config.train.recompute ? layer + model.num_layers * inputs : model.num_layers * layer;
-  const bool staggers = config.parallel.overlap && job.expert_group > 1;
-  const double trips = staggers ? std::min(share.rounds, 2.0) : 1;
-  const double turning = staggers && share.rounds > 2 ? 2 * layer : 0;  // the next pair's first
+  // The bytes that one micro-batch saves in all blocks and in the largest, and the most that the
+  // experts of any block need while they run.
+  const ModelSpec spec(config);
+  double all_blocks = 0;
+  double largest_block = 0;
+  double experts = 0;
+  for (int64_t layer = 0; layer < model.num_layers; ++layer) {
+    const LayerCost cost = spec.block_cost(layer, job.on_gpu);
+    const double dispatched = std::ranges::binary_search(spec.moe_layers, layer) ? received : 0;
+    const double block = tokens * (element * cost.saved + 4.0 * cost.saved_fp32) +
+                         dispatched * row + served * cost.saved_by_experts * element;
+    all_blocks += block;
+    largest_block = std::max(largest_block, block);
+    experts = std::max(experts, served * cost.expert_workspace * element);
+  }
+  if (job.on_gpu) experts += element * share.expert_parameters / std::ssize(spec.moe_layers);
+
+  const double stream = tokens * (row + 4 * model.emb_dim);
+  const double micro_batch =
+      config.train.recompute ? largest_block + model.num_layers * stream : all_blocks;
+  // In pairs, a pair enters its first block before the previous pair has left its last.
+  const bool in_pairs = config.parallel.overlap && job.expert_group > 1;
+  const double in_flight = in_pairs ? std::min(share.rounds, 2.0) : 1;
+  const double next_pair = in_pairs && share.rounds > 2 ? 2 * largest_block : 0;
 
   const double chunk = std::min(tokens, job.on_gpu ? 4096.0 : 1024.0);
   const double head = chunk * (element * model.vocab_size + 64.0 * model.emb_dim);
-  const double experts =
-      served * moe.top_k * (job.on_gpu ? 3 * row + element * moe.expert_dim : row) +
-      (job.on_gpu ? element * share.expert_parameters / model.num_layers : 0);
   // MPI receives the other ranks' parts of a gradient before it adds them.
   const int64_t replicas = job.ranks / job.expert_group;
   const double summed = job.on_gpu ? 0
                                    : share.dense_parameters * (1 - 1.0 / job.ranks) +
                                          share.expert_parameters * (1 - 1.0 / replicas);
-  return {.weights = bytes(held * element),
-          .gradients = bytes(held * gradient_bytes(config)),
-          .optimizer = bytes(share.optimized_parameters * (job.bf16 ? 12 : 8)),
-          .activations = bytes(trips * trip + turning),
-          .buffers = bytes(head + experts + trips * (4 * received * row + 3 * inputs) +
-                           summed * gradient_bytes(config)),
-          .checkpoint = bytes(
-              job.on_gpu || config.checkpoint.every == 0 ? 0 : 12 * share.optimized_parameters),
-          .runtime = int64_t{job.on_gpu ? 1536 : 170} << 20};
+  return {
+      .weights = bytes(held * element),
+      .gradients = bytes(held * gradient_bytes(config)),
+      .optimizer = bytes(share.optimized_parameters * (optimizer_state_bytes + (job.bf16 ? 4 : 0))),
+      .activations = bytes(in_flight * micro_batch + next_pair),
+      .buffers = bytes(head + experts + in_flight * (4 * received * row + 3 * stream) +
+                       summed * gradient_bytes(config)),
+      .checkpoint = bytes(job.on_gpu || config.checkpoint.every == 0
+                              ? 0
+                              : (4 + optimizer_state_bytes) * share.optimized_parameters),
+      .runtime = int64_t{job.on_gpu ? 1536 : 170} << 20};
 }
 
 Traffic estimate_traffic(const Config& config, const JobShape& job) {
   const MoeConfig& moe = config.moe;
   const RankShare share(config, job);
-  // Out and back, in both passes; recomputing sends them out once more.
-  const double each_place =
-      share.tokens * config.model.num_layers * config.model.emb_dim * job.element_bytes();
-  const auto token_bytes = [&](int64_t places) {
-    const double out = places_visited(moe, places);
+  // Each pass has a dispatch and a combine, and recomputation adds one more dispatch.
+  const double each_destination = share.tokens * std::ssize(ModelSpec(config).moe_layers) *
+                                  config.model.emb_dim * job.element_bytes();
+  const auto token_bytes = [&](int64_t destinations) {
+    const double out = destinations_reached(moe, destinations);
     const double back = config.parallel.reproducible ? moe.top_k : out;
-    return each_place * (1 - 1.0 / places) * ((config.train.recompute ? 3 : 2) * out + 2 * back);
+    return each_destination * (1 - 1.0 / destinations) *
+           ((config.train.recompute ? 3 : 2) * out + 2 * back);
   };
   const int64_t replicas = job.ranks / job.expert_group;
   const double dense = share.dense_parameters * (1 - 1.0 / job.ranks);
   const double experts = share.expert_parameters * (1 - 1.0 / replicas);
 
-  // A ring leaves each host once, and the ranks there share that.
+  // A ring of ranks crosses out of each host once, so the host's ranks share that traffic.
   const int64_t replicas_per_host = ceil_div(job.ranks_per_host, job.expert_group);
   const double crossing = (job.ranks > job.ranks_per_host ? dense / job.ranks_per_host : 0) +
                           (replicas > replicas_per_host ? experts / replicas_per_host : 0);

@@ -6,7 +6,7 @@
 
 namespace conclave {
 
-// A job that need not exist.
+// The layout and hardware of a job, real or planned.
 struct JobShape {
   int64_t ranks = 1;
   int64_t expert_group = 1;
@@ -17,26 +17,26 @@ struct JobShape {
   [[nodiscard]] int64_t element_bytes() const { return bf16 ? 2 : 4; }
 };
 
-// What that rank holds and does in a step.
+// What the busiest rank holds, and does in one step.
 struct RankShare {
   RankShare(const Config& config, const JobShape& job);
 
   double dense_parameters;
   double expert_parameters;
-  double optimized_parameters;  // whose optimizer state it has
-  double rounds;                // micro-batches
+  double optimized_parameters;  // those whose optimizer state it holds
+  double rounds;                // its number of micro-batches
   double micro_batch_tokens;
   double tokens;
-  double served_tokens;  // tokens' worth of expert work that it does
+  double served_tokens;  // the rows that its experts run on, divided by top_k
 };
 
-// Bytes.
+// All in bytes.
 struct Memory {
   int64_t weights;
   int64_t gradients;
   int64_t optimizer;
   int64_t activations;
-  int64_t buffers;     // that live within one operation or exchange
+  int64_t buffers;     // temporaries of one operation or exchange
   int64_t checkpoint;  // the copy that a save writes from; a GPU's is in host memory
   int64_t runtime;     // libraries
 
@@ -48,12 +48,12 @@ struct Memory {
 
 Memory estimate_memory(const Config& config, const JobShape& job);
 
-// Bytes sent in a step.
+// The bytes that the rank sends in one step.
 struct Traffic {
   int64_t tokens;
   int64_t gradients;
   int64_t weights;
-  int64_t between_hosts;  // of all those
+  int64_t between_hosts;  // the part of the total that leaves its host
 
   [[nodiscard]] int64_t total() const { return tokens + gradients + weights; }
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 
 namespace conclave {
 namespace {
@@ -10,26 +10,25 @@ namespace {
 constexpr double hidden_share = 0.7;  // of communication, when there is compute to hide it
 constexpr double uneven_load = 1.1;   // the busiest rank of an expert group, over the mean
 constexpr double exchanges_per_layer = 9;
-constexpr double router_overhead =
-    32;  // a token costs the router as much as this many more experts
+// The router's fixed cost for a token equals that of scoring this many more experts.
+constexpr double router_overhead = 32;
 
 struct Work {
-  ComputeRates amounts;  // the memory's is the optimizer's
+  ComputeRates amounts;  // per step; `memory_bytes` is what the optimizer reads and writes
   double expert_bytes;   // each round reads the experts twice, and adds to their gradients
 };
 
 Work count_work(const Config& config, const JobShape& job) {
   const RankShare share(config, job);
-  const Flops flops = flops_per_token(config.model, config.moe);
+  const Flops flops = ModelSpec(config).flops_per_token();
   const double again = config.train.recompute ? 4.0 / 3 : 1;
   const double stream = share.tokens * config.model.num_layers * config.model.emb_dim * again;
-  const double routed =
-      static_cast<double>(config.moe.top_k) / (config.moe.top_k + config.moe.shared_experts);
   const double gradient = config.parallel.reproducible ? 8 : 4;
   const double held = share.dense_parameters + share.expert_parameters;
   return {{.attention_flops = share.tokens * flops.attention * again,
            .expert_flops =
-               (share.served_tokens * routed + share.tokens * (1 - routed)) * flops.experts * again,
+               (share.served_tokens * flops.routed_experts + share.tokens * flops.shared_experts) *
+               again,
            .head_flops = share.tokens * flops.head,
            .router_flops = share.tokens * flops.router * again + 6 * router_overhead * stream,
            .activations = stream,
@@ -71,12 +70,14 @@ StepTime estimate_step_time(const Config& config, const JobShape& job, const Com
   const double rounds = RankShare(config, job).rounds;
   const LinkRate& of_tokens = job.expert_group > job.ranks_per_host ? between_hosts : within_host;
   const double exchanges =
-      job.expert_group > 1 ? exchanges_per_layer * config.model.num_layers * rounds : 0;
+      job.expert_group > 1 ? exchanges_per_layer * std::ssize(ModelSpec(config).moe_layers) * rounds
+                           : 0;
   double communication = (traffic.total() - traffic.between_hosts) / within_host.bytes_per_second +
                          exchanges * of_tokens.latency_seconds;
   if (traffic.between_hosts > 0)
     communication += traffic.between_hosts / between_hosts.bytes_per_second;
-  // Tokens travel behind other micro-batches; gradients and weights behind one round's passes.
+  // All-to-alls overlap with the other micro-batches. Gradients and weights overlap with only one
+  // micro-batch's passes.
   const double tokens = communication * traffic.tokens / traffic.total();
   const double hidden = (rounds > 1 ? std::min(tokens, passes) : 0) +
                         std::min(communication - tokens, passes / rounds);

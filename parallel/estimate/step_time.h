@@ -7,7 +7,7 @@
 
 namespace conclave {
 
-// One rank's, per second.
+// How much of each kind of work one rank does per second.
 struct ComputeRates {
   double attention_flops;
   double expert_flops;
@@ -17,7 +17,7 @@ struct ComputeRates {
   double memory_bytes;
 };
 
-// `seconds` is one step's, by phase.
+// Derives the rates from the measured `seconds` of each phase of one step.
 ComputeRates find_rates(const Config& config, const JobShape& job,
                         const std::array<double, phase_names.size()>& seconds);
 

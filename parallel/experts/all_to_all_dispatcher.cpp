@@ -1,4 +1,4 @@
-// P is the size of a group, and S the number of rows that this rank sends within it.
+// P is the number of ranks in a group.
 
 #include "parallel/experts/all_to_all_dispatcher.h"
 
@@ -16,18 +16,21 @@ Tensor look_up(const Tensor& table, const Tensor& experts) {
   return table.index_select(0, experts.flatten().add(1)).view(experts.sizes());
 }
 
-// One all-to-all on the way to the experts.
+// One all-to-all of a dispatch. There is one hop, or one between hosts and then one within each.
 struct Hop {
   std::shared_ptr<Communicator> group;
   std::shared_ptr<const RowsKernel> rows;
-  Tensor targets;            // int64 table: the rank that an expert's tokens go to, or P for none
-  Tensor numbers;            // int32 table: what each expert is called on arrival
-  bool keeps_apart = false;  // each source's rows, and each expert's result
+  Tensor targets;  // int64 table: the rank that an expert's tokens go to, or P for none
+  Tensor numbers;  // int32 table: each expert's number on the receiving rank
+  // For reproducible mode: each sender's rows are computed as a part of their own, and each
+  // expert's result is returned by itself.
+  bool keeps_apart = false;
 };
 
 class HopHandle final : public DispatchHandle {
  public:
-  // The counts queue behind other micro-batches' tokens, so only the first dispatch waits for them.
+  // This only starts the exchange of the counts. It may queue behind other micro-batches' tokens,
+  // so the wait for it is put off until the first dispatch.
   HopHandle(Hop hop, const Tensor& experts)
       : hop_(std::move(hop)),
         plan_(hop_.rows->plan_send(experts, hop_.targets, hop_.group->size())) {
@@ -40,19 +43,19 @@ class HopHandle final : public DispatchHandle {
 
   PendingTensor dispatch(const Tensor& by_token) override {
     if (finish_plan_) std::exchange(finish_plan_, {})();
-    return exchange(hop_.rows->collect(by_token, plan_.tokens), sent_rows_, received_rows_);
+    return exchange(hop_.rows->gather_sum(by_token, plan_.tokens), sent_rows_, received_rows_);
   }
 
   PendingTensor combine(const Tensor& by_row) override {
     return [this, returned = exchange(by_row, received_rows_, sent_rows_)] {
-      return hop_.rows->collect(returned(), plan_.slots);
+      return hop_.rows->gather_sum(returned(), plan_.slots);
     };
   }
 
   PendingTensor combine_results(const Tensor& results) override {
     if (!hop_.keeps_apart) return combine(results);
     return [this, returned = exchange(results, received_assignments_, sent_assignments_)] {
-      return hop_.rows->collect(returned(), result_slots_);
+      return hop_.rows->gather_sum(returned(), result_slots_);
     };
   }
 
@@ -62,7 +65,7 @@ class HopHandle final : public DispatchHandle {
   }
 
  private:
-  // Each is [P, 2]: rows and assignments, by rank.
+  // Each tensor is [P, 2]: the number of rows and of assignments, for each rank.
   void read_counts(const Tensor& outgoing, const Tensor& incoming) {
     const Tensor on_host = at::stack({outgoing, incoming}).cpu();  // the one host synchronisation
     const auto counts = on_host.accessor<int64_t, 3>();
@@ -113,7 +116,8 @@ class HopHandle final : public DispatchHandle {
   ReceivedTokens received_{};
 };
 
-// Between hosts, then within one. Only the first hop, the slow one, runs behind the caller's work.
+// Two hops: between hosts, then within one. Only the first, which is the slow one, overlaps with
+// the caller's work.
 class RelayedHandle final : public DispatchHandle {
  public:
   RelayedHandle(Hop between, Hop within, const Tensor& experts)
@@ -171,7 +175,7 @@ SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
   const Tensor local_numbers =
       table(-1, [&](int64_t e) { return owners[e] == ep_rank ? numbers[e] : -1; }).to(at::kInt);
   const int ep_size = mesh.expert_group->size();
-  if (!mesh.neighbours || reproducible) {
+  if (!mesh.local_group || reproducible) {
     const Tensor targets = table(ep_size, [&](int64_t e) { return owners[e]; });
     return std::make_shared<AllToAllDispatcher>(
         std::vector{Hop{mesh.expert_group, rows, targets, local_numbers, reproducible}});
@@ -179,10 +183,10 @@ SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
   const Relays relays = plan_relays(mesh.group_hosts, ep_rank);
   const Tensor between = table(ep_size, [&](int64_t e) { return relays.between_hosts[owners[e]]; });
   const Tensor within =
-      table(mesh.neighbours->size(), [&](int64_t e) { return relays.within_host[owners[e]]; });
+      table(mesh.local_group->size(), [&](int64_t e) { return relays.within_host[owners[e]]; });
   return std::make_shared<AllToAllDispatcher>(
       std::vector{Hop{mesh.expert_group, rows, between, table(-1, std::identity()).to(at::kInt)},
-                  Hop{mesh.neighbours, rows, within, local_numbers}});
+                  Hop{mesh.local_group, rows, within, local_numbers}});
 }
 
 }  // namespace conclave

@@ -57,17 +57,19 @@ CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
       on_saved_(std::move(on_saved)) {}
 
 void CheckpointWriter::reserve(const Trainer& trainer) {
-  int64_t moment_bytes = 0;
-  for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
-    for (const Segment& segment : shard.segments) moment_bytes += 8 * segment.size;
-    for (int copy = 0; copy < 3; ++copy) {  // the weights and two moments
-      snapshot_.push_back(at::empty(shard.state.master.sizes(), at::kFloat));
+  int64_t state_bytes = 0;  // the optimizer's file is the larger of a rank's two
+  for (const Shard& shard : trainer.store().shards()) {
+    for (const Segment& segment : shard.segments) {
+      state_bytes += 4 * std::ssize(shard.state) * segment.size;
+    }
+    for (const StoredState& stored : trainer.store().stored_state(shard)) {
+      snapshot_.push_back(at::empty(stored.tensor.sizes(), at::kFloat));
     }
   }
   if (rlimit limit{};
-      getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(moment_bytes, limit.rlim_cur)) {
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(state_bytes, limit.rlim_cur)) {
     fail("cannot save in ", run_.string(), ": File too large: a checkpoint has a file of ",
-         as_bytes(moment_bytes), ", and `ulimit -f` allows ", as_bytes(limit.rlim_cur));
+         as_bytes(state_bytes), ", and `ulimit -f` allows ", as_bytes(limit.rlim_cur));
   }
   reserving_ = std::async(std::launch::async, [this] {
     for (const Tensor& copy : snapshot_) std::fill_n(pointer<float>(copy), copy.numel(), 0.0F);
@@ -85,10 +87,11 @@ void CheckpointWriter::save(const Trainer& trainer) {
   }
   const auto suffix = concat("-", zero_padded(world_->rank(), 5), ".safetensors");
   Contents weights{.file = {"weights" + suffix, false}};
-  Contents moments{.file = {"optimizer" + suffix, true}};
+  Contents optimizer{.file = {"optimizer" + suffix, true}};
   size_t used = 0;
-  for (const ShardedOptimizer::Shard& shard : trainer.optimizer().shards()) {
-    const auto add = [&](Contents& contents, const Tensor& state, const std::string& prefix) {
+  for (const Shard& shard : trainer.store().shards()) {
+    for (const auto& [prefix, state] : trainer.store().stored_state(shard)) {
+      Contents& contents = prefix.empty() ? weights : optimizer;
       if (used == snapshot_.size()) snapshot_.push_back(at::empty({0}, at::kFloat));
       snapshot_[used].resize_(state.sizes());  // a shard changes size when experts move
       const float* copy = pointer<float>(snapshot_[used++].copy_(state));
@@ -96,13 +99,10 @@ void CheckpointWriter::save(const Trainer& trainer) {
         contents.file.slices.push_back({prefix + segment.name, segment.start, segment.size});
         contents.data.push_back(copy + segment.offset);
       }
-    };
-    add(weights, shard.state.master, "");
-    add(moments, shard.state.first_moment, first_moment_prefix);
-    add(moments, shard.state.second_moment, second_moment_prefix);
+    }
   }
   report_ = {checkpoint_folder(run_, trainer.progress().step), pause.seconds(), 0};
-  contents_ = {weights, moments};
+  contents_ = {weights, optimizer};
   std::erase_if(contents_, [](const Contents& contents) { return contents.file.slices.empty(); });
   start_writing();
 }

@@ -9,9 +9,9 @@ namespace conclave {
 
 struct SaveReport {
   Path checkpoint;
-  double pause_seconds;               // that training waited for the copy
-  double writing_seconds;             // that it would also have waited, without the threads
-  std::vector<std::string> warnings;  // of old checkpoints that could not be removed
+  double pause_seconds;               // how long training waited for the copy in memory
+  double writing_seconds;             // how long the threads then took to write it
+  std::vector<std::string> warnings;  // about old checkpoints that could not be removed
 };
 
 // Saves checkpoints while training goes on. Each rank copies its shards in memory, and a thread
@@ -33,7 +33,7 @@ class CheckpointWriter {
   // Returns once the state has been copied. It first waits for the previous save.
   void save(const Trainer& trainer);
 
-  // Moves a save along without waiting. Call it between steps.
+  // Advances a save in progress, without waiting. Call it between steps.
   void poll();
 
   // While this is set, no checkpoint is removed: the newest may hold a model that has diverged.

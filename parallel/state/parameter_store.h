@@ -2,50 +2,53 @@
 
 #include <deque>
 
-#include "core/kernels/ops/adamw.h"
-#include "core/model/parameters.h"
-#include "parallel/topology/mesh.h"
+#include "parallel/state/optimizer.h"
 
 namespace conclave {
 
-// AdamW with its state divided among the ranks that share each parameter (ZeRO-1).
-// Across the job, every element of every parameter belongs to exactly one shard.
-// All methods but `shards` are collective.
-class ShardedOptimizer {
+// A shard's tensor as checkpoints save it: under the names prefix + parameter.
+struct StoredState {
+  std::string prefix;  // empty for the master weights
+  Tensor tensor;
+};
+
+// Owns this rank's shards of the master weights and optimizer state, and moves weights and
+// gradients between ranks, as in ZeRO-1: gradients are reduce-scattered, each rank updates its
+// shard, and the weights are all-gathered. Across the job, every element of every parameter belongs
+// to exactly one shard. The methods that are not const are collective.
+class ParameterStore {
  public:
-  // Keeps references to the mesh and the kernel.
-  ShardedOptimizer(const OptimizerConfig& config, const Parameters& parameters, const Mesh& mesh,
-                   const AdamWKernel& kernel);
+  // All three must outlive it.
+  ParameterStore(const Parameters& parameters, const Runtime& runtime, const Optimizer& optimizer);
 
-  // This rank's part of one bucket.
-  struct Shard {
-    Bucket bucket;
-    std::shared_ptr<Communicator> group;
-    AdamWSpec spec;
-    AdamWShard state;
-    std::vector<Segment> segments;  // offsets within `state`
-  };
-
-  // In order of unit. A bucket that is empty here, and so on this rank's replicas, has none.
+  // In order of unit. A bucket that is empty, on a rank with no experts, has no shard.
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
 
-  // Each rank reads only its shards; the weights then reach the other replicas.
+  [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
+
+  // The shard's master weights, then its optimizer state.
+  [[nodiscard]] std::vector<StoredState> stored_state(const Shard& shard) const;
+
+  // The bytes of this rank's weights, gradients and optimizer state.
+  [[nodiscard]] int64_t bytes() const;
+
+  // Each rank reads only its own shards. The weights are then gathered.
   void load_weights(const TensorSource& source);
-  void load_moments(const TensorSource& source) const;
+  void load_optimizer_state(const TensorSource& source) const;
+
+  // Waits for the weights of the units up to `unit`, and starts to gather those of the next.
+  void gather(int64_t unit = INT32_MAX);
 
   // Starts to sum the gradients of this unit and all later ones.
   void start_reduction(int64_t unit);
 
   // Finishes summing all gradients into the shards, and returns the global norm: an fp32 scalar on
   // the device, equal on all ranks. If any rank's `loss` is not finite, neither is the norm.
-  [[nodiscard]] Tensor reduce_gradients(const Tensor& loss);
+  [[nodiscard]] Tensor finish_reduction(const Tensor& loss);
 
-  // Clips and applies the gradients, unless the norm is not finite, and zeroes them. `step` holds
-  // an AdamWStep. The model's weights are out of date until they have been fetched.
-  void update(const Tensor& step, const Tensor& norm);
-
-  // Brings the weights up to date as far as `unit`, and starts on those of the next.
-  void gather_weights(int64_t unit = INT32_MAX);
+  // Has the optimizer update every shard, and zeroes all gradients. Unit 0 is gathered at once; the
+  // model's other weights are out of date until `gather`.
+  void update(const Tensor& norm);
 
   // Fills `fresh`, which replaces a layer's expert bucket, and its optimizer state, from the ranks
   // that held those experts. Each rank must have an expert both before and after.
@@ -56,13 +59,12 @@ class ShardedOptimizer {
   void start_gathering(int64_t unit);
   void finish_gathering(int64_t unit);
 
-  OptimizerConfig config_;
-  const Mesh& mesh_;
-  const AdamWKernel& kernel_;
+  const Runtime& runtime_;
+  const Optimizer& optimizer_;
   std::vector<Shard> shards_;
-  std::vector<Pending> reductions_;  // of the last shards, last first
-  size_t fetched_ = 0;               // shards whose weights are up to date
-  std::deque<Pending> gatherings_;   // of the shards after those
+  std::vector<Pending> reductions_;  // in flight, from the last shard backwards
+  size_t gathered_ = 0;              // the number of shards whose weights are up to date
+  std::deque<Pending> gatherings_;   // in flight, for the shards that follow those
 };
 
 }  // namespace conclave

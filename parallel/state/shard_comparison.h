@@ -4,11 +4,16 @@
 
 namespace conclave {
 
-// Collective, with a communicator for host tensors. For each parameter, the norm of the difference
-// between one kind of state in the job and in `reference`, over the norm of the reference. That
-// holds the whole model on rank 0, and is null on the others. Anything not finite gives NaN.
+enum class Compared : std::uint8_t {
+  gradients,
+  stored_state,  // the master weights and each tensor of optimizer state; the worst one counts
+};
+
+// Collective, on a communicator for host tensors. Returns |job - reference| / |reference| for each
+// parameter, or NaN if either holds anything that is not finite. `reference` holds the whole model
+// on rank 0, and is null on the other ranks.
 std::vector<double> compare_shards(Communicator& world, const Catalogue& catalogue,
-                                   Tensor AdamWShard::* state, const ShardedOptimizer& job,
-                                   const ShardedOptimizer* reference);
+                                   Compared compared, const ParameterStore& job,
+                                   const ParameterStore* reference);
 
 }  // namespace conclave

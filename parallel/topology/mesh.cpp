@@ -16,7 +16,7 @@ Mesh::Mesh(std::shared_ptr<Communicator> all, int expert_group_size, std::vector
   }
   const size_t host_count = std::set(group_hosts.begin(), group_hosts.end()).size();
   if (host_count > 1 && host_count < group_hosts.size()) {
-    neighbours = expert_group->split(hosts[world->rank()]);
+    local_group = expert_group->split(hosts[world->rank()]);
   }
 }
 

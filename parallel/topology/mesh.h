@@ -19,7 +19,7 @@ struct Mesh {
   std::vector<int> group_hosts;  // the host index of each rank of `expert_group`
   // The ranks of `expert_group` on this host, for two-hop dispatch. It is null unless the group
   // spans hosts and has several ranks on at least one of them.
-  std::shared_ptr<Communicator> neighbours;
+  std::shared_ptr<Communicator> local_group;
 };
 
 }  // namespace conclave

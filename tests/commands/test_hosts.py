@@ -162,6 +162,25 @@ def test_ranks_that_differ_are_named(project):
         assert re.search(expected, run(["mpirun", *first, ":", *second], status=2))
 
 
+def test_every_command_computes_in_the_precision_of_rank_0(project):
+    """Ranks that are given different precisions stand for hosts whose `auto` differs."""
+    trained = project.train("run")
+    for key, *arguments in [
+        ("loss", "eval", trained),
+        ("logits", "generate", trained, "--prompt", "the", "--max-tokens", 2, "--logits"),
+        ("precision", "bench", "moe", "--shape", "16,8,8,4,2"),
+    ]:
+        rank = ["-n", "1", *command_line(*arguments, "--json", "--precision")]
+        done = subprocess.run(
+            ["mpirun", *rank, "bf16", ":", *rank, "fp32"],
+            capture_output=True,
+            timeout=60,
+            check=True,
+        )
+        alike = result_of(*arguments, "--precision", "bf16", ranks=2)
+        assert json.loads(done.stdout)[key] == alike[key]
+
+
 @pytest.mark.parametrize(
     ("name", "target"),
     [("SIGUSR1", "mpirun"), ("SIGUSR1", "rank"), ("SIGTERM", "rank"), ("SIGINT", "rank")],

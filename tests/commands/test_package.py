@@ -59,6 +59,17 @@ def test_the_example_gets_a_trained_models_logits(project, example):
     assert float(re.search(r"p\(next\) (.*)", printed)[1]) == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_layer_warns_that_it_is_not_reproducible(project, example):
+    done = subprocess.run(
+        [example, project.config, "parallel.reproducible=true"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    )
+    assert done.stderr.count("conclave::Moe ignores parallel.reproducible") == 1
+
+
 @pytest.mark.parametrize("routing", [["moe.balance_loss=none", "moe.z_loss_weight=0.01"], DEEPSEEK])
 def test_the_example_trains_the_layer_alike_on_any_layout(project, example, routing):
     options = [project.config, *routing, "moe.use_noisy_top_k=false", "train.precision=fp32"]

@@ -13,7 +13,7 @@
 #include "core/formats/gguf/gguf.h"
 #include "core/formats/hugging_face/import.h"
 #include "core/tokenizer/encoder.h"
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/json.h"
@@ -102,8 +102,8 @@ void tokenizer(std::string_view input) {
                   "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
                   "config.json", "generation_config.json"});
   const SharedTokenizer loaded = load_model_tokenizer(folder());
-  std::ignore = Heritage::of(*loaded).stop_tokens();
-  std::ignore = Heritage::of(*loaded).context_length();
+  std::ignore = HfMetadata::of(*loaded).stop_tokens();
+  std::ignore = HfMetadata::of(*loaded).context_length();
   const auto ids_of = [](const SharedTokenizer& one) {
     std::vector<int32_t> ids;
     Encoder(one).encode("ab  abba\nb<|endoftext|>e\u0301", ids);
@@ -140,7 +140,7 @@ void checkpoint(std::string_view input) {
 void hugging_face(std::string_view input) {
   lay_out(input, {"config.json", "model.safetensors", "model.safetensors.index.json"});
   const HuggingFaceModel model(folder());
-  const Catalogue catalogue = list_parameters(model.model(), model.moe());
+  const Catalogue catalogue = ModelSpec(model.config()).parameters;
   const auto weights = model.weights(std::make_shared<RandomWeights>(catalogue, 1));
   for (const ParameterInfo& info : catalogue) read_all(*weights, info.name, info.size());
 }

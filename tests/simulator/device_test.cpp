@@ -46,7 +46,7 @@ TEST_F(GpuCode, LeavesLibTorchsFlagsAsItFoundThem) {
     flags.setDeterministicAlgorithms(found, found);
     const AttentionSpec spec{
         .length = 4, .heads = 1, .kv_heads = 1, .head_dim = 8, .repeatable = !found};
-    const Attended attended = kernels.attention->forward(qkv, spec);
+    const AttentionOutput attended = kernels.attention->forward(qkv, spec);
     std::ignore = kernels.attention->backward(attended.output, qkv, attended, spec);
     EXPECT_EQ(flags.deterministicAlgorithms(), found);
     EXPECT_EQ(flags.deterministicAlgorithmsWarnOnly(), found);
@@ -75,9 +75,9 @@ TEST_F(GpuCode, KeepsTensorsOf2To31ElementsFromTheGroupedProduct) {
                                                    assignments);
   };
   EXPECT_EQ(wait(64, 2048, (1 << 19) - 65), HostWait::none);
-  EXPECT_EQ(wait(64, 2048, (1 << 19) - 64), HostWait::for_the_model);  // with the spare rows
-  EXPECT_EQ(wait(8, 4096, 1 << 18), HostWait::for_the_model);
-  EXPECT_EQ(wait(128, 2048, 8), HostWait::for_the_model);
+  EXPECT_EQ(wait(64, 2048, (1 << 19) - 64), HostWait::for_settings);  // with the spare rows
+  EXPECT_EQ(wait(8, 4096, 1 << 18), HostWait::for_settings);
+  EXPECT_EQ(wait(128, 2048, 8), HostWait::for_settings);
 }
 
 }  // namespace

@@ -46,6 +46,12 @@ std::string token_file(const std::vector<Token>& tokens) {
       .append(reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(Token));
 }
 
+inline std::vector<int32_t> tokens_of(const Corpus& corpus, int64_t vocab_size = 257) {
+  std::vector<int32_t> tokens(corpus.size());
+  corpus.read(0, tokens, vocab_size);
+  return tokens;
+}
+
 template <class... Parts>
 auto rejected_with(const Parts&... parts) {
   return testing::ThrowsMessage<InputError>(testing::AllOf(testing::HasSubstr(parts)...));

@@ -18,7 +18,7 @@ int run_tests(const MpiSession& session, bool on_gpu, Backend backend) {
   }
   // A test that passed on a fallback would say nothing of the path that it is meant for.
   listen_for_fallbacks([](FallbackCause cause, const std::string& message) {
-    EXPECT_EQ(cause, FallbackCause::lacking) << message;
+    EXPECT_EQ(cause, FallbackCause::unavailable) << message;
   });
   const std::shared_ptr<Communicator> world = session.world({.timeout_seconds = 100});
   const Host host = discover_host(*world);

@@ -18,19 +18,19 @@ inline Config tiny_config(bool qwen3) {
                   .positions = qwen3 ? Positions::rope : Positions::learned,
                   .qk_norm = qwen3,
                   .tie_embeddings = qwen3};
-  config.moe = {.num_experts = 5,
-                .expert_dim = qwen3 ? 16 : 13,
-                .activation = qwen3 ? Activation::swiglu : Activation::gelu,
-                .balance_loss = qwen3 ? BalanceLoss::switch_loss : BalanceLoss::importance_load,
-                .balance_weight = 0.1,
-                .z_loss_weight = 0.01};
+  config.moe = {{.num_experts = 5,
+                 .balance_loss = qwen3 ? BalanceLoss::switch_loss : BalanceLoss::importance_load,
+                 .balance_weight = 0.1,
+                 .z_loss_weight = 0.01},
+                qwen3 ? 16 : 13,
+                qwen3 ? Activation::swiglu : Activation::gelu};
   config.train = {
       .steps = 12, .batch_size = 9, .micro_batch_size = 2, .precision = Precision::fp32};
   config.optimizer = {.lr = 3e-3, .warmup_steps = 2};
   return config;
 }
 
-// With every other way to route as well.
+// The Qwen3 one, with all the other routing options on.
 inline Config steered_config() {
   Config config = tiny_config(true);
   config.moe.num_experts = 6;

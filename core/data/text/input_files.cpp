@@ -128,7 +128,7 @@ class Walk {
       meet(path.string() + ".bin", is_in_folder);
     } else if (fs::is_directory(path)) {
       for (const Path& entry : visible_entries(path)) meet(entry, true);
-    } else if (TokenFile::is_one(path)) {
+    } else if (TokenFile::is_token_file(path)) {
       files_.token_files.push_back(path);
     } else {
       const bool skips = is_in_folder && holds_no_documents(path, format_);
@@ -143,13 +143,13 @@ class Walk {
 };
 
 // Adds a warning if files that will be read as plain text look like JSON Lines.
-void doubt_text_files(InputFiles& files) {
+void warn_of_jsonl_as_text(InputFiles& files) {
   std::vector<Path> doubted;
   std::ranges::copy_if(files.documents, std::back_inserter(doubted), [](const Path& path) {
     return !is_json_lines(path, DocumentFormat::by_name) && starts_with_json_object(path);
   });
   if (doubted.empty()) return;
-  files.doubts.push_back(concat(
+  files.warnings.push_back(concat(
       doubted[0].string(), " is read as one text, but looks like JSON Lines",
       doubted.size() > 1 ? concat(", as with ", plural(std::ssize(doubted) - 1, "other file")) : "",
       ". Name it .jsonl, or give `conclave prepare` --format jsonl or --format text"));
@@ -163,11 +163,11 @@ InputFiles find_inputs(const std::string& path, const std::string& key, Document
   InputFiles files = Walk(format).from(matches);
   if (const Path& first = matches[0];
       first == expand_home(path) && names_megatron_pair(first) && !is_megatron_cache(first)) {
-    files.doubts.push_back(concat(path,
-                                  " itself is read, and not the Megatron pair beside it. Write ",
-                                  path, ".bin for the pair"));
+    files.warnings.push_back(concat(path,
+                                    " itself is read, and not the Megatron pair beside it. Write ",
+                                    path, ".bin for the pair"));
   }
-  if (format == DocumentFormat::by_name) doubt_text_files(files);
+  if (format == DocumentFormat::by_name) warn_of_jsonl_as_text(files);
   return files;
 } catch (const fs::filesystem_error& error) {
   if (!is_bad_path(error.code())) throw StorageError(error);

@@ -10,9 +10,9 @@ namespace conclave {
 struct InputFiles {
   std::vector<Path> documents;  // text or JSON Lines, perhaps compressed
   std::vector<Path> token_files;
-  std::vector<Path> prepared;       // folders that `prepare` made
-  std::vector<Path> skipped;        // found in a folder, and neither text nor JSON Lines
-  std::vector<std::string> doubts;  // warnings about ambiguous paths and formats
+  std::vector<Path> prepared;         // folders that `prepare` made
+  std::vector<Path> skipped;          // found in a folder, and neither text nor JSON Lines
+  std::vector<std::string> warnings;  // warnings about ambiguous paths and formats
 };
 
 // `path` is a file, a folder or a glob pattern. A folder expands to all files below it except

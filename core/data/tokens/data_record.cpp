@@ -39,7 +39,7 @@ std::vector<double> DataRecord::weights() const {
   return all;
 }
 
-void DataRecord::go_on_from(DataRecord earlier, int64_t sequences) {
+void DataRecord::continue_from(DataRecord earlier, int64_t sequences) {
   const std::vector<std::optional<size_t>> matches = match(sources, earlier.sources);
   // Compare how many sequences each source gets, so that weights 1:3 and 2:6 count as the same.
   constexpr int64_t many = int64_t{1} << 40;

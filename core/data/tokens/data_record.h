@@ -33,7 +33,7 @@ struct DataRecord {
 
   // Resumes from `earlier`, the record of a run that has consumed `sequences` sequences. Sources
   // are matched by contents, or else by path. A new source starts at its beginning.
-  void go_on_from(DataRecord earlier, int64_t sequences);
+  void continue_from(DataRecord earlier, int64_t sequences);
 };
 
 }  // namespace conclave

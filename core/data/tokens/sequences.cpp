@@ -1,5 +1,6 @@
 #include "core/data/tokens/sequences.h"
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -10,8 +11,9 @@ namespace {
 
 constexpr int share_bits = 62;
 
-// A source takes a place when its share of the places so far passes a whole number.
-// The places that it leaves are offered to the next, and the last takes all.
+// Weighted round-robin: sequence i is from this corpus if floor((i + 1)·share) > floor(i·share).
+// The other sequences are divided in the same way among the later corpora. This returns
+// floor(places·share).
 int64_t taken(int64_t places, uint64_t share) {
   return static_cast<int64_t>(static_cast<__uint128_t>(places) * share >> share_bits);
 }
@@ -83,8 +85,9 @@ Sequences Sequences::part(int64_t first, int64_t count) const {
   return result;
 }
 
-void Sequences::read(int64_t first, int64_t count, int32_t* out) const {
-  for (int64_t i = 0; i < count; ++i, out += length_ + 1) {
+void Sequences::read(int64_t first, int64_t count, int32_t* inputs, int32_t* targets) const {
+  std::vector<int32_t> tokens(length_ + 1);
+  for (int64_t i = 0; i < count; ++i) {
     auto place = static_cast<int64_t>(static_cast<double>(first + i + offset_) * stride_);
     size_t index = 0;
     for (; taken(place + 1, shares_[index]) == taken(place, shares_[index]); ++index) {
@@ -100,7 +103,9 @@ void Sequences::read(int64_t first, int64_t count, int32_t* out) const {
                                        source.order.value_or(index));
       sequence = permute(sequence, epoch_size, random_bits(key, place / epoch_size));
     }
-    source.corpus.read(sequence * length_, std::span(out, length_ + 1), vocab_size_);
+    source.corpus.read(sequence * length_, tokens, vocab_size_);
+    std::copy_n(tokens.begin(), length_, inputs + i * length_);
+    std::copy_n(tokens.begin() + 1, length_, targets + i * length_);
   }
 }
 

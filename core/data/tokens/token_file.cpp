@@ -33,7 +33,7 @@ TokenHeader TokenHeader::for_shard(int64_t token_bytes, int64_t count, uint64_t 
           static_cast<uint32_t>(count), shard_format_version, fingerprint};
 }
 
-bool TokenFile::is_one(const Path& path) {
+bool TokenFile::is_token_file(const Path& path) {
   return lower_case(path.extension()) == ".bin" || has_llmc_magic(MappedFile(path).bytes());
 }
 

@@ -28,7 +28,7 @@ class TokenFile {
  public:
   // Whether `path` is a token file: it starts with llm.c's magic number, or is named *.bin. Without
   // that number, a .bin is Megatron's if it has an .idx beside it, and otherwise nanoGPT's.
-  static bool is_one(const Path& path);
+  static bool is_token_file(const Path& path);
 
   // `headerless` is the dtype of a nanoGPT file, which does not store it. Automatic means uint16.
   explicit TokenFile(Path path, TokenType headerless = TokenType::automatic);

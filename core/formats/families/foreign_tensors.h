@@ -1,41 +1,51 @@
 #pragma once
 
-// Our parameters under the names that transformers and llama.cpp give them.
+// Our parameters as the tensors of another program's files. A family gives only their names: the
+// shapes and slices come from the ModelSpec.
 
 #include "core/formats/safetensors.h"
-#include "core/model/catalogue.h"
+#include "core/model/spec.h"
 
 namespace conclave {
 
-// A run of one parameter's elements.
+// One row of a family's table of names. "{layer}" and "{expert}" stand for each layer's and each
+// expert's number. A row is skipped if the model has no such parameter or part.
+struct TensorName {
+  std::string_view parameter;
+  std::string_view part;  // empty for the whole parameter
+  // Without "{expert}", the tensor for an expert parameter has all the experts, stacked.
+  std::string_view foreign;
+};
+
+struct TensorNames {
+  // In the order of the files. Consecutive rows with "{layer}" repeat together, and so do those
+  // with "{expert}" among them.
+  std::vector<TensorName> rows;
+  // If so, the files have no router, and their feed-forward layer is our expert 0.
+  bool is_dense = false;
+};
+
+// Consecutive elements of a flattened parameter.
 struct ParameterRun {
-  std::string parameter;
   int64_t start;
   int64_t size;
 };
 
-// A tensor in another program's files: its runs, end to end.
+// A tensor in another program's files. Its elements are those of its runs, end to end.
 struct ForeignTensor {
   StoredTensor stored;
+  const ParameterInfo* parameter;  // in the ModelSpec that it was listed from
   std::vector<ParameterRun> runs;
-  bool needs_fp32 = false;
 };
 
-enum class Naming : std::uint8_t {
-  hugging_face,  // a tensor for each projection of each expert
-  fused,         // Hugging Face's other form, with all experts in two tensors
-  dense,         // Hugging Face's Qwen3, whose feed-forward layer stands for expert 0
-  gguf,
-};
+// Fails unless the names cover everything that inference uses, exactly once. So a misspelt or
+// missing row cannot leave a weight out of an export, or at its random value in an import.
+std::vector<ForeignTensor> list_foreign_tensors(const ModelSpec& spec, const TensorNames& names);
 
-// Everything but the router's noise weights and load shares, which only training uses.
-std::vector<ForeignTensor> list_foreign_tensors(const ModelConfig& model, const MoeConfig& moe,
-                                                Naming naming);
+// Replaces "{layer}" and "{expert}" in a name of the table.
+std::string fill_in(std::string_view name, int64_t layer, int64_t expert);
 
 // Appends the tensor in its stored type, a few megabytes at a time.
 void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file);
-
-// The first setting that keeps the model out of the Qwen3 family, as "key is value", or nothing.
-std::string departure_from_qwen3(const ModelConfig& model, const MoeConfig& moe);
 
 }  // namespace conclave

@@ -85,6 +85,14 @@ class Expert(nn.Module):
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
+def affinities_of(scores: Tensor, config: Any) -> Tensor:
+    if config.scoring == "softmax":
+        return scores.softmax(-1)
+    if config.scoring == "sigmoid":
+        return scores.sigmoid()
+    raise ValueError(f"unknown scoring: {config.scoring}")
+
+
 def best_first(values: Tensor) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True)
 
@@ -115,7 +123,7 @@ class Mixture(nn.Module):
         config, rows = self.config, x.flatten(0, 1)
         with torch.autocast(x.device.type, enabled=False):
             scores = functional.linear(rows.float(), self.gate.weight.float())
-        affinities = scores.sigmoid() if config.scoring == "sigmoid" else scores.softmax(-1)
+        affinities = affinities_of(scores, config)
         if config.selection_bias or config.top_groups < config.num_groups:
             scores = self.steer(affinities)
         chosen = best_first(scores)[:, : config.num_experts_per_tok]

@@ -1,6 +1,6 @@
 #include "core/formats/gguf/metadata.h"
 #include "core/tokenizer/encoder.h"
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/unicode.h"
 
 namespace conclave {
@@ -14,10 +14,10 @@ template <class... Parts>
 }
 
 // The first token whose text is encoded differently with and without ignore_merges, or -1.
-int32_t token_past_merges(const Tokenizer& tokenizer) {
-  const auto encoder = [&](bool prefers_whole_words) {
+int32_t first_token_needing_ignore_merges(const Tokenizer& tokenizer) {
+  const auto encoder = [&](bool ignore_merges) {
     Vocabulary vocabulary = tokenizer.vocabulary();
-    vocabulary.prefers_whole_words = prefers_whole_words;
+    vocabulary.ignore_merges = ignore_merges;
     return Encoder(std::make_shared<Tokenizer>(std::move(vocabulary), "", tokenizer.source()));
   };
   Encoder ignoring = encoder(true);
@@ -51,11 +51,12 @@ std::string pre_tokenizer_name(const Tokenizer& tokenizer) {
   const Vocabulary& vocabulary = tokenizer.vocabulary();
   std::erase_if(names, [&](const Known& known) { return known.patterns != vocabulary.patterns; });
   for (const Known& known : names) {
-    if (known.ignores_merges == vocabulary.prefers_whole_words) return known.name;
+    if (known.ignores_merges == vocabulary.ignore_merges) return known.name;
   }
   if (names.empty() && !vocabulary.merges.empty())
     refuse("llama.cpp does not know the split pattern of its data.tokenizer");
-  if (const int32_t id = vocabulary.prefers_whole_words ? token_past_merges(tokenizer) : -1;
+  if (const int32_t id =
+          vocabulary.ignore_merges ? first_token_needing_ignore_merges(tokenizer) : -1;
       id >= 0) {
     refuse("its data.tokenizer needs ignore_merges for the token \"", token_text(vocabulary, id),
            "\", and llama.cpp has that setting only with other split patterns");
@@ -102,7 +103,7 @@ std::vector<std::string> describe_special_tokens(const ExportedModel& exported,
   }
   // llama.cpp has one id for each special token (bos, pad). Prefer the id in the tokenizer's config
   // to the model's, since the tokenizer decides which ids a text gets.
-  const json named = Heritage::of(exported.tokenizer).tokenizer;
+  const json named = HfMetadata::of(exported.tokenizer).tokenizer;
   const auto token_for = [&](const std::string& role) {
     const int32_t id = find_token(vocabulary, named.value(role + "_token", json()));
     return id >= 0 ? id : exported.special_token(role);
@@ -165,10 +166,10 @@ void describe_sampling(const json& generation, GgufMetadata& metadata) {
 }  // namespace
 
 std::vector<std::string> describe_tokenizer(const ExportedModel& exported, GgufMetadata& metadata) {
-  describe_vocabulary(exported.tokenizer, exported.model.vocab_size, metadata);
-  const Heritage heritage = Heritage::of(exported.tokenizer);
-  describe_chat_templates(heritage.tokenizer.value("chat_template", json()), metadata);
-  describe_sampling(heritage.generation, metadata);
+  describe_vocabulary(exported.tokenizer, exported.config.model.vocab_size, metadata);
+  const HfMetadata hf_metadata = HfMetadata::of(exported.tokenizer);
+  describe_chat_templates(hf_metadata.tokenizer.value("chat_template", json()), metadata);
+  describe_sampling(hf_metadata.generation, metadata);
   return describe_special_tokens(exported, metadata);
 }
 

@@ -1,97 +1,54 @@
 #include "core/formats/export.h"
 
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 
 namespace conclave {
-
-extern const char* const modelling_file;  // modeling_conclave.py, embedded by the build
-
 namespace {
 
-// Where transformers 4 and 5 name a setting differently, it has both names.
-Json describe(const ExportedModel& exported) {
-  const ModelConfig& model = exported.model;
-  const MoeConfig& moe = exported.moe;
+Json describe(const ExportedModel& exported, const Family& family) {
+  Config config = exported.config;
+  config.model.context_length = exported.context_length();
+  Json fields = family.write_config(config);
   const char* type = exported.type == ElementType::fp32 ? "float32" : "bfloat16";
-  return {{"architectures", {"Qwen3MoeForCausalLM"}},
-          {"model_type", "qwen3_moe"},
-          {"vocab_size", model.vocab_size},
-          {"max_position_embeddings", exported.context_length()},
-          {"hidden_size", model.emb_dim},
-          {"num_hidden_layers", model.num_layers},
-          {"num_attention_heads", model.num_heads},
-          {"num_key_value_heads", model.num_kv_heads},
-          {"head_dim", model.head_dim},
-          {"attention_bias", false},
-          {"rope_theta", model.rope_theta},
-          {"rope_parameters", {{"rope_type", "default"}, {"rope_theta", model.rope_theta}}},
-          {"rms_norm_eps", model.norm_eps},
-          {"tie_word_embeddings", model.tie_embeddings},
-          {"num_experts", moe.num_experts},
-          {"num_local_experts", moe.num_experts},
-          {"num_experts_per_tok", moe.top_k},
-          {"norm_topk_prob", moe.normalize_top_k},
-          {"moe_intermediate_size", moe.expert_dim},
-          {"intermediate_size", moe.expert_dim},
-          {"hidden_act", std::array{"gelu", "relu", "silu"}[static_cast<size_t>(moe.activation)]},
-          {"decoder_sparse_step", 1},
-          {"mlp_only_layers", Json::array()},
-          {"dtype", type},
-          {"torch_dtype", type},
-          {"conclave", {{"export_version", export_version}, {"step", exported.step}}}};
+  fields.update({{"dtype", type},
+                 {"torch_dtype", type},  // its name in transformers 4
+                 {"conclave", {{"export_version", export_version}, {"step", exported.step}}}});
+  return fields;
 }
 
-void use_own_modelling_file(const ModelConfig& model, const MoeConfig& moe, const Path& folder,
-                            Json& config) {
-  write_file(folder / "modeling_conclave.py", modelling_file);
-  config.erase("rope_parameters");
-  config.update({{"architectures", {"ConclaveForCausalLM"}},
-                 {"model_type", "conclave"},
-                 {"auto_map",
-                  {{"AutoConfig", "modeling_conclave.ConclaveConfig"},
-                   {"AutoModelForCausalLM", "modeling_conclave.ConclaveForCausalLM"}}},
-                 {"positions", model.positions == Positions::rope ? "rope" : "learned"},
-                 {"qk_norm", model.qk_norm},
-                 {"qkv_bias", model.qkv_bias},
-                 {"scoring", moe.scoring == Scoring::sigmoid ? "sigmoid" : "softmax"},
-                 {"selection_bias", moe.selection_bias},
-                 {"num_groups", moe.num_groups},
-                 {"top_groups", moe.top_groups},
-                 {"shared_experts", moe.shared_experts}});
-}
-
-// Each file keeps the ids that the model brought in it.
+// Sets the special tokens' ids in both files. Ids that the model was imported with are kept.
 void name_special_tokens(const ExportedModel& exported, Json& config, Json& generation) {
-  const Heritage heritage = Heritage::of(exported.tokenizer);
+  const HfMetadata hf_metadata = HfMetadata::of(exported.tokenizer);
   const auto fits = [&](const std::vector<int32_t>& ids) {
-    return !ids.empty() && std::ranges::max(ids) < exported.model.vocab_size;
+    return !ids.empty() && std::ranges::max(ids) < exported.config.model.vocab_size;
   };
   for (const std::string role : {"bos", "pad"}) {
     const std::string key = role + "_token_id";
     const int32_t id = exported.special_token(role);
     if (id < 0) continue;
-    if (!fits(token_ids(heritage.generation, key.c_str()))) generation[key] = id;
-    // In config.json, a padding token's embedding stops learning.
-    if (role == "bos" || fits(token_ids(heritage.model, key.c_str()))) config[key] = id;
+    if (!fits(token_ids(hf_metadata.generation, key.c_str()))) generation[key] = id;
+    // No padding token is added to config.json, since transformers would freeze its embedding.
+    if (role == "bos" || fits(token_ids(hf_metadata.model, key.c_str()))) config[key] = id;
   }
   const char* key = "eos_token_id";
   const std::vector<int32_t> stops = exported.stop_tokens();
   if (stops.empty()) return;
-  if (stops != token_ids(heritage.generation, key))
+  if (stops != token_ids(hf_metadata.generation, key))
     generation[key] = stops.size() == 1 ? Json(stops[0]) : Json(stops);
-  config[key] = fits(token_ids(heritage.model, key)) ? Json(heritage.model[key]) : generation[key];
+  config[key] =
+      fits(token_ids(hf_metadata.model, key)) ? Json(hf_metadata.model[key]) : generation[key];
 }
 
-void write_weights(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
+void write_weights(const ExportedModel& exported, const Family& family, const Path& folder,
+                   int64_t shard_bytes) {
+  const ModelSpec spec(exported.config);
   std::vector<std::vector<ForeignTensor>> shards;
   int64_t total = 0;
   int64_t room = 0;
-  for (ForeignTensor& tensor :
-       list_foreign_tensors(exported.model, exported.moe, Naming::hugging_face)) {
-    // The bias moves in steps that bf16 cannot hold.
-    tensor.stored.type =
-        tensor.stored.name.ends_with("selection_bias") ? ElementType::fp32 : exported.type;
+  for (ForeignTensor& tensor : list_foreign_tensors(spec, family.hugging_face[0])) {
+    // A buffer, such as the router's bias, changes by steps too small for bf16.
+    tensor.stored.type = tensor.parameter->is_learned ? exported.type : ElementType::fp32;
     if (tensor.stored.bytes() > room) {
       shards.emplace_back();
       room = shard_bytes;
@@ -121,21 +78,21 @@ void write_weights(const ExportedModel& exported, const Path& folder, int64_t sh
 
 }  // namespace
 
-void write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
+bool write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
+  const Family& family = family_for(exported.config, ExportFormat::hugging_face);
   std::filesystem::create_directory(folder);
-  Json config = describe(exported);
-  if (!departure_from_qwen3(exported.model, exported.moe).empty()) {
-    use_own_modelling_file(exported.model, exported.moe, folder, config);
-  }
+  Json config = describe(exported, family);
+  if (family.modelling_file) write_file(folder / "modeling_conclave.py", family.modelling_file);
   // A model that was trained on token files can be too small for the tokenizer that it names.
-  if (exported.tokenizer.size() <= exported.model.vocab_size)
+  if (exported.tokenizer.size() <= exported.config.model.vocab_size)
     save_tokenizer(exported.tokenizer, folder);
-  Json generation = Heritage::of(exported.tokenizer).generation;
+  Json generation = HfMetadata::of(exported.tokenizer).generation;
   generation.emplace("do_sample", false);
   name_special_tokens(exported, config, generation);
   write_file(folder / "config.json", config.dump(2) + "\n");
   write_file(folder / "generation_config.json", generation.dump(2) + "\n");
-  write_weights(exported, folder, shard_bytes);
+  write_weights(exported, family, folder, shard_bytes);
+  return family.modelling_file != nullptr;
 }
 
 }  // namespace conclave

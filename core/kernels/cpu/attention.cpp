@@ -67,16 +67,16 @@ class Attention final : public AttentionKernel {
  public:
   explicit Attention(const Routines& simd) : simd_(simd) {}
 
-  Attended forward(const Tensor& qkv, const AttentionSpec& spec) const override {
+  AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
     const int64_t sequences = qkv.size(0) / spec.length;
-    Attended attended{qkv.new_empty({qkv.size(0), spec.heads * spec.head_dim}),
-                      {allocate(qkv, {sequences, spec.heads, spec.length}, at::kFloat)}};
+    AttentionOutput attended{qkv.new_empty({qkv.size(0), spec.heads * spec.head_dim}),
+                             {allocate(qkv, {sequences, spec.heads, spec.length}, at::kFloat)}};
     parallel_tasks(sequences * spec.kv_heads,
                    [&](int64_t task) { forward_group({spec, task}, qkv, attended, spec); });
     return attended;
   }
 
-  Tensor backward(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
+  Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& attended,
                   const AttentionSpec& spec) const override {
     const int64_t tasks = qkv.size(0) / spec.length * spec.kv_heads;
     const Gradients gradients{d_output, qkv.new_empty(qkv.sizes()),
@@ -103,16 +103,16 @@ class Attention final : public AttentionKernel {
     return dense(prepared, args.head_dim);
   }
 
-  void forward_group(const HeadGroup& group, const Tensor& qkv, const Attended& attended,
+  void forward_group(const HeadGroup& group, const Tensor& qkv, const AttentionOutput& attended,
                      const AttentionSpec& spec) const {
-    const Multiplier with{simd_, type_of(qkv)};
+    const Gemm gemm{simd_, type_of(qkv)};
     const int64_t length = spec.length;
     const int64_t dim = spec.head_dim;
     const int64_t stride = score_stride(length);
     Workspace& memory = workspace();
     const Matrix keys = prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv), memory.keys);
-    const Packed keys_t = with.pack(keys.t(), dim, length, memory.packed_keys_t);
-    const Packed values = with.pack(group.values(qkv), length, dim, memory.packed_values);
+    const Packed keys_t = gemm.pack(keys.t(), dim, length, memory.packed_keys_t);
+    const Packed values = gemm.pack(group.values(qkv), length, dim, memory.packed_values);
     float* scores = memory.scores.reserve(query_block * stride);
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
@@ -120,26 +120,26 @@ class Attention final : public AttentionKernel {
       const Matrix output = group.head(attended.output, head);
       for (int64_t begin = 0; begin < length; begin += query_block) {
         const int64_t end = std::min(length, begin + query_block);
-        with.multiply(queries.from(begin), keys_t, dense(scores, stride), {end - begin, end, dim});
+        gemm.multiply(queries.from(begin), keys_t, dense(scores, stride), {end - begin, end, dim});
         simd_.softmax({scores, stride, {begin, end}}, group.log_sums(attended.saved[0], head));
-        with.multiply(dense(scores, stride), values, output.from(begin), {end - begin, dim, end});
+        gemm.multiply(dense(scores, stride), values, output.from(begin), {end - begin, dim, end});
       }
     }
   }
 
-  void backward_group(int64_t task, const Tensor& qkv, const Attended& attended,
+  void backward_group(int64_t task, const Tensor& qkv, const AttentionOutput& attended,
                       const AttentionSpec& spec, const Gradients& gradients) const {
     const HeadGroup group(spec, task);
-    const Multiplier with{simd_, type_of(qkv)};
+    const Gemm gemm{simd_, type_of(qkv)};
     const int64_t length = spec.length;
     const int64_t dim = spec.head_dim;
     const int64_t stride = score_stride(length);
     Workspace& memory = workspace();
     const HeadArgs key_args = head_args(spec, spec.key_norm, 1);
     const Matrix keys = prepare(key_args, group.keys(qkv), memory.keys);
-    const Packed keys_t = with.pack(keys.t(), dim, length, memory.packed_keys_t);
-    const Packed packed_keys = with.pack(keys, length, dim, memory.packed_keys);
-    const Packed values_t = with.pack(group.values(qkv).t(), dim, length, memory.packed_values);
+    const Packed keys_t = gemm.pack(keys.t(), dim, length, memory.packed_keys_t);
+    const Packed packed_keys = gemm.pack(keys, length, dim, memory.packed_keys);
+    const Packed values_t = gemm.pack(group.values(qkv).t(), dim, length, memory.packed_values);
     float* scores = memory.scores.reserve(query_block * stride);
     float* d_scores = memory.d_scores.reserve(query_block * stride);
     float* d_queries = memory.d_queries.reserve(length * dim);
@@ -154,15 +154,15 @@ class Attention final : public AttentionKernel {
       for (int64_t begin = 0; begin < length; begin += query_block) {
         const int64_t end = std::min(length, begin + query_block);
         const int64_t rows = end - begin;
-        with.multiply(queries.from(begin), keys_t, dense(scores, stride), {rows, end, dim});
-        with.multiply(d_output.from(begin), values_t, dense(d_scores, stride), {rows, end, dim});
+        gemm.multiply(queries.from(begin), keys_t, dense(scores, stride), {rows, end, dim});
+        gemm.multiply(d_output.from(begin), values_t, dense(d_scores, stride), {rows, end, dim});
         simd_.softmax_backward({scores, stride, {begin, end}},
                                group.log_sums(attended.saved[0], head), d_scores);
-        with.multiply(dense(d_scores, stride), packed_keys, dense(d_queries, dim).from(begin),
+        gemm.multiply(dense(d_scores, stride), packed_keys, dense(d_queries, dim).from(begin),
                       {rows, dim, end});
-        with.multiply(dense(d_scores, stride).t(), queries.from(begin), dense(d_keys, dim),
+        gemm.multiply(dense(d_scores, stride).t(), queries.from(begin), dense(d_keys, dim),
                       {end, dim, rows}, Write::add);
-        with.multiply(dense(scores, stride).t(), d_output.from(begin), dense(d_values, dim),
+        gemm.multiply(dense(scores, stride).t(), d_output.from(begin), dense(d_values, dim),
                       {end, dim, rows}, Write::add);
       }
       simd_.prepare_head_backward(query_args(spec), group.head(qkv, head), d_queries,

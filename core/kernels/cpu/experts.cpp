@@ -101,11 +101,11 @@ Matrix of_expert(const Tensor& weights, int64_t expert) {
 
 // Returns an expert's matrix as a range to prefetch, or an empty range if it is too large. An
 // expert with few rows is bound by memory reads, so each GEMM prefetches for the next one.
-Lookahead fetching(const Tensor& weights, int64_t expert) {
+PrefetchRange prefetch_range(const Tensor& weights, int64_t expert) {
   if (expert >= weights.size(0)) return {};
   const Matrix first = of_expert(weights, expert);
-  const Lookahead all{first.row(0), first.row(weights.size(1))};
-  return all.end - all.next <= most_lookahead_bytes ? all : Lookahead{};
+  const PrefetchRange all{first.row(0), first.row(weights.size(1))};
+  return all.end - all.next <= most_lookahead_bytes ? all : PrefetchRange{};
 }
 
 // Returns this thread's fp32 scratch matrix, [rows, F], for the activation or its gradient.
@@ -120,7 +120,7 @@ class Experts final : public ExpertsKernel {
       : simd_(simd), rows_(std::move(rows)) {}
 
   ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
-    const Multiplier with{simd_, type_of(batch.rows)};
+    const Gemm gemm{simd_, type_of(batch.rows)};
     const int64_t dim = batch.rows.size(1);
     const int64_t projected = weights.up.value.size(1);
     const int64_t width = weights.down.value.size(2);
@@ -132,25 +132,25 @@ class Experts final : public ExpertsKernel {
       const int64_t rows = slots.size();
       const Matrix hidden = matrix(hiddens).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
-      with.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
+      gemm.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
                     of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
-                    Write::replace, fetching(weights.down.value, expert));
+                    Write::replace, prefetch_range(weights.down.value, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
                        static_cast<float*>(work.from(block.begin).data));
       });
-      with.multiply(work, of_expert(weights.down.value, expert).t(),
+      gemm.multiply(work, of_expert(weights.down.value, expert).t(),
                     matrix(outputs).from(slots.begin), {rows, dim, width}, Write::replace,
-                    fetching(weights.up.value, expert + 1));
+                    prefetch_range(weights.up.value, expert + 1));
     });
-    return {batch.parts.empty() ? rows_->collect(outputs, sorted.slots) : outputs, {hiddens}};
+    return {batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots) : outputs, {hiddens}};
   }
 
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
                            const std::vector<Tensor>& saved,
                            const ExpertWeights& weights) const override {
-    const Multiplier with{simd_, type_of(batch.rows)};
+    const Gemm gemm{simd_, type_of(batch.rows)};
     const int64_t dim = batch.rows.size(1);
     const int64_t projected = weights.up.value.size(1);
     const int64_t width = weights.down.value.size(2);
@@ -164,8 +164,8 @@ class Experts final : public ExpertsKernel {
       const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
       const Matrix hidden = matrix(saved[0]).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
-      with.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
-                    Write::replace, fetching(weights.down.grad, expert));
+      gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
+                    Write::replace, prefetch_range(weights.down.grad, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         const int64_t slot = slots.begin + block.begin;
         simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),
@@ -175,15 +175,16 @@ class Experts final : public ExpertsKernel {
       });
       // `work` now holds gate · activation, and `hidden` the gradient of the up projection's
       // output.
-      with.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
-                    Write::add, fetching(weights.up.value, expert));
-      with.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),
-                    {rows, dim, projected}, Write::replace, fetching(weights.up.grad, expert));
-      with.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
-                    Write::add, fetching(weights.down.value, expert + 1));
+      gemm.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
+                    Write::add, prefetch_range(weights.up.value, expert));
+      gemm.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),
+                    {rows, dim, projected}, Write::replace,
+                    prefetch_range(weights.up.grad, expert));
+      gemm.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
+                    Write::add, prefetch_range(weights.down.value, expert + 1));
     });
-    return {batch.parts.empty() ? rows_->collect(d_inputs, sorted.slots) : d_inputs,
-            rows_->collect(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
+    return {batch.parts.empty() ? rows_->gather_sum(d_inputs, sorted.slots) : d_inputs,
+            rows_->gather_sum(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
   }
 
   HostWait host_wait(const ExpertWeights& /*weights*/, int64_t /*assignments*/) const override {

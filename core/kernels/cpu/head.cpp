@@ -59,25 +59,26 @@ class Head final : public HeadKernel {
   explicit Head(const Routines& simd) : simd_(simd) {}
 
   HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 float scale) const override {
+                 const Tensor& scale) const override {
     HeadResult result{.losses = allocate(x, {x.size(0)}, at::kFloat)};
-    if (weight.grad.defined()) result.d_x = x.new_zeros(x.sizes(), at::kFloat);
+    if (scale.defined()) result.d_x = x.new_zeros(x.sizes(), at::kFloat);
     Tiles tiles(x, weight.value.size(0));
     for (int64_t begin = 0; begin < x.size(0); begin += chunk_tokens) {
       const Chunk chunk{matrix(x).from(begin), std::min(chunk_tokens, x.size(0) - begin),
                         pointer<int32_t>(targets) + begin, pointer<float>(result.losses) + begin};
       forward(chunk, weight.value, tiles);
-      if (weight.grad.defined()) {
-        backward(chunk, weight, tiles, scale, result.d_x.narrow(0, begin, chunk.tokens));
+      if (scale.defined()) {
+        backward(chunk, weight, tiles, *pointer<float>(scale),
+                 result.d_x.narrow(0, begin, chunk.tokens));
       }
     }
-    if (weight.grad.defined()) result.d_x = result.d_x.to(x.dtype());
+    if (scale.defined()) result.d_x = result.d_x.to(x.dtype());
     return result;
   }
 
  private:
   void forward(const Chunk& chunk, const Tensor& weight, Tiles& tiles) const {
-    const Multiplier with{simd_, type_of(weight)};
+    const Gemm gemm{simd_, type_of(weight)};
     std::vector<float> target_logits(chunk.tokens);
     std::vector<int64_t> work(tiles.count);
     for (int64_t i = 0; i < tiles.count; ++i) work[i] = tiles.words(i).size();
@@ -85,12 +86,12 @@ class Head final : public HeadKernel {
       const Range words = tiles.words(index);
       thread_local Scratch storage;
       const Packed packed =
-          with.pack(matrix(weight).from(words.begin).t(), weight.size(1), words.size(), storage);
+          gemm.pack(matrix(weight).from(words.begin).t(), weight.size(1), words.size(), storage);
       parallel_blocks(chunk.tokens, block_tokens, [&](Range block) {
         thread_local Scratch logits;
         float* row = logits.reserve(block_tokens * tile_width);
         const Matrix powers = tiles.tile(index);
-        with.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
+        gemm.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
                       {block.size(), words.size(), weight.size(1)});
         for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
           const int64_t target = chunk.targets[token] - words.begin;
@@ -120,12 +121,12 @@ class Head final : public HeadKernel {
 
   void backward(const Chunk& chunk, const Weight& weight, const Tiles& tiles, float scale,
                 const Tensor& d_x) const {
-    const Multiplier with{simd_, type_of(weight.value)};
+    const Gemm gemm{simd_, type_of(weight.value)};
     const int64_t dim = d_x.size(1);
     const int64_t parts = std::min(most_partial_sums, tiles.count);
     const Tensor partial_sums = d_x.new_empty({parts, chunk.tokens * dim});
     thread_local Scratch storage;
-    const Packed x = with.pack(chunk.x, chunk.tokens, dim, storage);
+    const Packed x = gemm.pack(chunk.x, chunk.tokens, dim, storage);
     std::vector<int64_t> work(parts);
     for (int64_t i = 0; i < tiles.count; ++i) work[i % parts] += tiles.words(i).size();
     parallel_uneven(work, [&](int64_t part) {
@@ -144,11 +145,11 @@ class Head final : public HeadKernel {
         }
         parallel_blocks(words.size(), ceil_div(words.size(), available_threads()),
                         [&](Range block) {
-                          with.multiply(d_logits.t().from(block.begin), x,
+                          gemm.multiply(d_logits.t().from(block.begin), x,
                                         matrix(weight.grad).from(words.begin + block.begin),
                                         {block.size(), dim, chunk.tokens}, Write::add);
                         });
-        with.multiply(d_logits, matrix(weight.value).from(words.begin), sum,
+        gemm.multiply(d_logits, matrix(weight.value).from(words.begin), sum,
                       {chunk.tokens, dim, words.size()},
                       index == part ? Write::replace : Write::add);
       }

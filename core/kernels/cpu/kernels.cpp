@@ -18,23 +18,23 @@ class Linear final : public LinearKernel {
   Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias) const override {
     Tensor y = allocate(x, {x.size(0), weight.size(0)}, weight.scalar_type());
     if (bias.defined()) y.copy_(bias);
-    Multiplier{simd_, type_of(weight)}.multiply(matrix(x), matrix(weight).t(), matrix(y),
-                                                {x.size(0), weight.size(0), x.size(1)},
-                                                bias.defined() ? Write::add : Write::replace);
+    Gemm{simd_, type_of(weight)}.multiply(matrix(x), matrix(weight).t(), matrix(y),
+                                          {x.size(0), weight.size(0), x.size(1)},
+                                          bias.defined() ? Write::add : Write::replace);
     return y;
   }
 
   void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
                 Tensor& d_x) const override {
     // The router's fp32 weight is rounded too, as on a GPU.
-    const Multiplier with{simd_, type_of(x)};
+    const Gemm gemm{simd_, type_of(x)};
     const int64_t tokens = x.size(0);
     const int64_t inputs = x.size(1);
     const int64_t outputs = d_y.size(1);
     const Write write = d_x.defined() ? Write::add : Write::replace;
     if (!d_x.defined()) d_x = x.new_empty(x.sizes());
-    with.multiply(matrix(d_y), matrix(weight.value), matrix(d_x), {tokens, inputs, outputs}, write);
-    with.multiply(matrix(d_y).t(), matrix(x), matrix(weight.grad), {outputs, inputs, tokens},
+    gemm.multiply(matrix(d_y), matrix(weight.value), matrix(d_x), {tokens, inputs, outputs}, write);
+    gemm.multiply(matrix(d_y).t(), matrix(x), matrix(weight.grad), {outputs, inputs, tokens},
                   Write::add);
     if (bias.defined()) add_rows(simd_, d_y, bias.grad);
   }
@@ -47,10 +47,10 @@ class Norm final : public NormKernel {
  public:
   explicit Norm(const Routines& simd) : simd_(simd) {}
 
-  Normed forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
+  NormOutput forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
     const Tensor& branch = stream.branch;
-    Normed normed{allocate(branch, branch.sizes(), at::kFloat), branch.new_empty(branch.sizes()),
-                  stream.dropout};
+    NormOutput normed{allocate(branch, branch.sizes(), at::kFloat),
+                      branch.new_empty(branch.sizes()), stream.dropout};
     const NormArgs args{branch.size(1), pointer<float>(gamma), eps, stream.dropout};
     parallel_blocks(branch.size(0), block_rows, [&](Range rows) {
       simd_.add_and_norm(args, rows, pointer<float>(stream.residual), matrix(branch),
@@ -59,7 +59,7 @@ class Norm final : public NormKernel {
     return normed;
   }
 
-  Tensor backward(const Tensor& d_output, const Normed& normed, const Weight& gamma, float eps,
+  Tensor backward(const Tensor& d_output, const NormOutput& normed, const Weight& gamma, float eps,
                   const Tensor& d_residual) const override {
     const NormArgs args{d_output.size(1), pointer<float>(gamma.value), eps, normed.dropout};
     Tensor d_branch = d_output.new_empty(d_output.sizes());

@@ -46,7 +46,7 @@ struct Matrix {
 };
 
 // The sizes of a GEMM: [rows, depth] times [depth, columns].
-struct Extent {
+struct GemmShape {
   int64_t rows;
   int64_t columns;
   int64_t depth;
@@ -61,7 +61,7 @@ struct Packed {
 };
 
 // A range of memory that a GEMM prefetches while it runs, advancing `next` as it goes.
-struct Lookahead {
+struct PrefetchRange {
   const char* next = nullptr;
   const char* end = nullptr;
 };

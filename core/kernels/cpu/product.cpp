@@ -11,9 +11,9 @@ constexpr int64_t fewest_rows = 48;
 // Splits the depth into blocks and accumulates their products in order. A bf16 output is rounded
 // only after the last block.
 template <class RightBlock>
-void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right_block,
-                    const Matrix& out, const Extent& extent, Write write, Lookahead& ahead) {
-  const int64_t per_word = values_per_word(with.precision);
+void sum_over_depth(const Gemm& gemm, const Matrix& left, RightBlock right_block, const Matrix& out,
+                    const GemmShape& extent, Write write, PrefetchRange& ahead) {
+  const int64_t per_word = values_per_word(gemm.precision);
   const int64_t steps = ceil_div(extent.depth, max_depth_words * per_word);
   const int64_t step = round_up(ceil_div(extent.depth, steps), 16 * per_word);
   thread_local Scratch partial_sums;
@@ -24,7 +24,7 @@ void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right
   Matrix addend = write == Write::add ? out : Matrix{};
   for (int64_t done = 0; done < extent.depth; done += step, addend = partial) {
     const int64_t depth = std::min(step, extent.depth - done);
-    with.simd.multiply(left.from(0, done), right_block(done, depth), addend,
+    gemm.simd.multiply(left.from(0, done), right_block(done, depth), addend,
                        done + depth == extent.depth ? out : partial,
                        {extent.rows, extent.columns, depth}, ahead);
   }
@@ -32,8 +32,8 @@ void sum_over_depth(const Multiplier& with, const Matrix& left, RightBlock right
 
 }  // namespace
 
-void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
-                          const Extent& extent, Write write, Lookahead ahead) const {
+void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
+                    const GemmShape& extent, Write write, PrefetchRange ahead) const {
   const int64_t threads = available_threads();
   const int64_t across = ceil_div(extent.columns, block_columns);
   const int64_t columns = round_up(ceil_div(extent.columns, across), simd.panel_width);
@@ -45,21 +45,20 @@ void Multiplier::multiply(const Matrix& left, const Matrix& right, const Matrix&
   parallel_tasks(down * across, [&](int64_t task) {
     const int64_t row = task / across * rows;
     const int64_t column = task % across * columns;
-    const Extent part{std::min(rows, extent.rows - row), std::min(columns, extent.columns - column),
-                      extent.depth};
+    const GemmShape part{std::min(rows, extent.rows - row),
+                         std::min(columns, extent.columns - column), extent.depth};
     if (part.rows <= 0 || part.columns <= 0) return;
     const auto packed_block = [&](int64_t done, int64_t depth) {
       thread_local Scratch block;
       return pack(right.from(done, column), depth, part.columns, block);
     };
-    Lookahead none;
+    PrefetchRange none;
     sum_over_depth(*this, left.from(row), packed_block, out.from(row, column), part, write,
                    threads == 1 ? ahead : none);
   });
 }
 
-Packed Multiplier::pack(const Matrix& right, int64_t depth, int64_t columns,
-                        Scratch& storage) const {
+Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& storage) const {
   // The depth is padded to an odd number of words, so that panels start in different cache sets.
   const int64_t panel_stride = (ceil_div(depth, values_per_word(precision)) | 1) * simd.panel_width;
   const Packed packed{storage.reserve(ceil_div(columns, simd.panel_width) * panel_stride),
@@ -68,9 +67,9 @@ Packed Multiplier::pack(const Matrix& right, int64_t depth, int64_t columns,
   return packed;
 }
 
-void Multiplier::multiply(const Matrix& left, const Packed& right, const Matrix& out,
-                          const Extent& extent, Write write) const {
-  Lookahead none;
+void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
+                    const GemmShape& extent, Write write) const {
+  PrefetchRange none;
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
     const auto block = [&](int64_t done, int64_t /*depth*/) {
       return Packed{right.words + column / simd.panel_width * right.panel_stride +

@@ -8,14 +8,14 @@ namespace conclave::cpu {
 enum class Write : std::uint8_t { replace, add };
 
 // The CPU GEMM. Operands are rounded to `precision`, and accumulation is in fp32.
-struct Multiplier {
+struct Gemm {
   const Routines& simd;
   Type precision;
 
   // out = left·right, or out += left·right, on all available threads. If only one is available, it
   // also prefetches `ahead`.
-  void multiply(const Matrix& left, const Matrix& right, const Matrix& out, const Extent& extent,
-                Write write = Write::replace, Lookahead ahead = {}) const;
+  void multiply(const Matrix& left, const Matrix& right, const Matrix& out, const GemmShape& extent,
+                Write write = Write::replace, PrefetchRange ahead = {}) const;
 
   // Packs a right operand into `storage` for reuse. Later GEMMs may use all of it, or only its
   // leading rows and columns.
@@ -23,7 +23,7 @@ struct Multiplier {
                             Scratch& storage) const;
 
   // Multiplies by a packed right operand, on the calling thread only.
-  void multiply(const Matrix& left, const Packed& right, const Matrix& out, const Extent& extent,
+  void multiply(const Matrix& left, const Packed& right, const Matrix& out, const GemmShape& extent,
                 Write write = Write::replace) const;
 };
 

@@ -7,6 +7,7 @@
 #include "core/kernels/ops/adamw_spec.h"
 #include "core/kernels/warp/router_backward.h"
 #include "core/kernels/warp/router_forward.h"
+#include "core/options.h"
 
 namespace conclave::cpu {
 
@@ -71,7 +72,7 @@ struct Routines {
   // out = addend + left·right, for a depth of at most max_depth_words. `addend.data` may be null.
   // If `out` is an exact sum, the product is added to it and `addend` is ignored.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
-                   const Extent& extent, Lookahead& ahead);
+                   const GemmShape& extent, PrefetchRange& ahead);
 
   // sum = residual + dropout(branch); out = norm(sum). `residual` may be null.
   void (*add_and_norm)(const NormArgs& args, Range rows, const float* residual,
@@ -105,7 +106,8 @@ struct Routines {
   float (*exponentiate)(const float* row, int64_t size, void* out, Type type, float* maximum);
   void (*scale)(void* row, Type type, int64_t size, float factor);
   // target = the sum of `count` rows, in order.
-  void (*collect)(const char* const* rows, int64_t count, Type type, int64_t width, void* target);
+  void (*gather_sum)(const char* const* rows, int64_t count, Type type, int64_t width,
+                     void* target);
   // Adds the first row of `source` to the first row of `target`, which is fp32 or an exact sum.
   void (*add)(const Matrix& source, const Matrix& target, int64_t size);
 

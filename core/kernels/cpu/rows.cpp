@@ -11,7 +11,7 @@ class Rows final : public RowsKernel {
  public:
   explicit Rows(const Routines& simd) : simd_(simd) {}
 
-  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+  Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
     Tensor result = rows.new_empty({slots.size(0), rows.size(1)});
     const Matrix source = matrix(rows);
     const Matrix target = matrix(result);
@@ -28,7 +28,7 @@ class Rows final : public RowsKernel {
         if (found == 1) {
           std::memcpy(target.row(i), present[0], source.stride * size_of(source.type));
         } else {
-          simd_.collect(present.data(), found, source.type, source.stride, target.row(i));
+          simd_.gather_sum(present.data(), found, source.type, source.stride, target.row(i));
         }
       }
     });
@@ -47,25 +47,26 @@ class Rows final : public RowsKernel {
     });
   }
 
-  SendPlan plan_send(const Tensor& experts, const Tensor& table, int64_t places) const override {
+  SendPlan plan_send(const Tensor& experts, const Tensor& table,
+                     int64_t destinations) const override {
     const int64_t tokens = experts.size(0);
     const int64_t k = experts.size(1);
     const auto* chosen = pointer<int32_t>(experts);
     const auto* place_of = pointer<int64_t>(table) + 1;
-    std::vector<int32_t> visits((places + 1) * tokens);
+    std::vector<int32_t> visits((destinations + 1) * tokens);
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t j = 0; j < k; ++j) ++visits[place_of[chosen[token * k + j]] * tokens + token];
     }
-    SendPlan plan{.counts = table.new_empty({places, 2}),
-                  .tokens = experts.new_empty({tokens * std::min(places, k) + 1, 1}),
-                  .slots = experts.new_empty({tokens, places})};
+    SendPlan plan{.counts = table.new_empty({destinations, 2}),
+                  .tokens = experts.new_empty({tokens * std::min(destinations, k) + 1, 1}),
+                  .slots = experts.new_empty({tokens, destinations})};
     auto* counts = pointer<int64_t>(plan.counts);
     auto* token_in = pointer<int32_t>(plan.tokens);
     auto* slots = pointer<int32_t>(plan.slots);
     // To avoid a branch, every token is written at `row`, which advances only if the token is sent.
     // That is why `plan.tokens` has one extra row.
     int32_t row = 0;
-    for (int64_t place = 0; place < places; ++place) {
+    for (int64_t place = 0; place < destinations; ++place) {
       const int64_t first_row = row;
       int64_t assignments = 0;
       for (int32_t token = 0; token < tokens; ++token) {
@@ -73,7 +74,7 @@ class Rows final : public RowsKernel {
         assignments += visits[place * tokens + token];
         token_in[row] = token;
         row += goes;
-        slots[token * places + place] = row * goes - 1;
+        slots[token * destinations + place] = row * goes - 1;
       }
       counts[2 * place] = row - first_row;
       counts[2 * place + 1] = assignments;

@@ -148,7 +148,7 @@ class Gpu final : public Device {
         gpu::make_kernels(cuda::kernels_name, std::make_shared<CudaRunner>(index_, properties_));
     const Tensor one_row = at::zeros({1, 1}, at::device(location()).dtype(at::kFloat));
     try {
-      std::ignore = kernels.rows->collect(one_row, one_row.to(at::kInt));
+      std::ignore = kernels.rows->gather_sum(one_row, one_row.to(at::kInt));
       return kernels;
     } catch (const std::exception&) {
       warn_of_fallback(

@@ -29,7 +29,7 @@ Tensor by_head(const Tensor& x, const AttentionSpec& spec) {
 
 Tensor by_token(const Tensor& x) { return x.transpose(1, 2).contiguous().flatten(2).flatten(0, 1); }
 
-warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& inverses,
+warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& rstd,
                          const AttentionSpec& spec) {
   return {.length = spec.length,
           .heads = raw.size(1) / spec.head_dim,
@@ -39,7 +39,7 @@ warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& in
           .rope = array(spec.rope),
           .gamma = array(norm.value),
           .raw = array(raw),
-          .inverses = pointer<float>(inverses)};
+          .rstd = pointer<float>(rstd)};
 }
 
 // Views the queries, keys and values, each [N, heads·h], by head and as autograd leaves.
@@ -54,7 +54,7 @@ class Attention final : public AttentionKernel {
  public:
   explicit Attention(SharedRunner runner) : runner_(std::move(runner)) {}
 
-  Attended forward(const Tensor& qkv, const AttentionSpec& spec) const override {
+  AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
     const std::vector<Tensor> raw = split(qkv, spec);
     std::vector<Tensor> saved(saved_count);
     saved[queries] = prepare(raw[queries], spec.query_norm, saved[query_inverses], spec);
@@ -69,7 +69,7 @@ class Attention final : public AttentionKernel {
     return {by_token(saved[mixed].detach()), saved};
   }
 
-  Tensor backward(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
+  Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& attended,
                   const AttentionSpec& spec) const override {
     const std::vector<Tensor>& saved = attended.saved;
     const std::vector<Tensor> d_prepared =
@@ -78,12 +78,12 @@ class Attention final : public AttentionKernel {
     Tensor d_qkv = qkv.new_empty(qkv.sizes());
     const std::vector<Tensor> raw = split(qkv, spec);
     const std::vector<Tensor> d_raw = split(d_qkv, spec);
-    const auto unprepare = [&](Saved part, const Weight& norm, const Tensor& inverses) {
+    const auto unprepare = [&](Saved part, const Weight& norm, const Tensor& rstd) {
       const Tensor upstream = by_token(d_prepared[part]);
-      runner_->run(warp::HeadsBackward{arguments(raw[part], norm, inverses, spec), array(upstream),
+      runner_->run(warp::HeadsBackward{arguments(raw[part], norm, rstd, spec), array(upstream),
                                        array(d_raw[part])},
                    qkv.size(0));
-      if (norm.defined()) add_gamma_gradient(*runner_, raw[part], upstream, inverses, norm);
+      if (norm.defined()) add_gamma_gradient(*runner_, raw[part], upstream, rstd, norm);
     };
     unprepare(queries, spec.query_norm, saved[query_inverses]);
     unprepare(keys, spec.key_norm, saved[key_inverses]);
@@ -96,14 +96,14 @@ class Attention final : public AttentionKernel {
   }
 
  private:
-  [[nodiscard]] Tensor prepare(const Tensor& raw, const Weight& norm, Tensor& inverses,
+  [[nodiscard]] Tensor prepare(const Tensor& raw, const Weight& norm, Tensor& rstd,
                                const AttentionSpec& spec) const {
     if (!norm.defined() && !spec.rope.defined()) return raw;
     if (norm.defined()) {
-      inverses = allocate(raw, {raw.size(0), raw.size(1) / spec.head_dim}, at::kFloat);
+      rstd = allocate(raw, {raw.size(0), raw.size(1) / spec.head_dim}, at::kFloat);
     }
     Tensor prepared = raw.new_empty(raw.sizes());
-    runner_->run(warp::HeadsForward{arguments(raw, norm, inverses, spec), array(prepared)},
+    runner_->run(warp::HeadsForward{arguments(raw, norm, rstd, spec), array(prepared)},
                  raw.size(0));
     return prepared;
   }

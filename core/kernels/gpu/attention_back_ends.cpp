@@ -118,7 +118,7 @@ std::string AttentionBackEnds::choose(const AttentionInputs& inputs, bool repeat
   });
   if (chosen) return chosen->name;
   warn_of_fallback(
-      FallbackCause::lacking,
+      FallbackCause::unavailable,
       concat("this GPU has no fused attention for heads of size ", inputs.queries.size(3),
              ", so attention is slower and takes more memory"));
   return "unfused";

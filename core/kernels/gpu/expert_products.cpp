@@ -34,9 +34,9 @@ void for_each_group(const Groups& groups,
 }  // namespace
 
 HostWait ExpertProducts::host_wait(const ExpertWeights& weights, int64_t assignments) {
-  if (!suits_grouped_product(weights, assignments)) return HostWait::for_the_model;
+  if (!suits_grouped_product(weights, assignments)) return HostWait::for_settings;
   if (!std::exchange(has_tried_, true)) try_out(weights.up.value);
-  return is_usable_ ? HostWait::none : HostWait::for_the_machine;
+  return is_usable_ ? HostWait::none : HostWait::for_device;
 }
 
 // LibTorch has a different kernel for each operand layout, and for small and large groups. Testing
@@ -44,7 +44,7 @@ HostWait ExpertProducts::host_wait(const ExpertWeights& weights, int64_t assignm
 void ExpertProducts::try_out(const Tensor& weights) {
   if (!runner_->has_grouped_product()) {
     is_usable_ = false;
-    return warn_of_fallback(FallbackCause::lacking,
+    return warn_of_fallback(FallbackCause::unavailable,
                             concat("LibTorch has no grouped product for this GPU", instead));
   }
   for (const int64_t side : {8, 256}) {
@@ -86,7 +86,7 @@ void ExpertProducts::add_gradient(const Tensor& d_y, const Tensor& x, const Tens
     if (const Tensor addend = grouped(d_y.t(), x, groups.packed_ends); addend.defined()) {
       const int64_t size = sum.size(1) * sum.size(2);
       return runner_->run(
-          warp::AddGroups{size, pointer<int32_t>(groups.packed_places), array(addend), array(sum)},
+          warp::AddGroups{size, pointer<int32_t>(groups.packed_indices), array(addend), array(sum)},
           sum.size(0) * ceil_div(size, warp::AddGroups::span));
     }
     for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {

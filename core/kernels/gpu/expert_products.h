@@ -14,7 +14,7 @@ struct Groups {
   // The groups for the weight gradient's grouped GEMM, as warp::PackGroups writes them. When these
   // are defined, the sorted rows are followed by E padding rows.
   Tensor packed_ends;
-  Tensor packed_places;
+  Tensor packed_indices;
 };
 
 class ExpertProducts {

@@ -16,7 +16,7 @@ enum Saved : std::uint8_t {
   slot_gates,  // [slots] fp32
   ends,        // this and the next two are the members of Groups
   packed_ends,
-  packed_places,
+  packed_indices,
   hidden,  // [slots + padding rows, F or 2F]: the up projection's output
   saved_count
 };
@@ -40,10 +40,10 @@ std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batc
   saved[slot_gates] = batch.gates.new_empty({batch.assignments});
   const auto indices = [&](Saved part) { return pointer<int32_t>(saved[part]); };
   if (is_grouped) {
-    for (const Saved part : {ends, packed_ends, packed_places})
+    for (const Saved part : {ends, packed_ends, packed_indices})
       saved[part] = counters.new_empty({experts});
     runner.run(warp::PackGroups{args, experts, indices(ends), indices(packed_ends),
-                                indices(packed_places), indices(slot_rows)},
+                                indices(packed_indices), indices(slot_rows)},
                experts);
   } else {
     saved[ends] = counters.select(1, -1).contiguous().cpu();  // waits for the device
@@ -56,7 +56,7 @@ std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batc
 }
 
 Groups groups_of(const std::vector<Tensor>& saved) {
-  return {saved[ends], saved[packed_ends], saved[packed_places]};
+  return {saved[ends], saved[packed_ends], saved[packed_indices]};
 }
 
 class Experts final : public ExpertsKernel {
@@ -69,7 +69,7 @@ class Experts final : public ExpertsKernel {
         sort_by_expert(*runner_, batch, weights.up.value.size(0),
                        host_wait(weights, batch.assignments) == HostWait::none);
     const Groups groups = groups_of(saved);
-    saved[hidden] = products_.multiply(rows_->collect(batch.rows, saved[slot_rows]),
+    saved[hidden] = products_.multiply(rows_->gather_sum(batch.rows, saved[slot_rows]),
                                        weights.up.value.mT(), groups);
     const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.value.size(2)});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
@@ -83,17 +83,17 @@ class Experts final : public ExpertsKernel {
     const Groups groups = groups_of(saved);
     const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
     {
-      const Tensor upstream = rows_->collect(d_output, saved[slot_rows]);
+      const Tensor upstream = rows_->gather_sum(d_output, saved[slot_rows]);
       const Tensor work = products_.multiply(upstream, weights.down.value, groups);
       runner_->run(warp::ActivateBackward{arguments(weights, saved, work), pointer<float>(d_gates)},
                    batch.assignments);
       products_.add_gradient(upstream, work, weights.down.grad, groups);
     }
     const Tensor& d_hidden = saved[hidden];
-    products_.add_gradient(d_hidden, rows_->collect(batch.rows, saved[slot_rows]), weights.up.grad,
-                           groups);
+    products_.add_gradient(d_hidden, rows_->gather_sum(batch.rows, saved[slot_rows]),
+                           weights.up.grad, groups);
     return {results(products_.multiply(d_hidden, weights.up.value, groups), batch, saved),
-            rows_->collect(d_gates, saved[slots].view({-1, 1})).view(batch.gates.sizes())};
+            rows_->gather_sum(d_gates, saved[slots].view({-1, 1})).view(batch.gates.sizes())};
   }
 
   HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
@@ -103,7 +103,7 @@ class Experts final : public ExpertsKernel {
  private:
   [[nodiscard]] Tensor results(const Tensor& by_slot, const ExpertBatch& batch,
                                const std::vector<Tensor>& saved) const {
-    return batch.parts.empty() ? rows_->collect(by_slot, saved[slots])
+    return batch.parts.empty() ? rows_->gather_sum(by_slot, saved[slots])
                                : by_slot.narrow(0, 0, batch.assignments);
   }
 

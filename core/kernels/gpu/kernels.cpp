@@ -1,4 +1,4 @@
-// The GPU kernels that are a launch or two.
+// The GPU forms of the operations that need only one or two kernel launches each.
 
 #include "core/kernels/gpu/kernels.h"
 
@@ -31,7 +31,7 @@ class Linear final : public OnRunner<LinearKernel> {
     return bias.defined() ? y.add_(bias) : y;
   }
 
-  // The gradients' operands have the type of x, as all others in the backward pass do.
+  // Both products take operands in the type of x, even where the weight is fp32.
   void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
                 Tensor& d_x) const override {
     const Tensor upstream = d_y.to(x.dtype());
@@ -51,8 +51,8 @@ class Linear final : public OnRunner<LinearKernel> {
     return y;
   }
 
-  // bf16 by fp32, for the router. An fp32 value is the exact sum of three bf16 ones, so this runs
-  // on tensor cores and rounds neither operand.
+  // The router's product of bf16 inputs and fp32 weights. An fp32 value is the exact sum of three
+  // bf16 ones, so this runs on tensor cores and rounds neither operand.
   [[nodiscard]] Tensor exact_product(const Tensor& x, const Tensor& weight) const {
     constexpr int64_t parts = 3;
     const Tensor split = x.new_empty({parts, weight.size(0), weight.size(1)});
@@ -69,29 +69,29 @@ class Norm final : public OnRunner<NormKernel> {
  public:
   using OnRunner::OnRunner;
 
-  Normed forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
+  NormOutput forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
     const Tensor& branch = stream.branch;
-    Normed normed{allocate(branch, branch.sizes(), at::kFloat), branch.new_empty(branch.sizes()),
-                  stream.dropout};
+    NormOutput normed{allocate(branch, branch.sizes(), at::kFloat),
+                      branch.new_empty(branch.sizes()), stream.dropout};
     runner().run(warp::NormForward{arguments(normed, gamma, eps), array(stream.residual),
                                    array(branch), array(normed.output)},
                  branch.size(0));
     return normed;
   }
 
-  Tensor backward(const Tensor& d_output, const Normed& normed, const Weight& gamma, float eps,
+  Tensor backward(const Tensor& d_output, const NormOutput& normed, const Weight& gamma, float eps,
                   const Tensor& d_residual) const override {
     Tensor d_branch = d_output.new_empty(d_output.sizes());
-    const Tensor inverses = d_residual.new_empty({d_output.size(0)});
+    const Tensor rstd = d_residual.new_empty({d_output.size(0)});
     runner().run(warp::NormBackward{arguments(normed, gamma.value, eps), array(d_output),
-                                    array(d_residual), array(d_branch), pointer<float>(inverses)},
+                                    array(d_residual), array(d_branch), pointer<float>(rstd)},
                  d_output.size(0));
-    add_gamma_gradient(runner(), normed.residual, d_output, inverses, gamma);
+    add_gamma_gradient(runner(), normed.residual, d_output, rstd, gamma);
     return d_branch;
   }
 
  private:
-  static warp::NormArgs arguments(const Normed& normed, const Tensor& gamma, float eps) {
+  static warp::NormArgs arguments(const NormOutput& normed, const Tensor& gamma, float eps) {
     return {gamma.numel(), eps, normed.dropout, array(gamma), array(normed.residual)};
   }
 };
@@ -100,10 +100,10 @@ class Rows final : public OnRunner<RowsKernel> {
  public:
   using OnRunner::OnRunner;
 
-  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+  Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
     Tensor result = rows.new_empty({slots.size(0), rows.size(1)});
-    runner().run(warp::Collect{rows.size(1), slots.size(1), pointer<int32_t>(slots), array(rows),
-                               array(result)},
+    runner().run(warp::GatherSum{rows.size(1), slots.size(1), pointer<int32_t>(slots), array(rows),
+                                 array(result)},
                  slots.size(0));
     return result;
   }
@@ -123,13 +123,13 @@ class Head final : public OnRunner<HeadKernel> {
   using OnRunner::OnRunner;
 
   HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 float scale) const override {
+                 const Tensor& scale) const override {
     // A chunk has enough tokens to give each multiprocessor warps to switch between.
     constexpr int64_t most_chunk_tokens = 4096;
     const int64_t tokens = x.size(0);
     const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most_chunk_tokens));
     const int64_t vocabulary = weight.value.size(0);
-    const bool differentiates = weight.grad.defined();
+    const bool differentiates = scale.defined();
     // cuBLAS is fastest when every side and row is a multiple of 16 bytes. So the logits' rows are
     // padded, and the last few tokens of an odd vocabulary get small products of their own.
     const Tensor buffer = x.new_empty({chunk, round_up(vocabulary, 64)});
@@ -149,7 +149,7 @@ class Head final : public OnRunner<HeadKernel> {
       });
       runner().run(warp::CrossEntropy{vocabulary, buffer.size(1), array(buffer),
                                       pointer<int32_t>(targets) + begin,
-                                      pointer<float>(result.losses) + begin, differentiates, scale},
+                                      pointer<float>(result.losses) + begin, pointer<float>(scale)},
                    inputs.size(0));
       if (!differentiates) continue;
       for_each_part([&](int64_t first, int64_t end) {
@@ -200,11 +200,11 @@ class AdamW final : public OnRunner<AdamWKernel> {
 }  // namespace
 
 void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y,
-                        const Tensor& inverses, const Weight& gamma) {
+                        const Tensor& rstd, const Weight& gamma) {
   const int64_t blocks = ceil_div(x.size(0), warp::GammaGradient::block_rows);
-  const Tensor sums = inverses.new_empty({blocks, x.size(1)});
+  const Tensor sums = rstd.new_empty({blocks, x.size(1)});
   runner.run(warp::GammaGradient{x.size(0), x.size(1), gamma.grad.numel(), array(x), x.stride(0),
-                                 array(d_y), pointer<float>(inverses), array(sums)},
+                                 array(d_y), pointer<float>(rstd), array(sums)},
              blocks * ceil_div(x.size(1), warp::column_span));
   add_to_gradient(gamma.grad,
                   [&](const Tensor& sum) { sum.add_(sums.view({-1, sum.numel()}).sum(0)); });

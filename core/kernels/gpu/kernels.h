@@ -14,8 +14,8 @@ std::shared_ptr<const ExpertsKernel> make_experts(SharedRunner runner,
                                                   std::shared_ptr<const RowsKernel> rows);
 
 // Adds RMSNorm's weight gradient to gamma.grad. `x`, the norm's input, is [rows, width] and may be
-// a slice of wider rows. Each segment of gamma's size in `x` has its 1 / RMS in `inverses`.
+// a slice of wider rows. Each segment of gamma's size in `x` has its 1 / RMS in `rstd`.
 void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y,
-                        const Tensor& inverses, const Weight& gamma);
+                        const Tensor& rstd, const Weight& gamma);
 
 }  // namespace conclave::gpu

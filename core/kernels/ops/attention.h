@@ -20,7 +20,7 @@ struct AttentionSpec {
 };
 
 // The result of attention's forward pass.
-struct Attended {
+struct AttentionOutput {
   Tensor output;              // [N, H·h]
   std::vector<Tensor> saved;  // only the backward pass of the same kernel can read these
 };
@@ -31,10 +31,11 @@ class AttentionKernel {
  public:
   virtual ~AttentionKernel() = default;
 
-  [[nodiscard]] virtual Attended forward(const Tensor& qkv, const AttentionSpec& spec) const = 0;
+  [[nodiscard]] virtual AttentionOutput forward(const Tensor& qkv,
+                                                const AttentionSpec& spec) const = 0;
 
   [[nodiscard]] virtual Tensor backward(const Tensor& d_output, const Tensor& qkv,
-                                        const Attended& attended,
+                                        const AttentionOutput& attended,
                                         const AttentionSpec& spec) const = 0;
 
   // A kernel with several back ends tries them on this shape and returns the name of the one that

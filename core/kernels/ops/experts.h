@@ -47,9 +47,9 @@ struct ExpertGradients {
 };
 
 // Whether the host must synchronise with the device to read each expert's row count, and why:
-// `for_the_model` if the settings (shapes, precision or kernels) require it, and `for_the_machine`
+// `for_settings` if the settings (shapes, precision or kernels) require it, and `for_device`
 // if the grouped GEMM is missing or has failed on this GPU.
-enum class HostWait : std::uint8_t { none, for_the_model, for_the_machine };
+enum class HostWait : std::uint8_t { none, for_settings, for_device };
 
 // The experts' MLPs: sorts the assignments by expert, gathers their rows, applies the up
 // projection, activation, gate and down projection, and sums each row's results.

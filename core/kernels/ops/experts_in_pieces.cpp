@@ -77,7 +77,7 @@ class InPieces final : public ExpertsKernel {
 
   // Splitting a batch by `share` also synchronises, to count each piece's assignments.
   HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
-    return share_ && assignments > 2 * *share_ ? HostWait::for_the_model
+    return share_ && assignments > 2 * *share_ ? HostWait::for_settings
                                                : whole_->host_wait(weights, assignments);
   }
 

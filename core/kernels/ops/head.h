@@ -15,9 +15,10 @@ class HeadKernel {
  public:
   virtual ~HeadKernel() = default;
 
-  // Differentiates `scale` times the sum of the losses, if weight.grad is defined.
+  // With a `scale`, an fp32 scalar on the device, it also differentiates `scale` times the sum of
+  // the losses: it returns d_x, and adds to weight.grad. Without one it only returns the losses.
   [[nodiscard]] virtual HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                                       float scale) const = 0;
+                                       const Tensor& scale) const = 0;
 };
 
 }  // namespace conclave

@@ -14,7 +14,7 @@ struct ResidualStream {
 };
 
 // The result of the norm's forward pass. The backward pass takes it as an argument.
-struct Normed {
+struct NormOutput {
   Tensor residual;  // [N, D] fp32: the input's residual + dropout(branch)
   Tensor output;    // [N, D] compute type: the RMSNorm of `residual`
   Dropout dropout;
@@ -25,12 +25,12 @@ class NormKernel {
  public:
   virtual ~NormKernel() = default;
 
-  [[nodiscard]] virtual Normed forward(const ResidualStream& stream, const Tensor& gamma,
-                                       float eps) const = 0;
+  [[nodiscard]] virtual NormOutput forward(const ResidualStream& stream, const Tensor& gamma,
+                                           float eps) const = 0;
 
   // Adds the gradient of the norm's input to `d_residual` [N, D] fp32, and returns the gradient of
   // the branch: that sum, passed back through the dropout.
-  [[nodiscard]] virtual Tensor backward(const Tensor& d_output, const Normed& normed,
+  [[nodiscard]] virtual Tensor backward(const Tensor& d_output, const NormOutput& normed,
                                         const Weight& gamma, float eps,
                                         const Tensor& d_residual) const = 0;
 };

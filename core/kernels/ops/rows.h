@@ -20,17 +20,18 @@ class RowsKernel {
 
   // result[i] = Σ_j rows[slots[i, j]], skipping slots of -1. If `slots` has one column, this is a
   // gather.
-  [[nodiscard]] virtual Tensor collect(const Tensor& rows, const Tensor& slots) const = 0;
+  [[nodiscard]] virtual Tensor gather_sum(const Tensor& rows, const Tensor& slots) const = 0;
 
   // target[indices[i]] += rows[i]. `target` is a gradient buffer: fp32 or an exact sum.
   virtual void scatter_add(const Tensor& rows, const Tensor& indices,
                            const Tensor& target) const = 0;
 
-  // Plans a dispatch to `places` ranks. `experts` is [N, k], with -1 for a dropped assignment.
-  // `table` is int64, and table[e + 1] is the destination of expert e, or `places` for none. The
-  // default implementation uses only ATen, and does not synchronise with the device.
+  // Plans a dispatch to `destinations` ranks. `experts` is [N, k], with -1 for a dropped
+  // assignment. `table` is int64, and table[e + 1] is the destination of expert e, or
+  // `destinations` for none. The default implementation uses only ATen, and does not synchronise
+  // with the device.
   [[nodiscard]] virtual SendPlan plan_send(const Tensor& experts, const Tensor& table,
-                                           int64_t places) const;
+                                           int64_t destinations) const;
 };
 
 }  // namespace conclave

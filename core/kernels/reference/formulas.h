@@ -2,13 +2,20 @@
 
 // Each operation as a differentiable expression in plain ATen.
 
+#include <functional>
+
 #include "core/kernels/kernels.h"
 
 namespace conclave::reference {
 
+// An fp32 tensor shaped like `like`, [N, width], with a counter-based random number in each
+// element.
+Tensor random_like(const Tensor& like, const RandomSite& site,
+                   const std::function<float(uint64_t key, uint64_t counter)>& draw);
+
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
-// Over the last dimension, in fp32.
+// Normalises over the last dimension, in fp32.
 Tensor rms_norm(const Tensor& x, const Tensor& gamma, float eps);
 
 Tensor drop(const Tensor& x, const Dropout& dropout);
@@ -22,7 +29,7 @@ struct Heads {
 
 Heads split_heads(const Tensor& qkv, const AttentionSpec& spec);
 
-// [N, H·h]. The queries belong to the last positions of the keys.
+// Causal attention, [N, H·h]. The queries belong to the last positions of the keys.
 Tensor attend(const Heads& heads);
 
 Routing route(const Tensor& logits, const RouterSpec& spec);

@@ -44,13 +44,13 @@ class Linear final : public LinearKernel {
 };
 
 class Norm final : public NormKernel {
-  Normed forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
+  NormOutput forward(const ResidualStream& stream, const Tensor& gamma, float eps) const override {
     Tensor sum = drop(stream.branch.to(at::kFloat), stream.dropout);
     if (stream.residual.defined()) sum = sum + stream.residual;
     return {sum, rms_norm(sum, gamma, eps).to(stream.branch.dtype()), stream.dropout};
   }
 
-  Tensor backward(const Tensor& d_output, const Normed& normed, const Weight& gamma, float eps,
+  Tensor backward(const Tensor& d_output, const NormOutput& normed, const Weight& gamma, float eps,
                   const Tensor& d_residual) const override {
     Differentiation graph;
     const Tensor sum = Differentiation::leaf(normed.residual);
@@ -61,11 +61,11 @@ class Norm final : public NormKernel {
 };
 
 class Attention final : public AttentionKernel {
-  Attended forward(const Tensor& qkv, const AttentionSpec& spec) const override {
+  AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
     return {.output = attend(split_heads(qkv, spec))};
   }
 
-  Tensor backward(const Tensor& d_output, const Tensor& qkv, const Attended& /*attended*/,
+  Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& /*attended*/,
                   const AttentionSpec& spec) const override {
     Differentiation graph;
     const Tensor input = Differentiation::leaf(qkv);
@@ -87,8 +87,8 @@ class Router final : public RouterKernel {
     const Differentiation graph;
     const Tensor input = Differentiation::leaf(logits);
     const Routing routing = route(input, spec);
-    graph.backward((routing.gates * d_gates).sum() + routing.losses[0] * spec.balance_weight +
-                       routing.losses[1] * spec.z_weight,
+    graph.backward((routing.gates * d_gates).sum() + routing.losses[0] * spec.d_balance_loss +
+                       routing.losses[1] * spec.d_z_loss,
                    {});
     return input.grad();
   }
@@ -113,12 +113,12 @@ class Experts final : public ExpertsKernel {
   }
 
   HostWait host_wait(const ExpertWeights& /*weights*/, int64_t /*assignments*/) const override {
-    return HostWait::for_the_model;
+    return HostWait::for_settings;
   }
 };
 
 class Rows final : public RowsKernel {
-  Tensor collect(const Tensor& rows, const Tensor& slots) const override {
+  Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
     return rows.index_select(0, slots.clamp_min(0).flatten())
         .view({slots.size(0), slots.size(1), rows.size(1)})
         .masked_fill((slots < 0).unsqueeze(2), 0)
@@ -133,8 +133,8 @@ class Rows final : public RowsKernel {
 
 class Head final : public HeadKernel {
   HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 float scale) const override {
-    if (!weight.grad.defined()) return {.losses = cross_entropy(x, weight.value, targets)};
+                 const Tensor& scale) const override {
+    if (!scale.defined()) return {.losses = cross_entropy(x, weight.value, targets)};
     Differentiation graph;
     const Tensor input = Differentiation::leaf(x);
     const Tensor losses = cross_entropy(input, graph.leaf(weight).value, targets);

@@ -52,7 +52,7 @@ class Trial {
     const Weight gamma = vector(sizes_.width);
     const ResidualStream stream{
         sizes_.bias ? floats(shape) : Tensor(), values(shape), {sizes_.dropout, site()}};
-    const Normed normed = kernels_.norm->forward(stream, gamma.value, eps);
+    const NormOutput normed = kernels_.norm->forward(stream, gamma.value, eps);
     const Tensor d_residual = floats(shape);
     const Tensor d_branch = kernels_.norm->backward(values(shape), normed, gamma, eps, d_residual);
     return {{"exact sum", normed.residual},
@@ -71,7 +71,7 @@ class Trial {
       spec.key_norm = vector(sizes_.head_dim);
     }
     const Tensor qkv = values({tokens_, (spec.heads + 2 * spec.kv_heads) * spec.head_dim});
-    const Attended attended = kernels_.attention->forward(qkv, spec);
+    const AttentionOutput attended = kernels_.attention->forward(qkv, spec);
     const Tensor d_qkv =
         kernels_.attention->backward(values(attended.output.sizes()), qkv, attended, spec);
     return {{"output", attended.output},
@@ -81,22 +81,15 @@ class Trial {
   }
 
   Outputs router() {
-    const Tensor bias = sizes_.selection_bias ? floats({sizes_.experts}).mul_(0.1) : Tensor();
-    const Tensor shares = sizes_.load_shares ? floats({sizes_.experts}).softmax(0) : Tensor();
-    const RouterSpec spec{sizes_.experts,
-                          sizes_.top_k,
-                          sizes_.normalize,
-                          sizes_.balance_loss,
-                          sizes_.noise,
-                          site(),
-                          30,
-                          5,
-                          sizes_.scoring,
-                          sizes_.groups,
-                          sizes_.top_groups,
-                          pointer<float>(bias),
-                          pointer<float>(shares)};
-    const Tensor logits = floats({tokens_, sizes_.experts * (sizes_.noise ? 2 : 1)});
+    RouterSpec spec{sizes_.router, site(), 30, 5};
+    spec.num_experts = sizes_.experts;
+    spec.top_k = sizes_.top_k;
+    const bool has_shares = spec.balance_counts == BalanceCounts::previous_step;
+    const Tensor bias = spec.selection_bias ? floats({sizes_.experts}).mul_(0.1) : Tensor();
+    const Tensor shares = has_shares ? floats({sizes_.experts}).softmax(0) : Tensor();
+    spec.bias = pointer<float>(bias);
+    spec.load_shares = pointer<float>(shares);
+    const Tensor logits = floats({tokens_, sizes_.experts * (spec.use_noisy_top_k ? 2 : 1)});
     const Routing routing = kernels_.router->forward(logits, spec);
     return {{"exact experts", routing.experts},
             {"exact gates", routing.gates},
@@ -106,7 +99,7 @@ class Trial {
              kernels_.router->backward(floats(routing.gates.sizes()), logits, routing, spec)}};
   }
 
-  // Some choices are served elsewhere, and every third expert gets no rows.
+  // Some choices are of another rank's experts, and every third expert gets no rows.
   Outputs experts() {
     const Tensor chosen = indices({tokens_, sizes_.top_k}, sizes_.experts);
     chosen.masked_fill_(chosen.remainder(3).eq(1), -1);
@@ -132,12 +125,12 @@ class Trial {
     const Tensor slots = indices({tokens_ + 3, sizes_.top_k}, tokens_ + 1).sub_(1);
     const Tensor target = gradient({sizes_.experts, sizes_.width});
     kernels_.rows->scatter_add(source, indices({tokens_}, sizes_.experts), target);
-    const int64_t places = sizes_.heads;
-    const SendPlan plan =
-        kernels_.rows->plan_send(indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
-                                 indices({sizes_.experts + 1}, places + 1).to(at::kLong), places);
+    const int64_t destinations = sizes_.heads;
+    const SendPlan plan = kernels_.rows->plan_send(
+        indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
+        indices({sizes_.experts + 1}, destinations + 1).to(at::kLong), destinations);
     const auto sent = plan.counts.sum(0)[0].item<int64_t>();
-    return {{"collected", kernels_.rows->collect(source, slots)},
+    return {{"collected", kernels_.rows->gather_sum(source, slots)},
             {"exact scattered", target},
             {"exact counts", plan.counts},
             {"exact tokens", sent > 0 ? plan.tokens.narrow(0, 0, sent) : Tensor()},
@@ -148,9 +141,10 @@ class Trial {
     const Tensor x = values({tokens_, sizes_.width});
     const Weight weight = matrix({sizes_.vocabulary, sizes_.width});
     const Tensor targets = indices({tokens_}, sizes_.vocabulary);
-    const HeadResult result = kernels_.head->run(x, weight, targets, 3);
+    const HeadResult result =
+        kernels_.head->run(x, weight, targets, allocate(x, {}, at::kFloat).fill_(3));
     return {{"losses", result.losses},
-            {"losses alone", kernels_.head->run(x, {.value = weight.value}, targets, 0).losses},
+            {"losses alone", kernels_.head->run(x, weight, targets, {}).losses},
             {"d_x", result.d_x},
             {"d_weight", weight.grad}};
   }
@@ -263,9 +257,9 @@ KernelCase KernelCase::random(uint64_t seed) {
                    .expert_width = size(300),
                    .vocabulary = size(700) + 1,
                    .activation = static_cast<Activation>(between(0, 2)),
-                   .balance_loss = static_cast<BalanceLoss>(between(0, 2)),
-                   .noise = coin(),
-                   .normalize = coin(),
+                   .router = {.use_noisy_top_k = coin(),
+                              .normalize_top_k = coin(),
+                              .balance_loss = static_cast<BalanceLoss>(between(0, 2))},
                    .qk_norm = coin(),
                    .bias = coin(),
                    .dropout = coin() ? 0.3F : 0};
@@ -273,13 +267,15 @@ KernelCase KernelCase::random(uint64_t seed) {
   sizes.top_k = between(1, std::min<int64_t>(sizes.experts, 5));
   sizes.rope = sizes.head_dim % 2 == 0 && between(0, 3) > 0;
   sizes.exact_gradients = seed % 3 == 0;
-  sizes.scoring = coin() ? Scoring::sigmoid : Scoring::softmax;
-  sizes.load_shares = coin();
-  if (sizes.balance_loss == BalanceLoss::importance_load) return sizes;
-  sizes.selection_bias = coin();
-  sizes.groups = between(1, sizes.experts);
-  while (sizes.experts % sizes.groups != 0) --sizes.groups;
-  sizes.top_groups = between(ceil_div(sizes.top_k, sizes.experts / sizes.groups), sizes.groups);
+  RouterConfig& router = sizes.router;
+  router.scoring = static_cast<Scoring>(between(0, std::ssize(scoring_names) - 1));
+  if (coin()) router.balance_counts = BalanceCounts::previous_step;
+  if (router.balance_loss == BalanceLoss::importance_load) return sizes;
+  router.selection_bias = coin();
+  int64_t groups = between(1, sizes.experts);
+  while (sizes.experts % groups != 0) --groups;
+  router.num_groups = groups;
+  router.top_groups = between(ceil_div(sizes.top_k, sizes.experts / groups), groups);
   return sizes;
 }
 

@@ -20,19 +20,12 @@ struct KernelCase {
   int64_t expert_width = 128;
   int64_t vocabulary = 1001;
   Activation activation = Activation::swiglu;
-  BalanceLoss balance_loss = BalanceLoss::switch_loss;
-  bool noise = true;
-  bool normalize = true;
+  RouterConfig router;  // `experts` and `top_k` above take the place of its own
   bool rope = true;
   bool qk_norm = true;
   bool bias = true;
   float dropout = 0.25F;
   bool exact_gradients = false;
-  Scoring scoring = Scoring::softmax;
-  int64_t groups = 1;
-  int64_t top_groups = 1;
-  bool selection_bias = false;
-  bool load_shares = false;
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);

@@ -9,9 +9,9 @@
 
 namespace conclave {
 
-// `lacking`: the machine does not have the fast path, which is usually true on all ranks. `failed`:
-// the fast path failed, perhaps on this rank only.
-enum class FallbackCause : std::uint8_t { lacking, failed };
+// `unavailable`: the machine does not have the fast path, which is usually true on all ranks.
+// `failed`: the fast path failed, perhaps on this rank only.
+enum class FallbackCause : std::uint8_t { unavailable, failed };
 
 using FallbackListener = std::function<void(FallbackCause, const std::string&)>;
 

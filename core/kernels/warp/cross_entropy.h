@@ -14,8 +14,7 @@ struct CrossEntropy {
   Array logits;
   const int32_t* targets;
   float* losses;
-  bool differentiates;
-  float scale;
+  const float* scale;  // the factor on the gradient, or null for the losses alone
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t token, Lanes lanes) const {
@@ -36,12 +35,13 @@ struct CrossEntropy {
     const float maximum = lanes.max(highest);
     const float log_sum = maximum + logf(lanes.sum(sum * expf(highest - maximum)));
     if (lanes.index() == 0) losses[token] = log_sum - logits.at(start + target);
-    if (!differentiates) return;
+    if (!scale) return;
+    const float factor = *scale;
     lanes.sync();
     for_each_pack(vocabulary, lanes, [&](int64_t at, int64_t count) {
       const Pack x = logits.load(start + at, count);
       logits.store(start + at, count, make_pack([&](int i) {
-                     return (expf(x[i] - log_sum) - (at + i == target ? 1.0F : 0.0F)) * scale;
+                     return (expf(x[i] - log_sum) - (at + i == target ? 1.0F : 0.0F)) * factor;
                    }));
     });
   }

@@ -49,8 +49,8 @@ struct PackGroups : SortArgs {
   int64_t expert_count;
   int32_t* ends;
   int32_t* packed_ends;
-  int32_t* packed_places;  // each expert's index among the packed groups, or -1 if it has no slot
-  int32_t* slot_rows;      // this kernel sets the padding rows to -1
+  int32_t* packed_indices;  // each expert's index among the packed groups, or -1 if it has no slot
+  int32_t* slot_rows;       // this kernel sets the padding rows to -1
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t expert, Lanes lanes) const {
@@ -69,7 +69,7 @@ struct PackGroups : SortArgs {
     const int32_t unused_before = static_cast<int32_t>(expert) - used_before;
     ends[expert] = end_of(expert);
     slot_rows[slots + expert] = -1;
-    packed_places[expert] = is_used(expert) ? used_before : -1;
+    packed_indices[expert] = is_used(expert) ? used_before : -1;
     if (is_used(expert)) {
       packed_ends[used_before] = end_of(expert);
     } else {
@@ -98,14 +98,14 @@ struct SortPlace : SortArgs {
 };
 
 // An activation's value and derivative.
-struct Curve {
+struct ActivationValue {
   float value;
   float slope;
 };
 
 // Evaluates the activation. For swiglu this is SiLU, which the caller multiplies by the second half
 // of `hidden`.
-CONCLAVE_PORTABLE Curve curve(Activation activation, float x) {
+CONCLAVE_PORTABLE ActivationValue curve(Activation activation, float x) {
   if (activation == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
   if (activation == Activation::swiglu) {
     const float sigmoid = 1 / (1 + expf(-x));
@@ -156,7 +156,7 @@ struct ActivateBackward : ActivationArgs {
       Pack value = hidden.load(start + at, count);
       Pack slope;
       for (int i = 0; i < pack_size; ++i) {
-        const Curve point = curve(activation, value[i]);
+        const ActivationValue point = curve(activation, value[i]);
         value[i] = point.value;
         slope[i] = point.slope;
       }
@@ -180,7 +180,7 @@ struct AddGroups {
   static constexpr int64_t span = 4 * column_span;
 
   int64_t size;  // elements in one expert's matrix
-  const int32_t* places;
+  const int32_t* packed_indices;
   Array addend;
   Array grad;
 
@@ -188,7 +188,7 @@ struct AddGroups {
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
     const int64_t spans = ceil_div(size, span);
     const int64_t expert = warp / spans;
-    const int64_t place = places[expert];
+    const int64_t place = packed_indices[expert];
     if (place < 0) return;
     for_each_pack_in_span(warp % spans, span, size, lanes, [&](int64_t at, int64_t count) {
       const int64_t offset = expert * size + at;

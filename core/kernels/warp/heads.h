@@ -29,10 +29,10 @@ struct HeadArgs {
   int64_t head_dim;
   int64_t qkv_width;
   float eps;
-  Array rope;       // may be absent
-  Array gamma;      // may be absent
-  Array raw;        // the input: points at the first query or key head within qkv
-  float* inverses;  // [N, heads]: each head's 1 / RMS, if there is a gamma
+  Array rope;   // may be absent
+  Array gamma;  // may be absent
+  Array raw;    // the input: points at the first query or key head within qkv
+  float* rstd;  // [N, heads]: each head's 1 / RMS, if there is a gamma
 
   // One lane's work on one head. If no head is left for its team, `begin` is half(), so that the
   // lane's loops are empty.
@@ -97,7 +97,7 @@ struct HeadsForward : HeadArgs {
           squares += x.dot(x);
         });
         inverse = inverse_rms(lanes.sum(squares, task.team), head_dim, eps);
-        if (task.begin == 0) inverses[task.number] = inverse;
+        if (task.begin == 0) rstd[task.number] = inverse;
       }
       for_each_column(task, [&](int64_t at) {
         Halves x = load(raw, task.raw, at);
@@ -129,7 +129,7 @@ struct HeadsBackward : HeadArgs {
       if (!gamma.exists()) return;
       overlap = lanes.sum(overlap, task.team) / static_cast<float>(head_dim);
       for_each_column(task, [&](int64_t at) {
-        const float inverse = inverses[task.number];
+        const float inverse = rstd[task.number];
         const Halves d_unit = load(d_prepared, dense, at) * load(gamma, 0, at);
         store(d_raw, task.raw, at,
               (d_unit - load(raw, task.raw, at) * (overlap * inverse * inverse)) * inverse);

@@ -14,7 +14,7 @@
 namespace conclave::warp {
 
 // A variant of all warp kernels. Nothing that this header includes needs LibTorch or CUDA.
-using Kernel = std::variant<RouterForward, RouterLosses, RouterBackward, Collect, ScatterAdd,
+using Kernel = std::variant<RouterForward, RouterLosses, RouterBackward, GatherSum, ScatterAdd,
                             NormForward, NormBackward, GammaGradient, HeadsForward, HeadsBackward,
                             SortCount, PackGroups, SortPlace, Activate, ActivateBackward, AddGroups,
                             CrossEntropy, SquaredNorm, AdamWUpdate>;

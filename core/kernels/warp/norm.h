@@ -54,7 +54,7 @@ struct NormBackward : NormArgs {
   Array d_output;
   Array d_sum;  // the gradient of `sum`; this kernel adds to it
   Array d_branch;
-  float* inverses;  // [N]: each row's 1 / RMS, written for GammaGradient
+  float* rstd;  // [N]: each row's 1 / RMS, written for GammaGradient
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t row, Lanes lanes) const {
@@ -71,7 +71,7 @@ struct NormBackward : NormArgs {
     });
     const float inverse = inverse_rms(lanes.sum(squares), width, eps);
     const float along_x = lanes.sum(overlap) * inverse * inverse / static_cast<float>(width);
-    if (lanes.index() == 0) inverses[row] = inverse;
+    if (lanes.index() == 0) rstd[row] = inverse;
     for_each_pack(width, lanes, [&](int64_t at, int64_t count) {
       const Pack total = d_sum.load(start + at, count) +
                          (d_unit(at, count) - sum.load(start + at, count) * along_x) * inverse;
@@ -91,9 +91,9 @@ struct GammaGradient {
   int64_t segment;
   Array x;
   int64_t x_stride;
-  Array d_y;              // [rows, width]
-  const float* inverses;  // [rows, width / segment]
-  Array partial_sums;     // [blocks, width]
+  Array d_y;           // [rows, width]
+  const float* rstd;   // [rows, width / segment]
+  Array partial_sums;  // [blocks, width]
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
@@ -108,8 +108,7 @@ struct GammaGradient {
       }
       Pack sum{};
       for (int64_t row = block * block_rows; row < end; ++row) {
-        const Pack inverse =
-            make_pack([&](int i) { return inverses[row * segments + segment_of[i]]; });
+        const Pack inverse = make_pack([&](int i) { return rstd[row * segments + segment_of[i]]; });
         sum =
             sum + d_y.load(row * width + at, count) * x.load(row * x_stride + at, count) * inverse;
       }

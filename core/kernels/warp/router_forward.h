@@ -4,7 +4,7 @@
 
 namespace conclave::warp {
 
-// Also writes the softmax.
+// Returns the log-sum-exp of `values`, and writes their softmax.
 template <class Lanes>
 CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* softmax,
                                     Lanes lanes) {
@@ -25,6 +25,7 @@ CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* so
   return highest + logf(sum);
 }
 
+// Scores each token, selects its experts, and adds to the statistics of its warp.
 struct RouterForward : RouterArgs {
   float* statistics;  // [warps, statistic_rows, E], zeroed
   float* keys;        // [warps, E + groups], if the choice is steered
@@ -35,18 +36,19 @@ struct RouterForward : RouterArgs {
     for (int64_t token = warp * tokens_per_warp; token < end; ++token) {
       score(token, lanes);
       select(token,
-             spec.is_steered() ? steer(token, keys + warp * (spec.experts + spec.groups), lanes)
-                               : scores + token * spec.experts,
+             spec.is_steered()
+                 ? steer(token, keys + warp * (spec.num_experts + spec.num_groups), lanes)
+                 : scores + token * spec.num_experts,
              lanes);
       lanes.sync();
-      weigh(token, statistics + warp * statistic_rows * spec.experts, lanes);
+      weigh(token, statistics + warp * statistic_rows * spec.num_experts, lanes);
       lanes.sync();
     }
   }
 
   template <class Lanes>
   CONCLAVE_PORTABLE void score(int64_t token, Lanes lanes) const {
-    const int64_t size = spec.experts;
+    const int64_t size = spec.num_experts;
     const float* clean = logits + token * width();
     float* score = scores + token * size;
     for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
@@ -54,9 +56,9 @@ struct RouterForward : RouterArgs {
     }
     float* probability = probabilities + token * size;
     TokenSummary summary{0, log_sum_exp(clean, size, probability, lanes), -1};
-    if (is_sigmoid()) {
+    if (is_elementwise()) {
       for (int64_t e = lanes.index(); e < size; e += Lanes::count)
-        probability[e] = log_logistic(score[e]);
+        probability[e] = affinity_of(score[e], spec).log;
       summary.log_sum = log_sum_exp(probability, size, probability, lanes);
     } else {
       summary.log_sum =
@@ -65,30 +67,30 @@ struct RouterForward : RouterArgs {
     if (lanes.index() == 0) summaries[token] = summary;
   }
 
-  // Fills `key` with biased affinities, and takes out those of the groups that lose.
+  // Fills `key` with affinity plus bias, or -infinity for experts outside the token's best groups.
   template <class Lanes>
   CONCLAVE_PORTABLE const float* steer(int64_t token, float* key, Lanes lanes) const {
-    for (int64_t e = lanes.index(); e < spec.experts; e += Lanes::count) {
-      key[e] = affinity(token, e) + (spec.selection_bias ? spec.selection_bias[e] : 0);
+    for (int64_t e = lanes.index(); e < spec.num_experts; e += Lanes::count) {
+      key[e] = affinity(token, e) + (spec.bias ? spec.bias[e] : 0);
     }
-    if (spec.top_groups == spec.groups) return key;
-    const int64_t each = spec.experts / spec.groups;
-    float* worth = key + spec.experts;  // the sum of a group's best two
+    if (spec.top_groups == spec.num_groups) return key;
+    const int64_t each = spec.num_experts / spec.num_groups;
+    float* group_score = key + spec.num_experts;  // the sum of a group's best two
     lanes.sync();
-    for (int64_t group = lanes.index(); group < spec.groups; group += Lanes::count) {
+    for (int64_t group = lanes.index(); group < spec.num_groups; group += Lanes::count) {
       float best = -INFINITY;
       float second = -INFINITY;
       for (int64_t e = group * each; e < (group + 1) * each; ++e) {
         second = fmaxf(second, fminf(best, key[e]));
         best = fmaxf(best, key[e]);
       }
-      worth[group] = each > 1 ? best + second : best;
+      group_score[group] = each > 1 ? best + second : best;
     }
     lanes.sync();
-    for (int64_t group = lanes.index(); group < spec.groups; group += Lanes::count) {
+    for (int64_t group = lanes.index(); group < spec.num_groups; group += Lanes::count) {
       int64_t ahead = 0;
-      for (int64_t other = 0; other < spec.groups; ++other) {
-        ahead += standing(worth[other], other) > standing(worth[group], group) ? 1 : 0;
+      for (int64_t other = 0; other < spec.num_groups; ++other) {
+        ahead += sort_key(group_score[other], other) > sort_key(group_score[group], group) ? 1 : 0;
       }
       if (ahead < spec.top_groups) continue;
       for (int64_t e = group * each; e < (group + 1) * each; ++e) key[e] = -INFINITY;
@@ -99,13 +101,13 @@ struct RouterForward : RouterArgs {
 
   template <class Lanes>
   CONCLAVE_PORTABLE void select(int64_t token, const float* key, Lanes lanes) const {
-    const int64_t size = spec.experts;
+    const int64_t size = spec.num_experts;
     uint64_t winner = 0;
     for (int64_t place = 0; place < spec.top_k + has_smooth_load(); ++place) {
-      // Less the last winner, modulo 2^64, those already taken fall below all the others.
+      // Subtracting the last winner's key wraps around 2^64, which ranks the earlier winners last.
       uint64_t best = 0;
       for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
-        const uint64_t own = standing(key[e], e) - winner;
+        const uint64_t own = sort_key(key[e], e) - winner;
         best = own > best ? own : best;
       }
       winner += lanes.max(best);
@@ -117,14 +119,14 @@ struct RouterForward : RouterArgs {
 
   template <class Lanes>
   CONCLAVE_PORTABLE void weigh(int64_t token, float* totals, Lanes lanes) const {
-    const int64_t size = spec.experts;
+    const int64_t size = spec.num_experts;
     const float* probability = probabilities + token * size;
     const int32_t* winners = experts + token * spec.top_k;
     float share = 0;
     for (int64_t j = 0; j < spec.top_k; ++j) share += affinity(token, winners[j]);
     for (int64_t j = lanes.index(); j < spec.top_k; j += Lanes::count) {
       const float gate =
-          affinity(token, winners[j]) / (spec.normalize ? share + least_gate_sum : 1);
+          affinity(token, winners[j]) / (spec.normalize_top_k ? share + least_gate_sum : 1);
       gates[token * spec.top_k + j] = gate;
       totals[chosen * size + winners[j]] += 1;
       if (spec.balance_loss == BalanceLoss::importance_load) {
@@ -147,7 +149,8 @@ struct RouterForward : RouterArgs {
     const float* score = scores + token * size;
     for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
       totals[entropy * size + e] +=
-          probability[e] * (log_sum - (is_sigmoid() ? log_logistic(score[e]) : score[e]));
+          probability[e] *
+          (log_sum - (is_elementwise() ? affinity_of(score[e], spec).log : score[e]));
     }
     if (lanes.index() == 0) {
       totals[z_sum * size] += summaries[token].clean_log_sum * summaries[token].clean_log_sum;
@@ -164,7 +167,7 @@ struct RouterLosses : RouterArgs {
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t /*warp*/, Lanes lanes) const {
-    const int64_t size = spec.experts;
+    const int64_t size = spec.num_experts;
     const auto n = static_cast<float>(tokens);
     const float choices = n * static_cast<float>(spec.top_k);
     float balance = 0;
@@ -194,7 +197,7 @@ struct RouterLosses : RouterArgs {
   // The squared coefficient of variation of one row.
   template <class Lanes>
   [[nodiscard]] CONCLAVE_PORTABLE float variation(Statistic row, Lanes lanes) const {
-    const int64_t size = spec.experts;
+    const int64_t size = spec.num_experts;
     const float* values = totals + row * size;
     const float per_expert = 1 / static_cast<float>(size);
     float sum = 0;

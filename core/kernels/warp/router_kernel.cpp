@@ -12,17 +12,18 @@ class Router final : public RouterKernel {
     const int64_t tokens = logits.size(0);
     Routing routing{.experts = allocate(logits, {tokens, spec.top_k}, at::kInt),
                     .gates = logits.new_empty({tokens, spec.top_k}),
-                    .counts = allocate(logits, {spec.experts}, at::kLong),
+                    .counts = allocate(logits, {spec.num_experts}, at::kLong),
                     .losses = logits.new_empty({3}),
-                    .saved = {logits.new_empty({tokens, spec.experts}),
-                              logits.new_empty({tokens, spec.experts}),
+                    .saved = {logits.new_empty({tokens, spec.num_experts}),
+                              logits.new_empty({tokens, spec.num_experts}),
                               allocate(logits, {tokens, sizeof(TokenSummary)}, at::kByte),
-                              logits.new_empty({statistic_rows, spec.experts})}};
+                              logits.new_empty({statistic_rows, spec.num_experts})}};
     const RouterArgs args = arguments(logits, routing, spec);
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
-    const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.experts});
-    const Tensor keys =
-        spec.is_steered() ? logits.new_empty({warps, spec.experts + spec.groups}) : Tensor();
+    const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.num_experts});
+    const Tensor keys = spec.is_steered()
+                            ? logits.new_empty({warps, spec.num_experts + spec.num_groups})
+                            : Tensor();
     run_(RouterForward{args, pointer<float>(statistics), pointer<float>(keys)}, warps);
     // On the CPU, the order within `sum` would depend on the number of threads.
     const Tensor totals = logits.is_cpu() ? statistics.cumsum(0)[-1] : statistics.sum(0);

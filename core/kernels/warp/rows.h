@@ -7,7 +7,7 @@
 namespace conclave::warp {
 
 // target[i] = Σ_j source[slots[i, j]], skipping slots of -1. Each warp computes one target row.
-struct Collect {
+struct GatherSum {
   int64_t width;
   int64_t slots_per_row;
   const int32_t* slots;

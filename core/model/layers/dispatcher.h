@@ -1,5 +1,8 @@
 #pragma once
 
+// How tokens reach their experts. "Dispatch" sends each token to the ranks that hold its experts,
+// and "combine" returns the results and adds them up. The model sees no ranks, only this interface.
+
 #include <functional>
 #include <memory>
 
@@ -7,38 +10,39 @@
 
 namespace conclave {
 
-// Rows that are on their way. Calling it, once, waits for them.
+// The result of an exchange that has been started. Call it once, to wait for the tensor.
 using PendingTensor = std::function<Tensor()>;
 
-// What reaches this process: R rows, one for each token with an expert here.
+// Describes the R rows that a dispatch brings to this rank: one for each token with an expert here.
 struct ReceivedTokens {
-  Tensor experts;       // [R, k] int32: local numbers, or -1 for a choice that is served elsewhere
-  int64_t assignments;  // entries that are not -1
+  Tensor experts;       // [R, k] int32: local expert numbers, or -1 for an expert on another rank
+  int64_t assignments;  // the entries of `experts` that are not -1
   std::vector<BatchPart> parts;  // as in ExpertBatch
 };
 
-// How one micro-batch's tokens reach their experts in one layer. `dispatch` and `combine` are each
-// other's backward pass. Whoever shares the experts must make the same calls in the same order.
+// The exchanges of one micro-batch in one layer. `dispatch` and `combine` are each other's backward
+// pass. All ranks of the expert group must make the same calls in the same order, and the handle
+// must outlive what it returns.
 class DispatchHandle {
  public:
   virtual ~DispatchHandle() = default;
 
-  // [N, any width] by token, to [R, that width]. The route must outlive the arrival.
+  // Sends this rank's tokens, [N, any width], and receives [R, that width].
   [[nodiscard]] virtual PendingTensor dispatch(const Tensor& by_token) = 0;
 
-  // The reverse. Rows that came from one token are added up.
+  // Sends [R, any width] back, and gives each of the N tokens the sum of its rows.
   [[nodiscard]] virtual PendingTensor combine(const Tensor& by_row) = 0;
 
-  // The same for the experts' results, which have a row for each assignment if there are parts.
+  // Combines what the experts' kernel returned, which has a row per assignment if there are parts.
   [[nodiscard]] virtual PendingTensor combine_results(const Tensor& results) {
     return combine(results);
   }
 
-  // After a dispatch. The first call waits for it.
+  // Valid after a dispatch. The first call waits for the exchange of the expert numbers.
   [[nodiscard]] virtual const ReceivedTokens& received() = 0;
 };
 
-// One layer's.
+// Knows which rank holds each expert of one layer.
 class Dispatcher {
  public:
   virtual ~Dispatcher() = default;
@@ -50,12 +54,12 @@ class Dispatcher {
 
 using SharedDispatcher = std::shared_ptr<const Dispatcher>;
 
-// For a process that holds every expert: nothing moves.
+// The dispatcher of a rank that holds every expert. It moves nothing.
 class LocalDispatcher final : public Dispatcher {
  public:
   [[nodiscard]] std::unique_ptr<DispatchHandle> plan(const Tensor& experts,
                                                      bool has_drops) const override {
-    // Counting waits for the device.
+    // With drops, the host waits for the device to count the assignments.
     return std::make_unique<InPlace>(
         experts, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel());
   }

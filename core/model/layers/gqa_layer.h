@@ -1,45 +1,42 @@
 #pragma once
 
-#include "core/kernels/kernels.h"
-#include "core/model/parameters.h"
+#include "core/config.h"
+#include "core/model/layers/gqa_spec.h"
+#include "core/model/layers/layer.h"
 
 namespace conclave {
 
-// One layer's keys and values for the tokens generated so far.
-struct KeyValueCache {
-  Tensor keys;  // [1, G, context length, h]; allocated on first use
-  Tensor values;
-};
-
-// [context length, h] fp32, or undefined if the model has learned positions.
+// RoPE's cosines and sines, [context length, h] fp32. Undefined if the model has learned positions.
 Tensor make_rope_table(const ModelConfig& model, at::Device device);
 
-class GqaLayer {
+// The QKV projection, causal grouped-query attention, and the output projection.
+class GqaLayer final : public AttentionLayer {
  public:
-  GqaLayer(const ModelConfig& model, const Parameters& parameters, const std::string& prefix,
-           const Tensor& rope, const Kernels& kernels);
+  // `prefix` begins the names of its parameters.
+  GqaLayer(const GqaSpec& spec, const std::string& prefix, const LayerContext& context,
+           Tensor rope);
 
-  struct Saved {
-    Tensor qkv;
-    Attended attended;
-  };
-
-  // x is [N, D], in sequences of `length`.
-  [[nodiscard]] Tensor forward(const Tensor& x, int64_t length, Saved& tape) const;
-  [[nodiscard]] Tensor backward(const Tensor& d_y, const Tensor& x, int64_t length,
-                                const Saved& tape) const;
-
-  // Continues one sequence, whose first `position` tokens are in the cache.
-  [[nodiscard]] Tensor decode(const Tensor& x, int64_t position, KeyValueCache& cache) const;
+  [[nodiscard]] Tensor forward(const Tensor& x, const Batch& batch,
+                               std::vector<Tensor>& saved) const override;
+  [[nodiscard]] Tensor backward(const Tensor& d_y, const Tensor& x, const Batch& batch,
+                                const std::vector<Tensor>& saved) const override;
+  // The cache is the keys and the values, each [1, G, context length, h].
+  [[nodiscard]] Tensor decode(const Tensor& x, int64_t position,
+                              std::vector<Tensor>& cache) const override;
+  [[nodiscard]] std::string choose_back_end(int64_t tokens) const override;
 
  private:
-  [[nodiscard]] AttentionSpec spec_for(int64_t length) const;
+  [[nodiscard]] AttentionSpec kernel_spec(int64_t length) const;
 
+  GqaSpec spec_;
   const Kernels& kernels_;
-  Weight qkv_;
-  Weight qkv_bias_;
-  Weight output_;
-  AttentionSpec spec_;  // for a full context
+  bool repeatable_;
+  Tensor rope_;
+  const Weight& qkv_;
+  const Weight& qkv_bias_;
+  const Weight& query_norm_;
+  const Weight& key_norm_;
+  const Weight& output_;
 };
 
 }  // namespace conclave

@@ -1,27 +1,32 @@
 #pragma once
 
-// The ways to even out the experts' load that need no gradient. None of them waits for the device.
+// Load balancing that needs no gradient. Nothing here waits for the device.
 
 #include "core/kernels/ops/router.h"
+#include "core/model/layers/moe_spec.h"
 #include "core/model/parameters.h"
 
 namespace conclave {
 
-// What one layer's router keeps from step to step. Either part, [E] fp32, may be undefined.
+// The buffers that one layer's router carries from step to step.
 struct RouterState {
-  RouterState(const Parameters& parameters, int64_t layer);
+  // `prefix` begins the names of the layer's parameters.
+  RouterState(const MoeSpec& spec, const std::string& prefix, const Parameters& parameters);
 
   [[nodiscard]] bool exists() const { return selection_bias.defined() || load_shares.defined(); }
 
-  // `counts` [E] is a whole step's, over all ranks. Nothing changes unless the scalar `applies`.
-  void update(const Tensor& counts, double bias_rate, const Tensor& applies) const;
+  // `counts`, [E], is each expert's tokens in a whole step, over all ranks. `applies` is a boolean
+  // scalar on the device; if it is false, nothing changes.
+  void update(const Tensor& counts, const Tensor& applies) const;
 
-  Tensor selection_bias;
-  Tensor load_shares;
+  // Each is [E] fp32, or undefined if its option is off.
+  const Weight& selection_bias;
+  const Weight& load_shares;
+  double bias_rate;
 };
 
-// The routing's experts, with -1 for each choice past its expert's capacity. Earlier tokens come
-// first, so that no token's fate depends on a later one.
+// Returns `routing.experts`, with -1 for each choice past its expert's capacity. Earlier tokens are
+// kept first, so whether a token is dropped never depends on a later one.
 Tensor drop_past_capacity(const Routing& routing, double capacity_factor);
 
 }  // namespace conclave

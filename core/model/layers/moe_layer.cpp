@@ -5,18 +5,16 @@
 namespace conclave {
 namespace {
 
-Tensor await(PendingTensor& arrival, Phase phase) {
+Tensor await(PendingTensor& pending, Phase phase) {
   const TraceRange range(phase);
-  return std::exchange(arrival, {})();
+  return std::exchange(pending, {})();
 }
 
 Weight as_one_expert(const Weight& weight) {
-  const auto lift = [](const Tensor& matrix) {
-    return matrix.defined() ? matrix.unsqueeze(0) : matrix;
-  };
-  return {lift(weight.value), lift(weight.grad)};
+  return {weight.value.unsqueeze(0), weight.grad.defined() ? weight.grad.unsqueeze(0) : Tensor()};
 }
 
+// Routes every row to expert 0, with a gate of 1.
 ExpertBatch all_to_one_expert(const Tensor& x) {
   return {x, allocate(x, {x.size(0), 1}, at::kInt).zero_(),
           allocate(x, {x.size(0), 1}, at::kFloat).fill_(1), x.size(0)};
@@ -24,146 +22,131 @@ ExpertBatch all_to_one_expert(const Tensor& x) {
 
 }  // namespace
 
-ExpertWeights expert_weights(const MoeConfig& moe, const Parameters& parameters, int64_t layer) {
-  const std::string prefix = layer_prefix(layer) + "moe.experts.";
-  return {parameters[prefix + "up"], parameters[prefix + "down"], moe.activation};
-}
-
-MoeLayer::MoeLayer(const MoeConfig& moe, const Parameters& parameters, int64_t layer,
-                   const Kernels& kernels, SharedDispatcher dispatcher)
-    : config_(moe),
+MoeLayer::MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix,
+                   const LayerContext& context)
+    : spec_(spec),
       layer_(layer),
-      kernels_(kernels),
-      dispatcher_(std::move(dispatcher)),
-      router_(parameters[layer_prefix(layer) + "moe.router"]),
-      state_(parameters, layer),
-      experts_(expert_weights(moe, parameters, layer)),
-      shared_{as_one_expert(parameters[layer_prefix(layer) + "moe.shared.up"]),
-              as_one_expert(parameters[layer_prefix(layer) + "moe.shared.down"]), moe.activation} {}
+      kernels_(context.kernels),
+      dispatcher_(context.dispatchers.at(layer)),
+      router_(context.parameters.at(prefix + "router")),
+      state_(spec, prefix, context.parameters),
+      up_(context.parameters.at(prefix + "experts.up")),
+      down_(context.parameters.at(prefix + "experts.down")),
+      shared_up_(context.parameters.at_if(spec.shared_experts > 0, prefix + "shared.up")),
+      shared_down_(context.parameters.at_if(spec.shared_experts > 0, prefix + "shared.down")) {}
 
-bool MoeLayer::uses_shared(const Saved& tape) const {
-  return shared_.up.defined() && tape.input.size(0) > 0;
-}
-
-RouterSpec MoeLayer::router_spec(const Pass& pass) const {
-  return {.experts = config_.num_experts,
-          .top_k = config_.top_k,
-          .normalize = config_.normalize_top_k,
-          .balance_loss = config_.balance_loss,
-          .has_noise_logits = config_.use_noisy_top_k,
-          .noise = pass.random(layer_, Pass::Use::router_noise),
-          .balance_weight = static_cast<float>(config_.balance_weight) * pass.layer_loss_share,
-          .z_weight = static_cast<float>(config_.z_loss_weight) * pass.layer_loss_share,
-          .scoring = config_.scoring,
-          .groups = config_.num_groups,
-          .top_groups = config_.top_groups,
-          .selection_bias = pointer<float>(state_.selection_bias),
-          .load_shares = pointer<float>(state_.load_shares)};
-}
-
-void MoeLayer::route(const Tensor& x, const Pass& pass, Saved& tape) const {
-  tape.input = x;
+void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
+  saved.input = x;
   if (x.size(0) > 0) {
     const TraceRange range(Phase::router);
-    tape.logits = kernels_.linear->forward(x, router_.value, {});
-    tape.routing = kernels_.router->forward(tape.logits, router_spec(pass));
-    if (pass.step_key && config_.capacity_factor > 0) {
-      tape.kept = drop_past_capacity(tape.routing, config_.capacity_factor);
+    saved.logits = kernels_.linear->forward(x, router_.value, {});
+    saved.routing = kernels_.router->forward(saved.logits, router_spec(batch));
+    if (batch.step_key && spec_.capacity_factor > 0) {
+      saved.kept = drop_past_capacity(saved.routing, spec_.capacity_factor);
     }
   } else {
-    tape.routing = {.experts = allocate(x, {0, config_.top_k}, at::kInt),
-                    .gates = allocate(x, {0, config_.top_k}, at::kFloat)};
+    saved.routing = {.experts = allocate(x, {0, spec_.top_k}, at::kInt),
+                     .gates = allocate(x, {0, spec_.top_k}, at::kFloat)};
   }
   const TraceRange range(Phase::dispatch);
-  const bool has_drops = tape.kept.defined();
-  tape.route = dispatcher_->plan(has_drops ? tape.kept : tape.routing.experts, has_drops);
+  const bool has_drops = saved.kept.defined();
+  saved.handle = dispatcher_->plan(has_drops ? saved.kept : saved.routing.experts, has_drops);
 }
 
-void MoeLayer::send(Saved& tape) const {
-  const LayerRange layer(layer_);
+void MoeLayer::dispatch(Saved& saved) const {
   const TraceRange range(Phase::dispatch);
-  tape.gates = tape.route->dispatch(tape.routing.gates);
-  tape.rows = tape.route->dispatch(tape.input);
-  if (!uses_shared(tape)) return;
+  saved.gates = saved.handle->dispatch(saved.routing.gates);
+  saved.rows = saved.handle->dispatch(saved.input);
+  if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
-  tape.shared = kernels_.experts->forward(all_to_one_expert(tape.input), shared_);
+  saved.shared = kernels_.experts->forward(all_to_one_expert(saved.input), shared_experts());
 }
 
-Tensor MoeLayer::run_experts(Saved& tape) const {
-  const Tensor gates = await(tape.gates, Phase::dispatch);
-  Tensor rows = await(tape.rows, Phase::dispatch);
-  const ReceivedTokens& workload = tape.route->received();
-  tape.batch = {rows, workload.experts, gates, workload.assignments, workload.parts};
-  if (workload.assignments == 0) return rows;  // there are none, and they stand for the result
+// Waits for the dispatch, and returns the output of this rank's experts.
+Tensor MoeLayer::apply_experts(Saved& saved) const {
+  const Tensor gates = await(saved.gates, Phase::dispatch);
+  Tensor rows = await(saved.rows, Phase::dispatch);
+  const ReceivedTokens& tokens = saved.handle->received();
+  saved.received = {rows, tokens.experts, gates, tokens.assignments, tokens.parts};
+  // No token was routed here: return the empty input as the output.
+  if (tokens.assignments == 0) return rows;
 
   const TraceRange range(Phase::experts);
-  ExpertOutput output = kernels_.experts->forward(tape.batch, experts_);
-  tape.saved = std::move(output.saved);
+  ExpertOutput output = kernels_.experts->forward(saved.received, routed_experts());
+  saved.activations = std::move(output.saved);
   return output.rows;
 }
 
-void MoeLayer::serve(Saved& tape) const {
-  const LayerRange layer(layer_);
-  const Tensor output = run_experts(tape);
+void MoeLayer::run_experts(Saved& saved) const {
+  const Tensor output = apply_experts(saved);
   const TraceRange range(Phase::combine);
-  tape.rows = tape.route->combine_results(output);
+  saved.rows = saved.handle->combine_results(output);
 }
 
-Tensor MoeLayer::receive(Saved& tape) const {
-  const Tensor routed = await(tape.rows, Phase::combine);
-  return uses_shared(tape) ? std::exchange(tape.shared.rows, {}).add_(routed) : routed;
+Tensor MoeLayer::finish(Saved& saved) const {
+  const Tensor routed = await(saved.rows, Phase::combine);
+  return runs_shared_experts(saved) ? std::exchange(saved.shared.rows, {}).add_(routed) : routed;
 }
 
-void MoeLayer::send_backward(const Tensor& d_y, Saved& tape) const {
-  const LayerRange layer(layer_);
+void MoeLayer::start_backward(const Tensor& d_y, Saved& saved) const {
   const TraceRange range(Phase::dispatch);
-  tape.d_output = tape.route->dispatch(d_y);
-  if (!uses_shared(tape)) return;
+  saved.d_output = saved.handle->dispatch(d_y);
+  if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
-  tape.shared = {
-      kernels_.experts->backward(d_y, all_to_one_expert(tape.input), tape.shared.saved, shared_)
-          .rows};
+  const ExpertGradients gradients = kernels_.experts->backward(
+      d_y, all_to_one_expert(saved.input), saved.shared.saved, shared_experts());
+  saved.shared = {gradients.rows};
 }
 
-void MoeLayer::serve_backward(Saved& tape) const {
-  const LayerRange layer(layer_);
-  if (!tape.batch.rows.defined()) run_experts(tape);
-  const Tensor d_output = await(tape.d_output, Phase::dispatch);
-  ExpertGradients gradients{tape.batch.rows, tape.batch.gates};
-  if (tape.batch.assignments > 0) {
+void MoeLayer::run_experts_backward(Saved& saved) const {
+  const bool is_recomputing = !saved.received.rows.defined();
+  if (is_recomputing) apply_experts(saved);
+  const Tensor d_output = await(saved.d_output, Phase::dispatch);
+  ExpertGradients gradients{saved.received.rows, saved.received.gates};  // if both are empty
+  if (saved.received.assignments > 0) {
     const TraceRange range(Phase::experts);
-    gradients = kernels_.experts->backward(d_output, std::exchange(tape.batch, {}),
-                                           std::exchange(tape.saved, {}), experts_);
+    gradients = kernels_.experts->backward(d_output, std::exchange(saved.received, {}),
+                                           std::exchange(saved.activations, {}), routed_experts());
   }
   const TraceRange range(Phase::combine);
-  tape.gates = tape.route->combine(gradients.gates);
-  tape.rows = tape.route->combine_results(gradients.rows);
+  saved.gates = saved.handle->combine(gradients.gates);
+  saved.rows = saved.handle->combine_results(gradients.rows);
 }
 
-Tensor MoeLayer::receive_backward(const Pass& pass, Saved& tape) const {
-  const Tensor d_gates = await(tape.gates, Phase::combine);
-  Tensor d_x = await(tape.rows, Phase::combine);
-  if (uses_shared(tape)) d_x.add_(tape.shared.rows);
+Tensor MoeLayer::finish_backward(const Batch& batch, Saved& saved) const {
+  const Tensor d_gates = await(saved.gates, Phase::combine);
+  Tensor d_x = await(saved.rows, Phase::combine);
+  if (runs_shared_experts(saved)) d_x.add_(saved.shared.rows);
   if (d_x.size(0) > 0) {
     const TraceRange range(Phase::router);
     const Tensor d_logits =
-        kernels_.router->backward(d_gates, tape.logits, tape.routing, router_spec(pass));
-    kernels_.linear->backward(d_logits, tape.input, router_, {}, d_x);
+        kernels_.router->backward(d_gates, saved.logits, saved.routing, router_spec(batch));
+    kernels_.linear->backward(d_logits, saved.input, router_, {}, d_x);
   }
   return d_x;
 }
 
-Tensor MoeLayer::forward(const Tensor& x, const Pass& pass, Saved& tape) const {
-  route(x, pass, tape);
-  send(tape);
-  serve(tape);
-  return receive(tape);
+HostWait MoeLayer::host_wait(int64_t tokens) const {
+  return kernels_.experts->host_wait(routed_experts(), tokens * spec_.top_k);
 }
 
-Tensor MoeLayer::backward(const Tensor& d_y, const Pass& pass, Saved& tape) const {
-  send_backward(d_y, tape);
-  serve_backward(tape);
-  return receive_backward(pass, tape);
+RouterSpec MoeLayer::router_spec(const Batch& batch) const {
+  return {static_cast<const RouterConfig&>(spec_),
+          batch.random(layer_, Batch::Use::router_noise),
+          static_cast<float>(spec_.balance_weight) * batch.router_loss_scale,
+          static_cast<float>(spec_.z_loss_weight) * batch.router_loss_scale,
+          pointer<float>(state_.selection_bias.value),
+          pointer<float>(state_.load_shares.value)};
+}
+
+ExpertWeights MoeLayer::routed_experts() const { return {up_, down_, spec_.activation}; }
+
+ExpertWeights MoeLayer::shared_experts() const {
+  return {as_one_expert(shared_up_), as_one_expert(shared_down_), spec_.activation};
+}
+
+bool MoeLayer::runs_shared_experts(const Saved& saved) const {
+  return spec_.shared_experts > 0 && saved.input.size(0) > 0;
 }
 
 }  // namespace conclave

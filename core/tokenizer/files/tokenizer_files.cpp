@@ -1,6 +1,6 @@
 #include "core/tokenizer/files/tokenizer_files.h"
 
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/files/tokenizer_json.h"
 #include "core/tokenizer/files/tokenizer_settings.h"
 #include "core/tokenizer/unicode.h"
@@ -85,8 +85,9 @@ void apply_class(const TokenizerSettings& settings, json& file) {
   if (!is_on("add_bos_token") && !is_on("add_eos_token")) return;
   const json usual = "<|endoftext|>";
   const json end = settings.end_of_text.is_string() ? settings.end_of_text : usual;
-  surround(file, is_on("add_bos_token") ? settings.heritage.value("bos_token", usual) : json(),
-           is_on("add_eos_token") ? end : json());
+  set_post_processor(
+      file, is_on("add_bos_token") ? settings.hf_metadata.value("bos_token", usual) : json(),
+      is_on("add_eos_token") ? end : json());
 }
 
 TokenizerSettings read_tokenizer_settings(const Path& folder) try {
@@ -110,7 +111,7 @@ void read_earlier_fingerprint(const json& fields, Vocabulary& vocabulary) {
 }
 
 // Added tokens that come from files other than tokenizer.json are dropped if their id >= `most`.
-SharedTokenizer load(const Path& path, int64_t most, Heritage heritage) {
+SharedTokenizer load(const Path& path, int64_t most, HfMetadata hf_metadata) {
   Path file = path;
   if (fs::is_directory(path)) {
     if (!holds_tokenizer(path)) {
@@ -139,20 +140,21 @@ SharedTokenizer load(const Path& path, int64_t most, Heritage heritage) {
 
   // Drop special tokens that are not in the vocabulary: transformers would give them new ids, which
   // the model has no embeddings for.
-  heritage.tokenizer = settings.heritage;
+  hf_metadata.tokenizer = settings.hf_metadata;
   const auto is_absent = [&](const json& token) {
     const auto has_it = [&](const AddedToken& added) {
       return token == vocabulary.tokens[added.id];
     };
     return std::ranges::none_of(vocabulary.added, has_it) && find_token(vocabulary, token) < 0;
   };
-  for (const auto& [key, value] : settings.heritage.items()) {
+  for (const auto& [key, value] : settings.hf_metadata.items()) {
     if ((key.ends_with("_token") || key.ends_with("_tokens")) &&
         std::any_of(value.begin(), value.end(), is_absent)) {
-      heritage.tokenizer.erase(key);
+      hf_metadata.tokenizer.erase(key);
     }
   }
-  return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), file, heritage.dump());
+  return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), file,
+                                     hf_metadata.dump());
 }
 
 }  // namespace
@@ -173,7 +175,7 @@ SharedTokenizer make_tokenizer(Vocabulary vocabulary, const std::string& source)
 std::string tokenizer_record(const Tokenizer& tokenizer) {
   json record = own_fields(tokenizer.vocabulary());
   record["end_of_text"] = tokenizer.end_of_text();
-  record["heritage"] = json::parse(tokenizer.heritage());
+  record["heritage"] = json::parse(tokenizer.hf_metadata());
   return record.dump();
 }
 
@@ -185,10 +187,10 @@ SharedTokenizer restore_tokenizer(std::string text, const std::string& record,
     vocabulary.end_of_text =
         find_end_of_text(vocabulary, whole_number(fields.at("end_of_text")), source);
     read_earlier_fingerprint(fields, vocabulary);
-    const json heritage = fields.value("heritage", json::object());
-    Heritage::parse(heritage);  // throws here if a member has the wrong type
+    const json hf_metadata = fields.value("heritage", json::object());
+    HfMetadata::parse(hf_metadata);  // throws here if a member has the wrong type
     return std::make_shared<Tokenizer>(std::move(vocabulary), std::move(text), source,
-                                       heritage.dump());
+                                       hf_metadata.dump());
   });
 }
 
@@ -199,15 +201,15 @@ bool holds_tokenizer(const Path& folder) {
 SharedTokenizer load_tokenizer(const Path& path) { return load(path, INT32_MAX, {}); }
 
 SharedTokenizer load_model_tokenizer(const Path& folder) {
-  Heritage heritage;
-  heritage.read_model(folder);
+  HfMetadata hf_metadata;
+  hf_metadata.read_model(folder);
   if (!holds_tokenizer(folder)) {
     const SharedTokenizer bytes = bytes_tokenizer();
     return std::make_shared<Tokenizer>(bytes->vocabulary(), bytes->json(), bytes->source(),
-                                       heritage.dump());
+                                       hf_metadata.dump());
   }
   const auto size = token_ids(read_settings_file(folder / "config.json"), "vocab_size");
-  return load(folder, size.empty() ? INT32_MAX : size[0], std::move(heritage));
+  return load(folder, size.empty() ? INT32_MAX : size[0], std::move(hf_metadata));
 }
 
 void save_tokenizer(const Tokenizer& tokenizer, const Path& folder) {
@@ -221,7 +223,7 @@ void save_tokenizer(const Tokenizer& tokenizer, const Path& folder) {
                    {"model_input_names", {"input_ids", "attention_mask"}},
                    {"clean_up_tokenization_spaces", false},
                    {"conclave", own_fields(tokenizer.vocabulary())}};
-  settings.update(Heritage::of(tokenizer).tokenizer);
+  settings.update(HfMetadata::of(tokenizer).tokenizer);
   write_file(folder / "tokenizer_config.json", to_line(settings) + "\n");
 }
 

@@ -30,7 +30,7 @@ SharedTokenizer restore_tokenizer(std::string json, const std::string& record,
 SharedTokenizer load_tokenizer(const Path& path);
 
 // Loads a Hugging Face model's tokenizer, or the bytes tokenizer if the folder has none. Its
-// Heritage also gets the settings in config.json and generation_config.json.
+// HfMetadata also gets the settings in config.json and generation_config.json.
 SharedTokenizer load_model_tokenizer(const Path& folder);
 
 // Writes tokenizer.json and tokenizer_config.json, which transformers loads.

@@ -33,7 +33,7 @@ class Parser {
     read_normalizer(file.value("normalizer", json()));
     read_pre_tokenizer(file.value("pre_tokenizer", json()));
     if (!is_byte_level_) unsupported("BPE without a ByteLevel pre-tokenizer");
-    vocabulary_.prefers_whole_words = is_set(model, "ignore_merges");
+    vocabulary_.ignore_merges = is_set(model, "ignore_merges");
     read_tokens(model.at("vocab"), file.value("added_tokens", json::array()));
     read_merges(model.at("merges"), model.at("vocab"));
     if (const json text = model.value("unk_token", json());
@@ -226,7 +226,7 @@ void split_as_qwen(json& file) {
   file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {split, byte_level(false)}}};
 }
 
-void surround(json& file, const json& before, const json& after) {
+void set_post_processor(json& file, const json& before, const json& after) {
   json processor = {{"type", "TemplateProcessing"}, {"special_tokens", json::object()}};
   const auto append = [&](const char* form, const char* sequence, int type) {
     const auto append_token = [&](const json& text) {

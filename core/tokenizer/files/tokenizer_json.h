@@ -19,7 +19,8 @@ void split_as_qwen(nlohmann::json& file);
 
 // Sets a post-processor that puts `before` and `after` around each text. Each is the text of an
 // added token, or null for none.
-void surround(nlohmann::json& file, const nlohmann::json& before, const nlohmann::json& after);
+void set_post_processor(nlohmann::json& file, const nlohmann::json& before,
+                        const nlohmann::json& after);
 
 // Assigns ids to the file's added tokens and then to `tokens`, as the tokenizers library does.
 // Entries of `tokens` whose id would be >= `most` are dropped. Returns whether `file` has changed.

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/unicode.h"
 
 namespace conclave {
@@ -71,7 +71,7 @@ int64_t version_of(const Path& folder, const json& config) {
 TokenizerSettings::TokenizerSettings(const Path& folder)
     : config(read_settings_file(folder / "tokenizer_config.json")),
       tokens(json::array()),
-      heritage(json::object()) {
+      hf_metadata(json::object()) {
   // config.json is read only for settings that the tokenizer's own files lack.
   const auto model = [&] { return read_settings_file(folder / "config.json"); };
   version = version_of(folder, config);
@@ -99,7 +99,7 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
     return text;
   };
   for (const char* key : special_keys) {
-    if (const json text = name(config.value(key, json())); !text.is_null()) heritage[key] = text;
+    if (const json text = name(config.value(key, json())); !text.is_null()) hf_metadata[key] = text;
   }
   for (const char* key : special_list_keys) {
     const json listed = config.value(key, json());
@@ -109,9 +109,9 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
       // Both versions of transformers accept a list in additional_special_tokens, and a map from
       // role to token in extra_special_tokens.
       if (listed.is_object()) {
-        heritage["extra_special_tokens"][role] = text;
+        hf_metadata["extra_special_tokens"][role] = text;
       } else {
-        heritage["additional_special_tokens"].push_back(text);
+        hf_metadata["additional_special_tokens"].push_back(text);
       }
     }
   }
@@ -124,8 +124,8 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
   }
   for (const auto& [id, token] : by_id) tokens.push_back(token);
 
-  end_of_text = heritage.value("eos_token", json());
-  heritage.erase("eos_token");
+  end_of_text = hf_metadata.value("eos_token", json());
+  hf_metadata.erase("eos_token");
   // Folders that Conclave wrote name an eos and pad token even if it is an ordinary token. It must
   // not become an added token.
   for (const json& token : named) {
@@ -140,7 +140,7 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
 
   config["chat_template"] = read_chat_template(folder, config.value("chat_template", json()));
   for (const char* key : {"chat_template", "model_max_length", "padding_side", "truncation_side"}) {
-    if (!config.value(key, json()).is_null()) heritage[key] = config[key];
+    if (!config.value(key, json()).is_null()) hf_metadata[key] = config[key];
   }
 }
 

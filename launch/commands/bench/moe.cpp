@@ -1,12 +1,11 @@
 #include <algorithm>
 
-#include "core/model/layers/moe_layer.h"
 #include "core/util/json.h"
 #include "core/util/stopwatch.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
 #include "launch/job/job.h"
-#include "parallel/experts/all_to_all_dispatcher.h"
+#include "parallel/train/sharded_moe.h"
 
 namespace conclave {
 namespace {
@@ -35,14 +34,15 @@ Config configure(const BenchMoeOptions& options, const Shape& shape) {
   return resolve(settings);
 }
 
-// Holds the timed path to the reference experts, on the last tokens, whose offsets are the largest.
+// Checks the timed layer against the reference experts. It uses the last tokens, whose offsets are
+// the first to overflow.
 void check_values(const MoeLayer& timed, const MoeLayer& reference, const Tensor& x,
-                  const Pass& pass) {
+                  const Batch& batch) {
   MoeLayer::Saved whole;
   MoeLayer::Saved part;
   const auto last = [](const Tensor& rows) { return rows.slice(0, -64).contiguous(); };
-  const Tensor actual = last(timed.forward(x, pass, whole)).to(at::kFloat);
-  const Tensor expected = reference.forward(last(x), pass, part).to(at::kFloat);
+  const Tensor actual = last(timed.forward(x, batch, whole)).to(at::kFloat);
+  const Tensor expected = reference.forward(last(x), batch, part).to(at::kFloat);
   // A product of another size may round a router's score otherwise, and so flip a token's choice.
   const Tensor routed_alike = last(whole.routing.experts).eq(part.routing.experts).all(1, true);
   const auto error =
@@ -56,38 +56,29 @@ double seconds_per_pass(const Config& config, const Hardware& hardware) {
   constexpr int timings = 7;
   constexpr int passes = 3;
   const Device& device = *hardware.device;
-  const at::ScalarType type = device.compute_type(config.train.precision);
-  Catalogue catalogue = list_parameters(config.model, config.moe);
-  std::erase_if(catalogue, [](const ParameterInfo& info) {
-    return info.kind != ParameterKind::expert && info.kind != ParameterKind::router;
-  });
-  const Communicator& group = *hardware.mesh.expert_group;
-  const Placement placement(config.moe.num_experts, group.size());
-  const Parameters parameters(
-      catalogue, {device.location(), type, {placement.experts_of(group.rank())}, true});
-  for (const Bucket& bucket : parameters.buckets()) bucket.value.normal_(0, 0.02);
-  const Kernels kernels = device.tuned_kernels();
-  const auto dispatcher =
-      make_dispatcher(hardware.mesh, placement, kernels.rows, device.location(), false);
-  const MoeLayer layer(config.moe, parameters, 0, kernels, dispatcher);
+  const ShardedMoe moe(config, hardware.runtime(config));
+  const MoeLayer& layer = moe.layer();
+  for (const Bucket& bucket : moe.parameters().buckets()) bucket.value.normal_(0, 0.02);
 
-  const Pass pass{.length = config.model.context_length, .layer_loss_share = 1};
+  const Batch batch{.router_loss_scale = 1};
   const Tensor x =
-      allocate(parameters.buckets()[0].value, {pass.length, config.model.emb_dim}, type).normal_();
+      allocate(moe.parameters().buckets()[0].value,
+               {config.model.context_length, config.model.emb_dim}, hardware.compute_type())
+          .normal_();
   std::vector<double> seconds;
   for (int timing = 0; timing <= timings; ++timing) {
     device.synchronize();
     const Stopwatch stopwatch;
     for (int i = 0; i < passes; ++i) {
-      MoeLayer::Saved tape;
-      std::ignore = layer.backward(layer.forward(x, pass, tape), pass, tape);
+      MoeLayer::Saved saved;
+      std::ignore = layer.backward(layer.forward(x, batch, saved), batch, saved);
     }
     device.synchronize();
     if (timing > 0) seconds.push_back(stopwatch.seconds() / passes);
   }
-  Kernels plain = kernels;
+  Kernels plain = moe.runtime().kernels;
   plain.experts = reference_kernels().experts;
-  check_values(layer, MoeLayer(config.moe, parameters, 0, plain, dispatcher), x, pass);
+  check_values(layer, moe.with_kernels(plain), x, batch);
   std::ranges::sort(seconds);
   return seconds[timings / 2];
 }
@@ -108,7 +99,7 @@ void bench_moe(Job& job, const BenchMoeOptions& options) {
     const auto [tokens, width, expert_width, experts, top_k] = shape;
     const double tflops = 18e-12 * static_cast<double>(tokens * top_k) *
                           static_cast<double>(width * expert_width) / seconds;
-    const bool bf16 = hardware.device->compute_type(config.train.precision) == at::kBFloat16;
+    const bool bf16 = hardware.precision == Precision::bf16;
     const Json result = {{"tokens", tokens},
                          {"width", width},
                          {"expert_width", expert_width},

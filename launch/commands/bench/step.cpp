@@ -33,7 +33,8 @@ struct Ceiling {
   [[nodiscard]] double best() const { return std::max(conclave, libtorch); }
 };
 
-// On a GPU it doubles up to 8,192, unless the product is already slow, as a simulated one is.
+// A square matrix to time. On a GPU its side doubles up to 8,192, unless the product is already
+// slow, as a simulated one is.
 Tensor large_square(const Device& device, at::ScalarType type) {
   const auto options = at::device(device.location()).dtype(type);
   if (device.location().is_cpu()) return at::empty({1536, 1536}, options).normal_();
@@ -50,7 +51,8 @@ Tensor large_square(const Device& device, at::ScalarType type) {
   }
 }
 
-// Each form's fastest large square product within half a second.
+// Times a large square product for half a second with our kernel and with LibTorch's, and takes
+// the fastest run of each.
 Ceiling measure_ceiling(const Job& job, const Device& device, at::ScalarType type) {
   const Tensor square = large_square(device, type);
   const auto rate = [&](const std::function<Tensor()>& multiply) {
@@ -69,19 +71,28 @@ Ceiling measure_ceiling(const Job& job, const Device& device, at::ScalarType typ
           rate([&] { return at::mm(square, square.t()); })};
 }
 
-TokenReader random_tokens(const Config& config) {
-  return [model = config.model](int64_t first, int64_t count, int32_t* out) {
-    const int64_t length = model.context_length + 1;
+class RandomTokens final : public BatchSource {
+ public:
+  explicit RandomTokens(const ModelConfig& model) : model_(model) {}
+
+  void read(int64_t first, int64_t count, int32_t* inputs, int32_t* targets) const override {
+    const int64_t length = model_.context_length;
     for (int64_t i = 0; i < count * length; ++i) {
-      out[i] = static_cast<int32_t>(random_bits(1, first * length + i) % model.vocab_size);
+      const int64_t position = (first + i / length) * (length + 1) + i % length;
+      inputs[i] = static_cast<int32_t>(random_bits(1, position) % model_.vocab_size);
+      targets[i] = static_cast<int32_t>(random_bits(1, position + 1) % model_.vocab_size);
     }
-  };
-}
+  }
+
+ private:
+  ModelConfig model_;
+};
 
 Json time_steps(const Job& job, const Config& config, const Hardware& hardware, int64_t steps) {
   const Device& device = *hardware.device;
-  Trainer trainer(config, hardware.mesh, device, random_tokens(config));
-  trainer.start_from(RandomWeights(list_parameters(config.model, config.moe), config.seed));
+  const RandomTokens data(config.model);
+  Trainer trainer(config, hardware.runtime(config), data);
+  trainer.start_from(initial_weights(config));
   const auto seconds_per_step = [&](int64_t count) {
     const Stopwatch stopwatch;
     for (int64_t i = 0; i < count; ++i) trainer.step();
@@ -92,7 +103,7 @@ Json time_steps(const Job& job, const Config& config, const Hardware& hardware, 
   const double seconds = seconds_per_step(steps);
   const double peak = sum_over_ranks(job, static_cast<double>(device.peak_bytes()));
 
-  // Other steps, since timing each phase makes the host wait for the device.
+  // Phases are timed in further steps, since that makes the host wait for the device.
   const int64_t traced = std::min<int64_t>(steps, 5);
   const Timeline timeline([&] { device.synchronize(); });
   seconds_per_step(traced);
@@ -145,14 +156,12 @@ void bench_step(Job& job, const BenchStepOptions& options) {
   Config config = resolve_run_config(job, settings);
   config.train.cuda_graph = false;  // a replayed graph has no phases
   const Hardware hardware = job.connect(config);
-  config.train.precision = hardware.precision;
   Json result = time_steps(job, config, hardware, options.steps);
 
   const Device& device = *hardware.device;
-  const double ceiling =
-      measure_ceiling(job, device, device.compute_type(hardware.precision)).best();
+  const double ceiling = measure_ceiling(job, device, hardware.compute_type()).best();
   const double gflops = 1e-9 * result["tokens_per_second"].get<double>() *
-                        static_cast<double>(flops_per_token(config.model, config.moe).total());
+                        static_cast<double>(ModelSpec(config).flops_per_token().total());
   result.update({{"gflops", gflops},
                  {"ceiling_gflops", ceiling},
                  {"share_of_ceiling", gflops / ceiling},

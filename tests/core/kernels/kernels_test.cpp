@@ -40,8 +40,7 @@ class Tuned : public testing::TestWithParam<std::string> {
   }
 
   [[nodiscard]] Routing route(const Tensor& logits, int64_t top_k) const {
-    return kernels.router->forward(logits.to(device),
-                                   {logits.size(1), top_k, top_k > 1, BalanceLoss::switch_loss});
+    return kernels.router->forward(logits.to(device), {{logits.size(1), top_k, false, top_k > 1}});
   }
 
   Kernels kernels;
@@ -219,8 +218,8 @@ INSTANTIATE_TEST_SUITE_P(Kernels, Tuned, testing::ValuesIn(implementations()),
 TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
   struct Scaled final : RowsKernel {
     std::shared_ptr<const RowsKernel> right = reference_kernels().rows;
-    [[nodiscard]] Tensor collect(const Tensor& rows, const Tensor& slots) const override {
-      return right->collect(rows, slots) * 1.0001;
+    [[nodiscard]] Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
+      return right->gather_sum(rows, slots) * 1.0001;
     }
     void scatter_add(const Tensor& rows, const Tensor& indices,
                      const Tensor& target) const override {
@@ -229,7 +228,8 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
   };
   struct Throwing final : HeadKernel {
     [[nodiscard]] HeadResult run(const Tensor& /*x*/, const Weight& /*weight*/,
-                                 const Tensor& /*targets*/, float /*scale*/) const override {
+                                 const Tensor& /*targets*/,
+                                 const Tensor& /*scale*/) const override {
       throw std::runtime_error("no such kernel\nand its backtrace");
     }
   };

@@ -4,28 +4,51 @@
 #include <gmock/gmock.h>
 
 #include "core/kernels/device.h"
-#include "core/model/sampler.h"
-#include "core/optim/lr_schedule.h"
+#include "core/model/transformer.h"
 #include "tests/support/tiny_model.h"
 
 namespace conclave {
 namespace {
 
-// A model in one process, with a fixed micro-batch.
+// A model on one rank, with a fixed micro-batch.
 struct Local {
   explicit Local(const Config& config, Kernels chosen = open_cpu()->tuned_kernels())
       : kernels(std::move(chosen)),
-        parameters(list_parameters(config.model, config.moe),
+        parameters(ModelSpec(config).parameters,
                    {at::kCPU, at::kFloat, {2, {0, 1, 2, 3, 4}}, true}),
-        model(config, parameters, kernels, {2, std::make_shared<LocalDispatcher>()}),
+        model(ModelSpec(config), {parameters, kernels, dispatchers}),
         totals(config.model.num_layers, config.moe.num_experts, at::kCPU) {
-    parameters.load(RandomWeights(list_parameters(config.model, config.moe), 1));
+    parameters.load(initial_weights(config));
   }
 
-  // All gradients, end to end.
-  [[nodiscard]] Tensor train() const {
+  // `sequences` is [count, T + 1].
+  static Batch batch_of(const Tensor& sequences) {
+    return {sequences.slice(1, 0, -1).contiguous(), sequences.slice(1, 1).contiguous()};
+  }
+
+  // Returns all gradients, end to end.
+  [[nodiscard]] Tensor train(bool recomputes = false) const {
     const int64_t key = 7;
-    model.train(std::array{TrainingBatch{tokens, {9, &key, 18, 0.5F}}}, 1.0F / 27, totals);
+    const Batch plain = batch_of(tokens);
+    const Batch batch{plain.inputs, plain.targets, at::scalar_tensor(1.0F / 27), &key, 18, 0.5F};
+    MicroBatchState state{batch};
+    model.embed(state);
+    for (const int64_t layer : {0, 1}) {
+      if (recomputes) Transformer::save_input(layer, state);
+      model.start(layer, state, &totals);
+      model.dispatch(layer, state);
+      model.run_experts(layer, state);
+      model.finish(layer, state);
+      if (recomputes) Transformer::drop_activations(layer, state);
+    }
+    model.head_and_loss(state, totals);
+    for (const int64_t layer : {1, 0}) {
+      if (recomputes) model.recompute(layer, state);
+      model.start_backward(layer, state);
+      model.run_experts_backward(layer, state);
+      model.finish_backward(layer, state);
+    }
+    model.embed_backward(state);
     std::vector<Tensor> gradients;
     for (const Bucket& bucket : parameters.buckets()) gradients.push_back(bucket.grad);
     return at::cat(gradients);
@@ -34,15 +57,10 @@ struct Local {
   Tensor tokens = at::arange(30, at::kInt).square().remainder(67).view({3, 10});
   Kernels kernels;
   Parameters parameters;
+  std::vector<SharedDispatcher> dispatchers{2, std::make_shared<LocalDispatcher>()};
   Transformer model;
   Totals totals;
 };
-
-TEST(Model, DefaultHasThePublishedSize) {
-  const ParameterCounts counts = count_parameters({}, {});
-  EXPECT_EQ(counts.total, 158'604'800);
-  EXPECT_EQ(counts.active, 83'107'328);
-}
 
 TEST(Model, CpuAndGpuKernelsGiveTheReferenceGradients) {
   for (const bool qwen3 : {false, true}) {
@@ -55,20 +73,18 @@ TEST(Model, CpuAndGpuKernelsGiveTheReferenceGradients) {
 }
 
 TEST(Model, RecomputingChangesNoBit) {
-  Config config = tiny_config(true);
-  const Local plain(config);
-  config.train.recompute = true;
-  const Local recomputing(config);
-  EXPECT_TRUE(recomputing.train().equal(plain.train()));
+  const Local plain(tiny_config(true));
+  const Local recomputing(tiny_config(true));
+  EXPECT_TRUE(recomputing.train(/*recomputes=*/true).equal(plain.train()));
   EXPECT_TRUE(recomputing.totals.all.equal(plain.totals.all));
 }
 
 TEST(Model, EvaluatingTwiceGivesTheSameBits) {
   const Local local(tiny_config(false));
-  local.model.evaluate(local.tokens, local.totals);
+  local.model.evaluate(Local::batch_of(local.tokens), local.totals);
   const Tensor first = local.totals.all.clone();
   local.totals.all.zero_();
-  local.model.evaluate(local.tokens, local.totals);
+  local.model.evaluate(Local::batch_of(local.tokens), local.totals);
   EXPECT_TRUE(local.totals.all.equal(first));
 }
 
@@ -77,7 +93,7 @@ TEST(Model, CachedDecodingPredictsWhatAFullPassDoes) {
     const Local local(tiny_config(qwen3));
     for (const Bucket& bucket : local.parameters.buckets()) bucket.value.mul_(5);
     const Tensor sequence = local.tokens[1];
-    local.model.evaluate(sequence.view({1, -1}), local.totals);
+    local.model.evaluate(Local::batch_of(sequence.view({1, -1})), local.totals);
     Transformer::Cache cache;
     double loss = 0;
     for (int64_t i = 0; i < 9; ++i) {
@@ -88,70 +104,42 @@ TEST(Model, CachedDecodingPredictsWhatAFullPassDoes) {
   }
 }
 
+TEST(Model, RefusesAMissingWeightAndOneThatNoLayerTakes) {
+  const Local local(tiny_config(true));
+  const auto builds_with = [&](const Config& config) {
+    return [&local, config] {
+      const Transformer model(ModelSpec(config),
+                              {local.parameters, local.kernels, local.dispatchers});
+    };
+  };
+  const auto fails_naming = [](const char* name) {
+    return testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr(name));
+  };
+  Config config = tiny_config(true);
+  config.model.qkv_bias = true;
+  EXPECT_THAT(builds_with(config), fails_naming("layers.0.attention.qkv_bias"));
+  config = tiny_config(true);
+  config.model.qk_norm = false;
+  EXPECT_THAT(builds_with(config), fails_naming("layers.0.attention.query_norm"));
+}
+
 TEST(Router, LearnsFromTheTaskWithTopOne) {
   Config config = tiny_config(true);
-  config.moe = {5, 1, false, 16, Activation::swiglu, false, BalanceLoss::none, 0, 0};
+  config.moe = {{5, 1, false, false, BalanceLoss::none, 0, 0}, 16, Activation::swiglu};
   const Local local(config);
   std::ignore = local.train();
-  EXPECT_GT(local.parameters["layers.0.moe.router"].grad.abs().max().item<float>(), 1e-7);
+  EXPECT_GT(local.parameters.at("layers.0.moe.router").grad.abs().max().item<float>(), 1e-7);
 }
 
 TEST(Router, LayersThatCollapseOnOppositeExpertsDoNotCancel) {
   Config config = tiny_config(true);
-  config.moe = {5, 1, false, 16, Activation::swiglu, false, BalanceLoss::switch_loss, 0.1, 0};
+  config.moe = {{5, 1, false, false, BalanceLoss::switch_loss, 0.1, 0}, 16, Activation::swiglu};
   const Local local(config);
-  local.parameters["token_embedding"].value.fill_(1);
-  local.parameters["layers.0.moe.router"].value[0].fill_(1);
-  local.parameters["layers.1.moe.router"].value[1].fill_(1);
-  local.model.evaluate(local.tokens, local.totals);
+  local.parameters.at("token_embedding").value.fill_(1);
+  local.parameters.at("layers.0.moe.router").value[0].fill_(1);
+  local.parameters.at("layers.1.moe.router").value[1].fill_(1);
+  local.model.evaluate(Local::batch_of(local.tokens), local.totals);
   EXPECT_NEAR(local.totals.router_losses.mean(0)[0].item<double>(), 5, 1e-3);  // E, not E / 2
-}
-
-TEST(Weights, ExpertsDifferAndDoNotDependOnWhoHoldsThem) {
-  const Config config = tiny_config(false);
-  const Catalogue catalogue = list_parameters(config.model, config.moe);
-  const Parameters some(catalogue, {at::kCPU, at::kFloat, {{0}, {1, 3, 4}}, false, 3});
-  some.load(RandomWeights(catalogue, 1));
-  const Tensor all = Local(config).parameters["layers.1.moe.experts.up"].value;
-  EXPECT_TRUE(
-      some["layers.1.moe.experts.up"].value.equal(all.index_select(0, at::tensor({1, 3, 4}))));
-  EXPECT_EQ(std::get<0>(at::unique_dim(all, 0)).size(0), 5);
-  EXPECT_NEAR(all.std().item<float>(), 0.02, 0.002);
-}
-
-TEST(Schedule, WarmsUpThenDecaysToTheMinimum) {
-  OptimizerConfig config{.lr = 1, .min_lr = 0.2, .warmup_steps = 10};
-  const auto rates = [&] {
-    std::vector<double> values;
-    for (const int64_t step : {1, 10, 55, 90, 100})
-      values.push_back(learning_rate(config, step, 100));
-    return values;
-  };
-  const auto near = [](const std::vector<double>& values) {
-    return testing::Pointwise(testing::DoubleNear(1e-4), values);
-  };
-  EXPECT_THAT(rates(), near({0.1, 1, 0.6, 0.2241, 0.2}));
-  config.schedule = LrSchedule::wsd;
-  EXPECT_THAT(rates(), near({0.1, 1, 1, 0.6, 0.2}));
-  config.schedule = LrSchedule::constant;
-  EXPECT_THAT(rates(), near({0.1, 1, 1, 1, 1}));
-}
-
-TEST(Sampler, DrawsInProportionWithinItsLimits) {
-  const std::vector<float> logits{std::log(0.1F), std::log(0.6F), std::log(0.3F)};
-  const auto shares = [&](const SamplingOptions& options) {
-    std::vector<double> counts(3);
-    for (int64_t i = 0; i < 4000; ++i) counts[sample_token(logits, options, i)] += 1.0 / 4000;
-    return counts;
-  };
-  const auto near = [](const std::vector<double>& values) {
-    return testing::Pointwise(testing::DoubleNear(0.025), values);
-  };
-  EXPECT_THAT(shares({}), near({0.1, 0.6, 0.3}));
-  EXPECT_THAT(shares({.temperature = 0}), near({0, 1, 0}));
-  EXPECT_THAT(shares({.temperature = 0.5}), near({1 / 46.0, 36 / 46.0, 9 / 46.0}));
-  EXPECT_THAT(shares({.top_k = 2}), near({0, 2 / 3.0, 1 / 3.0}));
-  EXPECT_THAT(shares({.top_p = 0.7}), near({0, 2 / 3.0, 1 / 3.0}));
 }
 
 }  // namespace

@@ -42,6 +42,12 @@ TEST(Communicator, KeepsTensorsThatTheCallerHasDropped) {
   EXPECT_TRUE(received.eq(1).all().item<bool>());
 }
 
+TEST(MpiSession, RefusesAProcessThatHasStartedMpi) {
+  if (ranks().link->size() == 1) GTEST_SKIP() << "one rank needs no MPI";
+  EXPECT_THAT([] { const MpiSession second; }, testing::ThrowsMessage<std::runtime_error>(
+                                                   testing::HasSubstr("do not call MPI_Init")));
+}
+
 TEST(Communicator, GathersTextsOfAnyLength) {
   const auto world = ranks().session.world({});
   const std::vector<std::string> texts = gather_texts(*world, std::string(world->rank(), '\0'));

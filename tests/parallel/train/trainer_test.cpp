@@ -26,15 +26,17 @@ struct Training {
   Training(const Config& config, std::shared_ptr<Communicator> group, int expert_group_size,
            const Device& device = ranks().device, const std::vector<int>& hosts = {})
       : mesh(std::move(group), expert_group_size, hosts),
-        trainer(config, mesh, device, std::bind_front(&Sequences::read, make_data(config, 40))) {
-    trainer.start_from(RandomWeights(list_parameters(config.model, config.moe), config.seed));
+        data(make_data(config, 40)),
+        trainer(config, {config, device, mesh, device.compute_type(config.train.precision)}, data) {
+    trainer.start_from(initial_weights(config));
   }
 
   [[nodiscard]] Weight operator[](const std::string& name) const {
-    return trainer.model().parameters()[name];
+    return trainer.model().parameters().at(name);
   }
 
   Mesh mesh;
+  Sequences data;
   Trainer trainer;
 };
 
@@ -60,10 +62,10 @@ void for_each_layout(const Config& config, const std::function<void(Training&, T
 void expect_same_gradients(Training& job, Training& alone) {
   job.trainer.compute_gradients();
   alone.trainer.compute_gradients();
-  for (const ShardedOptimizer::Shard& shard : job.trainer.optimizer().shards()) {
+  for (const Shard& shard : job.trainer.store().shards()) {
     for (const Segment& segment : shard.segments) {
       const Tensor whole = alone[segment.name].grad.flatten().cpu();
-      const Tensor difference = shard.state.grad.narrow(0, segment.offset, segment.size).cpu() -
+      const Tensor difference = shard.grad.narrow(0, segment.offset, segment.size).cpu() -
                                 whole.narrow(0, segment.start, segment.size);
       const double tolerance = whole.scalar_type() == at::kDouble ? 0 : 1e-5;
       EXPECT_LE(difference.abs().max().item<double>(), tolerance * whole.abs().max().item<float>())
@@ -185,11 +187,11 @@ TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
   for_each_layout(config, [](Training& job, Training& /*alone*/) {
     for (int step = 0; step < 3; ++step) job.trainer.step();
     job.trainer.gather_weights();
-    for (const ShardedOptimizer::Shard& shard : job.trainer.optimizer().shards()) {
+    for (const Shard& shard : job.trainer.store().shards()) {
       const Tensor copies = shard.bucket.value.repeat({shard.group->size(), 1});
       shard.group->all_gather(copies.flatten())->wait();
       EXPECT_TRUE(copies.equal(copies[0].expand_as(copies)));
-      EXPECT_TRUE(shard.state.value.equal(shard.state.master.to(shard.state.value.dtype())));
+      EXPECT_TRUE(shard.value.equal(shard.master.to(shard.value.dtype())));
     }
   });
 }
@@ -210,11 +212,11 @@ TEST(Clipping, CountsEachShardOnce) {
     if (job.mesh.world->rank() == 1) job["layers.0.moe.experts.up"].grad[0][0][0].fill_(10);
     const double expected = job.mesh.world->size() > 1 ? 10.954 : 4.472;
     const Tensor loss = job["final_norm"].grad.new_ones({});
-    ShardedOptimizer optimizer({}, job.trainer.model().parameters(), job.mesh,
-                               *job.trainer.model().kernels().adamw);
-    EXPECT_NEAR(optimizer.reduce_gradients(loss).item<float>(), expected, 1e-3);
+    const ShardedModel& model = job.trainer.model();
+    ParameterStore store(model.parameters(), model.runtime(), job.trainer.store().optimizer());
+    EXPECT_NEAR(store.finish_reduction(loss).item<float>(), expected, 1e-3);
     if (job.mesh.world->rank() == 0) loss.fill_(INFINITY);
-    EXPECT_TRUE(optimizer.reduce_gradients(loss).isnan().item<bool>());
+    EXPECT_TRUE(store.finish_reduction(loss).isnan().item<bool>());
   });
 }
 

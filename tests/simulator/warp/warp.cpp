@@ -30,7 +30,7 @@ using Resumption = void* [5];
 struct Lane {
   Resumption resumption;
   bool has_finished;
-  // The arguments of the `meet` call in which this lane is waiting.
+  // The arguments of the `barrier_reduce` call in which this lane is waiting.
   uint64_t value;
   Combine combine;
   int team;
@@ -122,7 +122,7 @@ std::string name_of(const Entry& kernel) {
 
 }  // namespace
 
-uint64_t meet(uint64_t value, Combine combine, int team, std::source_location place) {
+uint64_t barrier_reduce(uint64_t value, Combine combine, int team, std::source_location place) {
   KernelAccesses::is_checking = false;
   Lane& lane = the_warp.lanes[the_warp.running];
   lane.value = value;

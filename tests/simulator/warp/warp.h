@@ -21,7 +21,7 @@ namespace conclave::simulator {
 using Combine = uint64_t (*)(uint64_t, uint64_t);
 
 // A barrier for all lanes. Returns the reduction of `value` over this lane's team.
-uint64_t meet(uint64_t value, Combine combine, int team, std::source_location place);
+uint64_t barrier_reduce(uint64_t value, Combine combine, int team, std::source_location place);
 
 // The `lanes` interface of core/kernels/warp/lanes.h, for the emulated warp.
 struct Lanes {
@@ -31,7 +31,7 @@ struct Lanes {
   int lane;
 
   [[nodiscard]] int index() const { return lane; }
-  static void sync(Place place = Place::current()) { meet(0, nullptr, 1, place); }
+  static void sync(Place place = Place::current()) { barrier_reduce(0, nullptr, 1, place); }
 
   template <class Value>
   static Value sum(Value value, int team = count, Place place = Place::current()) {
@@ -52,7 +52,8 @@ struct Lanes {
       return same_bits<Word>(Operation()(same_bits<Value>(static_cast<Word>(a)),
                                          same_bits<Value>(static_cast<Word>(b))));
     };
-    return same_bits<Value>(static_cast<Word>(meet(same_bits<Word>(value), combine, team, place)));
+    return same_bits<Value>(
+        static_cast<Word>(barrier_reduce(same_bits<Word>(value), combine, team, place)));
   }
 };
 

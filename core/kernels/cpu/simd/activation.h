@@ -7,14 +7,14 @@ namespace conclave::cpu {
 namespace {
 
 // An activation's value and derivative.
-struct Curve {
+struct ActivationValue {
   Vec value;
   Vec slope;
 };
 
 // Evaluates the activation. For swiglu this is SiLU, which the caller multiplies by the second half
 // of `hidden`.
-CONCLAVE_PORTABLE Curve curve(Activation activation, Vec x) {
+CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
   if (activation == Activation::relu) {
     return {x < 0.0F ? Vec{} : x, x > 0.0F ? splat(1) : Vec{}};
   }

@@ -24,12 +24,12 @@ CONCLAVE_PORTABLE Vec words_along(const char* row, Type type, int64_t word, int6
 // Reads one word of depth from a matrix whose stored rows are indexed by depth. A bf16 word
 // interleaves two stored rows.
 template <Type Precision, Type Stored>
-struct Across {
+struct DepthMajorReader {
   const char* even;
   const char* odd;
   Bits kept;  // a mask that zeroes the upper half of the last word if the depth is odd
 
-  CONCLAVE_PORTABLE Across(const Matrix& source, int64_t depth, int64_t word)
+  CONCLAVE_PORTABLE DepthMajorReader(const Matrix& source, int64_t depth, int64_t word)
       : even(source.row(word * values_per_word(Precision))),
         odd(source.row(smaller(depth - 1, 2 * word + 1))),
         kept(Bits{} + (2 * word + 1 < depth ? 0xffffffff : 0xffff)) {}
@@ -52,7 +52,7 @@ CONCLAVE_PORTABLE int64_t words_for(int64_t depth) {
 
 // Stored rows to prefetch. A few are requested before each tile, so that they load while that tile
 // is computed.
-struct Upcoming {
+struct RowPrefetcher {
   const Matrix& matrix;
   int64_t row;
   int64_t end;
@@ -75,7 +75,7 @@ void pack_across(const Matrix source, int64_t depth, int64_t columns, const Pack
       const int64_t ahead = (word + 4) * values_per_word(Precision) + part;
       prefetch(source.row(smaller(ahead, depth - 1)), columns * size_of(Stored));
     }
-    const Across<Precision, Stored> step(source, depth, word);
+    const DepthMajorReader<Precision, Stored> step(source, depth, word);
     float* out = target.words + word * panel_width;
     for (int64_t column = 0; column < columns; column += panel_width, out += target.panel_stride) {
       const auto fill = [&](int64_t count) __attribute__((always_inline)) {
@@ -97,8 +97,8 @@ void pack_right(const Matrix source, int64_t depth, int64_t columns, const Packe
     const char* rows[lanes];  // padding repeats the last column; its results are never stored
     for (int i = 0; i < lanes; ++i) rows[i] = source.row(smaller(column + i, columns - 1));
     // Prefetch the next `lanes` stored rows in memory order, a few per transposed block.
-    Upcoming upcoming{source, column + lanes, smaller(columns, column + 2 * lanes),
-                      0,      depth,          rows_per_block};
+    RowPrefetcher upcoming{source, column + lanes, smaller(columns, column + 2 * lanes),
+                           0,      depth,          rows_per_block};
     float* out = target.words + column / panel_width * target.panel_stride + column % panel_width;
     for (int64_t word = 0; word < words; word += lanes) {
       upcoming.fetch_some();
@@ -136,7 +136,7 @@ constexpr int strip_size = max_depth_words * tile_rows + 16;
 // Packs `group_rows` rows of a transposed left operand into strips of [word][tile_rows]. A strip
 // fits in the L1 cache.
 template <Type Precision, Type Stored>
-void pack_group(const Matrix left, int64_t row, const Extent extent, float* strips) {
+void pack_group(const Matrix left, int64_t row, const GemmShape extent, float* strips) {
   constexpr int batch = 8;
   const int64_t words = words_for<Precision>(extent.depth);
   const int64_t rows = extent.rows - row;
@@ -144,7 +144,7 @@ void pack_group(const Matrix left, int64_t row, const Extent extent, float* stri
   for (int64_t first = 0; first < words; first += batch) {
     const int64_t count = smaller(batch, words - first);
     for (int64_t i = 0; i < count; ++i) {
-      const Across<Precision, Stored> step(left, extent.depth, first + i);
+      const DepthMajorReader<Precision, Stored> step(left, extent.depth, first + i);
       const auto fill = [&](int64_t lines) __attribute__((always_inline)) {
 #pragma GCC unroll 6
         for (int64_t line = 0; line < group_rows; line += lanes) {

@@ -78,7 +78,7 @@ struct Tile {
 };
 
 template <Type Precision, int Rows, class Left>
-[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile, Lookahead& ahead) {
+[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile, PrefetchRange& ahead) {
   Vec sums[Rows][tile_vectors] = {};
   Left left = start;
   const float* right = tile.right;
@@ -153,7 +153,8 @@ template <Type Precision, int Rows, class Left>
 // Multiplies one tile's rows of the left operand, starting at `row`, by every panel.
 template <Type Precision, class Left>
 void multiply_strip(const Left& left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    int64_t row, const Extent& extent, Upcoming& upcoming, Lookahead& ahead) {
+                    int64_t row, const GemmShape& extent, RowPrefetcher& upcoming,
+                    PrefetchRange& ahead) {
   Tile tile{.right = right.words,
             .words = words_for<Precision>(extent.depth),
             .addend = addend.data ? addend.row(row) : nullptr,
@@ -181,19 +182,19 @@ void multiply_strip(const Left& left, const Packed& right, const Matrix& addend,
 
 template <Type Precision>
 void multiply_transposed(const Matrix left, const Packed& right, const Matrix& addend,
-                         const Matrix& out, const Extent extent, Lookahead& ahead) {
+                         const Matrix& out, const GemmShape extent, PrefetchRange& ahead) {
   const int64_t tiles = group_rows / tile_rows * ceil_div(extent.columns, panel_width);
   alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
   for (int64_t row = 0; row < extent.rows; row += group_rows) {
     (left.type == Type::fp32 ? pack_group<Precision, Type::fp32>
                              : pack_group<Precision, Type::bf16>)(left, row, extent, strips);
     const int64_t next = row + group_rows;
-    Upcoming upcoming{left,
-                      0,
-                      next < extent.rows ? extent.depth : 0,
-                      next,
-                      smaller(group_rows, extent.rows - next),
-                      ceil_div(extent.depth, tiles)};
+    RowPrefetcher upcoming{left,
+                           0,
+                           next < extent.rows ? extent.depth : 0,
+                           next,
+                           smaller(group_rows, extent.rows - next),
+                           ceil_div(extent.depth, tiles)};
     for (int64_t r = 0; r < smaller(group_rows, extent.rows - row); r += tile_rows) {
       multiply_strip<Precision>(InterleavedRows{strips + r / tile_rows * strip_size}, right, addend,
                                 out, row + r, extent, upcoming, ahead);
@@ -204,7 +205,7 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
 // Left rows that are already whole words of the right precision are read in place, without a copy.
 template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    const Extent extent, Lookahead& ahead) {
+                    const GemmShape extent, PrefetchRange& ahead) {
   if (left.transposed)
     return multiply_transposed<Precision>(left, right, addend, out, extent, ahead);
   const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
@@ -217,14 +218,14 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
       strip.rows[r] = in_place ? source : reinterpret_cast<const char*>(converted[r]);
       if (!in_place) convert_row<Precision>(source, left.type, extent.depth, converted[r]);
     }
-    Upcoming upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
-                      0,    extent.depth,    rows_per_tile};
+    RowPrefetcher upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
+                           0,    extent.depth,    rows_per_tile};
     multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming, ahead);
   }
 }
 
 inline void multiply(const Matrix& left, const Packed& right, const Matrix& addend,
-                     const Matrix& out, const Extent& extent, Lookahead& ahead) {
+                     const Matrix& out, const GemmShape& extent, PrefetchRange& ahead) {
   (right.precision == Type::fp32
        ? multiply_block<Type::fp32>
        : multiply_block<Type::bf16>)(left, right, addend, out, extent, ahead);

@@ -11,8 +11,8 @@
 namespace conclave::cpu {
 namespace {
 
-[[gnu::flatten]] void collect(const char* const* rows, int64_t count, Type type, int64_t width,
-                              void* target) {
+[[gnu::flatten]] void gather_sum(const char* const* rows, int64_t count, Type type, int64_t width,
+                                 void* target) {
   const auto add_up = [&](Type known) {
     constexpr int64_t vectors = 8;  // per iteration, so that their loads overlap
     int64_t done = 0;
@@ -101,7 +101,7 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .route_backward = route,
                                          .exponentiate = exponentiate,
                                          .scale = scale,
-                                         .collect = collect,
+                                         .gather_sum = gather_sum,
                                          .add = add,
                                          .sum_of_squares = sum_of_squares,
                                          .adamw = adamw};

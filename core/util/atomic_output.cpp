@@ -1,5 +1,6 @@
-// Implements Scratch and Draft (files.h). A draft NAME.TAG.partial has a lock file .NAME.TAG.lock
-// beside it. The writer takes an flock on that file, and then writes its host name into it.
+// Implements TempPaths and AtomicOutput (files.h). A draft NAME.TAG.partial has a lock file
+// .NAME.TAG.lock beside it. The writer takes an flock on that file, and then writes its host name
+// into it.
 
 #include <sys/file.h>
 #include <unistd.h>
@@ -101,30 +102,30 @@ void remove_abandoned_drafts(const Path& target) {
 
 }  // namespace
 
-Scratch::Scratch(std::vector<Path> paths) : paths_(std::move(paths)) {
+TempPaths::TempPaths(std::vector<Path> paths) : paths_(std::move(paths)) {
   const std::lock_guard held(registry().mutex);
   registry().scratches.insert(&paths_);
 }
 
-Scratch::~Scratch() {
+TempPaths::~TempPaths() {
   const std::lock_guard held(registry().mutex);
   remove_in_order(paths_);
   registry().scratches.erase(&paths_);
 }
 
-void Scratch::rename_to(const Path& target) const {
+void TempPaths::rename_to(const Path& target) const {
   const std::lock_guard held(registry().mutex);
   std::error_code error;
   fs::rename(path(), target, error);
   if (error) fail_to("write", target, error);
 }
 
-void Scratch::remove_all_before_death() {
+void TempPaths::remove_all_on_signal() {
   registry().mutex.lock();
   for (const std::vector<Path>* paths : registry().scratches) remove_in_order(*paths);
 }
 
-Draft::Draft(const Path& target, const std::string& option) {
+AtomicOutput::AtomicOutput(const Path& target, const std::string& option) {
   with_output_path(target, option, [&] {
     target_ = fs::weakly_canonical(fs::absolute(target));
     if (!target_.has_filename()) target_ = target_.parent_path();
@@ -146,7 +147,7 @@ Draft::Draft(const Path& target, const std::string& option) {
   });
 }
 
-void Draft::publish() const {
+void AtomicOutput::publish() const {
   with_retries([&] {
     if (fs::is_directory(path())) sync_folder(path());
     if (fs::exists(target_) && fs::is_empty(target_)) fs::remove(target_);

@@ -1,4 +1,4 @@
-#include "core/tokenizer/files/heritage.h"
+#include "core/tokenizer/files/hf_metadata.h"
 
 #include "core/tokenizer/unicode.h"
 
@@ -17,20 +17,20 @@ bool is_deeper_than(const json& value, int levels) {
 
 }  // namespace
 
-Heritage Heritage::of(const Tokenizer& tokenizer) {
-  return with_json(tokenizer.heritage(), tokenizer.source(), parse);
+HfMetadata HfMetadata::of(const Tokenizer& tokenizer) {
+  return with_json(tokenizer.hf_metadata(), tokenizer.source(), parse);
 }
 
-Heritage Heritage::parse(const json& fields) {
+HfMetadata HfMetadata::parse(const json& fields) {
   return {fields.value("tokenizer", json::object_t()), fields.value("model", json::object_t()),
           fields.value("generation", json::object_t())};
 }
 
-std::string Heritage::dump() const {
+std::string HfMetadata::dump() const {
   return json{{"tokenizer", tokenizer}, {"model", model}, {"generation", generation}}.dump();
 }
 
-void Heritage::read_model(const Path& folder) {
+void HfMetadata::read_model(const Path& folder) {
   const json config = read_settings_file(folder / "config.json");
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", context_key}) {
     if (!config.value(key, json()).is_null()) model[key] = config[key];
@@ -40,12 +40,12 @@ void Heritage::read_model(const Path& folder) {
   generation.erase("_from_model_config");
 }
 
-int64_t Heritage::context_length() const {
+int64_t HfMetadata::context_length() const {
   const std::vector<int32_t> length = token_ids(model, context_key);
   return length.empty() ? 0 : length[0];
 }
 
-std::vector<int32_t> Heritage::stop_tokens() const {
+std::vector<int32_t> HfMetadata::stop_tokens() const {
   const std::vector<int32_t> ids = token_ids(generation, "eos_token_id");
   return ids.empty() ? token_ids(model, "eos_token_id") : ids;
 }
@@ -91,15 +91,16 @@ std::string token_text(const Vocabulary& vocabulary, int32_t id) {
 
 SharedTokenizer inherit(const SharedTokenizer& tokenizer, const Tokenizer& parent,
                         int64_t context_length) {
-  const Heritage own = Heritage::of(*tokenizer);
-  Heritage heritage = Heritage::of(parent);
-  heritage.tokenizer.update(own.tokenizer);
-  heritage.model.update(own.model);
-  heritage.generation.update(own.generation);
-  if (context_length > heritage.context_length()) heritage.model[context_key] = context_length;
-  if (heritage.dump() == own.dump()) return tokenizer;
+  const HfMetadata own = HfMetadata::of(*tokenizer);
+  HfMetadata hf_metadata = HfMetadata::of(parent);
+  hf_metadata.tokenizer.update(own.tokenizer);
+  hf_metadata.model.update(own.model);
+  hf_metadata.generation.update(own.generation);
+  if (context_length > hf_metadata.context_length())
+    hf_metadata.model[context_key] = context_length;
+  if (hf_metadata.dump() == own.dump()) return tokenizer;
   return std::make_shared<Tokenizer>(tokenizer->vocabulary(), tokenizer->json(),
-                                     tokenizer->source(), heritage.dump());
+                                     tokenizer->source(), hf_metadata.dump());
 }
 
 }  // namespace conclave

@@ -9,7 +9,7 @@
 namespace conclave {
 
 // Each member holds keys of one file in a Hugging Face model folder.
-struct Heritage {
+struct HfMetadata {
   // From tokenizer_config.json: special tokens as text, the chat template and padding settings.
   nlohmann::json tokenizer = nlohmann::json::object();
   // From config.json: the ids of special tokens, and max_position_embeddings.
@@ -17,8 +17,8 @@ struct Heritage {
   // generation_config.json, without transformers' own bookkeeping keys.
   nlohmann::json generation = nlohmann::json::object();
 
-  static Heritage of(const Tokenizer& tokenizer);
-  static Heritage parse(const nlohmann::json& fields);
+  static HfMetadata of(const Tokenizer& tokenizer);
+  static HfMetadata parse(const nlohmann::json& fields);
   [[nodiscard]] std::string dump() const;
 
   // Sets `model` and `generation` from a Hugging Face folder.
@@ -42,8 +42,8 @@ int32_t find_token(const Vocabulary& vocabulary, const nlohmann::json& text);
 // The inverse of find_token.
 std::string token_text(const Vocabulary& vocabulary, int32_t id);
 
-// Returns `tokenizer` with the keys that its Heritage lacks filled in from `parent`'s. The recorded
-// context length is raised to at least `context_length`.
+// Returns `tokenizer` with the keys that its HfMetadata lacks filled in from `parent`'s. The
+// recorded context length is raised to at least `context_length`.
 SharedTokenizer inherit(const SharedTokenizer& tokenizer, const Tokenizer& parent,
                         int64_t context_length);
 

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+
+namespace conclave {
+
+// The arithmetic of one token's matrix products, forward and backward. It leaves out attention's
+// masked half, and any recomputation.
+struct Flops {
+  int64_t attention = 0;
+  int64_t router = 0;
+  int64_t routed_experts = 0;  // on the ranks that hold the token's experts
+  int64_t shared_experts = 0;  // on the token's own rank
+  int64_t head = 0;
+
+  [[nodiscard]] int64_t total() const {
+    return attention + router + routed_experts + shared_experts + head;
+  }
+};
+
+// A weight costs a multiply and an add in the forward product, and in each of two backward ones.
+constexpr int64_t flops_per_weight = 6;
+
+// What one token costs in a layer. Activations are counted in elements of the compute type, unless
+// their name says fp32.
+struct LayerCost {
+  Flops flops;
+  int64_t unused_parameters = 0;  // in the experts that the token is not routed to
+  // Kept from the forward pass for the backward pass, on the token's own rank.
+  int64_t saved = 0;
+  int64_t saved_fp32 = 0;
+  // On the ranks that hold its experts: kept likewise, and needed only while they run.
+  int64_t saved_by_experts = 0;
+  int64_t expert_workspace = 0;
+
+  LayerCost& operator+=(const LayerCost& other) {
+    flops.attention += other.flops.attention;
+    flops.router += other.flops.router;
+    flops.routed_experts += other.flops.routed_experts;
+    flops.shared_experts += other.flops.shared_experts;
+    flops.head += other.flops.head;
+    unused_parameters += other.unused_parameters;
+    saved += other.saved;
+    saved_fp32 += other.saved_fp32;
+    saved_by_experts += other.saved_by_experts;
+    expert_workspace += other.expert_workspace;
+    return *this;
+  }
+};
+
+}  // namespace conclave

@@ -1,0 +1,87 @@
+#include "core/model/spec.h"
+
+#include "core/util/text.h"
+
+namespace conclave {
+namespace {
+
+BlockSpec describe_block(const Config& config) {
+  const ModelConfig& model = config.model;
+  return {GqaSpec{.width = model.emb_dim,
+                  .heads = model.num_heads,
+                  .kv_heads = model.num_kv_heads,
+                  .head_dim = model.head_dim,
+                  .context_length = model.context_length,
+                  .qkv_bias = model.qkv_bias,
+                  .qk_norm = model.qk_norm,
+                  .norm_eps = model.norm_eps},
+          MoeSpec{config.moe, model.emb_dim}};
+}
+
+void declare_block(const BlockSpec& block, int64_t layer, int64_t width, Catalogue& catalogue) {
+  const BlockNames names(layer);
+  const auto under = [&](const std::string& prefix) {
+    return Declarer{catalogue, prefix, layer_unit(layer)};
+  };
+  under(names.block).vector("attention_norm", width, 1);
+  std::visit([&](const auto& spec) { spec.declare(under(names.attention)); }, block.attention);
+  under(names.block).vector("moe_norm", width, 1);
+  std::visit([&](const auto& spec) { spec.declare(under(names.feed_forward)); },
+             block.feed_forward);
+}
+
+}  // namespace
+
+BlockNames::BlockNames(int64_t layer)
+    : block(concat("layers.", layer, ".")),
+      attention(block + "attention."),
+      feed_forward(block + "moe.") {}
+
+ModelSpec::ModelSpec(const Config& config) : model(config.model) {
+  const Declarer embeddings{parameters, "", 0};
+  embeddings.matrix("token_embedding", {model.vocab_size, model.emb_dim});
+  if (model.positions == Positions::learned) {
+    embeddings.matrix("position_embedding", {model.context_length, model.emb_dim});
+  }
+  for (int64_t layer = 0; layer < model.num_layers; ++layer) {
+    const BlockSpec& block = blocks.emplace_back(describe_block(config));
+    if (std::holds_alternative<MoeSpec>(block.feed_forward)) moe_layers.push_back(layer);
+    declare_block(block, layer, model.emb_dim, parameters);
+  }
+  const Declarer head{parameters, "", layer_unit(model.num_layers)};
+  head.vector("final_norm", model.emb_dim, 1);
+  if (!model.tie_embeddings) head.matrix("head", {model.vocab_size, model.emb_dim});
+}
+
+LayerCost ModelSpec::block_cost(int64_t layer, bool on_gpu) const {
+  // Each of the two norms saves its output, and the fp32 residual stream.
+  LayerCost cost{.saved = 2 * model.emb_dim, .saved_fp32 = 2 * model.emb_dim};
+  const auto add = [&](const auto& spec) { cost += spec.cost_per_token(on_gpu); };
+  std::visit(add, blocks[layer].attention);
+  std::visit(add, blocks[layer].feed_forward);
+  return cost;
+}
+
+ParameterCounts ModelSpec::counts() const {
+  ParameterCounts counts;
+  for (const ParameterInfo& info : parameters) {
+    if (info.is_learned) counts.total += info.size();
+    if (info.kind == ParameterKind::expert) counts.in_experts += info.size();
+  }
+  counts.active = counts.total;
+  for (const int64_t layer : moe_layers)
+    counts.active -= block_cost(layer, false).unused_parameters;
+  return counts;
+}
+
+Flops ModelSpec::flops_per_token() const {
+  LayerCost cost{.flops = {.head = flops_per_weight * model.vocab_size * model.emb_dim}};
+  for (int64_t layer = 0; layer < model.num_layers; ++layer) cost += block_cost(layer, false);
+  return cost.flops;
+}
+
+RandomWeights initial_weights(const Config& config) {
+  return {ModelSpec(config).parameters, static_cast<uint64_t>(config.seed)};
+}
+
+}  // namespace conclave

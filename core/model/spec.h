@@ -1,0 +1,57 @@
+#pragma once
+
+// What a configuration's model consists of. Training, `plan`, checkpoints, import and export all
+// learn its shapes and costs here, and it asks each layer for its own. It uses no tensors.
+
+#include <variant>
+
+#include "core/model/layers/gqa_spec.h"
+#include "core/model/layers/moe_spec.h"
+
+namespace conclave {
+
+// Each kind of layer is an alternative here, with `declare` and `cost_per_token` methods.
+struct BlockSpec {
+  std::variant<GqaSpec> attention;
+  std::variant<MoeSpec> feed_forward;
+};
+
+// The prefixes of the names of one block's parameters.
+struct BlockNames {
+  explicit BlockNames(int64_t layer);
+
+  std::string block;         // "layers.3."
+  std::string attention;     // "layers.3.attention."
+  std::string feed_forward;  // "layers.3.moe."
+};
+
+struct ParameterCounts {
+  int64_t total = 0;
+  int64_t active = 0;  // per token: all but the experts that it is not routed to
+  int64_t in_experts = 0;
+};
+
+struct ModelSpec {
+  explicit ModelSpec(const Config& config);
+
+  [[nodiscard]] ParameterCounts counts() const;
+  [[nodiscard]] Flops flops_per_token() const;
+  // The cost of one token in a block: its two layers and their norms.
+  [[nodiscard]] LayerCost block_cost(int64_t layer, bool on_gpu) const;
+
+  // `layer` must be one of `moe_layers`.
+  [[nodiscard]] const MoeSpec& moe(int64_t layer) const {
+    return std::get<MoeSpec>(blocks[layer].feed_forward);
+  }
+
+  ModelConfig model;
+  std::vector<BlockSpec> blocks;
+  std::vector<int64_t> moe_layers;  // the numbers of the blocks that have a router and experts
+  // Their names, order and units decide the initial weights, the shards and the order of sums.
+  Catalogue parameters;
+};
+
+// The weights that a run starts from, unless it has `train.init_from`.
+RandomWeights initial_weights(const Config& config);
+
+}  // namespace conclave

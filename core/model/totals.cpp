@@ -1,0 +1,38 @@
+#include "core/model/totals.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "core/kernels/support/gradients.h"
+
+namespace conclave {
+
+// Losses are rounded to multiples of this, so that fp64 adds them exactly up to a total of 2^31.
+constexpr double loss_unit = 0x1p-22;
+
+Totals::Totals(int64_t layers, int64_t experts, at::Device device)
+    : all(at::zeros({2 + layers * (3 + experts)}, at::device(device).dtype(at::kDouble))),
+      cross_entropy(all[0]),
+      dropped(all[1]),
+      router_losses(all.narrow(0, 2, 3 * layers).view({layers, 3})),
+      expert_tokens(all.slice(0, 2 + 3 * layers).view({layers, experts})) {}
+
+void Totals::add_losses(const Tensor& losses) const {
+  cross_entropy.add_(in_units(losses, loss_unit).sum());
+}
+
+void Totals::add_routing(int64_t layer, const FeedForwardLayer::Saved& saved) const {
+  if (!saved.routing.losses.defined()) return;
+  router_losses[layer].add_(in_units(saved.routing.losses, loss_unit));
+  expert_tokens[layer].add_(saved.routing.counts);
+  if (saved.kept.defined()) dropped.add_(saved.kept.lt(0).sum());
+}
+
+std::vector<std::vector<int64_t>> Totals::read_expert_tokens() const {
+  std::vector<std::vector<int64_t>> layers;
+  for (const Tensor& counts : expert_tokens.to(at::kCPU, at::kLong).unbind()) {
+    layers.emplace_back(pointer<int64_t>(counts), pointer<int64_t>(counts) + counts.numel());
+  }
+  return layers;
+}
+
+}  // namespace conclave

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/model/layers/layer.h"
+
+namespace conclave {
+
+// Losses and counts, summed over micro-batches on the device. They are views of one fp64 tensor, so
+// one all-reduce sums them over the ranks. The sums do not depend on the order of their terms.
+struct Totals {
+  Totals(int64_t layers, int64_t experts, at::Device device);
+
+  // `losses` is [N], in nats.
+  void add_losses(const Tensor& losses) const;
+  // Adds the routing of a layer that has started, if it has routed any token.
+  void add_routing(int64_t layer, const FeedForwardLayer::Saved& saved) const;
+
+  // Copies `expert_tokens` to the host, and so waits for the device.
+  [[nodiscard]] std::vector<std::vector<int64_t>> read_expert_tokens() const;
+
+  Tensor all;
+  Tensor cross_entropy;  // scalar, summed over tokens
+  Tensor dropped;        // scalar: the choices past their expert's capacity
+  Tensor router_losses;  // [layers, 3]: as Routing::losses
+  Tensor expert_tokens;  // [layers, E]
+};
+
+}  // namespace conclave

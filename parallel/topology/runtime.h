@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/config.h"
+#include "core/kernels/device.h"
+#include "core/model/catalogue.h"
+#include "parallel/topology/mesh.h"
+
+namespace conclave {
+
+// What a rank computes with, once the ranks have connected. Every model is built from one, so no
+// rank can choose an element type of its own. The device and the mesh must outlive it.
+struct Runtime {
+  Runtime(const Config& config, const Device& device, const Mesh& mesh, at::ScalarType compute_type)
+      : device(device),
+        mesh(mesh),
+        compute_type(compute_type),
+        kernels(device.kernels(config.train.kernels)),
+        reproducible(config.parallel.reproducible) {}
+
+  // The ranks that hold the same parameters of this kind as this rank does.
+  [[nodiscard]] const std::shared_ptr<Communicator>& replicas_of(ParameterKind kind) const {
+    return kind == ParameterKind::expert ? mesh.replicas : mesh.world;
+  }
+
+  const Device& device;
+  const Mesh& mesh;
+  at::ScalarType compute_type;  // the same on every rank of the mesh
+  Kernels kernels;
+  bool reproducible;
+};
+
+}  // namespace conclave

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <future>
+
+#include "core/data/batch_source.h"
+#include "core/model/batch.h"
+#include "parallel/topology/runtime.h"
+
+namespace conclave {
+
+// Brings this rank's share of each step's batch to the device, into buffers at fixed addresses.
+class BatchLoader {
+ public:
+  // `source` and the runtime's device must outlive it.
+  BatchLoader(const Config& config, const Runtime& runtime, const BatchSource& source,
+              float router_loss_scale);
+  BatchLoader(const BatchLoader&) = delete;
+  BatchLoader& operator=(const BatchLoader&) = delete;
+
+  // Uploads the batch that starts at this sequence of the source, and the step's random key.
+  // A thread then reads the batch that follows it.
+  void load(int64_t step, int64_t first_sequence);
+
+  // Views of the buffers, made once. All ranks have equally many, but some may have no sequences.
+  [[nodiscard]] const std::vector<Batch>& micro_batches() const { return micro_batches_; }
+
+ private:
+  [[nodiscard]] Tensor read(int64_t first_sequence) const;
+
+  const Device& device_;
+  const BatchSource& source_;
+  int64_t seed_;
+  int64_t batch_size_;
+  std::vector<MicroBatch> share_;
+  Tensor tokens_;    // [2, this rank's sequences, T] int32: inputs, then targets
+  Tensor step_key_;  // [1] int64
+  std::vector<Batch> micro_batches_;
+  int64_t prefetched_from_ = -1;    // the first sequence of `prefetched_`
+  std::future<Tensor> prefetched_;  // the last member, since its thread uses the others
+};
+
+}  // namespace conclave

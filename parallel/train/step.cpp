@@ -1,0 +1,93 @@
+// One training step. Nothing in it waits for the device, apart from the sizes of all-to-alls.
+
+#include "core/kernels/support/fallback.h"
+#include "core/kernels/support/trace.h"
+#include "parallel/train/trainer.h"
+
+namespace conclave {
+
+void Trainer::step() {
+  const TraceRange range(Phase::step);
+  begin_step();
+  run_on_device([this] {
+    forward_and_backward();
+    apply_gradients();
+  });
+}
+
+// Uploads everything that changes from one step to the next.
+void Trainer::begin_step() {
+  loader_.load(++progress_.step, progress_.sequences);
+  progress_.sequences += config_.train.batch_size;
+  optimizer_->begin_step(progress_.step);
+}
+
+void Trainer::forward_and_backward() {
+  totals_.all.zero_();
+  std::vector<MicroBatchState> states;
+  for (const Batch& batch : loader_.micro_batches()) states.push_back({batch});
+  for (const Action& action : schedule_) run(action, states[action.micro_batch]);
+  grad_norm_.copy_(store_.finish_reduction(totals_.all.sum()));
+}
+
+void Trainer::apply_gradients() {
+  store_.update(grad_norm_);
+  if (!config_.parallel.overlap) store_.gather();
+  const Tensor skipped = grad_norm_.isfinite().logical_not();
+  skips_.add_(skipped);
+  skips_[1].mul_(skipped);
+  if (!routers_.empty()) update_routers(skipped.logical_not());
+}
+
+void Trainer::run(const Action& action, MicroBatchState& state) {
+  const Transformer& model = model_.transformer();
+  const int64_t layer = action.layer;
+  // clang-format off
+  switch (action.op) {
+    case Op::gather_weights:       return store_.gather(layer);
+    case Op::embed:                return model.embed(state);
+    case Op::save_input:           return Transformer::save_input(layer, state);
+    case Op::start:                return model.start(layer, state, &totals_);
+    case Op::dispatch:             return model.dispatch(layer, state);
+    case Op::run_experts:          return model.run_experts(layer, state);
+    case Op::finish:               return model.finish(layer, state);
+    case Op::drop_activations:     return Transformer::drop_activations(layer, state);
+    case Op::head_and_loss:        return model.head_and_loss(state, totals_);
+    case Op::recompute:            return model.recompute(layer, state);
+    case Op::start_backward:       return model.start_backward(layer, state);
+    case Op::run_experts_backward: return model.run_experts_backward(layer, state);
+    case Op::finish_backward:      return model.finish_backward(layer, state);
+    case Op::embed_backward:       return model.embed_backward(state);
+    case Op::reduce_gradients:     return store_.start_reduction(layer);
+  }
+  // clang-format on
+}
+
+// Every rank makes the same change to its own copy of the routers' buffers. Their all-gather, with
+// unit 0, has finished, so it cannot overwrite this update.
+void Trainer::update_routers(const Tensor& applies) const {
+  const Tensor counts = totals_.expert_tokens.clone();
+  mesh_.world->all_reduce(counts)->wait();
+  for (const auto& [layer, router] : routers_) router.update(counts[layer], applies);
+}
+
+// With train.cuda_graph, the first call also records `work`, and later calls replay the recording.
+void Trainer::run_on_device(const std::function<void()>& work) {
+  if (recorded_step_) return recorded_step_();
+  work();
+  if (!config_.train.cuda_graph) return;
+  const bool waits = model_.host_wait() != HostWait::none;
+  if (waits) {
+    warn_of_fallback(
+        FallbackCause::unavailable,
+        "train.cuda_graph needs the grouped product, so the step runs without a graph");
+  }
+  recorded_step_ = waits ? work : model_.runtime().device.record(work);
+}
+
+void Trainer::compute_gradients() {
+  begin_step();
+  forward_and_backward();
+}
+
+}  // namespace conclave
