@@ -36,16 +36,19 @@ add_library(core STATIC
   kernels/gpu/attention.cpp
   kernels/gpu/attention_back_ends.cpp
   kernels/gpu/expert_products.cpp
-  kernels/gpu/experts.cpp
+  kernels/gpu/fused_experts.cpp
+  kernels/gpu/head.cpp
   kernels/gpu/kernels.cpp
+  kernels/gpu/library_experts.cpp
+  kernels/gpu/rows.cpp
+  kernels/gpu/sort.cpp
+  kernels/gpu/trial.cpp
   kernels/ops/experts_in_pieces.cpp
-  kernels/ops/rows.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
   kernels/reference/router.cpp
   kernels/support/comparison.cpp
   kernels/support/fallback.cpp
-  kernels/support/gradients.cpp
   kernels/support/trace.cpp
   kernels/warp/router_kernel.cpp
   model/block.cpp
@@ -115,7 +118,25 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
 endif()
 
+# The tiled products are built for fixed architectures: wgmma exists only in 90a. SM86 and SM89 run
+# the code for SM80, and GPUs after SM90 compile its PTX.
+function(add_tiles name architectures)
+  add_library(tiles_${name} OBJECT kernels/cuda/tiles_${name}.cu)
+  set_target_properties(tiles_${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_include_directories(tiles_${name} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+  target_compile_options(tiles_${name} PRIVATE -Xptxas=--warn-on-spills --expt-relaxed-constexpr ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:tiles_${name}>)
+endfunction()
+
 if(CONCLAVE_CUDA)
+  find_path(CUTLASS_INCLUDE_DIR cutlass/pipeline/pipeline.hpp)
+  if(CUTLASS_INCLUDE_DIR)
+    add_tiles(sm80 80)
+    add_tiles(sm90 OFF -gencode=arch=compute_90a,code=sm_90a) # Debian 12's CMake does not know 90a
+  else()
+    message(WARNING "CUTLASS was not found, so the GPU will use only library products, which are slower")
+    target_sources(core PRIVATE kernels/cuda/tiles_absent.cpp)
+  endif()
   add_library(cuda_kernels OBJECT kernels/cuda/launch.cu)
   target_compile_options(cuda_kernels PRIVATE -Xptxas=--warn-on-spills)
   target_sources(core PRIVATE kernels/cuda/device.cpp kernels/cuda/libraries.cpp

@@ -54,6 +54,7 @@ struct TrainConfig {
   int64_t micro_batch_size = 4;
   Precision precision = Precision::automatic;
   KernelChoice kernels = KernelChoice::tuned;
+  GpuKernels gpu_kernels = GpuKernels::automatic;
   bool recompute = false;
   bool cuda_graph = false;
   std::string init_from;  // empty: random weights
@@ -82,6 +83,7 @@ struct ParallelConfig {
   Backend backend = Backend::automatic;
   double timeout_seconds = 300;
   bool overlap = true;
+  int64_t nccl_sms = 16;  // 0: NCCL and the products each take what they find
   int64_t rebalance_every = 100;
   bool reproducible = false;
 };

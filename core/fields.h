@@ -99,6 +99,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("train.micro_batch_size", c.train.micro_batch_size, Whole{1, 1 << 24});
   visit("train.precision", c.train.precision, Names{"auto", "fp32", "bf16"});
   visit("train.kernels", c.train.kernels, Names{"tuned", "reference"});
+  visit("train.gpu_kernels", c.train.gpu_kernels, Names{"auto", "cutlass", "library"});
   visit("train.recompute", c.train.recompute);
   visit("train.cuda_graph", c.train.cuda_graph);
   visit("train.init_from", c.train.init_from);
@@ -123,6 +124,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("parallel.backend", c.parallel.backend, Names{"auto", "mpi", "nccl"});
   visit("parallel.timeout_seconds", c.parallel.timeout_seconds, positive);
   visit("parallel.overlap", c.parallel.overlap);
+  visit("parallel.nccl_sms", c.parallel.nccl_sms, Whole{0, 32});
   visit("parallel.rebalance_every", c.parallel.rebalance_every, Whole{0, INT64_MAX});
   visit("parallel.reproducible", c.parallel.reproducible);
 

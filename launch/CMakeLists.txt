@@ -50,7 +50,10 @@ add_library(launch STATIC
   run/run_folder.cpp
   run/run_setup.cpp
   run/stored_model.cpp
-  run/validation.cpp)
+  run/validation.cpp
+  trial/kept_verdicts.cpp
+  trial/kernel_choice.cpp
+  trial/trial_process.cpp)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <filesystem> ../core/util/json.h)
 target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

@@ -249,6 +249,7 @@ void add_bench_moe(CLI::App& bench, Job& job) {
       ->check(at_least(1));
   command.add_option("--device", options->device, "auto, cpu or cuda");
   command.add_option("--precision", options->precision, "auto, fp32 or bf16");
+  command.add_option("--gpu-kernels", options->gpu_kernels, "auto, cutlass or library");
   add_json_flag(command, options->json);
   command.callback([&job, options] { bench_moe(job, *options); });
 }
@@ -333,6 +334,10 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_plan(app, job);
   add_sweep(app, job, status);
   add_report(app, job);
+  app.add_subcommand("trial")
+      ->group("")
+      ->add_option_function<std::string>("REQUEST", trial)
+      ->required();
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

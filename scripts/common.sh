@@ -93,7 +93,13 @@ configure() (
   prefix=$environments/$(environment_of "$flavour")
   [[ $flavour == @(cpu|cuda|sanitized) ]] || die "expected cpu, cuda or simulated, but got \"$flavour\"" 2
   ensure_environment "${prefix##*/}"
-  [[ ! $root/build/$flavour/build.ninja -nt $prefix/.packages ]] || return 0
+  local newest=$prefix/.packages cutlass=''
+  if [[ $flavour == cuda ]]; then
+    ensure_environment cutlass
+    cutlass=";$environments/cutlass"
+    [[ $newest -nt $environments/cutlass/.packages ]] || newest=$environments/cutlass/.packages
+  fi
+  [[ ! $root/build/$flavour/build.ninja -nt $newest ]] || return 0
   enter_environment "$flavour"
   cd "$root" || exit
   local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++ pinned=ON
@@ -101,7 +107,7 @@ configure() (
     compiler=/usr/bin/g++ pinned=OFF prefix=$(echo "$prefix"/lib/python3*/site-packages/torch)
   fi
   CXX=$compiler CUDAHOSTCXX=$compiler cmake --preset "$flavour" --fresh --log-level=WARNING \
-    -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=$pinned >&2
+    -DCMAKE_PREFIX_PATH="$prefix$cutlass" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=$pinned >&2
 )
 
 # Usage: build_targets FLAVOUR TARGET...

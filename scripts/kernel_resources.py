@@ -1,6 +1,7 @@
 """Checks each compiled GPU kernel, on each architecture, against its register and stack budget.
 
 Usage: kernel_resources.py PROGRAM, with cuobjdump on the PATH. Register spills count as stack.
+It also checks that every CUTLASS product is there for both architectures, and uses tensor cores.
 """
 
 import re
@@ -20,30 +21,61 @@ class Resources:
 DEFAULT_BUDGET = Resources(96, 0)
 BUDGETS = {"RouterForward": Resources(128, 32), "RouterBackward": Resources(128, 0)}
 
+# A product's one block has all of a multiprocessor's registers.
+PRODUCT_BUDGETS = {"sm_80": Resources(255, 0), "sm_90a": Resources(168, 0)}
+PRODUCTS = 6  # the alternatives of tile::Product
+
+
+def cuobjdump(*arguments: str) -> str:
+    return subprocess.check_output(["cuobjdump", *arguments], text=True, stderr=subprocess.DEVNULL)
+
 
 def read_usage(listing: str) -> dict[tuple[str, str], Resources]:
-    """Parses `cuobjdump --dump-resource-usage` into resources by architecture and kernel."""
+    """Parses `cuobjdump --dump-resource-usage` into resources by architecture and symbol."""
     usage = {}
     for section in listing.split("Fatbin elf code:")[1:]:
         architecture = re.findall(r"arch = (\S+)", section)[0]
-        pattern = r"Function \S*run_warps\S*?4warp(\d+)(\S+):\s+REG:(\d+) STACK:(\d+)"
-        for length, rest, registers, stack in re.findall(pattern, section):
-            usage[architecture, rest[: int(length)]] = Resources(int(registers), int(stack))
+        pattern = r"Function (\S*run_(?:warps|tiles)\S*):\s+REG:(\d+) STACK:(\d+)"
+        for symbol, registers, stack in re.findall(pattern, section):
+            usage[architecture, symbol] = Resources(int(registers), int(stack))
     return usage
 
 
+def kernel_name(symbol: str) -> str:
+    """The name of the struct that a kernel's template is instantiated with."""
+    length, rest = re.findall(r"run_\S*?4(?:warp|tile)(\d+)(\S+)", symbol)[0]
+    return str(rest[: int(length)])
+
+
+def instruction_fault(architecture: str, code: str) -> str | None:
+    """What is wrong with a product's machine code, if anything."""
+    if architecture == "sm_80":
+        return None if "HMMA" in code else "does not use tensor cores"
+    # A step's four wgmma instructions share one wait, unless ptxas has had to serialise them.
+    multiplications, waits = code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")
+    if multiplications == 0 or waits * 4 > multiplications:
+        return f"has {multiplications} wgmma instructions and {waits} waits for them"
+    return None
+
+
 def main() -> None:
-    listing = subprocess.check_output(
-        ["cuobjdump", "--dump-resource-usage", sys.argv[1]], text=True
-    )
-    usage = read_usage(listing)
-    if not usage:
-        sys.exit(f"error: {sys.argv[1]} has no kernels")
+    program = sys.argv[1]
+    usage = read_usage(cuobjdump("--dump-resource-usage", program))
     errors = []
-    for (architecture, kernel), used in sorted(usage.items()):
-        budget = BUDGETS.get(kernel, DEFAULT_BUDGET)
+    for (architecture, symbol), used in sorted(usage.items()):
+        name = kernel_name(symbol)
+        budget = BUDGETS.get(name, DEFAULT_BUDGET)
+        if "run_tiles" in symbol:
+            budget = PRODUCT_BUDGETS[architecture]
+            code = cuobjdump("--dump-sass", "--function", symbol, program)
+            if fault := instruction_fault(architecture, code):
+                errors.append(f"error: {name} on {architecture} {fault}")
         if used.registers > budget.registers or used.stack_bytes > budget.stack_bytes:
-            errors.append(f"error: {kernel} on {architecture} uses {used}, over {budget}")
+            errors.append(f"error: {name} on {architecture} uses {used}, over {budget}")
+    for wanted in PRODUCT_BUDGETS:
+        found = sum(target == wanted and "run_tiles" in symbol for target, symbol in usage)
+        if found != PRODUCTS:
+            errors.append(f"error: {program} has {found} of the {PRODUCTS} products for {wanted}")
     if errors:
         sys.exit("\n".join(errors))
     print(f"{len(usage)} compiled kernels are within their budgets")

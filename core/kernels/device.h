@@ -2,9 +2,14 @@
 
 #include <functional>
 
+#include "core/kernels/gpu_options.h"
 #include "core/kernels/kernels.h"
 
 namespace conclave {
+
+namespace gpu {
+class Runner;
+}
 
 // The processor that one rank computes on. Code outside kernels/ and backends/ sees only this.
 class Device {
@@ -15,7 +20,13 @@ class Device {
   [[nodiscard]] virtual std::string description() const = 0;
   // Tells two devices of one host apart, whichever of them each process can see.
   [[nodiscard]] virtual std::string identity() const = 0;
-  [[nodiscard]] virtual Kernels tuned_kernels() const = 0;
+  [[nodiscard]] virtual Kernels tuned_kernels(const GpuOptions& options) const = 0;
+
+  // These two are for trials of the fused products. The first names the GPU's model and driver.
+  [[nodiscard]] virtual std::string model_and_driver() const { return ""; }
+  // It is null unless this is a GPU, and the build has those products.
+  [[nodiscard]] virtual std::shared_ptr<const gpu::Runner> cutlass_runner() const { return {}; }
+
   [[nodiscard]] virtual bool prefers_bf16() const = 0;
 
   // Copies a host tensor into `target`, without waiting for work already queued.
@@ -34,8 +45,8 @@ class Device {
   // The most that has been in use at once: by tensors on a GPU, and by the process on the CPU.
   [[nodiscard]] virtual int64_t peak_bytes() const = 0;
 
-  [[nodiscard]] Kernels kernels(KernelChoice choice) const {
-    return choice == KernelChoice::tuned ? tuned_kernels() : reference_kernels();
+  [[nodiscard]] Kernels kernels(KernelChoice choice, const GpuOptions& options) const {
+    return choice == KernelChoice::tuned ? tuned_kernels(options) : reference_kernels();
   }
 
   // This device's own choice. Once ranks have connected, use Runtime::compute_type, which they

@@ -3,11 +3,9 @@
 #include <ATen/ops/zeros.h>
 
 #include "core/kernels/support/gradients.h"
+#include "core/kernels/support/trace.h"
 
 namespace conclave {
-
-// Losses are rounded to multiples of this, so that fp64 adds them exactly up to a total of 2^31.
-constexpr double loss_unit = 0x1p-22;
 
 Totals::Totals(int64_t layers, int64_t experts, at::Device device)
     : all(at::zeros({2 + layers * (3 + experts)}, at::device(device).dtype(at::kDouble))),
@@ -20,10 +18,11 @@ void Totals::add_losses(const Tensor& losses) const {
   cross_entropy.add_(in_units(losses, loss_unit).sum());
 }
 
-void Totals::add_routing(int64_t layer, const FeedForwardLayer::Saved& saved) const {
+void Totals::add_routing(int64_t layer, const FeedForwardLayer::Saved& saved,
+                         const RouterKernel& router) const {
   if (!saved.routing.losses.defined()) return;
-  router_losses[layer].add_(in_units(saved.routing.losses, loss_unit));
-  expert_tokens[layer].add_(saved.routing.counts);
+  const TraceRange range(Phase::router);
+  router.add_to_totals(saved.routing, router_losses[layer], expert_tokens[layer]);
   if (saved.kept.defined()) dropped.add_(saved.kept.lt(0).sum());
 }
 

@@ -12,7 +12,8 @@ struct Totals {
   // `losses` is [N], in nats.
   void add_losses(const Tensor& losses) const;
   // Adds the routing of a layer that has started, if it has routed any token.
-  void add_routing(int64_t layer, const FeedForwardLayer::Saved& saved) const;
+  void add_routing(int64_t layer, const FeedForwardLayer::Saved& saved,
+                   const RouterKernel& router) const;
 
   // Copies `expert_tokens` to the host, and so waits for the device.
   [[nodiscard]] std::vector<std::vector<int64_t>> read_expert_tokens() const;

@@ -29,11 +29,9 @@ void Transformer::embed(MicroBatchState& state) const {
 }
 
 void Transformer::start(int64_t layer, MicroBatchState& state, const Totals* totals) const {
-  {
-    const LayerRange range(layer);
-    blocks_[layer].start(std::exchange(state.stream, {}), state.batch, state.saved[layer]);
-  }
-  if (totals) totals->add_routing(layer, state.saved[layer].feed_forward);
+  const LayerRange range(layer);
+  blocks_[layer].start(std::exchange(state.stream, {}), state.batch, state.saved[layer]);
+  if (totals) totals->add_routing(layer, state.saved[layer].feed_forward, *kernels_.router);
 }
 
 void Transformer::dispatch(int64_t layer, MicroBatchState& state) const {

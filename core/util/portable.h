@@ -11,6 +11,15 @@
 #define CONCLAVE_PORTABLE [[gnu::always_inline]] inline
 #endif
 
+// A GPU keeps a small array in registers only if the loops that index it are unrolled.
+#ifdef __CUDA_ARCH__
+#define CONCLAVE_UNROLL _Pragma("unroll")
+#define CONCLAVE_NO_UNROLL _Pragma("unroll 1")
+#else
+#define CONCLAVE_UNROLL
+#define CONCLAVE_NO_UNROLL
+#endif
+
 namespace conclave {
 
 CONCLAVE_PORTABLE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {

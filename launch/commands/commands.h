@@ -108,10 +108,14 @@ struct LinkOptions {
 // Returns whether every check passed.
 bool doctor(Job& job, const LinkOptions& options);
 
+// The child process of a trial of the GPU's kernels. It is not for users, and `request` is JSON.
+void trial(const std::string& request);
+
 struct BenchMoeOptions {
   std::vector<std::array<int64_t, 5>> shapes;
   std::string device = "auto";
   std::string precision = "auto";
+  std::string gpu_kernels = "auto";
   bool json = false;
 };
 

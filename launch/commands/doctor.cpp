@@ -10,6 +10,7 @@
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
 #include "launch/job/job.h"
+#include "launch/trial/trial_process.h"
 #include "parallel/backends/nccl.h"
 #include "parallel/comm/collective_check.h"
 
@@ -49,7 +50,7 @@ void check_kernels(const Device& device, Json& rank) {
         checks.push_back(
             check("fast path", false, message, "Training works without it, but more slowly."));
       });
-  const Kernels kernels = device.tuned_kernels();
+  const Kernels kernels = device.tuned_kernels({});
   rank["kernels"] = kernels.name;
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
     for (const Deviation& found : worst_deviations(kernels, device.location(), type)) {
@@ -63,6 +64,28 @@ void check_kernels(const Device& device, Json& rank) {
     }
   }
   listen_for_fallbacks(logging);
+}
+
+// The shape has more than one tile in every direction, and none of them full at the edge.
+void check_cutlass(const Device& device, Json& rank) {
+  if (!device.cutlass_runner()) return;
+  const gpu::TrialShape shape{.tokens = 400,
+                              .width = 264,
+                              .experts = 5,
+                              .top_k = 2,
+                              .expert_width = 264,
+                              .activation = Activation::swiglu,
+                              .vocabulary = 601,
+                              .exact_gradients = false};
+  const std::vector<Verdict> verdicts =
+      try_in_child({Fusable::experts, Fusable::head}, shape, device.location().index(), 120);
+  for (size_t i = 0; i < verdicts.size(); ++i) {
+    const std::string& fault = verdicts[i].fault;
+    rank["checks"].push_back(
+        check(concat("CUTLASS ", fusable_names[i]), fault.empty(),
+              fault.empty() ? "correct and repeatable" : fault,
+              "Training works without it, but more slowly. Report this output as a bug."));
+  }
 }
 
 // Neither check needs a GPU.
@@ -115,6 +138,7 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
   }
   if (has_cuda()) check_cuda_libraries(rank);
   check_kernels(device, rank);
+  check_cutlass(device, rank);
   return rank;
 }
 
@@ -143,7 +167,7 @@ std::string describe(const Json& rank) {
 
 std::string describe_build() {
   std::string lines =
-      concat("devices: cpu (", open_cpu()->tuned_kernels().name, ")",
+      concat("devices: cpu (", open_cpu()->tuned_kernels({}).name, ")",
              has_cuda() ? concat(", cuda (", plural(gpu_count(), "GPU"), " here)") : "");
   const Json versions = library_versions();
   for (const auto& [name, version] : versions.items())

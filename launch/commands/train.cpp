@@ -6,6 +6,7 @@
 #include "launch/metrics/reporter.h"
 #include "launch/run/run_setup.h"
 #include "launch/run/validation.h"
+#include "launch/trial/kernel_choice.h"
 #include "parallel/state/checkpoint_writer.h"
 
 namespace conclave {
@@ -86,6 +87,8 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
   if (!stopping && config.checkpoint.every > 0) checkpoints.reserve(trainer);
   job.run_on_all_ranks([&] {
     if (folder) open_record(setup, start, !stopping);
+    if (folder && !stopping && hardware.shape.on_gpu)
+      write_kernel_choices(config.output, hardware.gpu.uses_cutlass);
   });
   Json line = Json::object();
   StopRequest::catch_interrupts();
@@ -188,7 +191,7 @@ void train(Job& job, const TrainOptions& options) {
     throw AgreedError("--trace cannot see into a CUDA graph; set train.cuda_graph to false");
   }
   job.expect_same({{"--trace", options.trace}});
-  const Hardware hardware = job.connect(config);
+  Hardware hardware = job.connect(config);
   config.train.precision = hardware.precision;  // for the record, and for a resume
   check_fits(config, job, hardware);
 
@@ -199,6 +202,10 @@ void train(Job& job, const TrainOptions& options) {
   ChromeTrace trace(job, *hardware.device, options.trace);
 
   warn_if_too_large(config, hardware);
+  const bool has_record = hardware.shape.on_gpu && setup.checkpoints.found;
+  choose_gpu_kernels(
+      job, config, hardware,
+      {.earlier = has_record ? read_kernel_choices(job, config.output) : std::nullopt});
   Trainer trainer(config, hardware.runtime(config), setup.training);
   log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
   if (setup.validation) warn_of_long_validation(config, *setup.validation);

@@ -9,6 +9,7 @@
 #include "launch/job/log.h"
 #include "launch/metrics/reporter.h"
 #include "launch/run/run_setup.h"
+#include "launch/trial/kernel_choice.h"
 #include "parallel/state/checkpoint_writer.h"
 #include "parallel/state/shard_comparison.h"
 
@@ -45,7 +46,8 @@ class Comparison {
     log_summary(config_, job, hardware, trainer_.model(), setup.training, setup.validation);
     trainer_.start_from(*setup.initial_weights);
     on_leader([&] {
-      reference_.emplace(config_, Runtime(config_, device_, alone_, hardware.compute_type()),
+      reference_.emplace(config_,
+                         Runtime(config_, device_, alone_, hardware.compute_type(), hardware.gpu),
                          setup.training);
       reference_->start_from(*setup.initial_weights);
     });
@@ -187,7 +189,7 @@ void verify(Job& job, const VerifyOptions& options) {
       broadcast_text(*job.world(), concat(".verify-", std::random_device()()));
   RunSetup setup = set_up_run(job, options.config, options.overrides, suffix);
   Config& config = setup.config;
-  const Hardware hardware = job.connect(config);
+  Hardware hardware = job.connect(config);
   config.train.precision = hardware.precision;
   config.train.cuda_graph = false;  // a replayed step cannot stop at its gradients
   cut_depth(job, hardware, options.layers, config);
@@ -206,6 +208,7 @@ void verify(Job& job, const VerifyOptions& options) {
   if (std::exchange(setup.folder, {})) removal.emplace(std::vector<Path>{config.output});
   check_shared(job, config.output);
 
+  choose_gpu_kernels(job, config, hardware);
   Comparison comparison(job, setup, hardware);
   std::vector<Check> checks;
   for (int64_t step = 1; step <= std::min(options.steps, config.train.steps) &&

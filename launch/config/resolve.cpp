@@ -208,6 +208,10 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "parallel.reproducible", "needs train.kernels: tuned, since the order of ",
              "LibTorch's own sums changes with the layout");
   }
+  if (config.train.gpu_kernels == GpuKernels::cutlass &&
+      config.train.kernels == KernelChoice::reference) {
+    conflict(settings, "train.gpu_kernels", "is cutlass, which needs train.kernels: tuned");
+  }
   if (settings.contains("output") && config.output.empty())
     conflict(settings, "output", "is empty");
 }

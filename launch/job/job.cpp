@@ -110,7 +110,10 @@ Hardware Job::connect(const Config& config) {
           .is_oversubscribed = on_any_rank(*world_, sharing > (shape.on_gpu ? 1 : host_.cpus)),
           .link_remark = link.remark,
           .group_reason = group.reason,
-          .mesh = Mesh(link.communicator, group.size, host_.numbers)};
+          .mesh = Mesh(link.communicator, group.size, host_.numbers),
+          .gpu = {.reserved_sms = link.communicator->backend() == "nccl"
+                                      ? sms_for_nccl(config.parallel, world_->size())
+                                      : 0}};
 }
 
 void Job::print(const std::string& text) const {

@@ -32,10 +32,11 @@ struct Hardware {
   std::string link_remark;   // why the back end is not the fastest one, if it is not
   std::string group_reason;  // why expert groups have their size
   Mesh mesh;
+  GpuOptions gpu;  // it uses no CUTLASS until choose_gpu_kernels says so
 
   // What to build a model from. It refers to this object, which must outlive the model.
   [[nodiscard]] Runtime runtime(const Config& config) const {
-    return {config, *device, mesh, compute_type()};
+    return {config, *device, mesh, compute_type(), gpu};
   }
   [[nodiscard]] at::ScalarType compute_type() const { return device->compute_type(precision); }
 };

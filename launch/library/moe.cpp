@@ -12,12 +12,23 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// A trial needs the program `conclave`, so here CUTLASS is used only on request, and unchecked.
+Hardware connect(Job& job, const Config& config) {
+  Hardware hardware = job.connect(config);
+  if (hardware.shape.on_gpu && config.train.gpu_kernels == GpuKernels::cutlass) {
+    if (!hardware.device->cutlass_runner())
+      reject("train.gpu_kernels is cutlass, but this build has no CUTLASS");
+    hardware.gpu.uses_cutlass.fill(true);
+  }
+  return hardware;
+}
+
 // The caller's optimizer updates `leaves`, fp32 copies of the learned parameters. Each forward pass
 // copies them into the layer.
 class Layer {
  public:
   Layer(Job& job, const Config& config)
-      : config_(config), hardware_(job.connect(config)), moe_(config, hardware_.runtime(config)) {
+      : config_(config), hardware_(connect(job, config)), moe_(config, hardware_.runtime(config)) {
     if (config.parallel.reproducible) {
       log::warn(
           "conclave::Moe ignores parallel.reproducible: its sums and its router noise depend on "

@@ -111,21 +111,29 @@ class MpiCommunicator final : public Communicator {
     return start("all-gather", {std::move(round)}, copy_back(parts, as_parts(flat)));
   }
 
-  Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows, const Tensor& received,
-                     std::span<const int64_t> received_rows) override {
-    const Tensor host = received.is_cpu() ? received
-                                          : received.new_empty(received.sizes(),
-                                                               received.options().device(at::kCPU));
-    const auto outgoing = sent.cpu().split_with_sizes({sent_rows.data(), sent_rows.size()});
-    const auto incoming = host.split_with_sizes({received_rows.data(), received_rows.size()});
+  Pending all_to_all(const std::vector<AllToAll>& exchanges) override {
     Round round;
-    for (int distance = 1; distance < size(); ++distance) {
-      const int peer = (rank_ + distance) % size();
-      round.sends.push_back({peer, outgoing[peer]});
-      round.receives.push_back({peer, incoming[peer]});
+    std::vector<std::pair<Tensor, Tensor>> own_rows;  // to and from
+    std::vector<std::function<void()>> copies;
+    for (const auto& [sent, sent_rows, received, received_rows] : exchanges) {
+      const Tensor host =
+          received.is_cpu()
+              ? received
+              : received.new_empty(received.sizes(), received.options().device(at::kCPU));
+      const auto outgoing = sent.cpu().split_with_sizes({sent_rows.data(), sent_rows.size()});
+      const auto incoming = host.split_with_sizes({received_rows.data(), received_rows.size()});
+      for (int distance = 1; distance < size(); ++distance) {
+        const int peer = (rank_ + distance) % size();
+        round.sends.push_back({peer, outgoing[peer]});
+        round.receives.push_back({peer, incoming[peer]});
+      }
+      own_rows.emplace_back(incoming[rank_], outgoing[rank_]);
+      if (!received.is_cpu()) copies.push_back(copy_back(host, received));
     }
-    Pending pending = start("all-to-all", {std::move(round)}, copy_back(host, received));
-    incoming[rank_].copy_(outgoing[rank_]);
+    Pending pending = start("all-to-all", {std::move(round)}, [copies] {
+      for (const std::function<void()>& copy : copies) copy();
+    });
+    for (const auto& [to, from] : own_rows) to.copy_(from);
     return pending;
   }
 

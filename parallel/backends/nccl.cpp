@@ -4,6 +4,7 @@
 
 #include "parallel/backends/nccl.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -13,6 +14,7 @@
 #include <cstring>
 
 #include "core/kernels/support/fallback.h"
+#include "core/kernels/support/trace.h"
 #include "core/util/error.h"
 #include "parallel/backends/deadline.h"
 #include "parallel/backends/watchdog.h"
@@ -55,6 +57,9 @@ class Event {
     return cudaStreamWaitEvent(stream, event_.get());
   }
 
+  // Makes the host wait for this event, and for no later work.
+  void synchronize() const { C10_CUDA_CHECK(cudaEventSynchronize(event_.get())); }
+
   [[nodiscard]] bool has_passed() const {
     const cudaError_t status = cudaEventQuery(event_.get());
     if (status != cudaErrorNotReady) C10_CUDA_CHECK(status);
@@ -89,9 +94,12 @@ class Queued final : public Work {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(std::shared_ptr<Communicator> bootstrap, double timeout_seconds,
+  NcclCommunicator(std::shared_ptr<Communicator> bootstrap, double timeout_seconds, int most_sms,
                    const CUDAStream& stream)
-      : bootstrap_(std::move(bootstrap)), timeout_seconds_(timeout_seconds), stream_(stream) {
+      : bootstrap_(std::move(bootstrap)),
+        timeout_seconds_(timeout_seconds),
+        most_sms_(most_sms),
+        stream_(stream) {
     connect();
     watchdog_.emplace(
         timeout_seconds,
@@ -120,7 +128,8 @@ class NcclCommunicator final : public Communicator {
   std::shared_ptr<Communicator> split(int colour) override {
     std::shared_ptr<Communicator> part = bootstrap_->split(colour);
     if (part->size() == 1) return part;
-    return std::make_shared<NcclCommunicator>(std::move(part), timeout_seconds_, stream_);
+    return std::make_shared<NcclCommunicator>(std::move(part), timeout_seconds_, most_sms_,
+                                              stream_);
   }
 
   Pending all_reduce(const Tensor& values) override {
@@ -139,17 +148,29 @@ class NcclCommunicator final : public Communicator {
   }
 
   Pending all_gather(const Tensor& flat) override {
-    const Tensor own = own_part(flat);
-    return queue("all-gather", {flat}, [&] {
-      return ncclAllGather(own.data_ptr(), flat.data_ptr(), own.nbytes(), ncclUint8, comm_,
-                           stream_);
-    });
+    return queue("all-gather", {flat}, [&] { return gather(flat); });
   }
 
-  Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows, const Tensor& received,
-                     std::span<const int64_t> received_rows) override {
-    return queue("all-to-all", {sent, received},
-                 [&] { return exchange(sent, sent_rows, received, received_rows); });
+  // The copy to pinned memory follows on the collectives' stream, so the compute stream runs on.
+  std::function<Tensor()> all_gather_to_host(const Tensor& flat) override {
+    const c10::cuda::CUDAGuard on_device(stream_.device_index());
+    const Tensor host = at::empty(flat.sizes(), at::dtype(flat.dtype()).pinned_memory(true));
+    const CUDAStream computing = c10::cuda::getCurrentCUDAStream();
+    std::ignore = enqueue("all-gather", [&] { return gather(flat); });
+    const c10::cuda::CUDAStreamGuard aside(stream_);
+    host.copy_(flat, /*non_blocking=*/true);
+    const Event copied(stream_);
+    return [host, copied, keeper = std::make_shared<Queued>(copied, computing, std::vector{flat})] {
+      const TraceRange range(Phase::waiting);
+      copied.synchronize();  // if the collective stalls, the watchdog ends the process
+      return Tensor(host);
+    };
+  }
+
+  Pending all_to_all(const std::vector<AllToAll>& exchanges) override {
+    std::vector<Tensor> tensors;
+    for (const AllToAll& one : exchanges) tensors.insert(tensors.end(), {one.sent, one.received});
+    return queue("all-to-all", std::move(tensors), [&] { return exchange(exchanges); });
   }
 
   std::string explain_stall(const std::string& operation) override {
@@ -172,19 +193,30 @@ class NcclCommunicator final : public Communicator {
          " (NCCL_DEBUG=INFO shows more)");
   }
 
-  [[nodiscard]] ncclResult_t exchange(const Tensor& sent, std::span<const int64_t> sent_rows,
-                                      const Tensor& received,
-                                      std::span<const int64_t> received_rows) const {
-    const auto outgoing = sent.split_with_sizes({sent_rows.data(), sent_rows.size()});
-    const auto incoming = received.split_with_sizes({received_rows.data(), received_rows.size()});
+  [[nodiscard]] ncclResult_t gather(const Tensor& flat) const {
+    const Tensor own = own_part(flat);
+    return ncclAllGather(own.data_ptr(), flat.data_ptr(), own.nbytes(), ncclUint8, comm_, stream_);
+  }
+
+  // All sends and receives are one NCCL group, and so one launch. Those between two ranks are
+  // matched in order.
+  [[nodiscard]] ncclResult_t exchange(const std::vector<AllToAll>& exchanges) const {
+    std::vector<Tensor> outgoing;  // by tensor, then by rank
+    std::vector<Tensor> incoming;
+    for (const auto& [sent, sent_rows, received, received_rows] : exchanges) {
+      std::ranges::move(sent.split_with_sizes({sent_rows.data(), sent_rows.size()}),
+                        std::back_inserter(outgoing));
+      std::ranges::move(received.split_with_sizes({received_rows.data(), received_rows.size()}),
+                        std::back_inserter(incoming));
+    }
     check(ncclGroupStart(), "all-to-all");
     // These results are not checked: ncclGroupEnd must always run, and it reports the first error.
-    for (int peer = 0; peer < size(); ++peer) {
-      if (const Tensor& rows = outgoing[peer]; rows.numel() > 0) {
-        ncclSend(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_);
+    for (int i = 0; i < std::ssize(outgoing); ++i) {
+      if (const Tensor& rows = outgoing[i]; rows.numel() > 0) {
+        ncclSend(rows.data_ptr(), rows.nbytes(), ncclUint8, i % size(), comm_, stream_);
       }
-      if (const Tensor& rows = incoming[peer]; rows.numel() > 0) {
-        ncclRecv(rows.data_ptr(), rows.nbytes(), ncclUint8, peer, comm_, stream_);
+      if (const Tensor& rows = incoming[i]; rows.numel() > 0) {
+        ncclRecv(rows.data_ptr(), rows.nbytes(), ncclUint8, i % size(), comm_, stream_);
       }
     }
     return ncclGroupEnd();
@@ -207,6 +239,7 @@ class NcclCommunicator final : public Communicator {
     std::ranges::copy(broadcast_text(*bootstrap_, {id.internal, sizeof id.internal}), id.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // a blocking call could hang for ever on a lost rank
+    if (most_sms_ > 0) config.maxCTAs = most_sms_;
     complete([&] { return ncclCommInitRankConfig(&comm_, size(), id, rank(), &config); });
 
     const Tensor values = at::zeros({2, size()}, at::device(stream_.device()).dtype(at::kFloat));
@@ -219,7 +252,7 @@ class NcclCommunicator final : public Communicator {
       return ncclAllReduce(values.data_ptr(), values.data_ptr(), 1, ncclFloat32, ncclSum, comm_,
                            stream_);
     });
-    complete([&] { return exchange(values[0], one_each, values[1], one_each); });
+    complete([&] { return exchange({{values[0], one_each, values[1], one_each}}); });
   }
 
   // Polls until `is_done` is true on all ranks. If it throws or times out on any rank, all ranks
@@ -265,8 +298,13 @@ class NcclCommunicator final : public Communicator {
   Pending queue(const char* name, std::vector<Tensor> tensors,
                 const std::function<ncclResult_t()>& call) {
     const c10::cuda::CUDAGuard on_device(stream_.device_index());
-    const CUDAStream computing = c10::cuda::getCurrentCUDAStream();
-    C10_CUDA_CHECK(Event(computing).make_stream_wait(stream_));
+    return std::make_unique<Queued>(enqueue(name, call), c10::cuda::getCurrentCUDAStream(),
+                                    std::move(tensors));
+  }
+
+  // Queues a collective after the compute stream's work so far, and returns the event of its end.
+  Event enqueue(const char* name, const std::function<ncclResult_t()>& call) {
+    C10_CUDA_CHECK(Event(c10::cuda::getCurrentCUDAStream()).make_stream_wait(stream_));
     const Event start(stream_);
     try {
       const Lock calling(calling_);
@@ -274,7 +312,7 @@ class NcclCommunicator final : public Communicator {
     } catch (const std::exception& error) {
       exit_with_error(first_line(error));  // unwinding would free tensors that NCCL may be using
     }
-    const Event end(stream_);
+    Event end(stream_);
     watchdog_->watch(name, [this, name, start, end] {
       c10::cuda::set_device(stream_.device_index());  // or this thread would open GPU 0
       // If the lock is taken, its holder is already polling NCCL for errors.
@@ -283,7 +321,7 @@ class NcclCommunicator final : public Communicator {
       if (end.has_passed()) return Watchdog::State::finished;
       return start.has_passed() ? Watchdog::State::running : Watchdog::State::queued;
     });
-    return std::make_unique<Queued>(end, computing, std::move(tensors));
+    return end;
   }
 
   // Prints the error and exits the process, because the main thread may be blocked on the GPU. The
@@ -299,6 +337,7 @@ class NcclCommunicator final : public Communicator {
 
   std::shared_ptr<Communicator> bootstrap_;
   double timeout_seconds_;
+  int most_sms_;
   CUDAStream stream_;
   ncclComm_t comm_ = nullptr;
   // Held for every call on `comm_`. Even ncclCommGetAsyncError frees the last call's state, and
@@ -310,8 +349,8 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::shared_ptr<Communicator> connect_nccl(std::shared_ptr<Communicator> bootstrap,
-                                           double timeout_seconds) {
-  return std::make_shared<NcclCommunicator>(std::move(bootstrap), timeout_seconds,
+                                           double timeout_seconds, int most_sms) {
+  return std::make_shared<NcclCommunicator>(std::move(bootstrap), timeout_seconds, most_sms,
                                             c10::cuda::getStreamFromPool(/*isHighPriority=*/true));
 }
 

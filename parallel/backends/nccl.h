@@ -11,9 +11,10 @@ class NcclUnavailable : public std::runtime_error {
 };
 
 // Collective. Creates an NCCL communicator over the ranks of `bootstrap` on the current GPU, and
-// tests it with a message between every pair of ranks. Each rank needs its own GPU.
+// tests it with a message between every pair of ranks. Each rank needs its own GPU. Its kernels use
+// at most `most_sms` multiprocessors, unless that is 0.
 std::shared_ptr<Communicator> connect_nccl(std::shared_ptr<Communicator> bootstrap,
-                                           double timeout_seconds);
+                                           double timeout_seconds, int most_sms);
 
 std::string nccl_version();
 

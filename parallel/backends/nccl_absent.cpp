@@ -7,7 +7,7 @@ namespace conclave {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps its argument
 std::shared_ptr<Communicator> connect_nccl(std::shared_ptr<Communicator> /*bootstrap*/,
-                                           double /*timeout_seconds*/) {
+                                           double /*timeout_seconds*/, int /*most_sms*/) {
   fail("this build has no NCCL");
 }
 

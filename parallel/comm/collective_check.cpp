@@ -52,7 +52,7 @@ class Checks {
     }
     const Tensor expected = at::cat(incoming);
     const Tensor received = expected.new_zeros(expected.sizes());
-    group_.all_to_all(at::cat(outgoing), sent_rows, received, received_rows)->wait();
+    group_.all_to_all({{at::cat(outgoing), sent_rows, received, received_rows}})->wait();
     return received.equal(expected);
   }
 

@@ -20,9 +20,8 @@ class SingleRank final : public Communicator {
   Pending reduce_scatter(const Tensor& /*flat*/) override { return std::make_unique<Finished>(); }
   Pending all_gather(const Tensor& /*flat*/) override { return std::make_unique<Finished>(); }
 
-  Pending all_to_all(const Tensor& sent, std::span<const int64_t> /*sent_rows*/,
-                     const Tensor& received, std::span<const int64_t> /*received_rows*/) override {
-    received.copy_(sent);
+  Pending all_to_all(const std::vector<AllToAll>& exchanges) override {
+    for (const AllToAll& exchange : exchanges) exchange.received.copy_(exchange.sent);
     return std::make_unique<Finished>();
   }
 
@@ -34,6 +33,14 @@ class SingleRank final : public Communicator {
 };
 
 }  // namespace
+
+std::function<Tensor()> Communicator::all_gather_to_host(const Tensor& flat) {
+  const Tensor host = flat.cpu();
+  return [host, work = std::shared_ptr(all_gather(host))] {
+    work->wait();
+    return Tensor(host);
+  };
+}
 
 std::shared_ptr<Communicator> single_rank() { return std::make_shared<SingleRank>(); }
 

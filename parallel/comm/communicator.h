@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -18,6 +19,15 @@ class Work {
 };
 
 using Pending = std::unique_ptr<Work>;
+
+// One tensor of an all-to-all. The rows of `sent` are in order of destination, and those of
+// `received` in order of source. The counts are by rank, and are read only when it starts.
+struct AllToAll {
+  Tensor sent;
+  std::span<const int64_t> sent_rows;
+  Tensor received;
+  std::span<const int64_t> received_rows;
+};
 
 // A group of ranks. All of them must start the same collectives in the same order, from one thread.
 // Collectives are asynchronous, and take contiguous tensors. A reduction gives bit-identical
@@ -43,11 +53,12 @@ class Communicator {
   // In place. `flat` is size() equal shards. Each rank supplies shard rank(), and gets all of them.
   [[nodiscard]] virtual Pending all_gather(const Tensor& flat) = 0;
 
-  // The rows of `sent` are sorted by destination rank, and those of `received` by source rank.
-  // `sent_rows` and `received_rows` hold the row count for each rank.
-  [[nodiscard]] virtual Pending all_to_all(const Tensor& sent, std::span<const int64_t> sent_rows,
-                                           const Tensor& received,
-                                           std::span<const int64_t> received_rows) = 0;
+  // The same all-gather, but the result is a tensor on the host, and `flat` is then unspecified.
+  // Calling the result waits for that tensor alone, and not for other work on the device.
+  [[nodiscard]] virtual std::function<Tensor()> all_gather_to_host(const Tensor& flat);
+
+  // Exchanges all the tensors as one collective.
+  [[nodiscard]] virtual Pending all_to_all(const std::vector<AllToAll>& exchanges) = 0;
 
   // Returns the error message for an operation that has timed out, naming the missing ranks if they
   // can be found. It blocks briefly, and any thread may call it.

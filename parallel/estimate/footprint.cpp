@@ -66,6 +66,7 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
   // The bytes that one micro-batch saves in all blocks and in the largest, and the most that the
   // experts of any block need while they run.
   const ModelSpec spec(config);
+  const bool may_use_library = job.on_gpu && config.train.gpu_kernels != GpuKernels::cutlass;
   double all_blocks = 0;
   double largest_block = 0;
   double experts = 0;
@@ -76,9 +77,12 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
                          dispatched * row + served * cost.saved_by_experts * element;
     all_blocks += block;
     largest_block = std::max(largest_block, block);
-    experts = std::max(experts, served * cost.expert_workspace * element);
+    experts = std::max(
+        experts,
+        served * (cost.expert_workspace + (may_use_library ? cost.gathered_copies : 0)) * element);
   }
-  if (job.on_gpu) experts += element * share.expert_parameters / std::ssize(spec.moe_layers);
+  // The library's grouped product returns a layer's weight gradients before they are added.
+  if (may_use_library) experts += element * share.expert_parameters / std::ssize(spec.moe_layers);
 
   const double stream = tokens * (row + 4 * model.emb_dim);
   const double micro_batch =

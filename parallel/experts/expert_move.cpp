@@ -26,7 +26,8 @@ void ExpertMove::carry(const Tensor& source, const Tensor& target) const {
     return at::tensor(rows.local_numbers, at::kLong).to(source.device());
   };
   const Tensor arrived = target.new_empty(target.sizes());
-  group_.all_to_all(source.index_select(0, order(sent_)), sent_.counts, arrived, received_.counts)
+  group_
+      .all_to_all({{source.index_select(0, order(sent_)), sent_.counts, arrived, received_.counts}})
       ->wait();
   target.index_copy_(0, order(received_), arrived);
 }

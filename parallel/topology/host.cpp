@@ -91,6 +91,10 @@ bool fits_in_memory(Communicator& world, const Host& host, const Device& device,
   return !on_any_rank(world, each_rank * sharing + extra > device.memory_bytes() / 4 * 3);
 }
 
+int sms_for_nccl(const ParallelConfig& config, int ranks) {
+  return config.overlap && ranks > 1 ? static_cast<int>(config.nccl_sms) : 0;
+}
+
 Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& host,
                      const Device& device, const ParallelConfig& config) {
   const bool on_gpu = !device.location().is_cpu();
@@ -113,7 +117,7 @@ Link connect_devices(const std::shared_ptr<Communicator>& world, const Host& hos
   if (config.backend == Backend::nccl ||
       (config.backend == Backend::automatic && on_gpu && !shared && world->size() > 1)) {
     try {
-      return {connect_nccl(world, config.timeout_seconds), ""};
+      return {connect_nccl(world, config.timeout_seconds, sms_for_nccl(config, world->size())), ""};
     } catch (const NcclUnavailable& error) {
       if (config.backend == Backend::nccl) throw;
       return {world, concat(error.what(),

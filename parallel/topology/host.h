@@ -36,6 +36,10 @@ int64_t ranks_sharing(Communicator& world, const Host& host, const Device& devic
 bool fits_in_memory(Communicator& world, const Host& host, const Device& device, int64_t each_rank,
                     int64_t extra = 0);
 
+// The multiprocessors that are set aside for NCCL, if it is the back end. Without overlap nothing
+// runs beside it, so there are none, and it takes as many as it likes.
+int sms_for_nccl(const ParallelConfig& config, int ranks);
+
 struct Link {
   std::shared_ptr<Communicator> communicator;
   std::string remark;  // explains a fallback to a slower back end; otherwise empty

@@ -10,11 +10,13 @@ namespace conclave {
 // What a rank computes with, once the ranks have connected. Every model is built from one, so no
 // rank can choose an element type of its own. The device and the mesh must outlive it.
 struct Runtime {
-  Runtime(const Config& config, const Device& device, const Mesh& mesh, at::ScalarType compute_type)
+  Runtime(const Config& config, const Device& device, const Mesh& mesh, at::ScalarType compute_type,
+          const GpuOptions& gpu = {})
       : device(device),
         mesh(mesh),
         compute_type(compute_type),
-        kernels(device.kernels(config.train.kernels)),
+        gpu(gpu),
+        kernels(device.kernels(config.train.kernels, gpu)),
         reproducible(config.parallel.reproducible) {}
 
   // The ranks that hold the same parameters of this kind as this rank does.
@@ -25,6 +27,7 @@ struct Runtime {
   const Device& device;
   const Mesh& mesh;
   at::ScalarType compute_type;  // the same on every rank of the mesh
+  GpuOptions gpu;
   Kernels kernels;
   bool reproducible;
 };

@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-// Micro-batches [begin, end).
+// Micro-batches [begin, end): at most two.
 struct Group {
   int64_t begin = 0;
   int64_t end = 0;
@@ -31,9 +31,12 @@ class ScheduleBuilder {
     }
     for (int64_t up = 0, down = options_.layers - 1; down >= 0; ++up, --down) {
       if (reduces) add(Op::reduce_gradients, layer_unit(down + 1));
-      for (int64_t i = forward.begin; i < forward.end; ++i) add(Op::dispatch, up, i);
-      for (int64_t i = backward.begin; i < backward.end; ++i)
-        add(Op::run_experts_backward, down, i);
+      // A dispatch makes the host wait for its sizes, so the device is given work between two.
+      for (int64_t i = 0; i < 2; ++i) {
+        if (forward.begin + i < forward.end) add(Op::dispatch, up, forward.begin + i);
+        if (backward.begin + i < backward.end)
+          add(Op::run_experts_backward, down, backward.begin + i);
+      }
       for (int64_t i = forward.begin; i < forward.end; ++i) add(Op::run_experts, up, i);
       for (int64_t i = backward.begin; i < backward.end; ++i) leave_backward(down, i);
       if (gathers) add(Op::gather_weights, layer_unit(up + 1));

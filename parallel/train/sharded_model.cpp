@@ -79,8 +79,11 @@ std::string ShardedModel::choose_gpu_paths() const {
     back_ends += concat(back_ends.empty() ? "" : " and ",
                         layer.choose_back_end(micro_batch_tokens(config_)));
   }
+  const char* library =
+      host_wait() == HostWait::none ? "grouped products" : "a product for each expert";
   return concat(", with ", back_ends, " attention and ",
-                host_wait() == HostWait::none ? "grouped products" : "a product for each expert");
+                runtime_.gpu.fuses(Fusable::experts) ? "CUTLASS experts" : library,
+                runtime_.gpu.fuses(Fusable::head) ? ", and a CUTLASS head" : "");
 }
 
 void ShardedModel::place_experts(const std::vector<Placement>& placements, const Fill& fill) {

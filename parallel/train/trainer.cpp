@@ -25,9 +25,9 @@ void check_cuda_graph(const TrainConfig& train, const ShardedModel& model) {
   const bool has_chosen_kernels = train.kernels == KernelChoice::reference || model.is_tuned();
   if (train.cuda_graph && has_chosen_kernels && model.host_wait() == HostWait::for_settings) {
     reject(
-        "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, under ",
-        "1,024 experts, model.emb_dim and moe.expert_dim that are multiples of 8, and no tensor ",
-        "of 2^31 elements in the experts. Set it to false");
+        "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, and ",
+        "model.emb_dim and moe.expert_dim that are multiples of 8. Without CUTLASS it also needs ",
+        "under 1,024 experts, and no tensor of 2^31 elements in them. Set it to false");
   }
 }
 

@@ -29,14 +29,15 @@ enter_offline_environment() {
 unpack_packages() {
   local package link
   [[ -d $pack ]] || die "build/gpu-packages is missing; run scripts/gpu-pack first"
-  [[ $(cat "$work/packages/unpacked" 2>/dev/null) != "$(ls "$pack"/*.deb)" ]] || return 0
+  [[ $(cat "$work/packages/unpacked" 2>/dev/null) != "$(ls "$pack")" ]] || return 0
   rm -rf "$work/packages"
   for package in "$pack"/*.deb; do dpkg -x "$package" "$work/packages"; done
   cp -a "$work/packages/lib/." "$usr/lib"
+  tar -xzf "$pack/cutlass.tar.gz" -C "$usr/include"
   while read -r link; do
     ln -sfn "$usr/$(readlink "$link" | sed -E 's#^(/usr)?/##')" "$link"
   done < <(find "$usr/lib" -type l -lname '/*')
-  ls "$pack"/*.deb >"$work/packages/unpacked"
+  ls "$pack" >"$work/packages/unpacked"
 }
 
 # Prints PyTorch's version and a hash of the sources. Built programs are reused while it is
@@ -45,7 +46,7 @@ fingerprint() (
   cd "$root" || exit
   cat "$work/site/torch/version.py"
   find CMakeLists.txt core parallel launch tests -type f \
-    \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name CMakeLists.txt -o -path 'core/*.py' \) -print0 |
+    \( -name '*.cpp' -o -name '*.h' -o -name '*.cu*' -o -name CMakeLists.txt -o -path 'core/*.py' \) -print0 |
     LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum
 )
 

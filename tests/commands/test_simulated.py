@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -21,12 +20,9 @@ from conftest import (
     metrics,
     result_of,
 )
+from simulator import BF16, CALM, GPU, assert_follows, run_ranks, simulated, step_counts, warnings
 
-PROGRAMS = Path(shutil.which("conclave")).parents[1] / "simulated" / "bin"
-GPU = ["parallel.device=auto"]
-BF16 = [*GPU, *QWEN3, "train.precision=bf16"]
-# Adam would blow up the rounding of gradients that are close to zero.
-CALM = ["optimizer.eps=1e-3", "optimizer.lr=0.003"]
+LIBRARY = [*BF16, "train.gpu_kernels=library"]
 
 
 @pytest.fixture
@@ -35,52 +31,30 @@ def project(project):
     return project
 
 
-def simulated(faults="", sm=90, **variables):
-    return os.environ | {
-        "PATH": f"{PROGRAMS}:{os.environ['PATH']}",
-        "CONCLAVE_SIMULATED_FAULTS": faults,
-        "CONCLAVE_SIMULATED_SM": str(sm),
-        **variables,
-    }
-
-
-def run_ranks(arguments, variables, program="conclave", launcher=()):
-    """Starts a rank for each list of variables."""
-    command = [*launcher, "mpirun"]
-    for own in variables:
-        command += ["-n", "1", "env", *own, program, *map(str, arguments), ":"]
-    return subprocess.run(
-        command[:-1], env=simulated(), capture_output=True, text=True, timeout=120
-    )
-
-
-def warnings(log):
-    return re.findall(r"warning: (.*)", log)
-
-
-def assert_follows(run, expected, tolerance):
-    for key in ("step", "loss", "balance_loss", "grad_norm"):
-        assert metrics(run, key) == pytest.approx(metrics(expected, key), rel=tolerance), key
-
-
 @pytest.mark.parametrize(
-    ("precision", "sm", "tolerance"), [("fp32", 90, 1e-5), ("bf16", 90, 2e-2), ("bf16", 80, 2e-2)]
+    ("precision", "sm", "route", "tolerance"),
+    [
+        ("fp32", 90, "auto", 1e-5),
+        ("bf16", 90, "library", 2e-2),
+        ("bf16", 90, "cutlass", 2e-2),
+        ("bf16", 80, "cutlass", 2e-2),
+    ],
 )
 def test_four_ranks_follow_the_cpu_through_a_rebalance_and_a_resume(
-    project, precision, sm, tolerance
+    project, precision, sm, route, tolerance
 ):
     options = [*QWEN3, *CALM, f"train.precision={precision}", "moe.num_experts=7", "train.steps=8"]
     options += ["train.batch_size=16", "train.eval_every=4", "checkpoint.every=2"]
     options += ["moe.balance_weight=0", "parallel.rebalance_every=2"]
     cpu = project.train("cpu", *options)
 
-    options += [*GPU, "parallel.expert=2"]
+    options += [*GPU, "parallel.expert=2", f"train.gpu_kernels={route}"]
     project.train("gpu", *options, "--stop-at-step=5", ranks=4, env=simulated(sm=sm))
     assert "expert 2 x data 2; micro-batches per step: 8; nccl" in project.log
     assert f"simulated GPU, SM{sm}, 80 GiB; {precision}; tuned emulated cuda kernels" in project.log
-    grouped = precision == "bf16" and sm == 90
+    grouped = route == "library"
+    assert ("CUTLASS experts, and a CUTLASS head" in project.log) == (route == "cutlass")
     assert ("cuDNN attention and grouped products" in project.log) == grouped
-    assert project.log.count("no grouped product for this GPU") == (sm == 80)
     assert "moved experts" in project.log
     gpu = project.train("gpu", *options, ranks=4, env=simulated(sm=sm))
     assert "resuming from" in project.log
@@ -91,7 +65,7 @@ def test_four_ranks_follow_the_cpu_through_a_rebalance_and_a_resume(
 
 
 def test_a_frozen_rank_ends_the_job_within_its_deadline(project):
-    options = [*BF16, "train.steps=99999", "parallel.expert=2", "parallel.timeout_seconds=5"]
+    options = [*LIBRARY, "train.steps=99999", "parallel.expert=2", "parallel.timeout_seconds=5"]
     command = command_line(*project.arguments("run", *options), ranks=4)
     job = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=simulated())
     try:
@@ -121,7 +95,11 @@ def test_a_frozen_rank_ends_the_job_within_its_deadline(project):
 )
 def test_the_back_ends_threads_have_no_race(project, fault, status, message):
     """Under ThreadSanitizer: a healthy job, a planted race, and jobs that the watchdog ends."""
-    options = [*BF16, "train.steps=4", f"parallel.timeout_seconds={8 if 'hang' in fault else 60}"]
+    options = [
+        *LIBRARY,
+        "train.steps=4",
+        f"parallel.timeout_seconds={8 if 'hang' in fault else 60}",
+    ]
     # Only the back ends are instrumented, so the sanitizer must leave other code's accesses alone.
     suppressions = ROOT / "tests" / "simulator" / "thread_sanitizer.supp"
     settings = f"TSAN_OPTIONS=ignore_interceptors_accesses=1:suppressions={suppressions}"
@@ -139,7 +117,7 @@ def test_the_back_ends_threads_have_no_race(project, fault, status, message):
 
 
 def test_a_fast_path_that_fails_gives_way_with_a_warning(project):
-    options = [*BF16, *CALM, "train.steps=3", "train.cuda_graph=true"]
+    options = [*LIBRARY, *CALM, "train.steps=3", "train.cuda_graph=true"]
     healthy = project.train("healthy", *options, env=simulated())
     assert not [warning for warning in warnings(project.log) if "train.steps" not in warning]
     for faults, expected, summary in [
@@ -173,7 +151,7 @@ def test_a_fast_path_that_fails_gives_way_with_a_warning(project):
 
 
 def test_a_failure_during_capture_is_blamed_on_the_graph(project):
-    options = [*BF16, "model.num_layers=1", "train.batch_size=2", "train.cuda_graph=true"]
+    options = [*LIBRARY, "model.num_layers=1", "train.batch_size=2", "train.cuda_graph=true"]
     project.train("run", *options, env=simulated("grouped_product_later"))
     captured, plain = warnings(project.log)
     assert "could not be captured" in captured and "grouped product failed" in plain
@@ -259,7 +237,7 @@ def test_reproducible_mode_gives_one_digest_and_the_other_commands_run(project):
 
 
 def test_doctor_reports_each_failure_and_goes_on():
-    faults = simulated("nvrtc,grouped_product,nccl_start")
+    faults = simulated("nvrtc,grouped_product,nccl_start,cutlass_crash")
     done = conclave("doctor", "--json", ranks=2, status=1, env=faults)
     checks = json.loads(done.stdout)["ranks"][0]["checks"]
     assert [check["name"] for check in checks if not check["passed"]] == [
@@ -267,65 +245,11 @@ def test_doctor_reports_each_failure_and_goes_on():
         "NVRTC",
         "fast path",
         "fast path",
+        "CUTLASS experts",
     ]
-    assert {"experts, bf16", "attention, bf16", "adamw, bf16"} < {check["name"] for check in checks}
-
-
-def step_counts(folder):
-    """Of rank 0's second step."""
-    return json.loads((folder / "rank-0.jsonl").read_text().splitlines()[1])
-
-
-def test_a_layers_launches_waits_and_bytes_stay_as_they_are(project):
-    tokens, width, inner, experts, slots = 128, 64, 48, 8, 256
-    options = [*BF16, "train.steps=3", "model.vocab_size=1001", "train.micro_batch_size=8"]
-    options += [f"model.emb_dim={width}", f"moe.expert_dim={inner}", f"moe.num_experts={experts}"]
-
-    def count(name, ranks=1, sm=90):
-        folder = project.folder / f"{name}-counts"
-        settings = simulated(sm=sm, CONCLAVE_SIMULATED_COUNTS=str(folder))
-        project.train(name, *options, f"train.batch_size={8 * ranks}", ranks=ranks, env=settings)
-        return step_counts(folder)
-
-    def each_layer(step, what):
-        """By phase. The norms have none."""
-        first, second = (
-            {
-                place[8:]: found[what]
-                for place, found in step.items()
-                if place.startswith(layer) and found[what]
-            }
-            for layer in ("layer 0", "layer 1")
-        )
-        assert first == second
-        return first
-
-    # Three gathers, two combines and the activation; then the sort's counters.
-    moved = (
-        16 * slots * width + 4 * tokens * width + 18 * slots * inner + 12 * experts * slots // 16
-    )
-    # The grouped product's spare rows, and its bf16 gradients on their way into fp32.
-    added = 6 * experts * width + 30 * experts * width * inner
-    grouped, apart, sharded = count("grouped"), count("apart", sm=80), count("sharded", ranks=2)
-    others = {"": 10, "attention": 19, "router": 16}
-
-    assert each_layer(grouped, "launches") == others | {"experts": 21}
-    assert sum(place["host_waits"] for place in grouped.values()) == 0
-    assert grouped["layer 1/experts"]["bytes"] == moved + added
-    assert each_layer(grouped, "product_flops")["experts"] == 18 * slots * width * inner
-    assert each_layer(grouped, "slow_accesses") == {"experts": 2 * slots}  # the gates' gradients
-    # Of the head's products, only those of the 41 tokens past a multiple of 64 are unaligned.
-    assert each_layer(grouped, "unaligned_flops") == {}
-    assert grouped["head"]["unaligned_flops"] == 6 * tokens * width * 41
-
-    assert each_layer(apart, "launches") == others | {"experts": 6 * experts + 14}
-    assert each_layer(apart, "host_waits") == {"experts": 1}
-    assert apart["layer 1/experts"]["bytes"] == moved + 12 * experts  # and the groups' ends
-
-    exchanges = {"": 12, "experts": 21, "dispatch": 21, "combine": 3}
-    assert each_layer(sharded, "launches") == others | exchanges
-    assert each_layer(sharded, "host_waits") == {"dispatch": 1}
-    assert each_layer(sharded, "collectives") == {"dispatch": 5, "combine": 3}
+    assert {"CUTLASS head", "experts, bf16", "attention, bf16", "adamw, bf16"} < {
+        check["name"] for check in checks
+    }
 
 
 def test_gpu_check_prints_each_stage_and_names_those_left_over(tmp_path):

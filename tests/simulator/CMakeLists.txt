@@ -13,14 +13,14 @@ function(compile_for_emulated_warp target)
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
 endfunction()
 
-add_simulator_objects(emulated_kernels warp/kernels.cpp)
+add_simulator_objects(emulated_kernels warp/kernels.cpp warp/tiles.cpp)
 compile_for_emulated_warp(emulated_kernels)
 add_simulator_objects(planted_kernels warp/planted_kernels.cpp)
 compile_for_emulated_warp(planted_kernels)
 
 # Sanitizers cannot follow coroutines from stack to stack.
-add_simulator_objects(emulated_warp warp/kernel_accesses.cpp warp/warp.cpp)
-target_compile_options(emulated_warp PRIVATE -fno-sanitize=all)
+add_simulator_objects(emulated_warp warp/kernel_accesses.cpp warp/tile_memory.cpp warp/warp.cpp)
+target_compile_options(emulated_warp PRIVATE -O3 -fno-sanitize=all)
 
 add_simulator_objects(simulated_device
   ../../core/kernels/cuda/device.cpp
@@ -32,6 +32,7 @@ add_simulator_objects(simulated_device
   libraries/aten_operations.cpp
   libraries/attention.cpp
   libraries/cuda_runtime.cpp
+  libraries/cutlass.cpp
   libraries/products.cpp
   libraries/tensors.cpp)
 use_tensors(simulated_device)

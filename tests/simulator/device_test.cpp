@@ -30,7 +30,7 @@ TEST_F(GpuCode, WorksOnTheCallersStream) {
   const c10::cuda::CUDAStreamGuard guard(own);
   const Tensor x = at::ones({8, 8}, at::device(own.device()));
   const auto gpu = open_gpu(0);
-  EXPECT_EQ(gpu->tuned_kernels().linear->forward(x, x, {}).sum().item<float>(), 512);
+  EXPECT_EQ(gpu->tuned_kernels({}).linear->forward(x, x, {}).sum().item<float>(), 512);
   gpu->record([&] { x.add_(1); })();
   EXPECT_EQ(x.sum().item<float>(), 128);
   EXPECT_EQ(c10::cuda::getCurrentCUDAStream().id(), own.id());
@@ -39,7 +39,7 @@ TEST_F(GpuCode, WorksOnTheCallersStream) {
 TEST_F(GpuCode, LeavesLibTorchsFlagsAsItFoundThem) {
   setenv("CONCLAVE_SIMULATED_FAULTS", "flash_attention", 1);
   const auto gpu = open_gpu(0);
-  const Kernels kernels = gpu->tuned_kernels();
+  const Kernels kernels = gpu->tuned_kernels({});
   const Tensor qkv = at::ones({4, 24}, at::device(gpu->location()).dtype(at::kBFloat16));
   at::Context& flags = at::globalContext();
   for (const bool found : {true, false}) {
@@ -58,7 +58,7 @@ TEST_F(GpuCode, LeavesLibTorchsFlagsAsItFoundThem) {
 TEST_F(GpuCode, RecoversFromABackwardPassThatFailsWithoutATrial) {
   setenv("CONCLAVE_SIMULATED_FAULTS", "cudnn_attention_backward", 1);
   const auto gpu = open_gpu(0);
-  for (const Deviation& found : compare_with_reference(gpu->tuned_kernels(), gpu->location(),
+  for (const Deviation& found : compare_with_reference(gpu->tuned_kernels({}), gpu->location(),
                                                        at::kBFloat16, {.length = 8})) {
     EXPECT_TRUE(found.passed()) << found.operation << found.exception;
   }
@@ -69,10 +69,10 @@ TEST_F(GpuCode, KeepsTensorsOf2To31ElementsFromTheGroupedProduct) {
   const auto gpu = open_gpu(0);
   const auto wait = [&](int64_t experts, int64_t width, int64_t assignments) {
     const Tensor one = at::zeros({}, at::device(gpu->location()).dtype(at::kBFloat16));
-    return gpu->tuned_kernels().experts->host_wait({{one.expand({experts, 2 * width, 4096})},
-                                                    {one.expand({experts, 4096, width})},
-                                                    Activation::swiglu},
-                                                   assignments);
+    return gpu->tuned_kernels({}).experts->host_wait({{one.expand({experts, 2 * width, 4096})},
+                                                      {one.expand({experts, 4096, width})},
+                                                      Activation::swiglu},
+                                                     assignments);
   };
   EXPECT_EQ(wait(64, 2048, (1 << 19) - 65), HostWait::none);
   EXPECT_EQ(wait(64, 2048, (1 << 19) - 64), HostWait::for_settings);  // with the spare rows

@@ -20,7 +20,7 @@ class Cpu final : public Device {
 
   std::string identity() const override { return "cpu"; }
 
-  Kernels tuned_kernels() const override {
+  Kernels tuned_kernels(const GpuOptions& /*options*/) const override {
     return cpu::make_kernels(*cpu::supported_routines().front());
   }
 

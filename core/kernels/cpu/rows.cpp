@@ -1,4 +1,6 @@
 #include <cstring>
+#include <numeric>
+#include <span>
 
 #include "core/kernels/cpu/kernels.h"
 
@@ -47,39 +49,70 @@ class Rows final : public RowsKernel {
     });
   }
 
-  SendPlan plan_send(const Tensor& experts, const Tensor& table,
-                     int64_t destinations) const override {
+  SendPlan plan_send(const Tensor& experts, const Tensor& gates, const ExpertTable& table,
+                     const Tensor& counts) const override {
     const int64_t tokens = experts.size(0);
     const int64_t k = experts.size(1);
+    const int64_t destinations = counts.size(0);
     const auto* chosen = pointer<int32_t>(experts);
-    const auto* place_of = pointer<int64_t>(table) + 1;
-    std::vector<int32_t> visits((destinations + 1) * tokens);
-    for (int64_t token = 0; token < tokens; ++token) {
-      for (int64_t j = 0; j < k; ++j) ++visits[place_of[chosen[token * k + j]] * tokens + token];
+    const auto* destination_of = pointer<int32_t>(table.destinations);
+    // Each choice's destination, and [1 + P, N] assignments, whose first row is for none.
+    std::vector<int32_t> targets(tokens * k);
+    std::vector<int32_t> visits((1 + destinations) * tokens);
+    for (int64_t token = 0, i = 0; token < tokens; ++token) {
+      for (; i < (token + 1) * k; ++i) {
+        targets[i] = chosen[i] < 0 ? -1 : destination_of[chosen[i]];
+        ++visits[(1 + targets[i]) * tokens + token];
+      }
     }
-    SendPlan plan{.counts = table.new_empty({destinations, 2}),
-                  .tokens = experts.new_empty({tokens * std::min(destinations, k) + 1, 1}),
-                  .slots = experts.new_empty({tokens, destinations})};
-    auto* counts = pointer<int64_t>(plan.counts);
+    SendPlan plan = SendPlan::allocate(experts, destinations);
+    auto* count = pointer<int32_t>(counts);
     auto* token_in = pointer<int32_t>(plan.tokens);
     auto* slots = pointer<int32_t>(plan.slots);
     // To avoid a branch, every token is written at `row`, which advances only if the token is sent.
-    // That is why `plan.tokens` has one extra row.
     int32_t row = 0;
-    for (int64_t place = 0; place < destinations; ++place) {
-      const int64_t first_row = row;
-      int64_t assignments = 0;
+    for (int64_t destination = 0; destination < destinations; ++destination) {
+      const int32_t* own = visits.data() + (1 + destination) * tokens;
+      const int32_t first_row = row;
       for (int32_t token = 0; token < tokens; ++token) {
-        const int32_t goes = std::min(visits[place * tokens + token], 1);
-        assignments += visits[place * tokens + token];
+        const int32_t goes = std::min(own[token], 1);
         token_in[row] = token;
         row += goes;
-        slots[token * destinations + place] = row * goes - 1;
+        slots[token * destinations + destination] = row * goes - 1;
       }
-      counts[2 * place] = row - first_row;
-      counts[2 * place + 1] = assignments;
+      count[2 * destination] = row - first_row;
+      count[2 * destination + 1] = std::reduce(own, own + tokens);
+    }
+    if (!gates.defined()) return {};
+
+    const auto* number_of = pointer<int32_t>(table.numbers);
+    const auto* gate = pointer<float>(gates);
+    auto* sent_expert = pointer<int32_t>(plan.experts);
+    auto* sent_gate = pointer<float>(plan.gates);
+    for (int64_t destination = 0; destination < destinations; ++destination) {
+      for (int32_t left = count[2 * destination]; left > 0; --left, ++token_in) {
+        for (int64_t i = *token_in * k; i < (*token_in + 1) * k; ++i) {
+          const int32_t number = number_of[std::max(chosen[i], 0)];
+          *sent_expert++ = targets[i] == destination ? number : -1;
+          *sent_gate++ = gate[i];
+        }
+      }
     }
     return plan;
+  }
+
+  Tensor sort_choices(const Tensor& experts, const Tensor& order) const override {
+    const std::span chosen(pointer<int32_t>(experts), experts.numel());
+    const auto* position = pointer<int32_t>(order);
+    std::vector<int32_t> next(order.numel());
+    for (const int32_t expert : chosen) {
+      if (expert >= 0) ++next[position[expert]];
+    }
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+    Tensor slots = experts.new_empty(experts.sizes());
+    auto* slot = pointer<int32_t>(slots);
+    for (const int32_t expert : chosen) *slot++ = expert < 0 ? -1 : next[position[expert]]++;
+    return slots;
   }
 
  private:

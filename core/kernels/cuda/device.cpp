@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -12,6 +13,7 @@
 
 #include "core/kernels/cuda/launch.h"
 #include "core/kernels/cuda/libraries.h"
+#include "core/kernels/cuda/tiles.h"
 #include "core/kernels/gpu/column_major.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/support/fallback.h"
@@ -32,12 +34,22 @@ int as_blas_size(int64_t size) {
 // Queues work on the calling thread's current stream, as LibTorch's own operations do.
 class CudaRunner final : public gpu::Runner {
  public:
-  CudaRunner(c10::DeviceIndex index, const cudaDeviceProp& properties)
-      : index_(index), major_(properties.major) {}
+  CudaRunner(c10::DeviceIndex index, const cudaDeviceProp& properties, int reserved_sms)
+      : index_(index),
+        major_(properties.major),
+        reserved_sms_(std::min(reserved_sms, properties.multiProcessorCount / 2)),
+        blocks_(properties.multiProcessorCount - reserved_sms_) {}
 
   void run(const warp::Kernel& kernel, int64_t warps) const override {
     const c10::cuda::CUDAGuard on_device(index_);
     C10_CUDA_CHECK(cuda::launch(kernel, warps, c10::cuda::getCurrentCUDAStream()));
+  }
+
+  // A block fills a multiprocessor, and stays until it has done its share of the tiles.
+  void run(const tile::Product& product) const override {
+    const c10::cuda::CUDAGuard on_device(index_);
+    const auto launch = major_ == 9 ? cuda::launch_sm90 : cuda::launch_sm80;
+    C10_CUDA_CHECK(launch(product, blocks_, c10::cuda::getCurrentCUDAStream()));
   }
 
   // Calls cuBLAS directly, because LibTorch's API for accumulating bf16 GEMMs into fp32 differs
@@ -70,11 +82,42 @@ class CudaRunner final : public gpu::Runner {
     }
   }
 
+  Tensor grouped_product(const Tensor& left, const Tensor& right,
+                         const Tensor& ends) const override {
+    at::Context& context = at::globalContext();
+    const std::shared_ptr<void> restore(nullptr,
+                                        [&, before = context._SMCarveout_EXPERIMENTAL()](void*) {
+                                          context._setSMCarveout_EXPERIMENTAL(before);
+                                        });
+    if (reserved_sms_ > 0) context._setSMCarveout_EXPERIMENTAL(reserved_sms_);
+    return at::_grouped_mm(left, right, ends);
+  }
+
   bool has_grouped_product() const override { return major_ == 9 || major_ == 10; }
+
+  double seconds_for(const std::function<void()>& work) const override {
+    const c10::cuda::CUDAGuard on_device(index_);
+    const auto record = [] {
+      cudaEvent_t event = nullptr;
+      C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDefault));
+      std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
+      C10_CUDA_CHECK(cudaEventRecord(event, c10::cuda::getCurrentCUDAStream()));
+      return owner;
+    };
+    const auto start = record();
+    work();
+    const auto end = record();
+    C10_CUDA_CHECK(cudaEventSynchronize(end.get()));
+    float milliseconds = 0;
+    C10_CUDA_CHECK(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
+    return milliseconds / 1e3;
+  }
 
  private:
   c10::DeviceIndex index_;
   int major_;
+  int reserved_sms_;
+  int blocks_;
 };
 
 // Captures on a side stream, because CUDA cannot capture the default stream. The graph can be
@@ -142,10 +185,22 @@ class Gpu final : public Device {
     return text;
   }
 
+  std::string model_and_driver() const override {
+    int driver = 0;
+    C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
+    return concat(properties_.name, ", SM", properties_.major, properties_.minor, ", ",
+                  properties_.multiProcessorCount, " multiprocessors, driver ", driver);
+  }
+
+  gpu::SharedRunner cutlass_runner() const override {
+    return cuda::has_tiles ? std::make_shared<CudaRunner>(index_, properties_, 0) : nullptr;
+  }
+
   // A trial launch checks that this build has code that the GPU and its driver can run.
-  Kernels tuned_kernels() const override {
-    Kernels kernels =
-        gpu::make_kernels(cuda::kernels_name, std::make_shared<CudaRunner>(index_, properties_));
+  Kernels tuned_kernels(const GpuOptions& options) const override {
+    Kernels kernels = gpu::make_kernels(
+        cuda::kernels_name, std::make_shared<CudaRunner>(index_, properties_, options.reserved_sms),
+        options);
     const Tensor one_row = at::zeros({1, 1}, at::device(location()).dtype(at::kFloat));
     try {
       std::ignore = kernels.rows->gather_sum(one_row, one_row.to(at::kInt));

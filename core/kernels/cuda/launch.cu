@@ -1,34 +1,10 @@
-// The only device code: one __global__ function for each warp kernel.
+// One __global__ function for each warp kernel.
 
 #include "core/kernels/cuda/launch.h"
+#include "core/kernels/cuda/warp_lanes.cuh"
 
 namespace conclave::cuda {
 namespace {
-
-struct WarpLanes {
-  static constexpr int count = 32;
-  static constexpr unsigned everyone = 0xffffffff;
-
-  __device__ static int index() { return static_cast<int>(threadIdx.x) % count; }
-  __device__ static void sync() { __syncwarp(); }
-
-  template <class Value>
-  __device__ static Value sum(Value value, int team = count) {
-    for (int distance = team / 2; distance > 0; distance /= 2) {
-      value += __shfl_xor_sync(everyone, value, distance);
-    }
-    return value;
-  }
-
-  template <class Value>
-  __device__ static Value max(Value value) {
-    for (int distance = count / 2; distance > 0; distance /= 2) {
-      const Value other = __shfl_xor_sync(everyone, value, distance);
-      value = other > value ? other : value;
-    }
-    return value;
-  }
-};
 
 // The minimum blocks per multiprocessor for __launch_bounds__; 0 lets the compiler choose. Left to
 // choose, it would spill the router's registers to raise occupancy.

@@ -1,9 +1,7 @@
 #include "core/kernels/gpu/expert_products.h"
 
-#include <ATen/ops/_grouped_mm.h>
-
+#include "core/kernels/gpu/kernels.h"
 #include "core/kernels/support/fallback.h"
-#include "core/kernels/support/gradients.h"
 #include "core/util/text.h"
 
 namespace conclave::gpu {
@@ -59,7 +57,7 @@ void ExpertProducts::try_out(const Tensor& weights) {
 Tensor ExpertProducts::grouped(const Tensor& left, const Tensor& right, const Tensor& ends) {
   if (!is_usable_ || !ends.defined() || ends.is_cpu()) return {};
   try {
-    return at::_grouped_mm(left, right, ends);
+    return runner_->grouped_product(left, right, ends);
   } catch (const std::exception&) {
     const std::string reason = reason_for_fallback();
     is_usable_ = false;
@@ -82,16 +80,14 @@ Tensor ExpertProducts::multiply(const Tensor& rows, const Tensor& weights, const
 
 void ExpertProducts::add_gradient(const Tensor& d_y, const Tensor& x, const Tensor& grad,
                                   const Groups& groups) {
-  add_to_gradient(grad, [&](const Tensor& sum) {
-    if (const Tensor addend = grouped(d_y.t(), x, groups.packed_ends); addend.defined()) {
-      const int64_t size = sum.size(1) * sum.size(2);
-      return runner_->run(
-          warp::AddGroups{size, pointer<int32_t>(groups.packed_indices), array(addend), array(sum)},
-          sum.size(0) * ceil_div(size, warp::AddGroups::span));
-    }
-    for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
-      runner_->multiply(d_y.slice(0, begin, end).t(), x.slice(0, begin, end), sum[expert], true);
-    });
+  if (const Tensor addend = grouped(d_y.t(), x, groups.packed_ends); addend.defined()) {
+    const int64_t size = grad.size(1) * grad.size(2);
+    return runner_->run(warp::AddGroups{size, pointer<int32_t>(groups.packed_indices),
+                                        array(addend), gradient(grad)},
+                        grad.size(0) * ceil_div(size, warp::AddGroups::span));
+  }
+  for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
+    add_product(*runner_, d_y.slice(0, begin, end).t(), x.slice(0, begin, end), grad[expert]);
   });
 }
 

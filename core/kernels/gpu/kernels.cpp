@@ -38,10 +38,8 @@ class Linear final : public OnRunner<LinearKernel> {
     const bool add = d_x.defined();
     if (!add) d_x = x.new_empty(x.sizes());
     runner().multiply(upstream, weight.value.to(x.dtype()), d_x, add);
-    add_to_gradient(weight.grad,
-                    [&](const Tensor& sum) { runner().multiply(upstream.t(), x, sum, true); });
-    if (!bias.defined()) return;
-    add_to_gradient(bias.grad, [&](const Tensor& sum) { sum.add_(d_y.sum(0, false, at::kFloat)); });
+    add_product(runner(), upstream.t(), x, weight.grad);
+    if (bias.defined()) add_to_gradient(runner(), d_y.sum(0, false, at::kFloat), bias.grad);
   }
 
  private:
@@ -54,13 +52,10 @@ class Linear final : public OnRunner<LinearKernel> {
   // The router's product of bf16 inputs and fp32 weights. An fp32 value is the exact sum of three
   // bf16 ones, so this runs on tensor cores and rounds neither operand.
   [[nodiscard]] Tensor exact_product(const Tensor& x, const Tensor& weight) const {
-    constexpr int64_t parts = 3;
+    constexpr int64_t parts = warp::SplitIntoBf16::parts;
     const Tensor split = x.new_empty({parts, weight.size(0), weight.size(1)});
-    Tensor rest = weight;
-    for (int64_t i = 0; i < parts; ++i) {
-      split[i].copy_(rest);
-      if (i + 1 < parts) rest = rest.sub(split[i]);
-    }
+    runner().run(warp::SplitIntoBf16{weight.numel(), array(weight), array(split)},
+                 ceil_div(weight.numel(), warp::column_span));
     return product(x, split.flatten(0, 1), at::kFloat).view({-1, parts, weight.size(0)}).sum(1);
   }
 };
@@ -96,75 +91,36 @@ class Norm final : public OnRunner<NormKernel> {
   }
 };
 
-class Rows final : public OnRunner<RowsKernel> {
+// The CPU's router on warps, with one launch to add to the totals.
+class Router final : public OnRunner<RouterKernel> {
  public:
   using OnRunner::OnRunner;
 
-  Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
-    Tensor result = rows.new_empty({slots.size(0), rows.size(1)});
-    runner().run(warp::GatherSum{rows.size(1), slots.size(1), pointer<int32_t>(slots), array(rows),
-                                 array(result)},
-                 slots.size(0));
-    return result;
+  Routing forward(const Tensor& logits, const RouterSpec& spec) const override {
+    return stages_->forward(logits, spec);
   }
 
-  void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
-    add_to_gradient(target, [&](const Tensor& sum) {
-      const auto [sorted, order] = indices.sort(std::optional<bool>(true), 0);
-      runner().run(warp::ScatterAdd{rows.size(0), rows.size(1), pointer<int32_t>(sorted),
-                                    pointer<int64_t>(order), array(rows), array(sum)},
-                   rows.size(0) * ceil_div(rows.size(1), warp::column_span));
-    });
+  Tensor backward(const Tensor& d_gates, const Tensor& logits, const Routing& routing,
+                  const RouterSpec& spec) const override {
+    return stages_->backward(d_gates, logits, routing, spec);
   }
-};
 
-class Head final : public OnRunner<HeadKernel> {
- public:
-  using OnRunner::OnRunner;
-
-  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 const Tensor& scale) const override {
-    // A chunk has enough tokens to give each multiprocessor warps to switch between.
-    constexpr int64_t most_chunk_tokens = 4096;
-    const int64_t tokens = x.size(0);
-    const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most_chunk_tokens));
-    const int64_t vocabulary = weight.value.size(0);
-    const bool differentiates = scale.defined();
-    // cuBLAS is fastest when every side and row is a multiple of 16 bytes. So the logits' rows are
-    // padded, and the last few tokens of an odd vocabulary get small products of their own.
-    const Tensor buffer = x.new_empty({chunk, round_up(vocabulary, 64)});
-    const int64_t bulk = vocabulary % 8 == 0 ? vocabulary : vocabulary / 64 * 64;
-    const auto for_each_part = [&](const auto& multiply) {
-      if (bulk < vocabulary) multiply(bulk, vocabulary);
-      if (bulk > 0) multiply(0, bulk);
-    };
-    HeadResult result{allocate(x, {tokens}, at::kFloat),
-                      differentiates ? x.new_empty(x.sizes()) : Tensor()};
-    for (int64_t begin = 0; begin < tokens; begin += chunk) {
-      const Tensor inputs = x.slice(0, begin, begin + chunk);
-      const Tensor logits = buffer.narrow(0, 0, inputs.size(0));
-      for_each_part([&](int64_t first, int64_t end) {
-        runner().multiply(inputs, weight.value.slice(0, first, end).t(),
-                          logits.slice(1, first, end), false);
-      });
-      runner().run(warp::CrossEntropy{vocabulary, buffer.size(1), array(buffer),
-                                      pointer<int32_t>(targets) + begin,
-                                      pointer<float>(result.losses) + begin, pointer<float>(scale)},
-                   inputs.size(0));
-      if (!differentiates) continue;
-      for_each_part([&](int64_t first, int64_t end) {
-        runner().multiply(logits.slice(1, first, end), weight.value.slice(0, first, end),
-                          result.d_x.slice(0, begin, begin + chunk), /*add=*/end < vocabulary);
-      });
-      add_to_gradient(weight.grad, [&](const Tensor& sum) {
-        for_each_part([&](int64_t first, int64_t end) {
-          runner().multiply(logits.slice(1, first, end).t(), inputs, sum.slice(0, first, end),
-                            true);
-        });
-      });
-    }
-    return result;
+  void add_to_totals(const Routing& routing, const Tensor& losses,
+                     const Tensor& counts) const override {
+    runner().run(warp::AddToTotals{counts.numel(), pointer<float>(routing.losses),
+                                   pointer<int64_t>(routing.counts), pointer<double>(losses),
+                                   pointer<double>(counts)},
+                 1);
   }
+
+ private:
+  static constexpr int64_t tokens_per_warp = 4;
+
+  std::shared_ptr<const RouterKernel> stages_ = warp::make_router(
+      [this](const warp::RouterStage& stage, int64_t warps) {
+        std::visit([&](const auto& kernel) { runner().run(kernel, warps); }, stage);
+      },
+      tokens_per_warp);
 };
 
 class AdamW final : public OnRunner<AdamWKernel> {
@@ -172,7 +128,12 @@ class AdamW final : public OnRunner<AdamWKernel> {
   using OnRunner::OnRunner;
 
   Tensor squared_norm(const Tensor& grad) const override {
-    if (is_exact(grad)) return exact_squares(grad);
+    if (is_exact(grad)) {
+      using Exact = warp::ExactSquaredNorm;
+      const Tensor sums = grad.new_empty({ceil_div(grad.numel(), Exact::span), Exact::levels});
+      runner().run(Exact{grad.numel(), gradient(grad), pointer<double>(sums)}, sums.size(0));
+      return sums.sum(0);
+    }
     const Tensor sums =
         allocate(grad, {ceil_div(grad.numel(), warp::SquaredNorm::span)}, at::kDouble);
     runner().run(warp::SquaredNorm{grad.numel(), array(grad), pointer<double>(sums)}, sums.numel());
@@ -182,13 +143,11 @@ class AdamW final : public OnRunner<AdamWKernel> {
   void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
               const Tensor& norm) const override {
     const bool has_copy = shard.value.scalar_type() == at::kBFloat16;
-    const Tensor grad = shard.grad.to(at::kFloat);
-    if (is_exact(shard.grad)) shard.grad.zero_();
     runner().run(warp::AdamWUpdate{.size = shard.grad.numel(),
                                    .spec = spec,
                                    .step = static_cast<const AdamWStep*>(step.data_ptr()),
                                    .norm = pointer<float>(norm),
-                                   .grad = array(grad),
+                                   .grad = gradient(shard.grad),
                                    .master = array(shard.master),
                                    .first_moment = array(shard.first_moment),
                                    .second_moment = array(shard.second_moment),
@@ -199,6 +158,19 @@ class AdamW final : public OnRunner<AdamWKernel> {
 
 }  // namespace
 
+void add_to_gradient(const Runner& runner, const Tensor& terms, const Tensor& grad) {
+  runner.run(warp::AddToGradient{grad.numel(), array(terms), gradient(grad)},
+             ceil_div(grad.numel(), warp::AddToGradient::span));
+}
+
+void add_product(const Runner& runner, const Tensor& left, const Tensor& right,
+                 const Tensor& grad) {
+  if (!is_exact(grad)) return runner.multiply(left, right, grad, /*add=*/true);
+  const Tensor terms = allocate(grad, grad.sizes(), at::kFloat);
+  runner.multiply(left, right, terms, /*add=*/false);
+  add_to_gradient(runner, terms, grad);
+}
+
 void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y,
                         const Tensor& rstd, const Weight& gamma) {
   const int64_t blocks = ceil_div(x.size(0), warp::GammaGradient::block_rows);
@@ -206,24 +178,22 @@ void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y
   runner.run(warp::GammaGradient{x.size(0), x.size(1), gamma.grad.numel(), array(x), x.stride(0),
                                  array(d_y), pointer<float>(rstd), array(sums)},
              blocks * ceil_div(x.size(1), warp::column_span));
-  add_to_gradient(gamma.grad,
-                  [&](const Tensor& sum) { sum.add_(sums.view({-1, sum.numel()}).sum(0)); });
+  add_to_gradient(runner, sums.view({-1, gamma.grad.numel()}).sum(0), gamma.grad);
 }
 
-Kernels make_kernels(const std::string& name, const SharedRunner& runner) {
-  constexpr int64_t router_tokens_per_warp = 4;
-  const auto run_router = [runner](const warp::RouterStage& stage, int64_t warps) {
-    std::visit([&](const auto& kernel) { runner->run(kernel, warps); }, stage);
-  };
-  const auto rows = std::make_shared<Rows>(runner);
+Kernels make_kernels(const std::string& name, const SharedRunner& runner,
+                     const GpuOptions& options) {
+  const auto rows = make_rows(runner);
+  auto experts = make_library_experts(runner, rows);
+  if (options.fuses(Fusable::experts)) experts = make_fused_experts(runner, rows, experts);
   return {.name = name,
           .linear = std::make_shared<Linear>(runner),
           .norm = std::make_shared<Norm>(runner),
           .attention = make_attention(runner),
-          .router = warp::make_router(run_router, router_tokens_per_warp),
-          .experts = experts_part_by_part(make_experts(runner, rows)),
+          .router = std::make_shared<Router>(runner),
+          .experts = experts_part_by_part(experts),
           .rows = rows,
-          .head = std::make_shared<Head>(runner),
+          .head = make_head(runner, options.fuses(Fusable::head)),
           .adamw = std::make_shared<AdamW>(runner)};
 }
 

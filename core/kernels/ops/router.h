@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/kernels/ops/router_spec.h"
-#include "core/kernels/tensor.h"
+#include "core/kernels/support/gradients.h"
 
 namespace conclave {
 
@@ -25,6 +25,13 @@ class RouterKernel {
   // The logits' gradient, through the gates and through the two weighted losses.
   [[nodiscard]] virtual Tensor backward(const Tensor& d_gates, const Tensor& logits,
                                         const Routing& routing, const RouterSpec& spec) const = 0;
+
+  // Adds the routing's losses, in multiples of `loss_unit`, and its counts to two fp64 totals.
+  virtual void add_to_totals(const Routing& routing, const Tensor& losses,
+                             const Tensor& counts) const {
+    losses.add_(in_units(routing.losses, loss_unit));
+    counts.add_(routing.counts);
+  }
 };
 
 }  // namespace conclave

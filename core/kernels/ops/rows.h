@@ -4,34 +4,52 @@
 
 namespace conclave {
 
-// The layout of the send buffer that dispatches N tokens to P destination ranks. A token is sent
-// once to each rank that it needs. The buffer has S rows, sorted by destination, then by token.
-struct SendPlan {
-  Tensor counts;  // [P, 2] int64: the rows and the assignments sent to each destination
-  Tensor tokens;  // [S or more, 1]: the token index of each row of the buffer
-  Tensor slots;   // [N, P]: the buffer row of each token for each destination, or -1
+// Where tokens are sent for each expert. Both are [E] int32.
+struct ExpertTable {
+  Tensor destinations;  // from 0 to P - 1, or -1 if the expert's tokens go to none of them
+  Tensor numbers;       // the expert's number at its destination
 };
 
-// Gathers and scatters whole rows of a matrix. Indices are int32, and sums are taken in fp32 in a
-// fixed order.
+// How N tokens are sent to P destinations: as S rows, in order of destination and then of token.
+// A token has one row for each destination that has any of its experts. The host does not know S
+// yet, so the last three tensors have spare rows, whose contents are unspecified.
+struct SendPlan {
+  Tensor slots;    // [N, P] int32: the row in which each token goes to each destination, or -1
+  Tensor tokens;   // [S or more, 1] int32: the token in each row
+  Tensor experts;  // [S or more, k] int32: its experts' numbers there, or -1 for another's expert
+  Tensor gates;    // [S or more, k] fp32
+
+  // Uninitialised, for `experts` [N, k].
+  static SendPlan allocate(const Tensor& experts, int64_t destinations) {
+    const int64_t rows = experts.size(0) * std::min(destinations, experts.size(1)) + 1;
+    return {experts.new_empty({experts.size(0), destinations}), experts.new_empty({rows, 1}),
+            experts.new_empty({rows, experts.size(1)}),
+            conclave::allocate(experts, {rows, experts.size(1)}, at::kFloat)};
+  }
+};
+
+// Moves whole rows of a matrix, and plans such moves. Indices are int32, and sums are taken in fp32
+// in a fixed order. The tuned forms never wait for the device.
 class RowsKernel {
  public:
   virtual ~RowsKernel() = default;
 
-  // result[i] = Σ_j rows[slots[i, j]], skipping slots of -1. If `slots` has one column, this is a
-  // gather.
+  // result[i] = Σ_j rows[slots[i, j]], leaving out slots of -1. With one column it is a gather.
   [[nodiscard]] virtual Tensor gather_sum(const Tensor& rows, const Tensor& slots) const = 0;
 
-  // target[indices[i]] += rows[i]. `target` is a gradient buffer: fp32 or an exact sum.
+  // target[indices[i]] += rows[i], where the target is a gradient buffer.
   virtual void scatter_add(const Tensor& rows, const Tensor& indices,
                            const Tensor& target) const = 0;
 
-  // Plans a dispatch to `destinations` ranks. `experts` is [N, k], with -1 for a dropped
-  // assignment. `table` is int64, and table[e + 1] is the destination of expert e, or
-  // `destinations` for none. The default implementation uses only ATen, and does not synchronise
-  // with the device.
-  [[nodiscard]] virtual SendPlan plan_send(const Tensor& experts, const Tensor& table,
-                                           int64_t destinations) const;
+  // `experts` and `gates` are [N, k], and an expert may be -1. It fills `counts`, [P, 2] int32,
+  // with each destination's number of rows and of assignments. Without `gates` it does only that.
+  [[nodiscard]] virtual SendPlan plan_send(const Tensor& experts, const Tensor& gates,
+                                           const ExpertTable& table,
+                                           const Tensor& counts) const = 0;
+
+  // Sorts the choices, [N, k], by order[expert] and then by token, and returns each one's index, or
+  // -1 where the expert is -1. `order` is a permutation of the experts.
+  [[nodiscard]] virtual Tensor sort_choices(const Tensor& experts, const Tensor& order) const = 0;
 };
 
 }  // namespace conclave

@@ -2,6 +2,8 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
 
 #include "core/kernels/reference/formulas.h"
 
@@ -128,6 +130,37 @@ class Rows final : public RowsKernel {
 
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     target.index_add_(0, indices, rows.to(at::kFloat));
+  }
+
+  SendPlan plan_send(const Tensor& experts, const Tensor& gates, const ExpertTable& table,
+                     const Tensor& counts) const override {
+    // [P, N, k]: whether each choice is of an expert at each destination.
+    const Tensor is_there = look_up(table.destinations, experts) ==
+                            at::arange(counts.size(0), experts.options()).view({-1, 1, 1});
+    const Tensor goes = is_there.any(2);
+    counts.copy_(at::stack({goes.sum(1), is_there.sum({1, 2})}, 1));
+    if (!gates.defined()) return {};
+    const Tensor rows = goes.flatten().nonzero().flatten();
+    const Tensor tokens = rows.remainder(std::max<int64_t>(1, experts.size(0)));
+    const Tensor numbers = look_up(table.numbers, experts).where(is_there, -1);
+    return {
+        .slots = (goes.flatten().cumsum(0).view_as(goes) * goes - 1).t().to(at::kInt).contiguous(),
+        .tokens = tokens.to(at::kInt).unsqueeze(1),
+        .experts = numbers.flatten(0, 1).index_select(0, rows),
+        .gates = gates.index_select(0, tokens)};
+  }
+
+  Tensor sort_choices(const Tensor& experts, const Tensor& order) const override {
+    const Tensor keys = look_up(order, experts).masked_fill(experts < 0, order.numel()).flatten();
+    const Tensor slots = keys.argsort(/*stable=*/true, 0).argsort().to(at::kInt);
+    return slots.view_as(experts).masked_fill(experts < 0, -1);
+  }
+
+  // table[expert], or -1 where the expert is -1.
+  static Tensor look_up(const Tensor& table, const Tensor& experts) {
+    return table.index_select(0, experts.clamp_min(0).flatten())
+        .view_as(experts)
+        .masked_fill(experts < 0, -1);
   }
 };
 

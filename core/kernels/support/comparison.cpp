@@ -91,7 +91,11 @@ class Trial {
     spec.load_shares = pointer<float>(shares);
     const Tensor logits = floats({tokens_, sizes_.experts * (spec.use_noisy_top_k ? 2 : 1)});
     const Routing routing = kernels_.router->forward(logits, spec);
+    const Tensor totals = floats({3 + sizes_.experts}).to(at::kDouble);
+    kernels_.router->add_to_totals(routing, totals.slice(0, 0, 3), totals.slice(0, 3));
     return {{"exact experts", routing.experts},
+            {"exact total losses", totals.slice(0, 0, 3)},
+            {"exact total counts", totals.slice(0, 3)},
             {"exact gates", routing.gates},
             {"exact counts", routing.counts},
             {"exact losses", routing.losses},
@@ -125,16 +129,25 @@ class Trial {
     const Tensor slots = indices({tokens_ + 3, sizes_.top_k}, tokens_ + 1).sub_(1);
     const Tensor target = gradient({sizes_.experts, sizes_.width});
     kernels_.rows->scatter_add(source, indices({tokens_}, sizes_.experts), target);
+    const Tensor chosen = indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1);
+    const Tensor gates = floats(chosen.sizes());
     const int64_t destinations = sizes_.heads;
-    const SendPlan plan = kernels_.rows->plan_send(
-        indices({tokens_, sizes_.top_k}, sizes_.experts + 1).sub_(1),
-        indices({sizes_.experts + 1}, destinations + 1).to(at::kLong), destinations);
-    const auto sent = plan.counts.sum(0)[0].item<int64_t>();
-    return {{"collected", kernels_.rows->gather_sum(source, slots)},
+    const ExpertTable table{indices({sizes_.experts}, destinations + 1).sub_(1),
+                            floats({sizes_.experts}).argsort().to(at::kInt)};
+    const Tensor counts = chosen.new_empty({2, destinations, 2});
+    const SendPlan plan = kernels_.rows->plan_send(chosen, gates, table, counts[0]);
+    std::ignore = kernels_.rows->plan_send(chosen, {}, table, counts[1]);
+    const auto sent = [rows = counts[0].sum(0)[0].item<int64_t>()](const Tensor& all) {
+      return rows > 0 ? all.narrow(0, 0, rows) : Tensor();
+    };
+    return {{"gathered", kernels_.rows->gather_sum(source, slots)},
             {"exact scattered", target},
-            {"exact counts", plan.counts},
-            {"exact tokens", sent > 0 ? plan.tokens.narrow(0, 0, sent) : Tensor()},
-            {"exact slots", plan.slots}};
+            {"exact counts", counts},
+            {"exact tokens", sent(plan.tokens)},
+            {"exact experts", sent(plan.experts)},
+            {"exact gates", sent(plan.gates)},
+            {"exact slots", plan.slots},
+            {"exact sorted choices", kernels_.rows->sort_choices(chosen, table.numbers)}};
   }
 
   Outputs head() {

@@ -3,7 +3,7 @@
 // The optimizer's kernels. Each warp handles one span of a flat shard.
 
 #include "core/kernels/ops/adamw_spec.h"
-#include "core/kernels/warp/pack.h"
+#include "core/kernels/warp/gradient.h"
 
 namespace conclave::warp {
 
@@ -26,6 +26,36 @@ struct SquaredNorm {
   }
 };
 
+// The squared norm of an exact gradient's fp32 values, as one exact sum for each of `square_units`.
+struct ExactSquaredNorm {
+  static constexpr int64_t span = SquaredNorm::span;
+  static constexpr int levels = square_units.size();
+
+  int64_t size;
+  Gradient values;
+  double* partial_sums;  // [warps, levels]
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
+    double sums[levels]{};
+    for_each_pack_in_span(warp, span, size, lanes, [&](int64_t at, int64_t count) {
+      const Pack pack = values.load(at, count);
+      for (const double x : pack.values) {
+        double rest = x * x;
+        for (int level = 0; level < levels; ++level) {
+          const double piece = rounded_to(square_unit(level), rest);
+          sums[level] += piece;
+          rest -= piece;
+        }
+      }
+    });
+    for (int level = 0; level < levels; ++level) {
+      const double sum = lanes.sum(sums[level]);
+      if (lanes.index() == 0) partial_sums[warp * levels + level] = sum;
+    }
+  }
+};
+
 // Clips the gradient, applies AdamW, refreshes the bf16 copy and zeroes the gradient, in one pass.
 struct AdamWUpdate {
   static constexpr int64_t span = 4 * column_span;
@@ -34,7 +64,7 @@ struct AdamWUpdate {
   AdamWSpec spec;
   const AdamWStep* step;
   const float* norm;
-  Array grad;
+  Gradient grad;
   Array master;
   Array first_moment;
   Array second_moment;
@@ -60,7 +90,7 @@ struct AdamWUpdate {
         master.store(at, count, weight);
         if (bf16_copy.exists()) bf16_copy.store(at, count, weight);
       }
-      grad.store(at, count, Pack{});
+      grad.clear(at, count);
     });
   }
 };

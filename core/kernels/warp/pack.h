@@ -52,6 +52,24 @@ CONCLAVE_PORTABLE float sum_of(const Pack& pack) {
   return sum;
 }
 
+// On a GPU these two are a few instructions each, and off by a few units in the last place.
+
+CONCLAVE_PORTABLE float fast_exp(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return expf(x);
+#endif
+}
+
+CONCLAVE_PORTABLE float fast_inverse(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
 // Rounds two values to the nearest bf16, ties to even, in one word. `low` gets the lower address.
 CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
@@ -70,6 +88,15 @@ CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
 void note_array_access(const void* address, int bytes);
 #endif
 
+// Every access to bulk data goes through this, so that the simulated GPU can count its bytes.
+template <class Target>
+CONCLAVE_PORTABLE Target& counted_access(void* address) {
+#ifdef CONCLAVE_EMULATED_WARP
+  note_array_access(address, sizeof(Target));
+#endif
+  return *static_cast<Target*>(address);
+}
+
 // A pointer to fp32 or bf16 elements. `count` is the number of elements left from `offset`, and may
 // be any number. A full, aligned Pack uses 16-byte accesses, and any other uses scalar ones.
 // Elements past `count` read as zero and are not written.
@@ -87,10 +114,29 @@ class Array {
     return same_bits<float>(static_cast<uint32_t>(access<uint16_t>(offset)) << 16);
   }
 
-  [[nodiscard]] CONCLAVE_PORTABLE Pack load(int64_t offset, int64_t count) const {
-    if (!is_whole(offset, count)) {
-      return make_pack([&](int i) { return i < count ? at(offset + i) : 0.0F; });
+  CONCLAVE_PORTABLE void put(int64_t offset, float value) const {
+    if (is_bf16_) {
+      access<uint16_t>(offset) = static_cast<uint16_t>(to_bf16_pair(value, 0));
+    } else {
+      access<float>(offset) = value;
     }
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Pack load(int64_t offset, int64_t count) const {
+    if (is_whole(offset, count)) return load_aligned(offset);
+    return make_pack([&](int i) { return i < count ? at(offset + i) : 0.0F; });
+  }
+
+  CONCLAVE_PORTABLE void store(int64_t offset, int64_t count, const Pack& pack) const {
+    if (is_whole(offset, count)) return store_aligned(offset, pack);
+    for (int i = 0; i < pack_size; ++i) {
+      if (i < count) put(offset + i, pack[i]);
+    }
+  }
+
+  // These three are for a full Pack whose address is known to be a multiple of 16 bytes.
+
+  [[nodiscard]] CONCLAVE_PORTABLE Pack load_aligned(int64_t offset) const {
     const Words first = access<Words>(offset);
     if (is_bf16_) {
       return make_pack([&](int i) {
@@ -102,12 +148,13 @@ class Array {
     return make_pack([&](int i) { return same_bits<float>((i < 4 ? first : second).bits[i % 4]); });
   }
 
-  CONCLAVE_PORTABLE void store(int64_t offset, int64_t count, const Pack& pack) const {
-    if (!is_whole(offset, count)) {
-      for (int i = 0; i < pack_size; ++i) {
-        if (i < count) put(offset + i, pack[i]);
-      }
-    } else if (is_bf16_) {
+  // Both arrays must be bf16.
+  CONCLAVE_PORTABLE void copy_aligned(int64_t offset, const Array& source, int64_t from) const {
+    access<Words>(offset) = source.access<Words>(from);
+  }
+
+  CONCLAVE_PORTABLE void store_aligned(int64_t offset, const Pack& pack) const {
+    if (is_bf16_) {
       access<Words>(offset) = {{to_bf16_pair(pack[0], pack[1]), to_bf16_pair(pack[2], pack[3]),
                                 to_bf16_pair(pack[4], pack[5]), to_bf16_pair(pack[6], pack[7])}};
     } else {
@@ -128,22 +175,11 @@ class Array {
 
   template <class Target>
   [[nodiscard]] CONCLAVE_PORTABLE Target& access(int64_t offset) const {
-#ifdef CONCLAVE_EMULATED_WARP
-    note_array_access(address(offset), sizeof(Target));
-#endif
-    return *reinterpret_cast<Target*>(address(offset));
+    return counted_access<Target>(address(offset));
   }
 
   [[nodiscard]] CONCLAVE_PORTABLE bool is_whole(int64_t offset, int64_t count) const {
     return count >= pack_size && reinterpret_cast<uintptr_t>(address(offset)) % 16 == 0;
-  }
-
-  CONCLAVE_PORTABLE void put(int64_t offset, float value) const {
-    if (is_bf16_) {
-      access<uint16_t>(offset) = static_cast<uint16_t>(to_bf16_pair(value, 0));
-    } else {
-      access<float>(offset) = value;
-    }
   }
 
   char* data_ = nullptr;

@@ -27,12 +27,15 @@ CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* so
 
 // Scores each token, selects its experts, and adds to the statistics of its warp.
 struct RouterForward : RouterArgs {
-  float* statistics;  // [warps, statistic_rows, E], zeroed
+  float* statistics;  // [warps, statistic_rows, E]
   float* keys;        // [warps, E + groups], if the choice is steered
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
     const int64_t end = smaller(tokens, (warp + 1) * tokens_per_warp);
+    float* totals = statistics + warp * statistic_rows * spec.num_experts;
+    for (int64_t i = lanes.index(); i < statistic_rows * spec.num_experts; i += Lanes::count)
+      totals[i] = 0;
     for (int64_t token = warp * tokens_per_warp; token < end; ++token) {
       score(token, lanes);
       select(token,
@@ -41,7 +44,7 @@ struct RouterForward : RouterArgs {
                  : scores + token * spec.num_experts,
              lanes);
       lanes.sync();
-      weigh(token, statistics + warp * statistic_rows * spec.num_experts, lanes);
+      weigh(token, totals, lanes);
       lanes.sync();
     }
   }

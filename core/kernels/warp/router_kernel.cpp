@@ -20,7 +20,7 @@ class Router final : public RouterKernel {
                               logits.new_empty({statistic_rows, spec.num_experts})}};
     const RouterArgs args = arguments(logits, routing, spec);
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
-    const Tensor statistics = logits.new_zeros({warps, statistic_rows, spec.num_experts});
+    const Tensor statistics = logits.new_empty({warps, statistic_rows, spec.num_experts});
     const Tensor keys = spec.is_steered()
                             ? logits.new_empty({warps, spec.num_experts + spec.num_groups})
                             : Tensor();

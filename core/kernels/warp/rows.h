@@ -2,7 +2,7 @@
 
 // Kernels that move whole rows: gather, combine, and the embedding's gradient.
 
-#include "core/kernels/warp/pack.h"
+#include "core/kernels/warp/gradient.h"
 
 namespace conclave::warp {
 
@@ -34,7 +34,7 @@ struct ScatterAdd {
   const int32_t* sorted_indices;
   const int64_t* order;  // the source row of each sorted index
   Array source;
-  Array target;
+  Gradient target;
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
@@ -42,11 +42,11 @@ struct ScatterAdd {
     const int64_t index = sorted_indices[first];
     if (first > 0 && sorted_indices[first - 1] == index) return;
     for_each_pack_in_span(warp / rows, column_span, width, lanes, [&](int64_t at, int64_t count) {
-      Pack sum = target.load(index * width + at, count);
+      Pack sum{};
       for (int64_t place = first; place < rows && sorted_indices[place] == index; ++place) {
         sum = sum + source.load(order[place] * width + at, count);
       }
-      target.store(index * width + at, count, sum);
+      target.add(index * width + at, count, sum);
     });
   }
 };

@@ -32,6 +32,7 @@ struct LayerCost {
   // On the ranks that hold its experts: kept likewise, and needed only while they run.
   int64_t saved_by_experts = 0;
   int64_t expert_workspace = 0;
+  int64_t gathered_copies = 0;  // more workspace, on a GPU that uses the library's products
 
   LayerCost& operator+=(const LayerCost& other) {
     flops.attention += other.flops.attention;
@@ -44,6 +45,7 @@ struct LayerCost {
     saved_fp32 += other.saved_fp32;
     saved_by_experts += other.saved_by_experts;
     expert_workspace += other.expert_workspace;
+    gathered_copies += other.gathered_copies;
     return *this;
   }
 };

@@ -10,36 +10,30 @@
 
 namespace conclave {
 
-// The result of an exchange that has been started. Call it once, to wait for the tensor.
+// The results of exchanges that have been started. Call each once, to wait for it.
 using PendingTensor = std::function<Tensor()>;
+using PendingBatch = std::function<ExpertBatch()>;
+using PendingGradients = std::function<ExpertGradients()>;
 
-// Describes the R rows that a dispatch brings to this rank: one for each token with an expert here.
-struct ReceivedTokens {
-  Tensor experts;       // [R, k] int32: local expert numbers, or -1 for an expert on another rank
-  int64_t assignments;  // the entries of `experts` that are not -1
-  std::vector<BatchPart> parts;  // as in ExpertBatch
-};
-
-// The exchanges of one micro-batch in one layer. `dispatch` and `combine` are each other's backward
-// pass. All ranks of the expert group must make the same calls in the same order, and the handle
-// must outlive what it returns.
+// The exchanges of one micro-batch in one layer. All ranks of the expert group must make the same
+// calls in the same order, and the handle must outlive what it returns.
 class DispatchHandle {
  public:
   virtual ~DispatchHandle() = default;
 
-  // Sends this rank's tokens, [N, any width], and receives [R, that width].
-  [[nodiscard]] virtual PendingTensor dispatch(const Tensor& by_token) = 0;
+  // Sends this rank's tokens, [N, D], with their experts and gates. It receives R rows, one for
+  // each token with an expert here. Call it first, and wait for it before waiting for any other.
+  [[nodiscard]] virtual PendingBatch dispatch(const Tensor& x) = 0;
 
-  // Sends [R, any width] back, and gives each of the N tokens the sum of its rows.
-  [[nodiscard]] virtual PendingTensor combine(const Tensor& by_row) = 0;
+  // Sends back what the experts' kernel returned, and gives each of the N tokens the sum of its
+  // rows.
+  [[nodiscard]] virtual PendingTensor combine(const Tensor& results) = 0;
 
-  // Combines what the experts' kernel returned, which has a row per assignment if there are parts.
-  [[nodiscard]] virtual PendingTensor combine_results(const Tensor& results) {
-    return combine(results);
-  }
+  // The backward pass of `combine`: from [N, D] to [R, D].
+  [[nodiscard]] virtual PendingTensor dispatch_gradient(const Tensor& d_y) = 0;
 
-  // Valid after a dispatch. The first call waits for the exchange of the expert numbers.
-  [[nodiscard]] virtual const ReceivedTokens& received() = 0;
+  // The backward pass of `dispatch`: the gradients of the N tokens and of their gates.
+  [[nodiscard]] virtual PendingGradients combine_gradients(const ExpertGradients& gradients) = 0;
 };
 
 // Knows which rank holds each expert of one layer.
@@ -47,8 +41,10 @@ class Dispatcher {
  public:
   virtual ~Dispatcher() = default;
 
-  // `experts` is [N, k] int32, in global numbers. N may be zero. If `has_drops`, some may be -1.
+  // `experts` and `gates` are [N, k], with global numbers. N may be zero. If `has_drops`, some
+  // experts may be -1.
   [[nodiscard]] virtual std::unique_ptr<DispatchHandle> plan(const Tensor& experts,
+                                                             const Tensor& gates,
                                                              bool has_drops) const = 0;
 };
 
@@ -57,26 +53,34 @@ using SharedDispatcher = std::shared_ptr<const Dispatcher>;
 // The dispatcher of a rank that holds every expert. It moves nothing.
 class LocalDispatcher final : public Dispatcher {
  public:
-  [[nodiscard]] std::unique_ptr<DispatchHandle> plan(const Tensor& experts,
+  [[nodiscard]] std::unique_ptr<DispatchHandle> plan(const Tensor& experts, const Tensor& gates,
                                                      bool has_drops) const override {
     // With drops, the host waits for the device to count the assignments.
-    return std::make_unique<InPlace>(
-        experts, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel());
+    return std::make_unique<InPlace>(ExpertBatch{
+        {}, experts, gates, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel()});
   }
 
  private:
   class InPlace final : public DispatchHandle {
    public:
-    InPlace(const Tensor& experts, int64_t assignments) : received_{experts, assignments} {}
+    explicit InPlace(ExpertBatch choices) : choices_(std::move(choices)) {}
 
-    PendingTensor dispatch(const Tensor& by_token) override {
-      return [by_token] { return by_token; };
+    PendingBatch dispatch(const Tensor& x) override {
+      return ready(ExpertBatch{x, choices_.experts, choices_.gates, choices_.assignments});
     }
-    PendingTensor combine(const Tensor& by_row) override { return dispatch(by_row); }
-    const ReceivedTokens& received() override { return received_; }
+    PendingTensor combine(const Tensor& results) override { return ready(results); }
+    PendingTensor dispatch_gradient(const Tensor& d_y) override { return ready(d_y); }
+    PendingGradients combine_gradients(const ExpertGradients& gradients) override {
+      return ready(gradients);
+    }
 
    private:
-    ReceivedTokens received_;
+    template <class Result>
+    static std::function<Result()> ready(const Result& result) {
+      return [result] { return Result(result); };
+    }
+
+    ExpertBatch choices_;
   };
 };
 

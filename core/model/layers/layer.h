@@ -54,10 +54,11 @@ class FeedForwardLayer {
     ExpertOutput shared;  // the shared experts' output, and later the gradient of their input
     std::unique_ptr<DispatchHandle> handle;
     ExpertBatch received;  // the tokens that this rank's experts ran on
-    // The exchanges in flight. In the backward pass, `rows` and `gates` carry gradients.
-    PendingTensor rows;
-    PendingTensor gates;
+    // The four exchanges, while each is in flight.
+    PendingBatch dispatched;
+    PendingTensor output;
     PendingTensor d_output;
+    PendingGradients gradients;
   };
 
   // The forward pass. An MoE layer routes in `start`, starts the dispatch in `dispatch`, waits for

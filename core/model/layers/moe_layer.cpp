@@ -5,7 +5,8 @@
 namespace conclave {
 namespace {
 
-Tensor await(PendingTensor& pending, Phase phase) {
+template <class Result>
+Result await(std::function<Result()>& pending, Phase phase) {
   const TraceRange range(phase);
   return std::exchange(pending, {})();
 }
@@ -50,13 +51,13 @@ void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   }
   const TraceRange range(Phase::dispatch);
   const bool has_drops = saved.kept.defined();
-  saved.handle = dispatcher_->plan(has_drops ? saved.kept : saved.routing.experts, has_drops);
+  saved.handle = dispatcher_->plan(has_drops ? saved.kept : saved.routing.experts,
+                                   saved.routing.gates, has_drops);
 }
 
 void MoeLayer::dispatch(Saved& saved) const {
   const TraceRange range(Phase::dispatch);
-  saved.gates = saved.handle->dispatch(saved.routing.gates);
-  saved.rows = saved.handle->dispatch(saved.input);
+  saved.dispatched = saved.handle->dispatch(saved.input);
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
   saved.shared = kernels_.experts->forward(all_to_one_expert(saved.input), shared_experts());
@@ -64,12 +65,9 @@ void MoeLayer::dispatch(Saved& saved) const {
 
 // Waits for the dispatch, and returns the output of this rank's experts.
 Tensor MoeLayer::apply_experts(Saved& saved) const {
-  const Tensor gates = await(saved.gates, Phase::dispatch);
-  Tensor rows = await(saved.rows, Phase::dispatch);
-  const ReceivedTokens& tokens = saved.handle->received();
-  saved.received = {rows, tokens.experts, gates, tokens.assignments, tokens.parts};
+  saved.received = await(saved.dispatched, Phase::dispatch);
   // No token was routed here: return the empty input as the output.
-  if (tokens.assignments == 0) return rows;
+  if (saved.received.assignments == 0) return saved.received.rows;
 
   const TraceRange range(Phase::experts);
   ExpertOutput output = kernels_.experts->forward(saved.received, routed_experts());
@@ -80,17 +78,17 @@ Tensor MoeLayer::apply_experts(Saved& saved) const {
 void MoeLayer::run_experts(Saved& saved) const {
   const Tensor output = apply_experts(saved);
   const TraceRange range(Phase::combine);
-  saved.rows = saved.handle->combine_results(output);
+  saved.output = saved.handle->combine(output);
 }
 
 Tensor MoeLayer::finish(Saved& saved) const {
-  const Tensor routed = await(saved.rows, Phase::combine);
+  const Tensor routed = await(saved.output, Phase::combine);
   return runs_shared_experts(saved) ? std::exchange(saved.shared.rows, {}).add_(routed) : routed;
 }
 
 void MoeLayer::start_backward(const Tensor& d_y, Saved& saved) const {
   const TraceRange range(Phase::dispatch);
-  saved.d_output = saved.handle->dispatch(d_y);
+  saved.d_output = saved.handle->dispatch_gradient(d_y);
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
   const ExpertGradients gradients = kernels_.experts->backward(
@@ -109,13 +107,11 @@ void MoeLayer::run_experts_backward(Saved& saved) const {
                                            std::exchange(saved.activations, {}), routed_experts());
   }
   const TraceRange range(Phase::combine);
-  saved.gates = saved.handle->combine(gradients.gates);
-  saved.rows = saved.handle->combine_results(gradients.rows);
+  saved.gradients = saved.handle->combine_gradients(gradients);
 }
 
 Tensor MoeLayer::finish_backward(const Batch& batch, Saved& saved) const {
-  const Tensor d_gates = await(saved.gates, Phase::combine);
-  Tensor d_x = await(saved.rows, Phase::combine);
+  auto [d_x, d_gates] = await(saved.gradients, Phase::combine);
   if (runs_shared_experts(saved)) d_x.add_(saved.shared.rows);
   if (d_x.size(0) > 0) {
     const TraceRange range(Phase::router);

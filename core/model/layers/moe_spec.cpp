@@ -39,7 +39,8 @@ LayerCost MoeSpec::cost_per_token(bool on_gpu) const {
           .saved = shared_experts * up_width(),
           .saved_fp32 = router_width() + 2 * num_experts,  // logits, scores and probabilities
           .saved_by_experts = top_k * up_width(),
-          .expert_workspace = top_k * (on_gpu ? 3 * width + expert_dim : width)};
+          .expert_workspace = top_k * (on_gpu ? width + expert_dim : width),
+          .gathered_copies = on_gpu ? top_k * 2 * width : 0};
 }
 
 }  // namespace conclave

@@ -23,7 +23,7 @@ double seconds_per_exchange(const Hardware& hardware, int64_t bytes) {
   std::vector<double> seconds;
   for (int timing = 0; timing < timings; ++timing) {
     const Stopwatch stopwatch;
-    world.all_to_all(sent, one_each, received, one_each)->wait();
+    world.all_to_all({{sent, one_each, received, one_each}})->wait();
     hardware.device->synchronize();
     seconds.push_back(stopwatch.seconds());
   }

@@ -5,6 +5,7 @@
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
 #include "launch/job/job.h"
+#include "launch/trial/kernel_choice.h"
 #include "parallel/train/sharded_moe.h"
 
 namespace conclave {
@@ -20,7 +21,8 @@ std::vector<Shape> default_shapes(const Device& device) {
 
 Config configure(const BenchMoeOptions& options, const Shape& shape) {
   Settings settings{{"parallel.device", {{options.device}, false, "--device"}},
-                    {"train.precision", {{options.precision}, false, "--precision"}}};
+                    {"train.precision", {{options.precision}, false, "--precision"}},
+                    {"train.gpu_kernels", {{options.gpu_kernels}, false, "--gpu-kernels"}}};
   for (const char* fixed :
        {"model.num_layers=1", "model.num_heads=1", "model.head_dim=1", "train.micro_batch_size=1",
         "moe.activation=swiglu", "moe.use_noisy_top_k=false"}) {
@@ -94,7 +96,9 @@ void bench_moe(Job& job, const BenchMoeOptions& options) {
   });
   for (const Shape& shape : shapes) {
     const Config config = configure(options, shape);
-    const Hardware hardware = job.connect(config);
+    Hardware hardware = job.connect(config);
+    choose_gpu_kernels(job, config, hardware, {.operations = {Fusable::experts}});
+    const bool is_fused = hardware.gpu.fuses(Fusable::experts);
     const double seconds = seconds_per_pass(config, hardware);
     const auto [tokens, width, expert_width, experts, top_k] = shape;
     const double tflops = 18e-12 * static_cast<double>(tokens * top_k) *
@@ -107,13 +111,15 @@ void bench_moe(Job& job, const BenchMoeOptions& options) {
                          {"top_k", top_k},
                          {"precision", bf16 ? "bf16" : "fp32"},
                          {"device", hardware.device->description()},
+                         {"cutlass", is_fused},
                          {"seconds", seconds},
                          {"tflops", tflops}};
-    job.print(options.json ? to_line(result) + "\n"
-                           : concat(tokens, " tokens, width ", width, ", top ", top_k, " of ",
-                                    experts, " experts of width ", expert_width, ", ",
-                                    bf16 ? "bf16" : "fp32", ": ", fixed(seconds * 1e3, 2), " ms, ",
-                                    fixed(tflops, 3), " TFLOP/s per rank\n"));
+    job.print(options.json
+                  ? to_line(result) + "\n"
+                  : concat(tokens, " tokens, width ", width, ", top ", top_k, " of ", experts,
+                           " experts of width ", expert_width, ", ", bf16 ? "bf16" : "fp32",
+                           is_fused ? ", CUTLASS: " : ": ", fixed(seconds * 1e3, 2), " ms, ",
+                           fixed(tflops, 3), " TFLOP/s per rank\n"));
   }
 }
 

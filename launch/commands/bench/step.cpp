@@ -12,6 +12,7 @@
 #include "launch/config/resolve.h"
 #include "launch/metrics/phase_times.h"
 #include "launch/run/run_setup.h"
+#include "launch/trial/kernel_choice.h"
 #include "parallel/train/trainer.h"
 
 namespace conclave {
@@ -66,7 +67,7 @@ Ceiling measure_ceiling(const Job& job, const Device& device, at::ScalarType typ
     }
     return sum_over_ranks(job, 2e-9 * std::pow(square.size(0), 3) / fastest);
   };
-  const Kernels kernels = device.tuned_kernels();
+  const Kernels kernels = device.tuned_kernels({});
   return {rate([&] { return kernels.linear->forward(square, square, {}); }),
           rate([&] { return at::mm(square, square.t()); })};
 }
@@ -155,7 +156,8 @@ void bench_step(Job& job, const BenchStepOptions& options) {
   job.run_on_all_ranks([&] { settings = read_settings(options.config, options.overrides); });
   Config config = resolve_run_config(job, settings);
   config.train.cuda_graph = false;  // a replayed graph has no phases
-  const Hardware hardware = job.connect(config);
+  Hardware hardware = job.connect(config);
+  choose_gpu_kernels(job, config, hardware);
   Json result = time_steps(job, config, hardware, options.steps);
 
   const Device& device = *hardware.device;

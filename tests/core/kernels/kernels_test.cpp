@@ -11,7 +11,7 @@ namespace conclave {
 namespace {
 
 std::vector<std::string> implementations() {
-  std::vector<std::string> names{"OnGpu"};
+  std::vector<std::string> names{"OnGpu", "FusedOnGpu"};
   for (const cpu::Routines* simd : cpu::supported_routines()) names.emplace_back(simd->name);
   return names;
 }
@@ -19,10 +19,12 @@ std::vector<std::string> implementations() {
 class Tuned : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() == "OnGpu") {
+    if (GetParam().ends_with("OnGpu")) {
       if (gpu_count() == 0) GTEST_SKIP() << "there is no GPU";
       const auto gpu = open_gpu(0);
-      kernels = gpu->tuned_kernels();
+      const bool fuses = GetParam() == "FusedOnGpu";
+      if (fuses && !gpu->cutlass_runner()) GTEST_SKIP() << "this build has no CUTLASS";
+      kernels = gpu->tuned_kernels({.uses_cutlass = {fuses, fuses}});
       device = gpu->location();
       ASSERT_NE(kernels.name, reference_kernels().name);
     }
@@ -49,7 +51,7 @@ class Tuned : public testing::TestWithParam<std::string> {
 
 TEST_P(Tuned, MatchesTheReferenceOnRandomShapes) {
   for (uint64_t seed = 1; seed <= 24; ++seed) {
-    expect_agreement(KernelCase::random(seed), at::kFloat);
+    if (GetParam() != "FusedOnGpu") expect_agreement(KernelCase::random(seed), at::kFloat);
     expect_agreement(KernelCase::random(seed), at::kBFloat16);
   }
 }
@@ -57,7 +59,7 @@ TEST_P(Tuned, MatchesTheReferenceOnRandomShapes) {
 TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
   const KernelCase wide{.sequences = 1,
                         .length = 5,
-                        .width = 1100,
+                        .width = GetParam() == "FusedOnGpu" ? 1096 : 1100,
                         .heads = 2,
                         .kv_heads = 1,
                         .head_dim = 600,
@@ -76,9 +78,30 @@ TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
                         .vocabulary = 9};
   for (const KernelCase& sizes : {wide, tall}) {
     expect_agreement(sizes, at::kBFloat16);
-    expect_agreement(sizes, at::kFloat);
+    if (GetParam() != "FusedOnGpu") expect_agreement(sizes, at::kFloat);
   }
   if (!device.is_cpu()) expect_agreement(KernelCase::crowded(), at::kBFloat16);
+}
+
+TEST_P(Tuned, TheHeadIsRightForLossesFromAlmostZeroToHundreds) {
+  const Tensor x =
+      at::tensor({1.0F, 12.0F, -40.0F, -70.0F, -300.0F}).view({-1, 1}).mul(at::eye(8)[0]);
+  const Tensor weight = at::zeros({300, 8});
+  weight[7][0] = 1;
+  weight.select(1, 1).copy_(at::arange(300).remainder(3));
+  const auto run = [&](const Kernels& with, at::Device on, at::ScalarType type) {
+    const Weight head{weight.to(on, type), at::zeros({300, 8}).to(on)};
+    const Tensor targets = at::full({5}, 7, at::kInt).to(on);
+    const HeadResult result =
+        with.head->run(x.to(on, type), head, targets, at::full({}, 0.5F).to(on));
+    EXPECT_TRUE(with.head->run(x.to(on, type), head, targets, {}).losses.equal(result.losses));
+    return std::array{result.losses.cpu(), result.d_x.cpu().to(at::kFloat), head.grad.cpu()};
+  };
+  const auto expected = run(reference_kernels(), at::kCPU, at::kFloat);
+  const auto actual = run(kernels, device, at::kBFloat16);
+  EXPECT_TRUE(actual[0].allclose(expected[0], 1e-3, 1e-6)) << actual[0];
+  EXPECT_TRUE(actual[1].allclose(expected[1], 2e-2, 2e-3)) << actual[1];
+  EXPECT_TRUE(actual[2].allclose(expected[2], 2e-2, 2e-3));
 }
 
 TEST_P(Tuned, EqualScoresGoToTheLowestExperts) {
@@ -224,6 +247,14 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
     void scatter_add(const Tensor& rows, const Tensor& indices,
                      const Tensor& target) const override {
       right->scatter_add(rows, indices, target);
+    }
+    [[nodiscard]] SendPlan plan_send(const Tensor& experts, const Tensor& gates,
+                                     const ExpertTable& table,
+                                     const Tensor& counts) const override {
+      return right->plan_send(experts, gates, table, counts);
+    }
+    [[nodiscard]] Tensor sort_choices(const Tensor& experts, const Tensor& order) const override {
+      return right->sort_choices(experts, order);
     }
   };
   struct Throwing final : HeadKernel {

@@ -12,7 +12,7 @@ namespace {
 
 // A model on one rank, with a fixed micro-batch.
 struct Local {
-  explicit Local(const Config& config, Kernels chosen = open_cpu()->tuned_kernels())
+  explicit Local(const Config& config, Kernels chosen = open_cpu()->tuned_kernels({}))
       : kernels(std::move(chosen)),
         parameters(ModelSpec(config).parameters,
                    {at::kCPU, at::kFloat, {2, {0, 1, 2, 3, 4}}, true}),

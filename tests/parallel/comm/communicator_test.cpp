@@ -36,7 +36,7 @@ TEST(Communicator, KeepsTensorsThatTheCallerHasDropped) {
   const auto options = at::device(ranks().device.location());
   const std::vector<int64_t> rows(group.size(), 100'000);
   const Tensor received = at::empty({group.size() * rows[0], 1}, options);
-  const Pending pending = group.all_to_all(at::ones_like(received), rows, received, rows);
+  const Pending pending = group.all_to_all({{at::ones_like(received), rows, received, rows}});
   const Tensor likely_in_the_same_place = at::zeros_like(received);
   pending->wait();
   EXPECT_TRUE(received.eq(1).all().item<bool>());

@@ -92,6 +92,20 @@ TEST(Schedule, KeepsAboutTwoMicroBatchesOfActivations) {
   });
 }
 
+TEST(Schedule, QueuesOtherWorkBeforeEachWaitForSizes) {
+  const std::vector<Action> schedule = make_schedule({3, 6, false, true, true});
+  const std::set computing{Op::start, Op::run_experts, Op::run_experts_backward};
+  for (auto action = schedule.begin(); action != schedule.end(); ++action) {
+    if (action->op != Op::dispatch) continue;
+    const auto start =
+        std::ranges::find(schedule, Action{Op::start, action->layer, action->micro_batch});
+    // In the first pair there is no backward pass yet, so only the other's dispatch comes between.
+    EXPECT_TRUE(std::any_of(start + 1, action, [&](const Action& other) {
+      return computing.contains(other.op) || (action->micro_batch == 1 && other.op == Op::dispatch);
+    }));
+  }
+}
+
 TEST(Schedule, GivesEveryAllToAllOfAPairOtherWorkToHideBehind) {
   const std::vector<Action> schedule = make_schedule({3, 4, false, true, true});
   const std::set starts{Op::dispatch, Op::run_experts, Op::start_backward,

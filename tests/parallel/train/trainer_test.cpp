@@ -22,12 +22,21 @@ Sequences make_data(const Config& config, int64_t sequences) {
           1};
 }
 
+// Shapes and types that the fused products cannot take still go the library's way.
+GpuOptions options_for(const Config& config, const Device& device) {
+  const bool fuses = device.cutlass_runner() != nullptr;
+  return {{fuses, fuses}, static_cast<int>(config.parallel.nccl_sms)};
+}
+
 struct Training {
   Training(const Config& config, std::shared_ptr<Communicator> group, int expert_group_size,
            const Device& device = ranks().device, const std::vector<int>& hosts = {})
       : mesh(std::move(group), expert_group_size, hosts),
         data(make_data(config, 40)),
-        trainer(config, {config, device, mesh, device.compute_type(config.train.precision)}, data) {
+        trainer(config,
+                {config, device, mesh, device.compute_type(config.train.precision),
+                 options_for(config, device)},
+                data) {
     trainer.start_from(initial_weights(config));
   }
 

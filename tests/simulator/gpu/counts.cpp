@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <array>
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -13,12 +14,14 @@
 namespace conclave::simulator {
 namespace {
 
-constexpr std::array names{"launches",        "host_waits",    "bytes",
-                           "slow_accesses",   "product_bytes", "product_flops",
-                           "unaligned_flops", "collectives",   "sent_bytes"};
+constexpr std::array names{"launches",      "host_waits",    "drains",        "bytes",
+                           "slow_accesses", "product_bytes", "product_flops", "unaligned_flops",
+                           "collectives",   "sent_bytes"};
 
 // The ranges are shared by all threads, since autograd launches from a thread of its own.
 std::mutex mutex;
+std::atomic<double> clock_seconds = 0;
+std::atomic<int64_t> all_work = 0;
 std::vector<std::string> open_ranges;
 std::map<std::string, std::array<int64_t, names.size()>> step_counts;
 
@@ -55,7 +58,14 @@ bool is_counting() {
 
 }  // namespace
 
+double modelled_seconds() { return clock_seconds; }
+void pass_time(double seconds) { clock_seconds += seconds; }
+int64_t queued_work() { return all_work; }
+
 void count(Count what, int64_t amount) {
+  if (what == Count::bytes) pass_time(static_cast<double>(amount) / 3e12);
+  if (what == Count::product_flops) pass_time(static_cast<double>(amount) / 6e14);
+  if (what == Count::product_flops || what == Count::collectives) ++all_work;
   if (!is_counting()) return;
   const std::scoped_lock lock(mutex);
   if (open_ranges.empty() || open_ranges[0] != "step") return;

@@ -10,7 +10,9 @@ namespace conclave::simulator {
 enum class Count : std::uint8_t {
   launches,
   host_waits,
-  bytes,          // moved outside GEMMs: by ATen, and by our kernels in 16-byte accesses
+  drains,  // the host waits behind which no product or collective is queued, so that the GPU falls
+           // idle
+  bytes,   // moved outside GEMMs: by ATen, and by our kernels in 16-byte accesses
   slow_accesses,  // elements that an Array moved one at a time
   product_bytes,
   product_flops,    // FLOPs of cuBLAS and the grouped GEMM
@@ -20,5 +22,13 @@ enum class Count : std::uint8_t {
 };
 
 void count(Count what, int64_t amount = 1);
+
+// The GPU's clock, which events record. It runs only on the counted `bytes` and `product_flops`, at
+// an H100's rates, so that a choice by timing is the same in every run.
+double modelled_seconds();
+void pass_time(double seconds);
+
+// How many products and collectives this process has queued so far.
+int64_t queued_work();
 
 }  // namespace conclave::simulator

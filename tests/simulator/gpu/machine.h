@@ -10,6 +10,13 @@
 namespace conclave::simulator {
 
 constexpr int64_t gpu_bytes = int64_t{80} << 30;
+constexpr int multiprocessors = 36;  // few, so that a block of a tiled product takes several tiles
+
+// The most thread blocks that NCCL was allowed, or 0 if it has no limit.
+inline int& nccl_blocks() {
+  static int blocks = 0;
+  return blocks;
+}
 
 // The host-wide indices of the GPUs that this process can see.
 std::vector<int> visible_gpus();

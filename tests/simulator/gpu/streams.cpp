@@ -77,15 +77,25 @@ void Stream::drain() {
 void Stream::synchronize(std::string_view what) {
   Graph::forbid(concat("the host waits for the GPU (", what, ")"));
   count(Count::host_waits);
+  count(Count::drains);
   drain();
   const std::scoped_lock lock(shared().mutex);
   merge(shared().host_clock, clock_);
 }
 
+void Stream::synchronize(const Event& event) {
+  Graph::forbid("the host waits for an event");
+  count(Count::host_waits);
+  count(Count::drains, queued_work() == event.work ? 1 : 0);
+  std::unique_lock lock(shared().mutex);
+  shared().changed.wait(lock, [&] { return event.stream->finished_ >= event.position; });
+  merge(shared().host_clock, event.clock);
+}
+
 Event Stream::record() {
   const Clock known = clock();
   const std::scoped_lock lock(shared().mutex);
-  return {this, queued_, known, Graph::capturing() != nullptr};
+  return {this, queued_, known, Graph::capturing() != nullptr, modelled_seconds(), queued_work()};
 }
 
 void Stream::wait_for(const Event& event) {

@@ -28,6 +28,8 @@ struct Event {
   int64_t position = 0;
   Clock clock{};
   bool is_captured = false;
+  double seconds = 0;
+  int64_t work = 0;  // queued_work() when it was recorded
 };
 
 class Stream {
@@ -52,6 +54,9 @@ class Stream {
   // A host synchronisation: it is counted, and orders this stream's work before all later work.
   // `what` describes it in a violation's message.
   void synchronize(std::string_view what);
+
+  // A host synchronisation with the work before the event alone.
+  static void synchronize(const Event& event);
 
   [[nodiscard]] Event record();
   void wait_for(const Event& event);

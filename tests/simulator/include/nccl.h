@@ -21,9 +21,10 @@ struct ncclUniqueId {
 
 struct ncclConfig_t {
   int blocking;
+  int maxCTAs;
 };
 
-#define NCCL_CONFIG_INITIALIZER {1}
+#define NCCL_CONFIG_INITIALIZER {1, 0}
 
 namespace conclave::simulator {
 class NcclComm;

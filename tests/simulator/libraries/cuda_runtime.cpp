@@ -78,6 +78,14 @@ const char* cudaGetErrorString(cudaError_t error) {
   return "no such simulated GPU";
 }
 
+// A machine with other faults has another driver, so it does not inherit a kept verdict.
+cudaError_t cudaDriverGetVersion(int* version) {
+  const std::string faults = variable("CONCLAVE_SIMULATED_FAULTS");
+  *version = CUDART_VERSION +
+             (faults.empty() ? 0 : static_cast<int>(std::hash<std::string>()(faults) >> 34));
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(visible_gpus().size());
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
@@ -86,7 +94,8 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   const std::vector<int> gpus = visible_gpus();
   if (device < 0 || device >= std::ssize(gpus)) return cudaErrorInvalidDevice;
-  *properties = {"simulated GPU", {}, gpu_bytes, sm_version() / 10, sm_version() % 10};
+  *properties = {"simulated GPU", {}, gpu_bytes, sm_version() / 10, sm_version() % 10,
+                 multiprocessors};
   std::memcpy(properties->uuid.bytes, &gpus[device], sizeof(int));
   return cudaSuccess;
 }
@@ -108,6 +117,16 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return Stream::has_passed(*event) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  Stream::synchronize(*event);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = static_cast<float>(1e3 * (end->seconds - start->seconds));
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event) {

@@ -270,6 +270,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 0) violation("a blocking communicator cannot be aborted safely");
+  nccl_blocks() = config->maxCTAs;
   *comm = new NcclComm(id.internal, rank, ranks);
   return ncclInProgress;
 }

@@ -119,6 +119,15 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   if (target.numel() == 0 || target.is_same(source)) return target;
   const std::optional to = target.is_cpu() ? std::nullopt : std::optional(Operand(target, true));
   const std::optional from = source.is_cpu() ? std::nullopt : std::optional(Operand(source, false));
+  if (!to && non_blocking && is_pinned(target.storage().data()) && !Graph::capturing()) {
+    // Until the stream gets to it, the host finds all bits set.
+    std::memset(target.data_ptr(), 0xff, target.nbytes());
+    Stream::current()->tick();
+    from->use("a copy", Count::bytes);
+    count(Count::launches);
+    Stream::current()->enqueue([target, read = from->values] { target.copy_(read); });
+    return target;
+  }
   launch([=, written = to ? to->values : target, read = from ? from->values : source] {
     if (from) from->use("a copy", Count::bytes);
     if (to) to->use("a copy", Count::bytes);

@@ -68,7 +68,8 @@ struct Running {
 
 }  // namespace
 
-KernelAccesses::KernelAccesses(std::string kernel, std::span<const std::byte> own) {
+KernelAccesses::KernelAccesses(std::string kernel, std::span<const std::byte> own, Count bytes)
+    : bytes_(bytes) {
   running = {std::move(kernel), reinterpret_cast<const char*>(own.data()), own.size()};
 }
 
@@ -81,7 +82,7 @@ KernelAccesses::~KernelAccesses() {
             *Stream::current(), running.name);
     }
   }
-  count(Count::bytes, running.vector_bytes);
+  count(bytes_, running.vector_bytes);
   count(Count::slow_accesses, running.slow_accesses);
 }
 
@@ -94,6 +95,9 @@ namespace conclave::warp {
 // The compiler may split a vector access into scalar ones, so an Array reports its own.
 void note_array_access(const void* address, int bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes != 0) simulator::refuse_alignment(bytes);
+  const simulator::Running& kernel = simulator::running;
+  if (simulator::lies_in(static_cast<const char*>(address), bytes, kernel.own, kernel.own_bytes))
+    return;
   bytes == 16 ? simulator::running.vector_bytes += bytes : ++simulator::running.slow_accesses;
 }
 

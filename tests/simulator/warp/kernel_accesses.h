@@ -3,6 +3,8 @@
 #include <span>
 #include <string>
 
+#include "tests/simulator/gpu/counts.h"
+
 namespace conclave::simulator {
 
 // While it exists, it checks each load and store of the running kernel, and makes the blocks that
@@ -10,8 +12,9 @@ namespace conclave::simulator {
 // counts them.
 class KernelAccesses {
  public:
-  // `own` is the only host memory that the kernel may use: its arguments and its lanes' stacks.
-  KernelAccesses(std::string kernel, std::span<const std::byte> own);
+  // `own` is the only host memory that the kernel may use: its arguments, its shared memory and its
+  // lanes' stacks.
+  KernelAccesses(std::string kernel, std::span<const std::byte> own, Count bytes);
   ~KernelAccesses();
   KernelAccesses(const KernelAccesses&) = delete;
   KernelAccesses& operator=(const KernelAccesses&) = delete;
@@ -19,6 +22,9 @@ class KernelAccesses {
   // True only while a lane runs. The linker may give any caller the instrumented copy of an inline
   // function, and those accesses must not be checked.
   static inline bool is_checking = false;
+
+ private:
+  Count bytes_;
 };
 
 }  // namespace conclave::simulator

@@ -10,6 +10,7 @@
 #include "tests/simulator/gpu/machine.h"
 #include "tests/simulator/gpu/streams.h"
 #include "tests/simulator/warp/kernel_accesses.h"
+#include "tests/simulator/warp/tile_memory.h"
 
 namespace conclave::simulator {
 namespace {
@@ -47,6 +48,7 @@ struct Warp {
   Resumption scheduler{};
   struct {
     alignas(16) std::byte arguments[most_argument_bytes];
+    TileMemory tile_memory;
     std::byte stacks[Lanes::count][stack_bytes + 192];  // padded against cache conflicts
   } own{};
 } the_warp;
@@ -122,6 +124,8 @@ std::string name_of(const Entry& kernel) {
 
 }  // namespace
 
+TileMemory& tile_memory() { return the_warp.own.tile_memory; }
+
 uint64_t barrier_reduce(uint64_t value, Combine combine, int team, std::source_location place) {
   KernelAccesses::is_checking = false;
   Lane& lane = the_warp.lanes[the_warp.running];
@@ -134,7 +138,7 @@ uint64_t barrier_reduce(uint64_t value, Combine combine, int team, std::source_l
   return lane.value;
 }
 
-void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps) {
+void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps, Count bytes) {
   const std::string name = name_of(kernel);
   if (warps < 1 || ceil_div(warps, cuda::warps_per_block) > INT32_MAX)
     violation(name, " is launched with a grid of ", warps, " warps");
@@ -144,7 +148,7 @@ void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t wa
     for (int lane = 0; !the_warp.kernel.run && lane < Lanes::count; ++lane) start_lane(lane);
     the_warp.kernel = kernel;
     std::ranges::copy(arguments, the_warp.own.arguments);
-    const KernelAccesses accesses(name, std::as_bytes(std::span(&the_warp.own, 1)));
+    const KernelAccesses accesses(name, std::as_bytes(std::span(&the_warp.own, 1)), bytes);
     for (int64_t index = warps - 1; index >= 0; --index) run_warp(index, name);
   });
 }

@@ -14,6 +14,7 @@
 #include <typeinfo>
 
 #include "core/kernels/warp/kernel.h"
+#include "tests/simulator/gpu/counts.h"
 
 namespace conclave::simulator {
 
@@ -75,6 +76,8 @@ Entry entry() {
 Entry entry_of(const warp::Kernel& kernel);
 
 // Launches on the current stream. `arguments` is the kernel's struct, which is passed by value.
-void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps);
+// Its 16-byte accesses are counted under `bytes`.
+void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps,
+                  Count bytes = Count::bytes);
 
 }  // namespace conclave::simulator

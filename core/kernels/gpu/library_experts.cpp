@@ -1,67 +1,50 @@
-// The GPU experts. Rows are sorted by expert, so that each projection is one grouped GEMM. Only the
-// sort order and the up projection's output are saved; the backward pass gathers the input again.
+// The GPU experts on library GEMMs. Rows are sorted by expert and gathered, so that each projection
+// is one grouped GEMM. Only the sort and the up projection's output are saved.
 
 #include "core/kernels/gpu/expert_products.h"
 #include "core/kernels/gpu/kernels.h"
-#include "core/util/error.h"
+#include "core/kernels/gpu/sort.h"
 
 namespace conclave::gpu {
 namespace {
 
-// Indices into ExpertOutput::saved. A slot is an assignment's index when sorted by expert, then
-// row.
+// Indices into ExpertOutput::saved.
 enum Saved : std::uint8_t {
-  slots,       // [R, k] int32: the slot of each assignment, or -1
-  slot_rows,   // [slots + padding rows, 1] int32: the input row of each slot
-  slot_gates,  // [slots] fp32
-  ends,        // this and the next two are the members of Groups
+  slots,  // this and the next three are the members of ExpertSort::Sorted
+  slot_rows,
+  slot_gates,
+  ends,  // this and the next two are the members of Groups
   packed_ends,
   packed_indices,
   hidden,  // [slots + padding rows, F or 2F]: the up projection's output
-  saved_count
 };
 
+// Returns all that is saved, with `hidden` undefined.
 std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batch, int64_t experts,
                                    bool is_grouped) {
-  const int64_t size = batch.experts.numel();
-  if (size + experts > INT32_MAX) fail("the experts cannot take ", size, " choices at once");
-  const int64_t chunk_size = std::max<int64_t>(16, experts / 4);  // bounds the counters' memory
-  const int64_t chunks = ceil_div(size, chunk_size);
-  const int64_t warps = ceil_div(chunks, warp::SortArgs::chunks_per_warp);
-  const Tensor counters = batch.experts.new_zeros({experts, chunks});
-  const warp::SortArgs args{size, chunk_size, chunks, pointer<int32_t>(batch.experts),
-                            pointer<int32_t>(counters)};
-  runner.run(warp::SortCount{args}, warps);
-  counters.view(-1).cumsum_(0, at::kInt);
-
-  std::vector<Tensor> saved(saved_count);
-  saved[slots] = batch.experts.new_empty(batch.experts.sizes());
-  saved[slot_rows] = batch.experts.new_empty({batch.assignments + (is_grouped ? experts : 0), 1});
-  saved[slot_gates] = batch.gates.new_empty({batch.assignments});
-  const auto indices = [&](Saved part) { return pointer<int32_t>(saved[part]); };
+  const ExpertSort sort(runner, batch.experts, experts);
+  const Tensor rows = batch.experts.new_empty({batch.assignments + (is_grouped ? experts : 0), 1});
+  Groups groups;
   if (is_grouped) {
-    for (const Saved part : {ends, packed_ends, packed_indices})
-      saved[part] = counters.new_empty({experts});
-    runner.run(warp::PackGroups{args, experts, indices(ends), indices(packed_ends),
-                                indices(packed_indices), indices(slot_rows)},
+    groups = {.packed_ends = rows.new_empty({experts}),
+              .packed_indices = rows.new_empty({experts})};
+    runner.run(warp::PackGroups{sort.arguments(), pointer<int32_t>(groups.packed_ends),
+                                pointer<int32_t>(groups.packed_indices), pointer<int32_t>(rows)},
                experts);
-  } else {
-    saved[ends] = counters.select(1, -1).contiguous().cpu();  // waits for the device
   }
-  runner.run(warp::SortPlace{args, static_cast<int32_t>(batch.experts.size(1)),
-                             pointer<float>(batch.gates), indices(slots), indices(slot_rows),
-                             pointer<float>(saved[slot_gates])},
-             warps);
-  return saved;
+  const ExpertSort::Sorted sorted = sort.place(batch, rows);
+  groups.ends = is_grouped ? sorted.ends : sorted.ends.cpu();  // the copy waits for the device
+  return {sorted.slots,          rows,    sorted.slot_gates, groups.ends, groups.packed_ends,
+          groups.packed_indices, Tensor()};
 }
 
 Groups groups_of(const std::vector<Tensor>& saved) {
   return {saved[ends], saved[packed_ends], saved[packed_indices]};
 }
 
-class Experts final : public ExpertsKernel {
+class LibraryExperts final : public ExpertsKernel {
  public:
-  Experts(SharedRunner runner, std::shared_ptr<const RowsKernel> rows)
+  LibraryExperts(SharedRunner runner, std::shared_ptr<const RowsKernel> rows)
       : runner_(std::move(runner)), rows_(std::move(rows)), products_(runner_) {}
 
   ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
@@ -93,7 +76,7 @@ class Experts final : public ExpertsKernel {
     products_.add_gradient(d_hidden, rows_->gather_sum(batch.rows, saved[slot_rows]),
                            weights.up.grad, groups);
     return {results(products_.multiply(d_hidden, weights.up.value, groups), batch, saved),
-            rows_->gather_sum(d_gates, saved[slots].view({-1, 1})).view(batch.gates.sizes())};
+            gate_gradients(*runner_, d_gates, saved[slots])};
   }
 
   HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
@@ -120,9 +103,9 @@ class Experts final : public ExpertsKernel {
 
 }  // namespace
 
-std::shared_ptr<const ExpertsKernel> make_experts(SharedRunner runner,
-                                                  std::shared_ptr<const RowsKernel> rows) {
-  return std::make_shared<Experts>(std::move(runner), std::move(rows));
+std::shared_ptr<const ExpertsKernel> make_library_experts(SharedRunner runner,
+                                                          std::shared_ptr<const RowsKernel> rows) {
+  return std::make_shared<LibraryExperts>(std::move(runner), std::move(rows));
 }
 
 }  // namespace conclave::gpu

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <variant>
+
+#include "core/kernels/tile/experts.h"
+#include "core/kernels/tile/head.h"
+
+namespace conclave::tile {
+
+// A variant of all tiled products. Nothing that this header includes needs LibTorch or CUDA.
+using Product = std::variant<Up, Down, DownBackward, UpBackward, WeightGradient, Odds>;
+
+}  // namespace conclave::tile

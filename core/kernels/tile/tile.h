@@ -1,0 +1,240 @@
+#pragma once
+
+// A tiled product is a grouped bf16 GEMM, C = A·Bᵀ, with its own way to find A and B and to use C.
+// This folder has all of its indexing and arithmetic but the multiplication, and compiles for the
+// host too. cuda/tiles_sm80.cu and cuda/tiles_sm90.cu multiply, with CUTLASS, and the simulated GPU
+// does with plain loops. A product is a struct, derived from Groups, that has:
+//
+//   a_is_k_major, b_is_k_major   whether the operand's rows in memory run along the depth, K
+//   grid(slots)                  how many tiles of C a group of that many slots has
+//   a(tile), b(tile)             where the tile's operands start
+//   depth(tile)                  K, which is at least 1
+//   prefetch(tile, thread, f)    calls f(address) for what the epilogue will read, for 256 threads
+//   is_staged                    which of these two epilogues it has:
+//   finish(tile, row, c, lanes)  a warp takes 16 rows of the tile, in bf16 in shared memory
+//   add<count>(tile, pair)       a thread takes `count` of its fp32 accumulators' Pairs
+//
+// Every matrix is contiguous, with rows that are multiples of 16 bytes. No atomics are used, and
+// the order of each sum depends only on K, so results do not depend on the number of blocks.
+
+#include "core/kernels/warp/pack.h"
+
+namespace conclave::tile {
+
+using Bf16 = uint16_t;
+using warp::Array;
+using warp::Pack;
+using warp::pack_size;
+
+constexpr int tile_rows = 128;
+constexpr int tile_columns = 256;  // a Pack for each lane of a warp
+constexpr int rows_per_warp = 16;
+constexpr int epilogue_threads = tile_rows / rows_per_warp * 32;
+constexpr int staged_stride = tile_columns + 8;  // padded against bank conflicts
+
+// The rows of A, called slots, are sorted into consecutive groups, one for each expert.
+struct Groups {
+  const int32_t* ends;  // one past each group's last slot; null for a single group of all slots
+  int32_t groups;
+  int32_t slots;
+};
+
+struct Grid {
+  int32_t rows;
+  int32_t columns;
+};
+
+struct Tile {
+  int32_t group;
+  int32_t begin;  // the group's slots
+  int32_t end;
+  int32_t row;  // the tile's position in its group's grid
+  int32_t column;
+};
+
+// Two neighbouring fp32 elements of a tile. `column` is even.
+struct Pair {
+  int row;
+  int column;
+  float first;
+  float second;
+};
+
+CONCLAVE_PORTABLE int32_t count_of(int32_t size, int32_t each) { return (size + each - 1) / each; }
+
+// Numbers the tiles of all groups, whose sizes only the device knows. Each block takes every n-th
+// tile, and so walks through the groups once.
+class TileWalk {
+ public:
+  // Returns false if there is no such tile. `index` must not be less than in the last call.
+  template <class Product>
+  CONCLAVE_PORTABLE bool find(const Product& product, int32_t index, Tile& tile) {
+    // Tiles go down a band of rows first, so that those in flight share operands in the L2 cache.
+    constexpr int32_t band_rows = 16;
+    for (; group_ < product.groups; ++group_) {
+      const int32_t end = product.ends ? product.ends[group_] : product.slots;
+      const Grid grid = product.grid(end - begin_);
+      if (const int32_t own = index - first_; own < grid.rows * grid.columns) {
+        const int32_t top = own / (band_rows * grid.columns) * band_rows;
+        const int32_t height = grid.rows - top < band_rows ? grid.rows - top : band_rows;
+        const int32_t within = own - top * grid.columns;
+        tile = {group_, begin_, end, top + within % height, within / height};
+        return true;
+      }
+      first_ += grid.rows * grid.columns;
+      begin_ = end;
+    }
+    return false;
+  }
+
+ private:
+  int32_t group_ = 0;
+  int32_t begin_ = 0;  // the group's first slot
+  int32_t first_ = 0;  // the number of its first tile
+};
+
+// A tile's operand: a row-major matrix from one row and column on. What lies past `end_row`, or
+// past the end of a row, reads as zero.
+struct Window {
+  const Bf16* data;
+  int32_t width;
+  int32_t first_row;
+  int32_t end_row;
+  int32_t first_column;
+  const int32_t* gather = nullptr;  // if set, row i is row gather[i] of `data`
+  // If set, the second half of the tile's rows repeats the first half, this many rows further on.
+  int32_t second_half = 0;
+};
+
+// An element's position within one step of an operand.
+struct Place {
+  int mn;  // along M for A, and along N for B
+  int k;
+};
+
+// One thread's share of loading an operand into shared memory, `Depth` of K at a time, in chunks of
+// 16 bytes. `Extent` is the tile's size along the operand's other side, M or N.
+template <int Threads, int Extent, int Depth, bool IsKMajor>
+class Loader {
+ public:
+  Loader() = default;
+  CONCLAVE_PORTABLE Loader(const Window& window, int thread) : window_(window), thread_(thread) {
+    find_rows();
+  }
+
+  // The place of this thread's first chunk within a step.
+  [[nodiscard]] CONCLAVE_PORTABLE Place first_place() const {
+    return place_of(thread_ / threads_per_row, thread_ % threads_per_row * pack_size);
+  }
+
+  // Calls copy(offset, source, exists) for each chunk. Its place is first_place() plus `offset`,
+  // a constant that is whole blocks of 8 rows and 64 columns. If `exists` is false, the chunk is
+  // zeros and `source` must not be read.
+  template <class Copy>
+  CONCLAVE_PORTABLE void load_next(Copy copy) {
+    const int32_t first_column = window_.first_column + thread_ % threads_per_row * pack_size;
+    CONCLAVE_UNROLL
+    for (int pass = 0; pass < passes; ++pass) {
+      const Bf16* start = window_.data + first_column + int64_t{rows_[pass]} * window_.width;
+      CONCLAVE_UNROLL
+      for (int column = 0; column < columns; column += threads_per_row * pack_size) {
+        copy(place_of(pass * rows_per_pass, column), start + column,
+             (exists_ >> pass & 1) != 0 && first_column + column < window_.width);
+      }
+    }
+    if constexpr (IsKMajor) {
+      window_.first_column += Depth;
+    } else {
+      window_.first_row += Depth;
+      find_rows();  // a step early, which hides the latency of reading `gather`
+    }
+  }
+
+ private:
+  static constexpr int rows = IsKMajor ? Extent : Depth;
+  static constexpr int columns = IsKMajor ? Depth : Extent;
+  static constexpr int threads_per_row = columns < 64 ? columns / pack_size : 8;  // 128 bytes
+  static constexpr int rows_per_pass = Threads / threads_per_row;
+  static constexpr int passes = rows / rows_per_pass;
+  static_assert(passes * rows_per_pass == rows && rows_per_pass % 8 == 0);
+
+  CONCLAVE_PORTABLE static Place place_of(int row, int column) {
+    return IsKMajor ? Place{row, column} : Place{column, row};
+  }
+
+  CONCLAVE_PORTABLE void find_rows() {
+    exists_ = 0;
+    CONCLAVE_UNROLL
+    for (int pass = 0; pass < passes; ++pass) {
+      const bool repeats = window_.second_half > 0 && 2 * pass >= passes;
+      const int32_t row = window_.first_row + thread_ / threads_per_row + pass * rows_per_pass -
+                          (repeats ? rows / 2 : 0);
+      rows_[pass] = 0;
+      if (row >= window_.end_row) continue;
+      exists_ |= 1U << pass;
+      rows_[pass] =
+          window_.gather ? window_.gather[row] : row + (repeats ? window_.second_half : 0);
+    }
+  }
+
+  Window window_;
+  int thread_;
+  int32_t rows_[passes];  // the rows of the matrix that this thread reads next
+  uint32_t exists_;       // a bit for each of them
+};
+
+// How a kernel loads both operands.
+template <int Threads, int Depth>
+struct Loading {
+  static constexpr int threads = Threads;
+  static constexpr int depth = Depth;
+
+  template <class Product>
+  using OfA = Loader<Threads, tile_rows, Depth, Product::a_is_k_major>;
+  template <class Product>
+  using OfB = Loader<Threads, tile_columns, Depth, Product::b_is_k_major>;
+};
+
+using Sm80Loading = Loading<256, 32>;  // all threads both load and multiply
+using Sm90Loading = Loading<128, 64>;  // one warpgroup only loads
+
+// A product whose C has a row for each slot: C[slot] = A[slot]·B[group]ᵀ.
+struct RowProduct : Groups {
+  static constexpr bool a_is_k_major = true;
+  static constexpr bool is_staged = true;
+
+  const Bf16* rows;       // A: [any, in]
+  const int32_t* gather;  // the row of A for each slot, or null if A is sorted already
+  const Bf16* weights;    // B: a matrix for each group
+  int32_t in;
+  int32_t out;  // the columns of C
+
+  [[nodiscard]] CONCLAVE_PORTABLE Grid grid(int32_t size) const {
+    return {count_of(size, tile_rows), count_of(out, tile_columns)};
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE int32_t depth(const Tile& /*tile*/) const { return in; }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Window a(const Tile& tile) const {
+    return {rows, in, first_slot(tile), tile.end, 0, gather};
+  }
+
+  template <class Fetch>
+  CONCLAVE_PORTABLE void prefetch(const Tile& /*tile*/, int /*thread*/, Fetch /*fetch*/) const {}
+
+  [[nodiscard]] CONCLAVE_PORTABLE static int32_t first_slot(const Tile& tile) {
+    return tile.begin + tile.row * tile_rows;
+  }
+
+  // B for weights that are stored as [groups, out, in] if `is_k_major`, or else [groups, in, out].
+  [[nodiscard]] CONCLAVE_PORTABLE Window weights_of(const Tile& tile, bool is_k_major) const {
+    const Bf16* own = weights + int64_t{tile.group} * in * out;
+    const int32_t first = tile.column * tile_columns;
+    return is_k_major ? Window{own, in, first, out, 0} : Window{own, out, 0, in, first};
+  }
+};
+
+// Epilogues take this many rows at once, so that their loads from global memory overlap.
+constexpr int batch_rows = 4;
+
+}  // namespace conclave::tile
