@@ -13,15 +13,28 @@ add_library(core STATIC
   formats/checkpoint.cpp
   formats/elements.cpp
   formats/export.cpp
+  formats/families/common_names.cpp
+  formats/families/common_settings.cpp
   formats/families/conclave.cpp
   formats/families/family.cpp
   formats/families/foreign_tensors.cpp
-  formats/families/qwen3.cpp
+  formats/families/published/deepseek_v3.cpp
+  formats/families/published/glm4_moe.cpp
+  formats/families/published/gpt_oss.cpp
+  formats/families/published/granite_moe.cpp
+  formats/families/published/llama.cpp
+  formats/families/published/mixtral.cpp
+  formats/families/published/olmoe.cpp
+  formats/families/published/qwen2_moe.cpp
+  formats/families/published/qwen3.cpp
+  formats/gguf/architecture.cpp
   formats/gguf/read.cpp
   formats/gguf/tokenizer.cpp
+  formats/gguf/vocabulary.cpp
   formats/gguf/write.cpp
   formats/hugging_face/export.cpp
   formats/hugging_face/import.cpp
+  formats/hugging_face/weight_files.cpp
   formats/safetensors.cpp
   kernels/cpu/arena.cpp
   kernels/cpu/attention.cpp
@@ -35,6 +48,8 @@ add_library(core STATIC
   kernels/cpu/threads.cpp
   kernels/gpu/attention.cpp
   kernels/gpu/attention_back_ends.cpp
+  kernels/gpu/attention_forms.cpp
+  kernels/gpu/expert_biases.cpp
   kernels/gpu/expert_products.cpp
   kernels/gpu/fused_experts.cpp
   kernels/gpu/head.cpp
@@ -53,9 +68,18 @@ add_library(core STATIC
   kernels/warp/router_kernel.cpp
   model/block.cpp
   model/catalogue.cpp
-  model/layers/gqa_layer.cpp
-  model/layers/gqa_spec.cpp
+  model/layers/attention/gqa_layer.cpp
+  model/layers/attention/gqa_spec.cpp
+  model/layers/attention/heads_layer.cpp
+  model/layers/attention/heads_spec.cpp
+  model/layers/attention/latent_layer.cpp
+  model/layers/attention/latent_spec.cpp
+  model/layers/attention/rope_spec.cpp
+  model/layers/attention/rope_table.cpp
+  model/layers/dense_layer.cpp
   model/layers/load_control.cpp
+  model/layers/mlp.cpp
+  model/layers/mlp_spec.cpp
   model/layers/moe_layer.cpp
   model/layers/moe_spec.cpp
   model/parameters.cpp
@@ -63,6 +87,7 @@ add_library(core STATIC
   model/spec.cpp
   model/totals.cpp
   model/transformer.cpp
+  model/upcycling.cpp
   optim/lr_schedule.cpp
   tokenizer/bpe_trainer.cpp
   tokenizer/encoder.cpp
@@ -71,6 +96,7 @@ add_library(core STATIC
   tokenizer/files/tokenizer_json.cpp
   tokenizer/files/tokenizer_settings.cpp
   tokenizer/pattern.cpp
+  tokenizer/sentence_piece.cpp
   tokenizer/splitter.cpp
   tokenizer/tokenizer.cpp
   tokenizer/unicode.cpp

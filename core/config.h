@@ -12,6 +12,22 @@
 
 namespace conclave {
 
+// RoPE's frequencies and magnitude. The keys are model.rope_*, and mean what they do in
+// transformers.
+struct RopeConfig {
+  RopeScaling scaling = RopeScaling::none;
+  double factor = 1;
+  int64_t original_context = 4096;
+  double low_freq_factor = 1;  // these two are for llama3
+  double high_freq_factor = 4;
+  double beta_fast = 32;  // the rest is for yarn
+  double beta_slow = 1;
+  bool truncate = true;
+  double attention_factor = 0;  // 0 is "not given", here and in the next two
+  double mscale = 0;
+  double mscale_all_dim = 0;
+};
+
 struct ModelConfig {
   int64_t vocab_size = 50257;
   int64_t context_length = 256;
@@ -27,12 +43,49 @@ struct ModelConfig {
   bool qk_norm = false;
   double norm_eps = 1e-6;
   bool tie_embeddings = false;
+  std::string family;  // the model_type to export as; empty if there is none
+
+  bool output_bias = false;
+  NormScope qk_norm_scope = NormScope::head;
+  double qkv_clip = 0;         // 0: none
+  double attention_scale = 0;  // 0: 1 / sqrt(head_dim)
+  bool attention_sinks = false;
+  int64_t sliding_window = 0;                  // 0: none
+  std::vector<int64_t> full_attention_layers;  // sorted
+  int64_t value_dim = 0;                       // 0: head_dim
+  int64_t kv_rank = 0;                         // 0: no latent attention
+  int64_t query_rank = 0;
+  int64_t rope_dim = 0;  // 0: head_dim
+  bool rope_interleaved = false;
+  RopeConfig rope;
+
+  std::vector<int64_t> dense_layers;  // sorted
+  int64_t dense_dim = 0;              // 0: 4 · emb_dim
+  double embedding_multiplier = 1;
+  double residual_multiplier = 1;
+  double logits_divisor = 1;
+
+  [[nodiscard]] int64_t dense_width() const { return dense_dim > 0 ? dense_dim : 4 * emb_dim; }
+  [[nodiscard]] int64_t value_size() const { return value_dim > 0 ? value_dim : head_dim; }
+  [[nodiscard]] int64_t rotary_size() const {
+    return positions != Positions::rope ? 0 : rope_dim > 0 ? rope_dim : head_dim;
+  }
 };
 
 struct MoeConfig : RouterConfig {
   int64_t expert_dim = 2048;
   Activation activation = Activation::gelu;
   int64_t shared_experts = 0;
+  int64_t shared_dim = 0;  // of each shared expert; 0: expert_dim
+  bool shared_gate = false;
+  double routing_scale = 1;
+  bool router_bias = false;
+  bool expert_bias = false;
+
+  // Of all shared experts together.
+  [[nodiscard]] int64_t shared_width() const {
+    return shared_experts * (shared_dim > 0 ? shared_dim : expert_dim);
+  }
 };
 
 // The element type of a token file that has no header and no index to say it.

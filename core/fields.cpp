@@ -21,6 +21,8 @@ Json value_of(int64_t field, const Whole& rule) {
   return rule.may_be_auto && field == 0 ? Json("auto") : Json(field);
 }
 
+Json value_of(const std::vector<int64_t>& field, const Whole& /*rule*/) { return field; }
+
 template <class Enum>
 Json value_of(Enum field, const Names& names) {
   return names.at(static_cast<size_t>(field));
@@ -29,9 +31,9 @@ Json value_of(Enum field, const Names& names) {
 }  // namespace
 
 KeyRole role_of(std::string_view key) {
-  const std::set<std::string_view> of_training{"model.dropout",      "moe.balance_loss",
-                                               "moe.balance_weight", "moe.z_loss_weight",
-                                               "moe.bias_rate",      "moe.capacity_factor"};
+  const std::set<std::string_view> of_training{
+      "model.dropout", "moe.balance_loss",    "moe.balance_weight", "moe.z_loss_weight",
+      "moe.bias_rate", "moe.capacity_factor", "model.family"};
   if (of_training.contains(key) || !(key.starts_with("model.") || key.starts_with("moe."))) {
     return KeyRole::run;
   }

@@ -50,6 +50,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   constexpr Real fraction{0, 1, Real::Excludes::most};
   constexpr Real weight{0, 1e30};
   constexpr Real positive{0, 1e30, Real::Excludes::least};
+  constexpr Whole layer{0, (1 << 10) - 1};
   visit("seed", c.seed, Whole{0, INT64_MAX});
   visit("output", c.output);
 
@@ -67,12 +68,41 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("model.qk_norm", c.model.qk_norm);
   visit("model.norm_eps", c.model.norm_eps, positive);
   visit("model.tie_embeddings", c.model.tie_embeddings);
+  visit("model.family", c.model.family);
+  visit("model.output_bias", c.model.output_bias);
+  visit("model.qk_norm_scope", c.model.qk_norm_scope, Names{"head", "width"});
+  visit("model.qkv_clip", c.model.qkv_clip, weight);
+  visit("model.attention_scale", c.model.attention_scale, weight);
+  visit("model.attention_sinks", c.model.attention_sinks);
+  visit("model.sliding_window", c.model.sliding_window, Whole{0, 1 << 30});
+  visit("model.full_attention_layers", c.model.full_attention_layers, layer);
+  visit("model.value_dim", c.model.value_dim, Whole{1, 1 << 12, true});
+  visit("model.kv_rank", c.model.kv_rank, Whole{0, 1 << 16});
+  visit("model.query_rank", c.model.query_rank, Whole{0, 1 << 16});
+  visit("model.rope_dim", c.model.rope_dim, Whole{2, 1 << 12, true});
+  visit("model.rope_interleaved", c.model.rope_interleaved);
+  visit("model.rope_scaling", c.model.rope.scaling, Names{"none", "linear", "llama3", "yarn"});
+  visit("model.rope_factor", c.model.rope.factor, positive);
+  visit("model.rope_original_context", c.model.rope.original_context, Whole{1, 1 << 30});
+  visit("model.rope_low_freq_factor", c.model.rope.low_freq_factor, positive);
+  visit("model.rope_high_freq_factor", c.model.rope.high_freq_factor, positive);
+  visit("model.rope_beta_fast", c.model.rope.beta_fast, positive);
+  visit("model.rope_beta_slow", c.model.rope.beta_slow, positive);
+  visit("model.rope_truncate", c.model.rope.truncate);
+  visit("model.rope_attention_factor", c.model.rope.attention_factor, weight);
+  visit("model.rope_mscale", c.model.rope.mscale, weight);
+  visit("model.rope_mscale_all_dim", c.model.rope.mscale_all_dim, weight);
+  visit("model.dense_layers", c.model.dense_layers, layer);
+  visit("model.dense_dim", c.model.dense_dim, Whole{1, 1 << 18, true});
+  visit("model.embedding_multiplier", c.model.embedding_multiplier, positive);
+  visit("model.residual_multiplier", c.model.residual_multiplier, positive);
+  visit("model.logits_divisor", c.model.logits_divisor, positive);
 
   visit("moe.num_experts", c.moe.num_experts, Whole{1, 1 << 14});
   visit("moe.top_k", c.moe.top_k, Whole{1, 1 << 14});
   visit("moe.use_noisy_top_k", c.moe.use_noisy_top_k);
   visit("moe.expert_dim", c.moe.expert_dim, Whole{1, 1 << 18});
-  visit("moe.activation", c.moe.activation, Names{"gelu", "relu", "swiglu"});
+  visit("moe.activation", c.moe.activation, Names{"gelu", "relu", "swiglu", "clamped_swiglu"});
   visit("moe.normalize_top_k", c.moe.normalize_top_k);
   visit("moe.balance_loss", c.moe.balance_loss, Names{"switch", "importance_load", "none"});
   visit("moe.balance_weight", c.moe.balance_weight, weight);
@@ -85,6 +115,11 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("moe.top_groups", c.moe.top_groups, Whole{1, 1 << 14});
   visit("moe.shared_experts", c.moe.shared_experts, Whole{0, 1 << 8});
   visit("moe.capacity_factor", c.moe.capacity_factor, Real{0, 1e6});
+  visit("moe.shared_dim", c.moe.shared_dim, Whole{1, 1 << 18, true});
+  visit("moe.shared_gate", c.moe.shared_gate);
+  visit("moe.routing_scale", c.moe.routing_scale, positive);
+  visit("moe.router_bias", c.moe.router_bias);
+  visit("moe.expert_bias", c.moe.expert_bias);
 
   visit("data.train", c.data.train);
   visit("data.weights", c.data.weights, positive);

@@ -2,15 +2,28 @@
 
 #include <cstdint>
 
+#include "core/util/portable.h"
+
 namespace conclave {
 
 enum class Positions : std::uint8_t { learned, rope };
-enum class Activation : std::uint8_t { gelu, relu, swiglu };
+enum class RopeScaling : std::uint8_t { none, linear, llama3, yarn };
+enum class NormScope : std::uint8_t { head, width };
+enum class Activation : std::uint8_t { gelu, relu, swiglu, clamped_swiglu };
 enum class Precision : std::uint8_t { automatic, fp32, bf16 };
 enum class KernelChoice : std::uint8_t { tuned, reference };
 enum class GpuKernels : std::uint8_t { automatic, cutlass, library };
 enum class LrSchedule : std::uint8_t { cosine, wsd, constant };
 enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda };
 enum class Backend : std::uint8_t { automatic, mpi, nccl };
+
+// Whether the first projection has two halves: the curve's input, and a factor on its result.
+CONCLAVE_PORTABLE constexpr bool is_gated(Activation activation) {
+  return activation == Activation::swiglu || activation == Activation::clamped_swiglu;
+}
+
+// clamped_swiglu is g · sigmoid(sharpness · g) · (u + 1), with g at most the limit and u within it.
+constexpr float swiglu_limit = 7;
+constexpr float swiglu_sharpness = 1.702F;
 
 }  // namespace conclave

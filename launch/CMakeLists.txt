@@ -4,6 +4,8 @@ add_library(logging OBJECT job/log.cpp)
 target_link_libraries(logging PRIVATE spdlog::spdlog)
 
 add_library(configuration STATIC
+  config/base_model.cpp
+  config/consistency.cpp
   config/print.cpp
   config/resolve.cpp
   config/settings.cpp
@@ -30,7 +32,6 @@ add_library(launch STATIC
   commands/train.cpp
   commands/verify.cpp
   data/datasets.cpp
-  data/hub.cpp
   data/text_cache.cpp
   data/tokenizer_choice.cpp
   experiments/charts.cpp
@@ -39,6 +40,15 @@ add_library(launch STATIC
   experiments/run_record.cpp
   experiments/sweep_file.cpp
   experiments/sweep_results.cpp
+  hub/hub.cpp
+  hub/hub_cache.cpp
+  hub/hub_client.cpp
+  hub/hub_model.cpp
+  hub/hub_name.cpp
+  hub/hub_settings.cpp
+  hub/model_files.cpp
+  hub/progress_bar.cpp
+  hub/snapshot.cpp
   job/job.cpp
   job/signals.cpp
   job/stop_request.cpp
@@ -60,10 +70,10 @@ target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
 
 find_package(CURL)
 if(CURL_FOUND)
-  target_sources(launch PRIVATE data/download.cpp)
+  target_sources(launch PRIVATE hub/download.cpp)
   target_link_libraries(launch PRIVATE CURL::libcurl)
 else()
-  target_sources(launch PRIVATE data/download_absent.cpp)
+  target_sources(launch PRIVATE hub/download_absent.cpp)
 endif()
 
 add_library(command_line OBJECT main.cpp)

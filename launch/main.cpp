@@ -39,7 +39,8 @@ void add_choice(CLI::App& command, const std::string& name, Target& target,
       ->transform(CLI::IsMember(names, CLI::ignore_case));
 }
 
-constexpr const char* model_help = "A run folder, one checkpoint or a Hugging Face folder";
+constexpr const char* model_help =
+    "A run folder, one checkpoint, a Hugging Face folder, or a Hub name: OWNER/NAME[@REVISION]";
 constexpr const char* tokenizer_help = "bytes, a tokenizer's file or folder, or a Hub name";
 
 void add_json_flag(CLI::App& command, bool& json) {
@@ -114,6 +115,10 @@ void add_eval(CLI::App& app, Job& job) {
   CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss");
   add_model_options(command, options->model);
   command.add_option("--data", options->data, "Files or folders; default: the validation set");
+  command
+      .add_option("--context-length", options->model.context_length,
+                  "Tokens in a sequence; default: the model's")
+      ->check(at_least(1));
   add_choice<TokenType>(command, "--token-type", options->token_type, {"auto", "uint16", "uint32"},
                         "Of token files with no header; default: the run's");
   command.callback([&job, options] { eval(job, *options); });
@@ -154,6 +159,8 @@ void add_export(CLI::App& app, Job& job) {
   command.add_option("--output", options->output, "A new folder for hf, or a new file for gguf")
       ->transform(as_path)
       ->required();
+  command.add_option("--family", options->family,
+                     "The model_type to export as; default: model.family");
   command.add_option("--shard-bytes", options->shard_bytes, "The most in one hf file")
       ->check(at_least(1));
   add_json_flag(command, options->json);

@@ -19,7 +19,11 @@ class Resources:
 # At 96 registers, a multiprocessor holds 20 warps. The router's stack is used by cosf, for huge
 # angles.
 DEFAULT_BUDGET = Resources(96, 0)
-BUDGETS = {"RouterForward": Resources(128, 32), "RouterBackward": Resources(128, 0)}
+BUDGETS = {
+    "RouterForward": Resources(128, 32),
+    "RouterBackward": Resources(128, 0),
+    "ActivateBackward": Resources(128, 0),
+}
 
 # A product's one block has all of a multiprocessor's registers.
 PRODUCT_BUDGETS = {"sm_80": Resources(255, 0), "sm_90a": Resources(168, 0)}

@@ -1,6 +1,7 @@
 #include "core/formats/elements.h"
 
 #include <c10/util/BFloat16.h>
+#include <c10/util/Float8_e4m3fn.h>
 #include <c10/util/Half.h>
 
 #include <bit>
@@ -40,6 +41,8 @@ void decode_elements(const char* bytes, ElementType type, std::span<float> out) 
   if (type == ElementType::fp32) decode_as<float>(bytes, out);
   if (type == ElementType::fp16) decode_as<c10::Half>(bytes, out);
   if (type == ElementType::bf16) decode_as<c10::BFloat16>(bytes, out);
+  if (type == ElementType::fp8) decode_as<c10::Float8_e4m3fn>(bytes, out);
+  if (type == ElementType::u8) decode_as<uint8_t>(bytes, out);
 }
 
 }  // namespace conclave

@@ -10,6 +10,7 @@ constexpr int64_t export_version = 1;
 // What both formats are written from.
 struct ExportedModel {
   const Config& config;
+  const Family& family;  // it must hold the model
   const TensorSource& weights;
   const Tokenizer& tokenizer;
   int64_t step;
@@ -26,11 +27,10 @@ struct ExportedModel {
   [[nodiscard]] int32_t special_token(const std::string& role) const;
 };
 
-// Creates a folder that transformers loads, in the first family that holds the model. Returns
-// whether loading it needs trust_remote_code.
-bool write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes);
+// Creates a folder that transformers loads.
+void write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes);
 
-// A model that llama.cpp cannot represent is an InputError that names the setting.
+// A tokenizer that llama.cpp cannot represent is an InputError that names the setting.
 // Returns warnings.
 std::vector<std::string> write_gguf(const ExportedModel& exported, const Path& path);
 

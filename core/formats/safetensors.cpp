@@ -14,14 +14,16 @@ using nlohmann::json;
 
 constexpr int64_t length_bytes = 8;
 constexpr uint64_t largest_header = 100'000'000;  // the format's own limit
-constexpr std::array<std::string_view, 3> type_names{"F32", "F16", "BF16"};
+constexpr std::array<std::string_view, 5> type_names{"F32", "F16", "BF16", "F8_E4M3", "U8"};
 
 SafetensorsFile::Entry parse_entry(const Path& path, const std::string& name, const json& fields,
-                                   int64_t data_start, int64_t file_size) {
+                                   int64_t data_start, int64_t file_size,
+                                   SafetensorsFile::Types allowed) {
   const auto where = concat(path.string(), ": tensor ", name);
   const auto type_name = fields.at("dtype").get<std::string>();
-  const auto* type = std::ranges::find(type_names, type_name);
-  if (type == type_names.end()) reject(where, " is ", type_name, "; expected F32, F16 or BF16");
+  const auto* last = type_names.end() - (allowed == SafetensorsFile::Types::floats ? 2 : 0);
+  const auto* type = std::find(type_names.begin(), last, type_name);
+  if (type == last) reject(where, " is ", type_name, "; expected F32, F16 or BF16");
   const StoredTensor tensor{name, whole_numbers(fields.at("shape")),
                             static_cast<ElementType>(type - type_names.begin())};
   const int64_t begin = whole_number(fields.at("data_offsets").at(0));
@@ -64,7 +66,7 @@ std::string safetensors_header(const std::vector<StoredTensor>& tensors) {
   return std::string(reinterpret_cast<const char*>(&length), length_bytes) + text;
 }
 
-SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
+SafetensorsFile::SafetensorsFile(Path path, Types allowed) : path_(std::move(path)) {
   const InputFile file(path_);
   uint64_t length = 0;
   file.read(0, std::span(reinterpret_cast<char*>(&length), length_bytes));
@@ -79,7 +81,7 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
     for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
       if (name == "__metadata__") continue;
       entries_[name] =
-          parse_entry(path_, name, fields, length_bytes + std::ssize(text), file.size());
+          parse_entry(path_, name, fields, length_bytes + std::ssize(text), file.size(), allowed);
     }
   });
 }

@@ -25,8 +25,10 @@ std::string safetensors_header(const std::vector<StoredTensor>& tensors);
 // Reads ranges of tensors on demand. Only the header is kept in memory.
 class SafetensorsFile {
  public:
+  enum class Types : std::uint8_t { floats, also_bytes };
+
   // Checks the header against the file's size. A bad header is an InputError that names the file.
-  explicit SafetensorsFile(Path path);
+  explicit SafetensorsFile(Path path, Types allowed = Types::floats);
 
   struct Entry {
     StoredTensor tensor;

@@ -28,8 +28,8 @@ struct Batch {
     return {step_key, static_cast<uint64_t>(layer) * 4 + static_cast<uint64_t>(use), first_token};
   }
 
-  [[nodiscard]] Dropout dropout(double probability, int64_t layer, Use use) const {
-    return {step_key ? static_cast<float>(probability) : 0.0F, random(layer, use)};
+  [[nodiscard]] Dropout dropout(double probability, float gain, int64_t layer, Use use) const {
+    return {step_key ? static_cast<float>(probability) : 0.0F, random(layer, use), gain};
   }
 };
 

@@ -1,6 +1,8 @@
 #include "core/model/block.h"
 
-#include "core/model/layers/gqa_layer.h"
+#include "core/model/layers/attention/gqa_layer.h"
+#include "core/model/layers/attention/latent_layer.h"
+#include "core/model/layers/dense_layer.h"
 #include "core/model/layers/moe_layer.h"
 
 namespace conclave {
@@ -9,8 +11,20 @@ namespace {
 // There is an overload for each kind of layer in BlockSpec.
 
 std::unique_ptr<const AttentionLayer> make_layer(const GqaSpec& spec, int64_t layer,
-                                                 const LayerContext& context, const Tensor& rope) {
+                                                 const LayerContext& context,
+                                                 const std::shared_ptr<RopeTable>& rope) {
   return std::make_unique<GqaLayer>(spec, BlockNames(layer).attention, context, rope);
+}
+
+std::unique_ptr<const AttentionLayer> make_layer(const LatentSpec& spec, int64_t layer,
+                                                 const LayerContext& context,
+                                                 const std::shared_ptr<RopeTable>& rope) {
+  return std::make_unique<LatentLayer>(spec, BlockNames(layer).attention, context, rope);
+}
+
+std::unique_ptr<const FeedForwardLayer> make_layer(const MlpSpec& spec, int64_t layer,
+                                                   const LayerContext& context) {
+  return std::make_unique<DenseLayer>(spec, BlockNames(layer).dense, context);
 }
 
 std::unique_ptr<const FeedForwardLayer> make_layer(const MoeSpec& spec, int64_t layer,
@@ -20,10 +34,12 @@ std::unique_ptr<const FeedForwardLayer> make_layer(const MoeSpec& spec, int64_t 
 
 }  // namespace
 
-Block::Block(const ModelSpec& spec, int64_t layer, const LayerContext& context, const Tensor& rope)
+Block::Block(const ModelSpec& spec, int64_t layer, const LayerContext& context,
+             const std::shared_ptr<RopeTable>& rope)
     : kernels_(context.kernels),
       layer_(layer),
       dropout_(spec.model.dropout),
+      multiplier_(static_cast<float>(spec.model.residual_multiplier)),
       eps_(static_cast<float>(spec.model.norm_eps)),
       attention_norm_(context.parameters.at(BlockNames(layer).block + "attention_norm")),
       feed_forward_norm_(context.parameters.at(BlockNames(layer).block + "moe_norm")),
@@ -41,14 +57,14 @@ void Block::start(const ResidualStream& input, const Batch& batch, Saved& saved)
   const ResidualStream attended{
       saved.attention_input.residual,
       attention_->forward(saved.attention_input.output, batch, saved.attention),
-      batch.dropout(dropout_, layer_, Batch::Use::attention_dropout)};
+      batch.dropout(dropout_, multiplier_, layer_, Batch::Use::attention_dropout)};
   saved.feed_forward_input = kernels_.norm->forward(attended, feed_forward_norm_.value, eps_);
   feed_forward_->start(saved.feed_forward_input.output, batch, saved.feed_forward);
 }
 
 ResidualStream Block::finish(const Batch& batch, Saved& saved) const {
   return {saved.feed_forward_input.residual, feed_forward_->finish(saved.feed_forward),
-          batch.dropout(dropout_, layer_, Batch::Use::moe_dropout)};
+          batch.dropout(dropout_, multiplier_, layer_, Batch::Use::moe_dropout)};
 }
 
 Tensor Block::finish_backward(const Tensor& d_residual, const Batch& batch, Saved& saved) const {
@@ -66,9 +82,11 @@ ResidualStream Block::decode(const ResidualStream& input, int64_t position,
                              std::vector<Tensor>& cache) const {
   NormOutput normed = kernels_.norm->forward(input, attention_norm_.value, eps_);
   const Tensor attended = attention_->decode(normed.output, position, cache);
-  normed = kernels_.norm->forward({normed.residual, attended}, feed_forward_norm_.value, eps_);
+  normed = kernels_.norm->forward({normed.residual, attended, {.gain = multiplier_}},
+                                  feed_forward_norm_.value, eps_);
   FeedForwardLayer::Saved unused;
-  return {normed.residual, feed_forward_->forward(normed.output, {}, unused)};
+  return {
+      normed.residual, feed_forward_->forward(normed.output, {}, unused), {.gain = multiplier_}};
 }
 
 }  // namespace conclave

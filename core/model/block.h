@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/model/layers/attention/rope_table.h"
 #include "core/model/layers/layer.h"
 #include "core/model/spec.h"
 
@@ -9,7 +10,8 @@ namespace conclave {
 // A micro-batch of no tokens skips all but the feed-forward layer, which other ranks may need.
 class Block {
  public:
-  Block(const ModelSpec& spec, int64_t layer, const LayerContext& context, const Tensor& rope);
+  Block(const ModelSpec& spec, int64_t layer, const LayerContext& context,
+        const std::shared_ptr<RopeTable>& rope);
 
   // What one micro-batch's forward pass keeps for its backward pass.
   struct Saved {
@@ -40,6 +42,7 @@ class Block {
   const Kernels& kernels_;
   int64_t layer_;
   double dropout_;
+  float multiplier_;  // on both branches
   float eps_;
   const Weight& attention_norm_;
   const Weight& feed_forward_norm_;

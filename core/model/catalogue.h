@@ -23,7 +23,8 @@ enum class ParameterKind : std::uint8_t {
 constexpr int64_t layer_unit(int64_t layer) { return layer + 1; }
 
 // Consecutive rows of a fused parameter that are a projection of their own, such as the queries
-// within `qkv`. For experts they are rows of each expert's matrix.
+// within `qkv`. For experts they are rows of each expert's matrix. A name may recur, once for each
+// head.
 struct ParameterPart {
   std::string name;
   int64_t rows;
@@ -41,6 +42,7 @@ struct ParameterInfo {
   float constant = 0;
   // If false it is a buffer, in PyTorch's sense: saved, but with no gradient, and not counted.
   bool is_learned = true;
+  bool belongs_to_router = false;  // it has a row for each expert, and decides which are chosen
 
   [[nodiscard]] int64_t size() const;
 };

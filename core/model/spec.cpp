@@ -1,21 +1,42 @@
 #include "core/model/spec.h"
 
+#include <algorithm>
+
+#include "core/model/layers/attention/rope_spec.h"
 #include "core/util/text.h"
 
 namespace conclave {
 namespace {
 
-BlockSpec describe_block(const Config& config) {
+decltype(BlockSpec::attention) describe_attention(const ModelConfig& model, int64_t layer) {
+  const bool is_full = std::ranges::binary_search(model.full_attention_layers, layer);
+  const HeadsSpec heads{.width = model.emb_dim,
+                        .heads = model.num_heads,
+                        .kv_heads = model.num_kv_heads,
+                        .head_dim = model.head_dim,
+                        .value_dim = model.value_size(),
+                        .context_length = model.context_length,
+                        .window = is_full ? 0 : model.sliding_window,
+                        .scale = attention_scale(model),
+                        .has_sinks = model.attention_sinks,
+                        .output_bias = model.output_bias};
+  if (model.kv_rank == 0) {
+    return GqaSpec{heads,          model.qkv_bias, model.qk_norm, model.qk_norm_scope,
+                   model.norm_eps, model.qkv_clip};
+  }
+  return LatentSpec{
+      heads,         model.query_rank, model.kv_rank, model.rotary_size(), model.rope_interleaved,
+      model.qkv_bias};
+}
+
+BlockSpec describe_block(const Config& config, int64_t layer) {
   const ModelConfig& model = config.model;
-  return {GqaSpec{.width = model.emb_dim,
-                  .heads = model.num_heads,
-                  .kv_heads = model.num_kv_heads,
-                  .head_dim = model.head_dim,
-                  .context_length = model.context_length,
-                  .qkv_bias = model.qkv_bias,
-                  .qk_norm = model.qk_norm,
-                  .norm_eps = model.norm_eps},
-          MoeSpec{config.moe, model.emb_dim}};
+  BlockSpec block{describe_attention(model, layer), MoeSpec{config.moe, model.emb_dim}};
+  if (std::ranges::binary_search(model.dense_layers, layer)) {
+    block.feed_forward =
+        MlpSpec{model.emb_dim, model.dense_width(), config.moe.activation, config.moe.expert_bias};
+  }
+  return block;
 }
 
 void declare_block(const BlockSpec& block, int64_t layer, int64_t width, Catalogue& catalogue) {
@@ -26,8 +47,10 @@ void declare_block(const BlockSpec& block, int64_t layer, int64_t width, Catalog
   under(names.block).vector("attention_norm", width, 1);
   std::visit([&](const auto& spec) { spec.declare(under(names.attention)); }, block.attention);
   under(names.block).vector("moe_norm", width, 1);
-  std::visit([&](const auto& spec) { spec.declare(under(names.feed_forward)); },
-             block.feed_forward);
+  const bool is_moe = std::holds_alternative<MoeSpec>(block.feed_forward);
+  std::visit(
+      [&](const auto& spec) { spec.declare(under(is_moe ? names.feed_forward : names.dense)); },
+      block.feed_forward);
 }
 
 }  // namespace
@@ -35,7 +58,8 @@ void declare_block(const BlockSpec& block, int64_t layer, int64_t width, Catalog
 BlockNames::BlockNames(int64_t layer)
     : block(concat("layers.", layer, ".")),
       attention(block + "attention."),
-      feed_forward(block + "moe.") {}
+      feed_forward(block + "moe."),
+      dense(block + "mlp.") {}
 
 ModelSpec::ModelSpec(const Config& config) : model(config.model) {
   const Declarer embeddings{parameters, "", 0};
@@ -44,7 +68,7 @@ ModelSpec::ModelSpec(const Config& config) : model(config.model) {
     embeddings.matrix("position_embedding", {model.context_length, model.emb_dim});
   }
   for (int64_t layer = 0; layer < model.num_layers; ++layer) {
-    const BlockSpec& block = blocks.emplace_back(describe_block(config));
+    const BlockSpec& block = blocks.emplace_back(describe_block(config, layer));
     if (std::holds_alternative<MoeSpec>(block.feed_forward)) moe_layers.push_back(layer);
     declare_block(block, layer, model.emb_dim, parameters);
   }

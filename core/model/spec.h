@@ -5,15 +5,16 @@
 
 #include <variant>
 
-#include "core/model/layers/gqa_spec.h"
+#include "core/model/layers/attention/gqa_spec.h"
+#include "core/model/layers/attention/latent_spec.h"
 #include "core/model/layers/moe_spec.h"
 
 namespace conclave {
 
 // Each kind of layer is an alternative here, with `declare` and `cost_per_token` methods.
 struct BlockSpec {
-  std::variant<GqaSpec> attention;
-  std::variant<MoeSpec> feed_forward;
+  std::variant<GqaSpec, LatentSpec> attention;
+  std::variant<MoeSpec, MlpSpec> feed_forward;
 };
 
 // The prefixes of the names of one block's parameters.
@@ -23,6 +24,7 @@ struct BlockNames {
   std::string block;         // "layers.3."
   std::string attention;     // "layers.3.attention."
   std::string feed_forward;  // "layers.3.moe."
+  std::string dense;         // "layers.3.mlp."
 };
 
 struct ParameterCounts {
@@ -42,6 +44,15 @@ struct ModelSpec {
   // `layer` must be one of `moe_layers`.
   [[nodiscard]] const MoeSpec& moe(int64_t layer) const {
     return std::get<MoeSpec>(blocks[layer].feed_forward);
+  }
+
+  // The entries for `moe_layers` of a list that has one for each block.
+  template <class Entry>
+  [[nodiscard]] std::vector<Entry> of_moe_layers(const std::vector<Entry>& by_block) const {
+    std::vector<Entry> entries;
+    entries.reserve(moe_layers.size());
+    for (const int64_t layer : moe_layers) entries.push_back(by_block[layer]);
+    return entries;
   }
 
   ModelConfig model;

@@ -3,20 +3,21 @@
 #include <ATen/ops/arange.h>
 
 #include "core/kernels/support/trace.h"
-#include "core/model/layers/gqa_layer.h"
 
 namespace conclave {
 
 Transformer::Transformer(const ModelSpec& spec, const LayerContext& context)
     : kernels_(context.kernels),
       dropout_(spec.model.dropout),
+      embedding_multiplier_(static_cast<float>(spec.model.embedding_multiplier)),
+      logits_divisor_(spec.model.logits_divisor),
       eps_(static_cast<float>(spec.model.norm_eps)),
       token_embedding_(context.parameters.at("token_embedding")),
       position_embedding_(context.parameters.at_if(spec.model.positions == Positions::learned,
                                                    "position_embedding")),
       final_norm_(context.parameters.at("final_norm")),
       head_(context.parameters.at(spec.model.tie_embeddings ? "token_embedding" : "head")) {
-  const Tensor rope = make_rope_table(spec.model, head_.value.device());
+  const auto rope = std::make_shared<RopeTable>(spec.model, head_.value.device());
   for (int64_t layer = 0; layer < std::ssize(spec.blocks); ++layer) {
     blocks_.emplace_back(spec, layer, context, rope);
   }
@@ -25,7 +26,8 @@ Transformer::Transformer(const ModelSpec& spec, const LayerContext& context)
 void Transformer::embed(MicroBatchState& state) const {
   state.saved.resize(blocks_.size());
   state.stream = {.branch = look_up(state.batch.inputs, 0),
-                  .dropout = state.batch.dropout(dropout_, 0, Batch::Use::embedding_dropout)};
+                  .dropout = state.batch.dropout(dropout_, embedding_multiplier_, 0,
+                                                 Batch::Use::embedding_dropout)};
 }
 
 void Transformer::start(int64_t layer, MicroBatchState& state, const Totals* totals) const {
@@ -55,11 +57,11 @@ void Transformer::head_and_loss(MicroBatchState& state, const Totals& totals) co
     return;
   }
   const TraceRange range(Phase::head);
-  const NormOutput normed =
-      kernels_.norm->forward(std::exchange(state.stream, {}), final_norm_.value, eps_);
+  const NormOutput normed = head_input(std::exchange(state.stream, {}));
   const HeadResult head = kernels_.head->run(normed.output, head_, state.batch.targets.flatten(),
                                              state.batch.loss_scale);
   totals.add_losses(head.losses);
+  if (logits_divisor_ != 1) head.d_x.div_(logits_divisor_);
   state.d_residual = normed.residual.new_zeros(normed.residual.sizes());
   state.d_branch = kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, state.d_residual);
 }
@@ -112,6 +114,12 @@ void Transformer::recompute(int64_t layer, MicroBatchState& state) const {
   dispatch(layer, state);
 }
 
+NormOutput Transformer::head_input(const ResidualStream& stream) const {
+  const Tensor& gamma = final_norm_.value;
+  return kernels_.norm->forward(stream, logits_divisor_ == 1 ? gamma : gamma.div(logits_divisor_),
+                                eps_);
+}
+
 Tensor Transformer::infer(const Batch& batch, const Totals* totals) const {
   MicroBatchState state{batch};
   embed(state);
@@ -123,7 +131,7 @@ Tensor Transformer::infer(const Batch& batch, const Totals* totals) const {
     drop_activations(layer, state);
   }
   if (batch.inputs.size(0) == 0) return state.stream.branch;
-  return kernels_.norm->forward(state.stream, final_norm_.value, eps_).output;
+  return head_input(state.stream).output;
 }
 
 void Transformer::evaluate(const Batch& batch, const Totals& totals) const {
@@ -140,12 +148,13 @@ Tensor Transformer::logits(const Tensor& inputs) const {
 
 Tensor Transformer::decode(const Tensor& tokens, Cache& cache) const {
   cache.layers.resize(blocks_.size());
-  ResidualStream stream{.branch = look_up(tokens.view({1, -1}), cache.length)};
+  ResidualStream stream{.branch = look_up(tokens.view({1, -1}), cache.length),
+                        .dropout = {.gain = embedding_multiplier_}};
   for (size_t layer = 0; layer < blocks_.size(); ++layer) {
     stream = blocks_[layer].decode(stream, cache.length, cache.layers[layer]);
   }
   cache.length += tokens.numel();
-  const Tensor x = kernels_.norm->forward(stream, final_norm_.value, eps_).output;
+  const Tensor x = head_input(stream).output;
   return kernels_.linear->forward(x.slice(0, -1), head_.value, {})[0].to(at::kFloat);
 }
 

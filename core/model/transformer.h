@@ -63,7 +63,10 @@ class Transformer {
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
 
  private:
-  // The final norm's output, [N, D], from a forward pass that saves nothing.
+  // The final norm. Dividing its weight by `logits_divisor` divides the logits.
+  [[nodiscard]] NormOutput head_input(const ResidualStream& stream) const;
+
+  // The head's input, [N, D], from a forward pass that saves nothing.
   [[nodiscard]] Tensor infer(const Batch& batch, const Totals* totals) const;
 
   // The embeddings, [N, D], of `inputs` [sequences, T], which start at `position`.
@@ -71,6 +74,8 @@ class Transformer {
 
   const Kernels& kernels_;
   double dropout_;
+  float embedding_multiplier_;
+  double logits_divisor_;
   float eps_;
   const Weight& token_embedding_;
   const Weight& position_embedding_;  // undefined with RoPE

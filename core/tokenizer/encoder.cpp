@@ -14,7 +14,6 @@ constexpr size_t cache_size = size_t{1} << 17;
 
 bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 bool is_ascii(char c) { return static_cast<unsigned char>(c) < 0x80; }
-bool continues_character(char c) { return (c & 0xc0) == 0x80; }
 
 }  // namespace
 
@@ -28,11 +27,12 @@ void Encoder::encode(std::string_view text, std::vector<int32_t>& ids) {
   ids.insert(ids.end(), vocabulary.after.begin(), vocabulary.after.end());
 }
 
-void Encoder::encode_part(std::string_view text, std::vector<int32_t>& ids) {
+void Encoder::encode_part(std::string_view text, std::vector<int32_t>& ids, bool starts_text) {
   if (tokenizer_->is_bytes()) {
     for (const unsigned char byte : text) ids.push_back(byte);
     return;
   }
+  if (tokenizer_->alphabet_) return encode_sentence_piece(text, starts_text, ids);
   split_on_added_tokens(text, false, ids, [&](std::string_view gap) {
     const bool normalizes = tokenizer_->vocabulary().nfc && !std::ranges::all_of(gap, is_ascii);
     const std::string normal = normalizes ? to_nfc(gap) : "";
@@ -43,7 +43,8 @@ void Encoder::encode_part(std::string_view text, std::vector<int32_t>& ids) {
 
 // Split patterns start a new word at some edges of white space, but which ones depends on the
 // pattern. So each candidate is tested: the text around it must give the same ids whole as in two
-// parts.
+// parts. Without split patterns a merge's effect may reach beyond that text, so no merge may be
+// able to cross the cut.
 size_t Encoder::find_cut(std::string_view text) {
   constexpr size_t reach = 512;
   if (tokenizer_->is_bytes()) return text.size();
@@ -58,13 +59,14 @@ size_t Encoder::find_cut(std::string_view text) {
     const std::string_view window = text.substr(begin, end - begin);
     // Cut after the invalid UTF-8, so that whoever parses the first part reports it.
     if (find_invalid_utf8(window) != std::string_view::npos) return end;
+    --tries;
+    if (tokenizer_->alphabet_ && !tokenizer_->alphabet_->separates(text, cut)) continue;
     std::vector<int32_t> whole;
     std::vector<int32_t> parts;
-    encode_part(window, whole);
-    encode_part(window.substr(0, cut - begin), parts);
-    encode_part(window.substr(cut - begin), parts);
+    encode_part(window, whole, false);
+    encode_part(window.substr(0, cut - begin), parts, false);
+    encode_part(window.substr(cut - begin), parts, false);
     if (whole == parts) return cut;
-    --tries;
   }
   return 0;
 }
@@ -81,9 +83,8 @@ void Encoder::split_on_added_tokens(std::string_view text, bool after_normalizin
   size_t done = 0;
   for (size_t at = next_candidate(0); at < text.size();
        at = next_candidate(std::max(at + 1, done))) {
-    for (const AddedToken& added :
+    for (const auto& [content, added] :
          tokenizer.added_by_first_byte_[static_cast<unsigned char>(text[at])]) {
-      const std::string& content = tokenizer.vocabulary().tokens[added.id];
       if (added.after_normalizing != after_normalizing || !text.substr(at).starts_with(content))
         continue;
       encode_gap(text.substr(done, at - done));
@@ -93,6 +94,29 @@ void Encoder::split_on_added_tokens(std::string_view text, bool after_normalizin
     }
   }
   encode_gap(text.substr(done));
+}
+
+void Encoder::encode_sentence_piece(std::string_view text, bool starts_text,
+                                    std::vector<int32_t>& ids) {
+  using Prefix = SentencePiece::Prefix;
+  const SentencePiece& style = *tokenizer_->vocabulary().sentence_piece;
+  split_on_added_tokens(text, false, ids, [&](std::string_view gap) {
+    const bool is_first_gap = gap.data() == text.data();
+    const std::string normal = style.normalize(gap, is_first_gap && !starts_text);
+    split_on_added_tokens(normal, true, ids, [&](std::string_view run) {
+      if (run.empty()) return;
+      const bool needs_mark = is_first_gap && run.data() == normal.data()
+                                  ? starts_text && style.prefix != Prefix::never
+                                  : style.prefix == Prefix::always;
+      std::string marked = mark_spaces(run);
+      if (needs_mark && !marked.starts_with(space_mark)) marked.insert(0, space_mark);
+      for (std::string_view rest = marked; !rest.empty();) {
+        const size_t length = tokenizer_->alphabet_->first_word(rest);
+        encode_word(rest.substr(0, length), ids);
+        rest.remove_prefix(length);
+      }
+    });
+  });
 }
 
 void Encoder::encode_words(std::string_view text, std::vector<int32_t>& ids) {
@@ -108,7 +132,10 @@ void Encoder::encode_words(std::string_view text, std::vector<int32_t>& ids) {
 
 void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
   std::array<uint64_t, 2> key{};
-  if (word.size() >= sizeof key) return merge_bytes(word, ids);
+  if (word.size() >= sizeof key) {
+    merge_word(word, ids);
+    return;
+  }
   for (size_t i = 0; i < word.size(); ++i) {
     key[i / 8] |= uint64_t{static_cast<unsigned char>(word[i])} << (i % 8 * 8);
   }
@@ -121,35 +148,48 @@ void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
   }
   const auto before = std::ssize(ids);
   const int64_t unknown_before = unknown_bytes_;
-  merge_bytes(word, ids);
+  merge_word(word, ids);
   if (std::ssize(ids) - before > std::ssize(cached.ids) || unknown_bytes_ > unknown_before) return;
   cached = {key, {-1, -1, -1, -1}};
   std::copy(ids.begin() + before, ids.end(), cached.ids.begin());
 }
 
-// Applies BPE merges, lowest rank first and then leftmost first. With the heap, a word of n bytes
-// costs O(n log n).
-void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
-  const Tokenizer& tokenizer = *tokenizer_;
-  if (tokenizer.vocabulary().ignore_merges) {
-    if (const auto found = tokenizer.ids_.find(std::string(word)); found != tokenizer.ids_.end()) {
-      return ids.push_back(found->second);
-    }
-  }
-  symbols_.clear();
-  int32_t size = 0;
+void Encoder::spell_bytes(std::string_view word, std::vector<int32_t>& ids) {
+  const Vocabulary& vocabulary = tokenizer_->vocabulary();
   bool follows_unknown = false;
   for (const unsigned char byte : word) {
-    int32_t id = tokenizer.byte_ids_[byte];
+    int32_t id = tokenizer_->byte_ids_[byte];
     const bool is_repeat = std::exchange(follows_unknown, id < 0);
     if (id < 0) {
       ++unknown_bytes_;
-      id = tokenizer.vocabulary().unknown;
-      if (id < 0 || (is_repeat && tokenizer.vocabulary().fuses_unknown)) continue;
+      id = vocabulary.unknown;
+      if (id < 0 || (is_repeat && vocabulary.fuses_unknown)) continue;
     }
-    symbols_.push_back({id, size - 1, size + 1});
-    ++size;
+    ids.push_back(id);
   }
+}
+
+// Applies BPE merges, lowest rank first and then leftmost first. With the heap, a word of n bytes
+// costs O(n log n).
+int64_t Encoder::merge_word(std::string_view word, std::vector<int32_t>& ids) {
+  const Tokenizer& tokenizer = *tokenizer_;
+  if (tokenizer.vocabulary().ignore_merges) {
+    if (const auto found = tokenizer.ids_.find(std::string(word)); found != tokenizer.ids_.end()) {
+      ids.push_back(found->second);
+      return -1;
+    }
+  }
+  const size_t start = ids.size();
+  if (tokenizer.alphabet_) {
+    unknown_bytes_ += tokenizer.alphabet_->spell(word, ids);
+  } else {
+    spell_bytes(word, ids);
+  }
+  const auto size = static_cast<int32_t>(ids.size() - start);
+  symbols_.clear();
+  for (int32_t at = 0; at < size; ++at) symbols_.push_back({ids[start + at], at - 1, at + 1});
+  ids.resize(start);
+
   const auto merge_at = [&](int32_t at) -> const Tokenizer::Merge* {
     if (at < 0 || symbols_[at].id < 0 || symbols_[at].next == size) return nullptr;
     const auto found =
@@ -163,6 +203,7 @@ void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
     }
   };
   for (int32_t at = 0; at < size; ++at) propose(at);
+  int64_t last_rank = -1;
   while (!candidates_.empty()) {
     std::ranges::pop_heap(candidates_, std::greater<>());
     const uint64_t candidate = candidates_.back();
@@ -170,6 +211,7 @@ void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
     const auto at = static_cast<int32_t>(candidate & 0xffffffff);
     const Tokenizer::Merge* merge = merge_at(at);
     if (!merge || merge->rank != candidate >> 32) continue;  // stale: the pair has changed
+    last_rank = merge->rank;
     Symbol& left = symbols_[at];
     Symbol& right = symbols_[left.next];
     left.id = merge->result;
@@ -180,6 +222,7 @@ void Encoder::merge_bytes(std::string_view word, std::vector<int32_t>& ids) {
     propose(at);
   }
   for (int32_t at = 0; at < size; at = symbols_[at].next) ids.push_back(symbols_[at].id);
+  return last_rank;
 }
 
 }  // namespace conclave

@@ -15,7 +15,12 @@ class Encoder {
   void encode(std::string_view text, std::vector<int32_t>& ids);
 
   // Like encode, but without the post-processor's special tokens. Use it for a part of a text.
-  void encode_part(std::string_view text, std::vector<int32_t>& ids);
+  // After a cut from find_cut, `starts_text` must be false: a tokenizer may put a space first.
+  void encode_part(std::string_view text, std::vector<int32_t>& ids, bool starts_text = true);
+
+  // Appends the ids of one word, which is written as in Vocabulary::spellings. Returns the rank of
+  // the last merge that it applied, or -1.
+  int64_t merge_word(std::string_view word, std::vector<int32_t>& ids);
 
   // How many of the bytes encoded so far had no token.
   [[nodiscard]] int64_t unknown_bytes() const { return unknown_bytes_; }
@@ -42,9 +47,10 @@ class Encoder {
   void split_on_added_tokens(std::string_view text, bool after_normalizing,
                              std::vector<int32_t>& ids,
                              const std::function<void(std::string_view)>& encode_gap) const;
+  void encode_sentence_piece(std::string_view text, bool starts_text, std::vector<int32_t>& ids);
   void encode_words(std::string_view text, std::vector<int32_t>& ids);
   void encode_word(std::string_view word, std::vector<int32_t>& ids);
-  void merge_bytes(std::string_view word, std::vector<int32_t>& ids);
+  void spell_bytes(std::string_view word, std::vector<int32_t>& ids);
 
   SharedTokenizer tokenizer_;
   int64_t unknown_bytes_ = 0;

@@ -18,6 +18,12 @@ uint64_t Vocabulary::fingerprint() const {
   for (const std::string& token : tokens) hash = hash_text(hash, token);
   for (const auto& [left, right] : merges) hash = random_bits(hash, pair_key(left, right));
   for (const std::string& pattern : patterns) hash = hash_text(hash, pattern);
+  if (const auto& style = sentence_piece) {
+    for (const std::string& piece : style->pieces) hash = hash_text(hash, piece);
+    hash = hash_text(hash,
+                     concat(style->normalizer_prepends, style->normalizer_replaces,
+                            static_cast<int>(style->prefix), style->splits, style->byte_fallback));
+  }
   return hash | 1;
 }
 
@@ -35,9 +41,9 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source
       source_(std::move(source)),
       hf_metadata_(std::move(hf_metadata)),
       is_bytes_(vocabulary_.tokens == Vocabulary::of_bytes().tokens &&
-                vocabulary_.patterns.empty() && !vocabulary_.nfc),
+                vocabulary_.patterns.empty() && !vocabulary_.nfc && !vocabulary_.sentence_piece),
       fingerprint_(vocabulary_.fingerprint()) {
-  const std::vector<std::string>& tokens = vocabulary_.tokens;
+  const std::vector<std::string>& tokens = vocabulary_.spellings();
   if (end_of_text() < 0 || end_of_text() >= size()) {
     reject(source_, ": the end-of-text token ", end_of_text(), " is not in the vocabulary");
   }
@@ -46,13 +52,19 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source
   for (const std::string& pattern : vocabulary_.patterns)
     splitters_.emplace_back(pattern, source_, syntax);
 
-  std::vector<AddedToken> added = vocabulary_.added;
-  std::ranges::stable_sort(added, std::greater<>(),
-                           [&](const AddedToken& token) { return tokens[token.id].size(); });
+  const auto& style = vocabulary_.sentence_piece;
+  if (style) alphabet_.emplace(vocabulary_);
+
   std::vector<bool> is_added(tokens.size());
-  for (const AddedToken& token : added) {
-    added_by_first_byte_[static_cast<unsigned char>(tokens[token.id][0])].push_back(token);
+  for (const AddedToken& token : vocabulary_.added) {
+    const std::string& content = tokens[token.id];
+    const std::string text = style && token.after_normalizing ? style->normalize(content) : content;
+    added_by_first_byte_[static_cast<unsigned char>(text[0])].push_back({text, token});
     is_added[token.id] = true;
+  }
+  for (std::vector<Match>& matches : added_by_first_byte_) {
+    std::ranges::stable_sort(matches, std::greater<>(),
+                             [](const Match& match) { return match.text.size(); });
   }
   // A merge may produce an added token, but an ordinary token with the same bytes takes precedence.
   for (const bool pass : {false, true}) {
@@ -72,6 +84,10 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string json, std::string source
     }
     merges_[pair_key(left, right)] = {rank, result->second};
   }
+}
+
+bool Tokenizer::covers_every_character() const {
+  return alphabet_ ? alphabet_->is_complete() : std::ranges::min(byte_ids_) >= 0;
 }
 
 uint64_t Tokenizer::digest() const {

@@ -3,10 +3,12 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "core/tokenizer/sentence_piece.h"
 #include "core/tokenizer/splitter.h"
 
 namespace conclave {
@@ -21,14 +23,16 @@ struct AddedToken {
   int32_t id;
   bool is_special;
   bool after_normalizing;
+  bool is_in_model = false;  // whether the BPE model's own vocabulary has it too
 };
 
-// The definition of a byte-level BPE tokenizer. The bytes tokenizer is one with no merges.
+// The definition of a BPE tokenizer. The bytes tokenizer is one with no merges.
 struct Vocabulary {
-  std::vector<std::string> tokens;  // each id's bytes; empty for an id that is not in use
+  std::vector<std::string> tokens;  // the bytes that each id decodes to; empty if not in use
   std::vector<std::pair<int32_t, int32_t>> merges;  // in order of priority
   std::vector<AddedToken> added;
   std::vector<std::string> patterns;  // pre-tokenizer regular expressions, applied in order
+  std::optional<SentencePiece> sentence_piece;  // absent from byte-level BPE
   bool nfc = false;
   bool ignore_merges = false;  // ignore_merges: a word that is a token skips the merges
   int32_t end_of_text = -1;
@@ -39,8 +43,13 @@ struct Vocabulary {
   int64_t version = tokenizer_version;
   uint64_t earlier_fingerprint = 0;  // the same files' fingerprint under version 1, if it differs
 
-  // A hash of the tokens, merges, patterns and `nfc`; never zero. Token shards store it, so the
-  // algorithm must not change.
+  // Each id's text as the encoder matches and merges it. For an added token it is the content.
+  [[nodiscard]] const std::vector<std::string>& spellings() const {
+    return sentence_piece ? sentence_piece->pieces : tokens;
+  }
+
+  // A hash of the tokens, merges, patterns, `sentence_piece` and `nfc`; never zero. Token shards
+  // store it, so the algorithm must not change.
   [[nodiscard]] uint64_t fingerprint() const;
 
   // The 256 bytes, then the end-of-text token.
@@ -65,6 +74,9 @@ class Tokenizer {
   [[nodiscard]] int64_t size() const { return std::ssize(vocabulary_.tokens); }
   [[nodiscard]] int32_t end_of_text() const { return vocabulary_.end_of_text; }
 
+  // Whether every text can be encoded without the unknown token, and without dropping a byte.
+  [[nodiscard]] bool covers_every_character() const;
+
   // The bytes tokenizer accepts any input, even invalid UTF-8, and never encodes text as its
   // end-of-text token.
   [[nodiscard]] bool is_bytes() const { return is_bytes_; }
@@ -88,6 +100,11 @@ class Tokenizer {
     int32_t result;
   };
 
+  struct Match {
+    std::string text;  // what the encoder looks for
+    AddedToken token;
+  };
+
   Vocabulary vocabulary_;
   std::string json_;
   std::string source_;
@@ -95,10 +112,11 @@ class Tokenizer {
   bool is_bytes_;
   uint64_t fingerprint_;
   std::vector<Splitter> splitters_;
-  std::unordered_map<std::string, int32_t> ids_;  // by bytes; ordinary tokens win over added ones
+  std::optional<Alphabet> alphabet_;              // only with `sentence_piece`
+  std::unordered_map<std::string, int32_t> ids_;  // by spelling; ordinary tokens beat added ones
   std::array<int32_t, 256> byte_ids_{};           // -1 for a byte that has no token
   std::unordered_map<uint64_t, Merge> merges_;    // by pair_key
-  std::array<std::vector<AddedToken>, 256> added_by_first_byte_;  // longest first
+  std::array<std::vector<Match>, 256> added_by_first_byte_;  // longest first
 };
 
 using SharedTokenizer = std::shared_ptr<const Tokenizer>;

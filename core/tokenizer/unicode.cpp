@@ -18,15 +18,6 @@ const utf8proc_uint8_t* bytes_of(std::string_view text) {
   return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
 }
 
-// Removes and returns the first character, or returns -1 and leaves the text as it is.
-int32_t take_character(std::string_view& text) {
-  int32_t character = -1;
-  const auto length = utf8proc_iterate(bytes_of(text), std::ssize(text), &character);
-  if (length <= 0) return -1;
-  text.remove_prefix(length);
-  return character;
-}
-
 // GPT-2's bytes_to_unicode: visible Latin-1 bytes map to themselves, and the others to U+0100 on.
 constexpr std::array<int32_t, 256> printable_characters = [] {
   std::array<int32_t, 256> characters{};
@@ -38,6 +29,14 @@ constexpr std::array<int32_t, 256> printable_characters = [] {
 }();
 
 }  // namespace
+
+int32_t take_character(std::string_view& text) {
+  int32_t character = -1;
+  const auto length = utf8proc_iterate(bytes_of(text), std::ssize(text), &character);
+  if (length <= 0) return -1;
+  text.remove_prefix(length);
+  return character;
+}
 
 size_t find_invalid_utf8(std::string_view text) {
   for (std::string_view rest = text; !rest.empty();) {

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace conclave {
+
+constexpr bool continues_character(char byte) { return (byte & 0xc0) == 0x80; }
+
+// Removes and returns the first character, or returns -1 and leaves the text as it is.
+int32_t take_character(std::string_view& text);
 
 // The offset of the first byte that is not valid UTF-8, or npos.
 size_t find_invalid_utf8(std::string_view text);

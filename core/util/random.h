@@ -64,6 +64,7 @@ struct RandomSite {
 struct Dropout {
   float probability = 0;
   RandomSite random;
+  float gain = 1;  // one more factor on the elements that are kept, also without dropout
 };
 
 }  // namespace conclave

@@ -46,6 +46,7 @@ struct ModelOptions {
   std::string path;
   std::string device = "auto";
   std::optional<std::string> precision;
+  std::optional<int64_t> context_length;  // only `eval` takes it
   bool json = false;
 };
 
@@ -68,6 +69,7 @@ struct GenerateOptions {
 void generate(Job& job, const GenerateOptions& options);
 
 struct ExportOptions {
+  std::string family;  // empty: as the model says
   std::string model;
   std::string format;
   std::string type = "fp32";

@@ -76,7 +76,8 @@ void check_cutlass(const Device& device, Json& rank) {
                               .expert_width = 264,
                               .activation = Activation::swiglu,
                               .vocabulary = 601,
-                              .exact_gradients = false};
+                              .exact_gradients = false,
+                              .expert_bias = true};
   const std::vector<Verdict> verdicts =
       try_in_child({Fusable::experts, Fusable::head}, shape, device.location().index(), 120);
   for (size_t i = 0; i < verdicts.size(); ++i) {

@@ -14,10 +14,12 @@ void eval(Job& job, const EvalOptions& options) {
   if (!source.validation.empty()) source.train.clear();
   const Datasets datasets(job, source, stored.tokenizer,
                           options.data.empty() ? "data.validation" : "--data");
+  ModelConfig read_as = config.model;
+  read_as.context_length = options.model.context_length.value_or(read_as.context_length);
   std::optional<Sequences> data;
   job.run_on_all_ranks([&] {
-    data = datasets.validation_sequences(config.model,
-                                         options.data.empty() ? config.train.eval_tokens : 0);
+    data =
+        datasets.validation_sequences(read_as, options.data.empty() ? config.train.eval_tokens : 0);
   });
   if (!data) throw AgreedError(options.model.path + " has no validation set; name one with --data");
 

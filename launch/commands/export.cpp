@@ -23,35 +23,55 @@ void warn_of_older_patterns(const Vocabulary& vocabulary) {
   }
 }
 
+// The family that --family names must hold the model. The model's own may give way to another.
+const Family& choose_family(const Config& config, ExportFormat format, bool is_demanded) {
+  const std::string& wanted = config.model.family;
+  if (wanted.empty()) return family_for(config, format);
+  const Family* own = find_family(wanted);
+  if (!own) reject("--family is \"", wanted, "\"; expected one of ", published_families());
+  const std::string obstacle = obstacle_to_export(*own, config, format);
+  if (obstacle.empty()) return *own;
+  if (is_demanded) reject("--family is ", wanted, ", but ", obstacle);
+  const Family& other = family_for(config, format);
+  log::warn(concat("exporting as ", other.model_type, ", because ", obstacle));
+  return other;
+}
+
 }  // namespace
 
 void export_model(Job& job, const ExportOptions& options) {
   const StoredModel stored = open_model(job, options.model);
-  const Config& config = stored.config;
+  Config config = stored.config;
+  if (!options.family.empty()) config.model.family = lower_case(options.family);
+  const ExportFormat format =
+      options.format == "gguf" ? ExportFormat::gguf : ExportFormat::hugging_face;
   if (stored.tokenizer->is_bytes() && config.model.vocab_size != stored.tokenizer->size()) {
     log::warn(concat("the model has ", plural(config.model.vocab_size, "token"),
                      ", but names no tokenizer other than bytes"));
   }
   warn_of_older_patterns(stored.tokenizer->vocabulary());
-  bool own_code = false;  // known only to the leader, which prints it
+  const Family* family = nullptr;
   job.run_with_heartbeat([&] {
     if (!job.is_leader()) return;
-    const auto weights = stored.weights(config);
-    const ExportedModel exported{config, *weights, *stored.tokenizer, stored.step,
-                                 options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
     const AtomicOutput draft(options.output, "--output");
-    if (options.format == "gguf") {
+    family = &choose_family(config, format, !options.family.empty());
+    const auto weights = stored.weights(config);
+    const ExportedModel exported{
+        config,      *family,
+        *weights,    *stored.tokenizer,
+        stored.step, options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
+    if (format == ExportFormat::gguf) {
       std::ranges::for_each(write_gguf(exported, draft.path()), log::warn);
     } else {
-      own_code = write_hugging_face(exported, draft.path(), options.shard_bytes);
+      write_hugging_face(exported, draft.path(), options.shard_bytes);
     }
     draft.publish();
   });
-  const Json result = {{"output", options.output},
-                       {"format", options.format},
-                       {"dtype", options.type},
-                       {"step", stored.step},
-                       {"trust_remote_code", own_code}};
+  if (!job.is_leader()) return;
+  const bool own_code = family->modelling_file != nullptr;
+  const Json result = {{"output", options.output},     {"format", options.format},
+                       {"dtype", options.type},        {"step", stored.step},
+                       {"family", family->model_type}, {"trust_remote_code", own_code}};
   job.print(options.json ? to_line(result) + "\n"
                          : concat("wrote ", options.output,
                                   own_code ? "; load it with trust_remote_code=True" : "", "\n"));

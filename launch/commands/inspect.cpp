@@ -15,8 +15,7 @@ Json describe(const StoredModel& stored) {
   const ParameterCounts counts = ModelSpec(config).counts();
   const Json settings = Json::parse(to_json(config));
   // A dense model is run with a router of one row, which its files do not have.
-  const int64_t added =
-      stored.origin == Origin::dense ? config.model.num_layers * config.model.emb_dim : 0;
+  const int64_t added = stored.has_no_router ? config.model.num_layers * config.model.emb_dim : 0;
   return {{"step", stored.step},
           {"parameters", counts.total - added},
           {"active_parameters", counts.active - added},
@@ -67,7 +66,9 @@ Json describe_gguf(const Path& path) {
   int64_t idle = 0;
   for (const StoredTensor& tensor : header.tensors) {
     total += tensor.size();
-    if (tensor.shape.size() != 3 || tensor.size() == 0) continue;
+    if (tensor.name.find("_exps.") == std::string::npos || tensor.shape.empty() ||
+        tensor.size() == 0)
+      continue;
     idle += tensor.size() / tensor.shape[0] *
             std::max<int64_t>(0, tensor.shape[0] - number("expert_used_count"));
   }
@@ -83,9 +84,10 @@ Json describe_gguf(const Path& path) {
             {"num_kv_heads", number("attention.head_count_kv")},
             {"head_dim", number("attention.key_length")}}},
           {"moe",
-           {{"num_experts", number("expert_count")},
-            {"top_k", number("expert_used_count")},
-            {"expert_dim", number("expert_feed_forward_length")}}},
+           {{"num_experts", std::max<int64_t>(1, number("expert_count"))},
+            {"top_k", std::max<int64_t>(1, number("expert_used_count"))},
+            {"expert_dim", number(number("expert_count") > 0 ? "expert_feed_forward_length"
+                                                             : "feed_forward_length")}}},
           {"integrity", "ok"}};
 }
 
@@ -110,7 +112,7 @@ std::string as_text(const Json& fields, const std::string& indent) {
 bool inspect(Job& job, const std::string& path, bool json) {
   const Path given = path;
   Json result = {{"path", path}, {"kind", "hugging_face"}};
-  if (fs::exists(given / "config.json")) {
+  if (on_any_rank(*job.world(), fs::exists(given / "config.json") || is_on_hub(given))) {
     result.update(describe(open_model(job, given)));
   } else {
     job.run_with_heartbeat([&] {

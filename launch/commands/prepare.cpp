@@ -8,9 +8,9 @@
 #include "core/util/home.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
-#include "launch/data/hub.h"
 #include "launch/data/text_cache.h"
 #include "launch/data/tokenizer_choice.h"
+#include "launch/hub/hub.h"
 #include "launch/job/log.h"
 
 namespace conclave {

@@ -144,8 +144,12 @@ void cut_depth(const Job& job, const Hardware& hardware, std::optional<int64_t> 
                           job.is_leader() ? alone : 0);
   };
   int64_t& layers = config.model.num_layers;
-  const int64_t full = std::exchange(layers, std::min(layers, most.value_or(layers)));
-  while (layers > 1 && !fits()) --layers;
+  const int64_t least = ModelSpec(config).moe_layers[0] + 1;
+  const int64_t full = std::exchange(layers, std::clamp(most.value_or(layers), least, layers));
+  while (layers > least && !fits()) --layers;
+  for (auto* listed : {&config.model.dense_layers, &config.model.full_attention_layers}) {
+    std::erase_if(*listed, [&](int64_t layer) { return layer >= layers; });
+  }
   if (layers < full) log::info(concat("keeping ", layers, " of the model's ", full, " layers"));
 }
 

@@ -10,7 +10,7 @@
 #include "core/util/characters.h"
 #include "core/util/error.h"
 #include "core/util/home.h"
-#include "launch/config/print.h"
+#include "launch/config/consistency.h"
 
 namespace conclave {
 namespace {
@@ -79,6 +79,17 @@ class Reader {
     }
   }
 
+  // A set of numbers.
+  void read(std::vector<int64_t>& field, const Whole& rule) const {
+    std::set<int64_t> numbers;
+    for (const std::string& value : setting_.values) {
+      int64_t number = 0;
+      Reader(key_, {{value}, false, setting_.origin}).read(number, rule);
+      numbers.insert(number);
+    }
+    field.assign(numbers.begin(), numbers.end());
+  }
+
   template <class Enum>
   void read(Enum& field, const Names& names) const {
     std::string wanted;
@@ -117,13 +128,6 @@ class Reader {
   const Setting& setting_;
 };
 
-template <class... Parts>
-[[noreturn]] void conflict(const Settings& settings, const std::string& key,
-                           const Parts&... parts) {
-  const auto given = settings.find(key);
-  reject(given == settings.end() ? "" : given->second.origin + ": ", key, " ", parts...);
-}
-
 void derive_defaults(Config& config, const Settings& settings) {
   ModelConfig& model = config.model;
   if (!settings.contains("model.num_kv_heads")) model.num_kv_heads = model.num_heads;
@@ -146,78 +150,6 @@ void derive_defaults(Config& config, const Settings& settings) {
   if (!settings.contains("optimizer.min_lr")) config.optimizer.min_lr = config.optimizer.lr / 10;
 }
 
-void check_routing(const MoeConfig& moe, const Settings& settings) {
-  if (moe.top_k > moe.num_experts) {
-    conflict(settings, "moe.top_k", "is ", moe.top_k, ", more than moe.num_experts (",
-             moe.num_experts, ")");
-  }
-  if (moe.num_experts % moe.num_groups != 0) {
-    conflict(settings, "moe.num_groups", "is ", moe.num_groups,
-             ", which does not divide moe.num_experts (", moe.num_experts, ")");
-  }
-  if (moe.top_groups > moe.num_groups) {
-    conflict(settings, "moe.top_groups", "is ", moe.top_groups, ", more than moe.num_groups (",
-             moe.num_groups, ")");
-  }
-  if (const int64_t allowed = moe.num_experts / moe.num_groups * moe.top_groups;
-      allowed < moe.top_k) {
-    conflict(settings, "moe.top_groups", "leaves a token ", plural(allowed, "expert"),
-             ", fewer than moe.top_k (", moe.top_k, ")");
-  }
-  if (moe.balance_loss == BalanceLoss::importance_load &&
-      (moe.selection_bias || moe.top_groups < moe.num_groups)) {
-    conflict(settings, "moe.balance_loss", "is importance_load, which assumes that the highest ",
-             "scores win. With moe.selection_bias or moe.top_groups, use switch or none");
-  }
-}
-
-void check_consistency(const Config& config, const Settings& settings) {
-  const ModelConfig& model = config.model;
-  if (model.num_heads % model.num_kv_heads != 0) {
-    conflict(settings, "model.num_kv_heads", "is ", model.num_kv_heads,
-             ", which does not divide model.num_heads (", model.num_heads, ")");
-  }
-  if (model.positions == Positions::rope && model.head_dim % 2 != 0) {
-    conflict(settings, "model.head_dim", "is ", model.head_dim,
-             ", but model.positions: rope needs an even number");
-  }
-  check_routing(config.moe, settings);
-  if (config.train.cuda_graph && config.moe.capacity_factor > 0) {
-    conflict(settings, "train.cuda_graph", "cannot be used with moe.capacity_factor, which makes ",
-             "the host wait for the number of tokens that are kept");
-  }
-  // Rows are numbered in 32 bits, and counted exactly in fp32.
-  constexpr int64_t most_assignments = int64_t{1} << 24;
-  const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
-  if (sequences * model.context_length * config.moe.top_k > most_assignments) {
-    conflict(settings, "train.micro_batch_size",
-             "times model.context_length times moe.top_k must be at most ",
-             with_commas(most_assignments));
-  }
-  if (config.optimizer.schedule != LrSchedule::constant &&
-      config.optimizer.min_lr > config.optimizer.lr) {
-    conflict(settings, "optimizer.min_lr", "is ", config.optimizer.min_lr,
-             ", more than optimizer.lr (", config.optimizer.lr, ")");
-  }
-  if (const size_t count = config.data.weights.size();
-      count > 0 && count != config.data.train.size()) {
-    conflict(settings, "data.weights", "needs one number for each of the ",
-             config.data.train.size(), " entries of data.train, but it has ", count);
-  }
-  if (config.parallel.reproducible && config.train.kernels == KernelChoice::reference) {
-    conflict(settings, "parallel.reproducible", "needs train.kernels: tuned, since the order of ",
-             "LibTorch's own sums changes with the layout");
-  }
-  if (config.train.gpu_kernels == GpuKernels::cutlass &&
-      config.train.kernels == KernelChoice::reference) {
-    conflict(settings, "train.gpu_kernels", "is cutlass, which needs train.kernels: tuned");
-  }
-  if (settings.contains("output") && config.output.empty())
-    conflict(settings, "output", "is empty");
-}
-
-bool describes_model(const std::string& key) { return role_of(key) != KeyRole::run; }
-
 }  // namespace
 
 Config resolve(const Settings& settings) {
@@ -230,43 +162,10 @@ Config resolve(const Settings& settings) {
   // The data's paths may be patterns, and keep their ~ until they are looked up.
   for (std::string* path : {&config.output, &config.data.tokenizer, &config.train.init_from})
     *path = expand_home(*path);
+  config.model.family = lower_case(config.model.family);
   derive_defaults(config, settings);
   check_consistency(config, settings);
   return config;
-}
-
-void inherit_model(Settings& settings, const Config& base, const std::string& source,
-                   Origin origin) {
-  for (auto& [key, setting] : parse_settings(to_json(base), source)) {
-    const bool counts_experts =
-        key == "moe.num_experts" || key == "moe.top_k" || key == "moe.top_groups";
-    if (!describes_model(key) || (origin == Origin::dense && counts_experts)) continue;
-    settings.try_emplace(key, Setting{setting.values, false, source});
-  }
-}
-
-void check_same_model(const Config& config, const Config& base, const std::string& source,
-                      Origin origin) {
-  std::set<std::string> adjustable;
-  if (origin >= Origin::checkpoint) {
-    adjustable = {"moe.top_k", "moe.normalize_top_k", "moe.top_groups", "model.rope_theta"};
-    if (base.model.positions == Positions::rope) adjustable.insert("model.context_length");
-  }
-  if (origin >= Origin::imported) adjustable.insert({"moe.use_noisy_top_k", "moe.balance_counts"});
-  if (origin == Origin::dense) {
-    adjustable.insert({"moe.num_experts", "moe.scoring", "moe.selection_bias", "moe.num_groups"});
-  }
-  const Settings ours = parse_settings(to_json(config), source);
-  const Settings theirs = parse_settings(to_json(base), source);
-  const auto compare = [&](const char* key, const auto&...) {
-    if (!describes_model(key) || adjustable.contains(key)) return;
-    if (ours.at(key).values == theirs.at(key).values) return;
-    reject(key, " is ", ours.at(key).values[0], ", but the model in ", source, " has ",
-           theirs.at(key).values[0], ". ",
-           origin == Origin::same_run ? "Change it back, or choose another output folder"
-                                      : "Leave the key out to take the model's value");
-  };
-  for_each_field(config, compare);  // in the list's order, so a cause is named before its effects
 }
 
 double parse_duration(const std::string& text, const std::string& option) {

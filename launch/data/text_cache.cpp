@@ -1,8 +1,8 @@
 #include "launch/data/text_cache.h"
 
 #include "core/util/random.h"
-#include "launch/data/hub.h"
 #include "launch/data/tokenizer_choice.h"
+#include "launch/hub/hub.h"
 #include "launch/job/log.h"
 
 namespace conclave {

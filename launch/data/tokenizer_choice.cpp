@@ -3,7 +3,7 @@
 #include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "launch/data/datasets.h"
-#include "launch/data/hub.h"
+#include "launch/hub/hub.h"
 #include "launch/job/log.h"
 
 namespace conclave {

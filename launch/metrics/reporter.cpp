@@ -107,6 +107,7 @@ void warn_if_too_large(const Config& config, const Hardware& hardware) {
 
 Reporter::Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps)
     : hardware_(hardware),
+      moe_layers_(ModelSpec(config).moe_layers),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
       context_length_(config.model.context_length),
@@ -122,24 +123,25 @@ Json Reporter::measure(const Trainer& trainer) {
   Json unused = Json::array();
   for (const std::vector<int64_t>& counts : metrics.expert_tokens)
     unused.push_back(std::ranges::count(counts, 0));
-  Json line = {
-      {"step", step},
-      {"loss", metrics.loss},
-      {"balance_loss", metrics.balance_loss},
-      {"z_loss", metrics.z_loss},
-      {"grad_norm", metrics.grad_norm},
-      {"lr", metrics.lr},
-      {"tokens", trainer.progress().sequences * context_length_},
-      {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
-      {"step_seconds", seconds},
-      {"ranks", hardware_.shape.ranks},
-      {"oversubscribed", hardware_.is_oversubscribed},
-      {"imbalance", std::ranges::max(by_layer)},
-      {"rank_imbalance", rank_imbalance(trainer.model().placements(), metrics.expert_tokens)},
-      {"layer_imbalance", by_layer},
-      {"router_entropy", metrics.router_entropy},
-      {"unused_experts", unused},
-      {"expert_tokens", metrics.expert_tokens}};
+  Json line = {{"step", step},
+               {"loss", metrics.loss},
+               {"balance_loss", metrics.balance_loss},
+               {"z_loss", metrics.z_loss},
+               {"grad_norm", metrics.grad_norm},
+               {"lr", metrics.lr},
+               {"tokens", trainer.progress().sequences * context_length_},
+               {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
+               {"step_seconds", seconds},
+               {"ranks", hardware_.shape.ranks},
+               {"oversubscribed", hardware_.is_oversubscribed},
+               {"imbalance", std::ranges::max(by_layer)},
+               {"rank_imbalance",
+                rank_imbalance(trainer.model().spec().of_moe_layers(trainer.model().placements()),
+                               metrics.expert_tokens)},
+               {"layer_imbalance", by_layer},
+               {"router_entropy", metrics.router_entropy},
+               {"unused_experts", unused},
+               {"expert_tokens", metrics.expert_tokens}};
   if (has_capacity_) line["dropped_share"] = metrics.dropped_share;
   if (const int64_t skips = trainer.skips().total; skips > reported_skips_) {
     line["skipped_updates"] = skips - std::exchange(reported_skips_, skips);
@@ -163,7 +165,7 @@ void Reporter::announce(const Json& line) {
   const std::vector<std::vector<int64_t>> layers = line["expert_tokens"];
   const auto collapsed = std::ranges::find_if(layers, has_collapsed);
   if (!std::exchange(has_collapsed_, collapsed != layers.end()) && has_collapsed_) {
-    log::warn(concat("routing has collapsed in layer ", collapsed - layers.begin(),
+    log::warn(concat("routing has collapsed in layer ", moe_layers_[collapsed - layers.begin()],
                      ": half of its experts get ",
                      "almost no tokens. If that lasts, raise moe.balance_weight or moe.bias_rate"));
   }

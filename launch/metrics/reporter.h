@@ -32,6 +32,7 @@ class Reporter {
 
  private:
   const Hardware& hardware_;
+  std::vector<int64_t> moe_layers_;
   bool has_capacity_;
   int64_t total_steps_;
   int64_t context_length_;

@@ -11,8 +11,9 @@ namespace {
 // Paths and data.token_type are excluded, because find_changes compares the data by its contents.
 bool can_change_result(const std::string& key) {
   const std::set<std::string> harmless{
-      "data.token_type",  "train.kernels",   "train.gpu_kernels", "train.recompute",
-      "train.cuda_graph", "train.log_every", "train.eval_every",  "train.stop_after_skips"};
+      "data.token_type",   "model.family",     "train.kernels",
+      "train.gpu_kernels", "train.recompute",  "train.cuda_graph",
+      "train.log_every",   "train.eval_every", "train.stop_after_skips"};
   if (key.starts_with("parallel.")) return key == "parallel.reproducible";
   return !is_path_key(key) && !key.starts_with("checkpoint.") && !harmless.contains(key);
 }

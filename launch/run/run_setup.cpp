@@ -73,8 +73,9 @@ Config resolve_run_config(const Job& job, Settings settings) {
   Config config;
   job.run_on_all_ranks([&] { config = resolve_only(settings, "train.init_from"); });
   if (!config.train.init_from.empty()) {
-    const StoredModel base = open_model(job, config.train.init_from);
-    inherit_model(settings, base.config, base.path.string(), base.origin);
+    const StoredModel base = open_model(job, config.train.init_from, HubFiles::settings);
+    job.run_on_all_ranks(
+        [&] { inherit_model(settings, base.config, base.path.string(), base.origin); });
   }
   job.run_on_all_ranks([&] { config = resolve(settings); });
   const bool is_named = settings.contains("data.tokenizer");
@@ -126,7 +127,8 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   if (checkpoints.found) base = stored_model(checkpoints.found, Origin::same_run);
   if (!init_from.empty()) {
     if (!base) base = open_model(job, init_from);
-    inherit_model(settings, base->config, base->path.string(), base->origin);
+    job.run_on_all_ranks(
+        [&] { inherit_model(settings, base->config, base->path.string(), base->origin); });
   }
 
   Config config;
@@ -166,7 +168,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
       base ? base->weights(config) : std::make_shared<RandomWeights>(initial_weights(config));
   std::ranges::for_each(config.data.train, make_absolute);
   std::ranges::for_each(config.data.validation, make_absolute);
-  make_absolute(config.train.init_from);
+  if (!is_on_hub(config.train.init_from)) make_absolute(config.train.init_from);
   return {config,
           tokenizer,
           data.training_sequences(config, record),

@@ -1,6 +1,7 @@
 #include "launch/run/stored_model.h"
 
 #include "core/formats/hugging_face/import.h"
+#include "core/model/upcycling.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "launch/config/print.h"
 #include "launch/job/log.h"
@@ -10,20 +11,47 @@ namespace {
 
 namespace fs = std::filesystem;
 
-StoredModel open_hugging_face(const Path& folder) {
-  const auto imported = std::make_shared<const HuggingFaceModel>(folder);
-  Config config = imported->config();
+using WeightsFor = decltype(StoredModel::weights);
+
+WeightsFor with_upcycling(const Config& base, const WeightsFor& own) {
+  return [base, own](const Config& wanted) {
+    return upcycles(wanted, base) ? upcycle(own(base), wanted) : own(wanted);
+  };
+}
+
+Config checked(Config config, const Path& file) {
   config.train.micro_batch_size = 1;  // contexts are long
-  if (imported->is_fp32()) config.train.precision = Precision::fp32;
-  if (holds_tokenizer(folder)) config.data.tokenizer = fs::absolute(folder);
-  return {.path = folder,
-          .origin = imported->is_dense() ? Origin::dense : Origin::imported,
-          .config = resolve(parse_settings(to_json(config), folder / "config.json")),
-          .step = imported->step(),
-          .tokenizer = load_model_tokenizer(folder),
-          .weights = [imported](const Config& wanted) {
-            return imported->weights(std::make_shared<RandomWeights>(initial_weights(wanted)));
-          }};
+  return resolve(parse_settings(to_json(config), file));
+}
+
+StoredModel open_hugging_face(const Path& folder, HubFiles files) {
+  const HuggingFaceSettings settings(folder / "config.json");
+  StoredModel model{.path = folder,
+                    .origin = Origin::imported,
+                    .config = checked(settings.config, folder / "config.json"),
+                    .step = settings.step,
+                    .tokenizer = load_model_tokenizer(folder),
+                    .has_no_router = settings.family->hugging_face[0].is_dense};
+  if (holds_tokenizer(folder)) model.config.data.tokenizer = fs::absolute(folder);
+  if (files == HubFiles::settings) return model;
+  const auto imported = std::make_shared<const HuggingFaceModel>(folder, settings);
+  std::ranges::for_each(imported->warnings(), log::warn);
+  if (imported->is_fp32()) model.config.train.precision = Precision::fp32;
+  model.weights = with_upcycling(model.config, [imported](const Config& wanted) {
+    return imported->weights(std::make_shared<RandomWeights>(initial_weights(wanted)));
+  });
+  return model;
+}
+
+StoredModel open_from_hub(const Job& job, const std::string& name, HubFiles files) {
+  const Path folder = fetch_hub_model(
+      job, name, files, [](const Path& file) { checked(HuggingFaceSettings(file).config, file); });
+  std::optional<StoredModel> model;
+  job.run_with_heartbeat([&] { model = open_hugging_face(folder, files); });
+  // Hosts may have their caches in different places, and the ranks' settings must be the same.
+  model->path = name;
+  if (holds_tokenizer(folder)) model->config.data.tokenizer = name;
+  return *model;
 }
 
 }  // namespace
@@ -54,12 +82,13 @@ std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const 
 }
 
 StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Origin origin) {
-  return {checkpoint->folder(),
-          origin,
-          config_of(*checkpoint),
-          checkpoint->manifest().progress.step,
-          checkpoint->manifest().tokenizer,
-          [checkpoint](const Config& /*wanted*/) { return checkpoint; }};
+  const Config config = config_of(*checkpoint);
+  return {.path = checkpoint->folder(),
+          .origin = origin,
+          .config = config,
+          .step = checkpoint->manifest().progress.step,
+          .tokenizer = checkpoint->manifest().tokenizer,
+          .weights = with_upcycling(config, [checkpoint](const Config&) { return checkpoint; })};
 }
 
 // The manifest's checksum is right, so a key that is refused here is no sign of damage.
@@ -103,17 +132,23 @@ CheckpointSearch newest_whole_checkpoint(const Job& job, const Path& run, Needed
   return search;
 }
 
-StoredModel open_model(const Job& job, const Path& path) {
+bool is_on_hub(const Path& path) {
+  std::error_code ignored;  // opening it will say what is wrong
+  return !fs::exists(path, ignored) && is_hub_model_name(path);
+}
+
+StoredModel open_model(const Job& job, const Path& path, HubFiles files) {
+  if (!on_any_rank(*job.world(), !is_on_hub(path))) return open_from_hub(job, path, files);
   std::optional<StoredModel> model;
   job.run_with_heartbeat([&] {
     if (!fs::is_directory(path)) {
       reject(path.string(), fs::exists(path) ? ": this is a file" : ": no such folder",
-             "; expected a run folder, a checkpoint or a Hugging Face folder");
+             "; expected a run folder, a checkpoint, a Hugging Face folder or a Hub name");
     }
     if (fs::exists(path / "manifest.json")) {
       model = stored_model(open_checked(*job.world(), path, Needed::weights), Origin::checkpoint);
     } else if (fs::exists(path / "config.json")) {
-      model = open_hugging_face(path);
+      model = open_hugging_face(path, HubFiles::everything);
     }
   });
   if (model) return *model;
@@ -134,6 +169,16 @@ StoredModel open_model(const Job& job, const ModelOptions& options) {
     settings["parallel.device"] = {{options.device}, false, "--device"};
     if (options.precision)
       settings["train.precision"] = {{*options.precision}, false, "--precision"};
+    if (const auto& length = options.context_length) {
+      const int64_t own = model.config.model.context_length;
+      if (model.config.model.positions == Positions::learned && *length > own) {
+        reject("--context-length is ", *length, ", but the model has learned only ", own,
+               " positions");
+      }
+      // A table of learned positions keeps its shape.
+      if (model.config.model.positions == Positions::rope)
+        settings["model.context_length"] = {{std::to_string(*length)}, false, "--context-length"};
+    }
     model.config = resolve(settings);
   });
   return model;

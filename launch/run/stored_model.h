@@ -2,7 +2,9 @@
 
 #include "core/formats/checkpoint.h"
 #include "launch/commands/commands.h"
+#include "launch/config/base_model.h"
 #include "launch/config/resolve.h"
+#include "launch/hub/hub_model.h"
 #include "launch/job/job.h"
 
 namespace conclave {
@@ -30,14 +32,19 @@ struct StoredModel {
   Config config;
   int64_t step = 0;
   SharedTokenizer tokenizer;
+  bool has_no_router = false;  // it is a published dense model, which is run with one expert
   // Returns the weights for `config`, or for a model that differs from it as `origin` allows.
   std::function<std::shared_ptr<const TensorSource>(const Config&)> weights;
 };
 
 StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Origin origin);
 
-// Collective. `path` is a run folder, one checkpoint or a Hugging Face folder.
-StoredModel open_model(const Job& job, const Path& path);
+// Whether a MODEL argument names a model on the Hugging Face Hub, and no file or folder.
+bool is_on_hub(const Path& path);
+
+// Collective. `path` is a run folder, one checkpoint, a Hugging Face folder or a Hub name. With
+// HubFiles::settings, a Hub model's weights are not fetched, and must not be asked for.
+StoredModel open_model(const Job& job, const Path& path, HubFiles files = HubFiles::everything);
 
 // Collective. Opens a MODEL argument, with the command's device and precision in place of the
 // layout that trained it.

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/api/include/torch/version.h>
 
-#include "launch/data/hub.h"
+#include "launch/hub/hub.h"
 #include "launch/job/log.h"
 
 namespace conclave {

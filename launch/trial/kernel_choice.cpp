@@ -20,7 +20,8 @@ gpu::TrialShape shape_of(const Config& config, const Hardware& hardware) {
           .expert_width = config.moe.expert_dim,
           .activation = config.moe.activation,
           .vocabulary = config.model.vocab_size,
-          .exact_gradients = config.parallel.reproducible};
+          .exact_gradients = config.parallel.reproducible,
+          .expert_bias = config.moe.expert_bias};
 }
 
 // The setting that keeps the fused products from this model, or nothing.

@@ -24,7 +24,7 @@
 namespace conclave {
 namespace gpu {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrialShape, tokens, width, experts, top_k, expert_width,
-                                   activation, vocabulary, exact_gradients)
+                                   activation, vocabulary, exact_gradients, expert_bias)
 }
 
 namespace {

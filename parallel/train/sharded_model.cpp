@@ -76,8 +76,9 @@ std::string ShardedModel::choose_gpu_paths() const {
   for (auto block = spec_.blocks.begin(); block != spec_.blocks.end(); ++block) {
     if (std::ranges::find(spec_.blocks, block->attention, &BlockSpec::attention) != block) continue;
     const AttentionLayer& layer = transformer_.blocks()[block - spec_.blocks.begin()].attention();
-    back_ends += concat(back_ends.empty() ? "" : " and ",
-                        layer.choose_back_end(micro_batch_tokens(config_)));
+    const std::string name = layer.choose_back_end(micro_batch_tokens(config_));
+    if (back_ends.find(name) == std::string::npos)
+      back_ends += (back_ends.empty() ? "" : " and ") + name;
   }
   const char* library =
       host_wait() == HostWait::none ? "grouped products" : "a product for each expert";
@@ -114,7 +115,7 @@ Evaluation ShardedModel::evaluate(const Sequences& data) const {
   world.all_reduce(totals.all)->wait();
   const int64_t tokens = data.per_epoch() * data.length();
   return {totals.cross_entropy.item<double>() / static_cast<double>(tokens), tokens,
-          totals.read_expert_tokens()};
+          spec_.of_moe_layers(totals.read_expert_tokens())};
 }
 
 }  // namespace conclave

@@ -24,10 +24,10 @@ void check_cuda_graph(const TrainConfig& train, const ShardedModel& model) {
   // If the reference kernels only stand in for tuned ones, the settings are not at fault.
   const bool has_chosen_kernels = train.kernels == KernelChoice::reference || model.is_tuned();
   if (train.cuda_graph && has_chosen_kernels && model.host_wait() == HostWait::for_settings) {
-    reject(
-        "train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, and ",
-        "model.emb_dim and moe.expert_dim that are multiples of 8. Without CUTLASS it also needs ",
-        "under 1,024 experts, and no tensor of 2^31 elements in them. Set it to false");
+    reject("train.cuda_graph needs a step that never waits for the GPU: tuned kernels, bf16, and ",
+           "model.emb_dim and feed-forward widths (moe.expert_dim) that are multiples of 8. "
+           "Without CUTLASS it also needs ",
+           "under 1,024 experts, and no tensor of 2^31 elements in them. Set it to false");
   }
 }
 
@@ -81,8 +81,11 @@ Evaluation Trainer::evaluate(const Sequences& data) {
 bool Trainer::rebalance() {
   const int ep_size = mesh_.expert_group->size();
   if (ep_size == 1 || config_.moe.num_experts <= ep_size) return false;
-  const std::vector<Placement> wanted =
-      rebalance_experts(model_.placements(), metrics().expert_tokens);
+  const ModelSpec& spec = model_.spec();
+  const std::vector<Placement> proposed =
+      rebalance_experts(spec.of_moe_layers(model_.placements()), metrics().expert_tokens);
+  std::vector<Placement> wanted = model_.placements();
+  for (size_t i = 0; i < proposed.size(); ++i) wanted[spec.moe_layers[i]] = proposed[i];
   if (wanted == model_.placements()) return false;
   place_experts(wanted);
   return true;
@@ -111,9 +114,9 @@ StepMetrics Trainer::metrics() const {
           .z_loss = losses.sum(0)[1].item<double>() / calls,
           .grad_norm = grad_norm_.item<double>(),
           .lr = learning_rate(config_.optimizer, progress_.step, config_.train.steps),
-          .expert_tokens = sums.read_expert_tokens(),
-          .router_entropy = {pointer<double>(entropies),
-                             pointer<double>(entropies) + entropies.numel()},
+          .expert_tokens = model_.spec().of_moe_layers(sums.read_expert_tokens()),
+          .router_entropy = model_.spec().of_moe_layers(std::vector(
+              pointer<double>(entropies), pointer<double>(entropies) + entropies.numel())),
           .dropped_share = sums.dropped.item<double>() / tokens /
                            static_cast<double>(moe_layers * config_.moe.top_k)};
 }

@@ -16,8 +16,8 @@ struct StepMetrics {
   double z_loss;
   double grad_norm;  // before clipping
   double lr;
-  std::vector<std::vector<int64_t>> expert_tokens;
-  std::vector<double> router_entropy;  // by layer
+  std::vector<std::vector<int64_t>> expert_tokens;  // this and the next are by MoE layer
+  std::vector<double> router_entropy;
   double dropped_share;
 };
 

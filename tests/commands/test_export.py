@@ -164,7 +164,6 @@ def test_llama_cpp_gives_our_greedy_continuation(project, options, dtype, learns
     "option",
     [
         "model.positions=learned",
-        "model.qk_norm=false",
         "model.qkv_bias=true",
         "moe.activation=gelu",
         "moe.normalize_top_k=false",
@@ -294,12 +293,12 @@ def test_nothing_in_a_foreign_model_is_skipped(project):
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     config = json.loads(config_file.read_text())
     for key, value in [
-        ("model_type", "qwen2_moe"),
-        ("attention_bias", True),
-        ("mlp_only_layers", [0]),
+        ("model_type", "qwen3_next"),
+        ("attention_bias", "yes"),
+        ("partial_rotary_factor", 0.5),
+        ("rope_parameters", {"rope_type": "longrope"}),
         ("rope_parameters", {"rope_type": "yarn"}),
         ("hidden_act", "gelu"),
-        ("use_sliding_window", True),
         ("hidden_size", 2**40),
         ("tie_word_embeddings", True),
     ]:

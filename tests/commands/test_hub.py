@@ -14,7 +14,7 @@ from conftest import conclave
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        if not self.path.endswith("/tokenizer.json"):
+        if self.path != f"/some/one/resolve/{hub.revision}/tokenizer.json":
             return self.send_error(404)
         hub.requests.append((time.monotonic(), self.headers["Authorization"]))
         fault = hub.faults.pop(0) if hub.faults else None
@@ -36,23 +36,24 @@ class Hub(http.server.HTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder = folder
+        self.revision = "main"
         tokenizer = tokenizers.ByteLevelBPETokenizer({"a": 0, "b": 1, "<|endoftext|>": 2}, [])
         self.body = tokenizer.to_str().encode()
         (folder / "text").write_text("ba")
 
-    def fetch(self, faults=(), status=0, **variables):
+    def fetch(self, faults=(), status=0, name="some/one", **variables):
         """The log of a command that needs the tokenizer, with nothing cached."""
         self.faults, self.requests = list(faults), []
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
         theirs = ("HF_", "HUGGING", "TRANSFORMERS_", "XDG_CACHE_HOME")
-        env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+        env = {key: value for key, value in os.environ.items() if not key.startswith(theirs)}
         env |= {
             "HOME": str(self.folder),
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "no_proxy": "127.0.0.1",
             "CONCLAVE_CACHE": str(self.folder / "cache"),
         }
-        command = ["tokenizer", "encode", "some/one", self.folder / "text"]
+        command = ["tokenizer", "encode", name, self.folder / "text"]
         done = conclave(*command, status=status, env=env | variables)
         assert done.stdout == ("" if status else "1 0\n")
         return done.stderr
@@ -101,3 +102,9 @@ def test_offline_means_what_it_does_to_huggingface_hub(hub):
     for name, value in {"HF_HUB_OFFLINE": "Yes", "TRANSFORMERS_OFFLINE": "1"}.items():
         assert name in hub.fetch(status=2, **{name: value})
         assert hub.requests == []
+
+
+def test_a_revision_follows_the_name(hub):
+    hub.revision = "refs%2Fpr%2F1"
+    hub.fetch(name="some/one@refs/pr/1")
+    assert "no such tokenizer" in hub.fetch(status=2)

@@ -139,8 +139,12 @@ void checkpoint(std::string_view input) {
 
 void hugging_face(std::string_view input) {
   lay_out(input, {"config.json", "model.safetensors", "model.safetensors.index.json"});
-  const HuggingFaceModel model(folder());
-  const Catalogue catalogue = ModelSpec(model.config()).parameters;
+  const HuggingFaceSettings settings(folder() / "config.json");
+  Config config = settings.config;
+  config.train.micro_batch_size = 1;
+  resolve(parse_settings(to_json(config), "config.json"));
+  const HuggingFaceModel model(folder(), settings);
+  const Catalogue catalogue = ModelSpec(settings.config).parameters;
   const auto weights = model.weights(std::make_shared<RandomWeights>(catalogue, 1));
   for (const ParameterInfo& info : catalogue) read_all(*weights, info.name, info.size());
 }

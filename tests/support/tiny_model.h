@@ -45,4 +45,50 @@ inline Config steered_config() {
   return config;
 }
 
+// The options of gpt-oss, OLMoE, Granite and Qwen2-MoE at once.
+inline Config windowed_config() {
+  Config config = tiny_config(true);
+  ModelConfig& model = config.model;
+  model.qkv_bias = model.output_bias = model.attention_sinks = true;
+  model.qk_norm_scope = NormScope::width;
+  model.qkv_clip = 2;
+  model.sliding_window = 4;
+  model.full_attention_layers = {1};
+  model.rope_dim = 6;
+  model.attention_scale = 0.2;
+  model.embedding_multiplier = 3;
+  model.residual_multiplier = 0.7;
+  model.logits_divisor = 1.5;
+  MoeConfig& moe = config.moe;
+  moe.activation = Activation::clamped_swiglu;
+  moe.router_bias = moe.expert_bias = moe.shared_gate = true;
+  moe.shared_experts = 1;
+  moe.shared_dim = 8;
+  return config;
+}
+
+// DeepSeek-V3's attention and routing scale, with a dense first layer.
+inline Config latent_config() {
+  Config config = tiny_config(false);
+  ModelConfig& model = config.model;
+  model.positions = Positions::rope;
+  model.head_dim = 10;
+  model.rope_dim = 4;
+  model.value_dim = 5;
+  model.kv_rank = 7;
+  model.query_rank = 11;
+  model.rope_interleaved = true;
+  model.rope = {
+      .scaling = RopeScaling::yarn, .factor = 3, .original_context = 4, .mscale_all_dim = 1};
+  model.dense_layers = {0};
+  model.dense_dim = 19;
+  config.moe.routing_scale = 2.5;
+  return config;
+}
+
+// Between them, these have every kind of layer.
+inline std::vector<Config> tiny_configs() {
+  return {tiny_config(false), tiny_config(true), windowed_config(), latent_config()};
+}
+
 }  // namespace conclave

@@ -33,6 +33,7 @@ struct Block {
   const Path* file;
   int64_t first_line;
   std::string bytes;
+  bool starts_document;  // not used for json_lines
   bool ends_document;    // not used for json_lines
   int64_t stored_bytes;  // on-disk bytes read so far, over all files
 };
@@ -74,7 +75,8 @@ class BlockReader {
     const Path& file = files_[index_];
     const bool has_lines = is_json_lines(file, options_.format);
     const Block::Kind kind = has_lines ? Block::Kind::json_lines : Block::Kind::part_of_text;
-    if (!stream_) stream_.emplace(file);
+    const bool starts_file = !stream_;
+    if (starts_file) stream_.emplace(file);
     size_t cut = 0;
     while (cut == 0 && read_more(has_lines)) {
       if (pending_.size() < block_bytes) continue;
@@ -89,9 +91,13 @@ class BlockReader {
     if (starts_with_long_line(kind, pending_)) cut = pending_.find('\n') + 1;
     const bool ends_file = cut == 0;
     if (ends_file) cut = pending_.size();
-    Block block{kind,      &file,
-                line_,     std::exchange(pending_, pending_.substr(cut)),
-                ends_file, earlier_bytes_ + stream_->stored_bytes_read()};
+    Block block{kind,
+                &file,
+                line_,
+                std::exchange(pending_, pending_.substr(cut)),
+                starts_file,
+                ends_file,
+                earlier_bytes_ + stream_->stored_bytes_read()};
     block.bytes.resize(cut);
     line_ += std::ranges::count(block.bytes, '\n');
     if (ends_file) {
@@ -109,8 +115,10 @@ class BlockReader {
     for (size_t size = block_bytes; cut == 0; size *= 2) {
       cut = size < rest.size() ? encoder_.find_cut(rest.substr(0, size)) : rest.size();
     }
-    Block part{Block::Kind::part_of_field,       field_->file,       field_->first_line,
-               std::string(rest.substr(0, cut)), cut == rest.size(), field_->stored_bytes};
+    Block part{Block::Kind::part_of_field, field_->file,
+               field_->first_line,         std::string(rest.substr(0, cut)),
+               field_offset_ == 0,         cut == rest.size(),
+               field_->stored_bytes};
     field_offset_ += cut;
     if (part.ends_document) field_.reset();
     return part;
@@ -160,7 +168,7 @@ Parsed parse_text(Block& block, bool needs_utf8) {
     refuse(find_invalid_utf8(block.bytes), "this is not UTF-8; save the file as UTF-8");
   Parsed parsed;
   if (!block.bytes.empty())
-    parsed.passages.push_back({std::move(block.bytes), block.ends_document});
+    parsed.passages.push_back({std::move(block.bytes), block.starts_document, block.ends_document});
   return parsed;
 }
 
@@ -180,7 +188,8 @@ Parsed parse_lines(const Block& block, const DocumentOptions& options) {
     rest.remove_prefix(std::min(rest.size() - 1, rest.find('\n')) + 1);
     if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
     const JsonLine scanned = scan_json_line(line, options.field);
-    if (!scanned.field.empty()) parsed.passages.push_back({unescape_json(scanned.field), true});
+    if (!scanned.field.empty())
+      parsed.passages.push_back({unescape_json(scanned.field), true, true});
     if (scanned.field.data() != nullptr || parsed.skipped_lines++ > 0) continue;
     parsed.first_skipped = concat(block.file->string(), ":", number, ": ",
                                   describe_fault(line, scanned, options.field));
@@ -196,7 +205,7 @@ Parsed parse(Block& block, const DocumentOptions& options, bool needs_utf8) {
   if (block.kind == Block::Kind::json_lines) return parse_lines(block, options);
   if (block.kind == Block::Kind::part_of_text) return parse_text(block, needs_utf8);
   Parsed parsed;
-  parsed.passages.push_back({std::move(block.bytes), block.ends_document});
+  parsed.passages.push_back({std::move(block.bytes), block.starts_document, block.ends_document});
   return parsed;
 }
 

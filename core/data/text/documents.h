@@ -24,6 +24,7 @@ struct DocumentOptions {
 // A document, or part of a long one. Documents are cut only where that changes no token id.
 struct Passage {
   std::string text;  // CRLF in a text file has become LF
+  bool starts_document;
   bool ends_document;
 };
 

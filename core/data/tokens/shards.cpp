@@ -112,7 +112,7 @@ class Tokenizing final : public DocumentWorker {
     ends_document_.reset();
     for (const Passage& passage : passages) {
       if (ends_document_ == true) ids_.insert(ids_.end(), opening_.begin(), opening_.end());
-      encoder_.encode_part(passage.text, ids_);
+      encoder_.encode_part(passage.text, ids_, passage.starts_document);
       if (passage.ends_document) ids_.insert(ids_.end(), closing_.begin(), closing_.end());
       ends_document_ = passage.ends_document;
     }

@@ -2,8 +2,10 @@
 // with more settings and tensors, and modeling_conclave.py beside them.
 
 #include <algorithm>
+#include <set>
 
 #include "core/fields.h"
+#include "core/formats/families/common_names.h"
 #include "core/formats/families/family.h"
 
 namespace conclave {
@@ -17,12 +19,48 @@ namespace {
 struct OwnKey {
   std::string_view key;
   bool is_in_every_export = false;  // if not, an older export may lack it, and it takes its default
+  std::string_view alias;           // its name there, if transformers gives the plain one a meaning
 
-  [[nodiscard]] std::string name() const { return std::string(key.substr(key.find('.') + 1)); }
+  [[nodiscard]] std::string name() const {
+    return std::string(alias.empty() ? key.substr(key.find('.') + 1) : alias);
+  }
 };
 
 const std::vector<OwnKey>& own_keys() {
   static const std::vector<OwnKey> keys{
+      {"model.output_bias"},
+      {"model.qk_norm_scope"},
+      {"model.qkv_clip"},
+      {"model.attention_scale"},
+      {"model.attention_sinks"},
+      {"model.sliding_window", false, "window"},
+      {"model.full_attention_layers"},
+      {"model.value_dim"},
+      {"model.kv_rank"},
+      {"model.query_rank"},
+      {"model.rope_dim"},
+      {"model.rope_interleaved"},
+      {"model.rope_scaling", false, "rope_rule"},
+      {"model.rope_factor"},
+      {"model.rope_original_context"},
+      {"model.rope_low_freq_factor"},
+      {"model.rope_high_freq_factor"},
+      {"model.rope_beta_fast"},
+      {"model.rope_beta_slow"},
+      {"model.rope_truncate"},
+      {"model.rope_attention_factor"},
+      {"model.rope_mscale"},
+      {"model.rope_mscale_all_dim"},
+      {"model.dense_layers"},
+      {"model.dense_dim"},
+      {"model.embedding_multiplier"},
+      {"model.residual_multiplier"},
+      {"model.logits_divisor"},
+      {"moe.shared_dim"},
+      {"moe.shared_gate"},
+      {"moe.routing_scale"},
+      {"moe.router_bias"},
+      {"moe.expert_bias"},
       {"model.positions", true},     //
       {"model.qk_norm", true},       //
       {"model.qkv_bias", true},      //
@@ -35,7 +73,7 @@ const std::vector<OwnKey>& own_keys() {
   return keys;
 }
 
-constexpr std::array hidden_acts{"gelu", "relu", "silu"};  // by Activation
+constexpr std::array hidden_acts{"gelu", "relu", "silu", "clamped_swiglu"};  // by Activation
 
 // These read one field of config.json by the key's rule in fields.h.
 
@@ -46,7 +84,17 @@ void read_field(const ConfigFile& file, const std::string& name, Field& field, c
 
 void read_field(const ConfigFile& file, const std::string& name, int64_t& field,
                 const Whole& rule) {
-  field = file.whole(name, rule.least, rule.most);
+  field =
+      rule.may_be_auto && file.get(name) == "auto" ? 0 : file.whole(name, rule.least, rule.most);
+}
+
+void read_field(const ConfigFile& file, const std::string& name, std::vector<int64_t>& field,
+                const Whole& rule) {
+  std::set<int64_t> numbers;
+  for (const nlohmann::json& number : file.get(name)) {
+    numbers.insert(ConfigFile({{name, number}}, file.source()).whole(name, rule.least, rule.most));
+  }
+  field.assign(numbers.begin(), numbers.end());
 }
 
 template <class Enum>
@@ -73,7 +121,11 @@ Config read_config(const ConfigFile& file) {
 
 Json write_config(const Config& config) {
   Json fields = qwen3_moe_family().write_config(config);
-  fields.erase("rope_parameters");
+  for (const char* replaced :
+       {"rope_parameters", "rope_scaling", "sliding_window", "use_sliding_window", "attention_bias",
+        "mlp_only_layers", "decoder_sparse_step"}) {
+    fields.erase(replaced);
+  }
   fields.update({{"architectures", {"ConclaveForCausalLM"}},
                  {"model_type", "conclave"},
                  {"hidden_act", hidden_acts.at(static_cast<size_t>(config.moe.activation))},
@@ -85,36 +137,17 @@ Json write_config(const Config& config) {
   return fields;
 }
 
-// clang-format off
-TensorNames with_own_tensors(TensorNames names) {
-  const auto insert = [&](std::string_view before, std::initializer_list<TensorName> rows) {
-    names.rows.insert(std::ranges::find(names.rows, before, &TensorName::parameter), rows);
-  };
-  insert("layers.{layer}.attention_norm", {
-      {"position_embedding", "", "model.embed_positions.weight"}});
-  insert("layers.{layer}.attention.query_norm", {
-      {"layers.{layer}.attention.qkv_bias", "query", "model.layers.{layer}.self_attn.q_proj.bias"},
-      {"layers.{layer}.attention.qkv_bias", "key",   "model.layers.{layer}.self_attn.k_proj.bias"},
-      {"layers.{layer}.attention.qkv_bias", "value", "model.layers.{layer}.self_attn.v_proj.bias"}});
-  insert("layers.{layer}.moe.experts.up", {
-      {"layers.{layer}.moe.selection_bias", "",     "model.layers.{layer}.mlp.selection_bias"},
-      {"layers.{layer}.moe.shared.up",      "gate", "model.layers.{layer}.mlp.shared_experts.gate_proj.weight"},
-      {"layers.{layer}.moe.shared.up",      "up",   "model.layers.{layer}.mlp.shared_experts.up_proj.weight"},
-      {"layers.{layer}.moe.shared.down",    "",     "model.layers.{layer}.mlp.shared_experts.down_proj.weight"}});
-  return names;
-}
-// clang-format on
-
 }  // namespace
 
 Family conclave_family() {
-  Family family{.model_type = "conclave",
-                .read_config = read_config,
-                .write_config = write_config,
-                .modelling_file = modelling_file};
-  std::ranges::transform(qwen3_moe_family().hugging_face, std::back_inserter(family.hugging_face),
-                         with_own_tensors);
-  return family;
+  const NameRows bias{
+      {"layers.{layer}.moe.selection_bias", "", "model.layers.{layer}.mlp.selection_bias"}};
+  return {.model_type = "conclave",
+          .read_config = read_config,
+          .write_config = write_config,
+          .hugging_face = hf_moe_forms(
+              joined({hf_attention(), hf_dense_layer(), hf_router(), bias, hf_shared_experts()})),
+          .modelling_file = modelling_file};
 }
 
 }  // namespace conclave

@@ -12,6 +12,18 @@ class ConfigFile {
   ConfigFile(nlohmann::json fields, std::string source)
       : fields_(std::move(fields)), source_(std::move(source)) {}
 
+  // The object under a key, which is empty if the key is left out.
+  [[nodiscard]] ConfigFile section(const std::string& key) const {
+    const nlohmann::json fields = get(key, nlohmann::json::object());
+    if (!fields.is_object()) unsupported(key, fields);
+    return {fields, concat(source_, ": ", key)};
+  }
+
+  // For the few keys whose null differs from their default.
+  [[nodiscard]] bool is_null(const std::string& key) const {
+    return fields_.contains(key) && get(key).is_null();
+  }
+
   [[nodiscard]] const std::string& source() const { return source_; }
 
   [[nodiscard]] nlohmann::json get(const std::string& key,
@@ -33,6 +45,24 @@ class ConfigFile {
     if (!value.is_number_integer() || value < least || value > most) {
       reject(source_, ": ", key, " must be a whole number from ", least, " to ", most,
              ", but it is ", value);
+    }
+    return value;
+  }
+
+  // A number of at least zero.
+  [[nodiscard]] double real(const std::string& key, const nlohmann::json& otherwise = {}) const {
+    const nlohmann::json value = get(key, otherwise);
+    if (!value.is_number() || value < 0) {
+      reject(source_, ": ", key, " must be a number of at least 0, but it is ",
+             value.dump().substr(0, 200));
+    }
+    return value;
+  }
+
+  [[nodiscard]] bool flag(const std::string& key, bool otherwise) const {
+    const nlohmann::json value = get(key, otherwise);
+    if (!value.is_boolean()) {
+      reject(source_, ": ", key, " must be true or false, but it is ", value.dump().substr(0, 200));
     }
     return value;
   }

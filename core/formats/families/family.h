@@ -5,22 +5,30 @@
 
 namespace conclave {
 
+// How llama.cpp holds a family. Its architectures have fewer settings than transformers' classes.
+struct GgufForm {
+  std::string_view architecture;  // empty if llama.cpp has none
+  TensorNames names;
+  // The keys that the architecture has one value for, with that value as JSON.
+  std::vector<std::pair<std::string_view, Json>> fixed;
+  bool needs_head = false;  // it has no tied embeddings, so such a model stores the matrix twice
+};
+
 // An architecture of transformers, as settings of our layers and a table of tensor names. Each has
-// a file in this folder, and an entry in the list in family.cpp.
+// a file in published/, and an entry in the list in family.cpp.
 struct Family {
   std::string_view model_type;  // as in config.json
 
   // The `model` and `moe` sections that the file describes. It refuses what it cannot represent.
   Config (*read_config)(const ConfigFile& file);
-  // The fields of config.json that describe the architecture; null if the family is import only.
-  // It need not check that the model fits: `lost_setting` reads the result back and compares.
+  // The fields of config.json that describe the architecture. It need not check that the model
+  // fits: `lost_setting` reads the result back and compares.
   Json (*write_config)(const Config& config);
 
   // The forms that its safetensors files come in. Export writes the first.
   std::vector<TensorNames> hugging_face;
 
-  std::string_view gguf_architecture;  // empty if llama.cpp has none
-  TensorNames gguf;
+  GgufForm gguf;
 
   // The text of modeling_conclave.py, if transformers has no class of its own for the family.
   const char* modelling_file = nullptr;
@@ -28,7 +36,21 @@ struct Family {
 
 Family qwen3_moe_family();
 Family qwen3_family();
+Family llama_family();
+Family mixtral_family();
+Family granite_moe_family();
+Family olmoe_family();
+Family qwen2_moe_family();
+Family glm4_moe_family();
+Family deepseek_v3_family();
+Family gpt_oss_family();
 Family conclave_family();
+
+// Null if there is no such family.
+const Family* find_family(std::string_view model_type);
+
+// The model_type of each family but our own, as a list for messages.
+std::string published_families();
 
 // The family that the file's model_type names, or else an InputError.
 const Family& family_of(const ConfigFile& file);
@@ -39,7 +61,11 @@ std::string lost_setting(const Family& family, const Config& config);
 
 enum class ExportFormat : std::uint8_t { hugging_face, gguf };
 
+// Why the family cannot hold the model in this format, naming a key; or nothing if it can.
+std::string obstacle_to_export(const Family& family, const Config& config, ExportFormat format);
+
 // The first family that holds the model in this format, or else an InputError that names the key.
+// For transformers, a model with no `model.family` is only tried as Qwen3-MoE and as our own.
 const Family& family_for(const Config& config, ExportFormat format);
 
 }  // namespace conclave

@@ -1,5 +1,6 @@
 """A Mixture-of-Experts language model from Conclave, for transformers' trust_remote_code."""
 
+import math
 from typing import Any
 
 import torch
@@ -33,56 +34,185 @@ class ConclaveConfig(PretrainedConfig):
         self.tie_word_embeddings = tie_word_embeddings
 
 
-def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
-    """RoPE on [batch, heads, tokens, head size], pairing element i with i + half."""
-    half = x.shape[-1] // 2
-    angles = positions[:, None, :, None] * theta ** (-torch.arange(half, device=x.device) / half)
-    low, high, cosine, sine = x[..., :half], x[..., half:], angles.cos(), angles.sin()
-    return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1).to(x.dtype)
+def size_of(setting: Any, otherwise: int) -> int:
+    return otherwise if setting == "auto" else int(setting)
+
+
+def yarn_magnitude(config: Any, weight: float) -> float:
+    is_scaled = config.rope_rule == "yarn" and config.rope_factor > 1
+    return 1 + 0.1 * weight * math.log(config.rope_factor) if is_scaled else 1
+
+
+def rope_magnitude(config: Any) -> float:
+    if config.rope_rule == "yarn" and config.rope_attention_factor:
+        return float(config.rope_attention_factor)
+    if config.rope_mscale and config.rope_mscale_all_dim:
+        above = yarn_magnitude(config, config.rope_mscale)
+        return above / yarn_magnitude(config, config.rope_mscale_all_dim)
+    return yarn_magnitude(config, 1)
+
+
+def rope_frequencies(config: Any, size: int, device: torch.device) -> Any:
+    """Scaling slows each pair by a share of its factor."""
+    pairs = torch.arange(size // 2, device=device)
+    plain = config.rope_theta ** (-pairs / (size // 2))
+    turns = config.rope_original_context / (2 * math.pi)
+    share = torch.full_like(plain, config.rope_rule == "linear")
+    if config.rope_rule == "llama3":
+        low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+        share = 1 - ((turns * plain - low) / (high - low)).clamp(0, 1)
+    if config.rope_rule == "yarn":
+        low, high = (
+            size * math.log(turns / beta) / (2 * math.log(config.rope_theta))
+            for beta in (config.rope_beta_fast, config.rope_beta_slow)
+        )
+        if config.rope_truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, size - 1)
+        share = ((pairs - low) / (high - low or 0.001)).clamp(0, 1)
+    return plain * (1 - share + share / config.rope_factor)
+
+
+def rotate(x: Tensor, positions: Tensor, config: Any) -> Tensor:
+    """RoPE on the start of each head of [batch, heads, tokens, size], pairing i with i + half."""
+    size = size_of(config.rope_dim, config.head_dim)
+    angles = positions[:, None, :, None] * rope_frequencies(config, size, x.device)
+    cosine, sine = angles.cos() * rope_magnitude(config), angles.sin() * rope_magnitude(config)
+    low, high = x[..., :size].chunk(2, -1)
+    turned = [low * cosine - high * sine, high * cosine + low * sine, x[..., size:]]
+    return torch.cat(turned, -1).to(x.dtype)
 
 
 class Attention(nn.Module):
+    """A subclass makes the queries, keys and values, each [batch, tokens, heads, size]."""
+
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
         self.config, self.layer = config, layer
-        width, size = config.hidden_size, config.head_dim
-        self.q_proj = nn.Linear(width, config.num_attention_heads * size, config.qkv_bias)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * size, config.qkv_bias)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * size, config.qkv_bias)
-        self.o_proj = nn.Linear(config.num_attention_heads * size, width, bias=False)
-        self.q_norm = nn.RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.heads = config.num_attention_heads
+        self.value_size = size_of(config.value_dim, config.head_dim)
+        self.window = 0 if layer in config.full_attention_layers else config.window
+        factor = yarn_magnitude(config, config.rope_mscale_all_dim if config.kv_rank else 0)
+        self.scale = config.attention_scale or factor**2 / math.sqrt(config.head_dim)
+        self.sinks = nn.Parameter(torch.zeros(self.heads)) if config.attention_sinks else None
+        self.o_proj = nn.Linear(
+            self.heads * self.value_size, config.hidden_size, config.output_bias
+        )
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        raise NotImplementedError
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+        """`visible` is boolean, or else is added to the scores."""
+        if self.window:
+            keys = torch.arange(k.shape[2], device=k.device)
+            is_far = keys <= keys[-q.shape[2] :, None] - self.window
+            visible = torch.where(
+                is_far, False if visible.dtype == torch.bool else -torch.inf, visible
+            )
+        if self.sinks is None:
+            return functional.scaled_dot_product_attention(
+                q, k, v, visible, scale=self.scale, enable_gqa=True
+            )
+        k, v = (part.repeat_interleave(self.heads // k.shape[1], 1) for part in (k, v))
+        scores = q @ k.mT * self.scale
+        scores = (
+            scores.where(visible, -torch.inf) if visible.dtype == torch.bool else scores + visible
+        )
+        sinks = self.sinks[:, None, None].expand_as(scores[..., :1])
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
 
     def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Any:
-        q, k, v = (
-            projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        q, k = self.q_norm(q), self.k_norm(k)
+        q, k, v = (part.transpose(1, 2) for part in self.project(x))
         if self.config.positions == "rope":
-            q, k = (rotate(part, positions, self.config.rope_theta) for part in (q, k))
+            q, k = (rotate(part, positions, self.config) for part in (q, k))
         if cache is not None:
             # A static cache is longer than the text, and in transformers 4 is told where to write.
             slots = torch.arange(x.shape[1], device=x.device) + cache.get_seq_length(self.layer)
             stored = cache.update(k, v, self.layer, {"cache_position": slots})
             k, v = (part[:, :, : visible.shape[-1]] for part in stored)
-        mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return self.o_proj(self.mix(q, k, v, visible).transpose(1, 2).flatten(2))
+
+
+class GroupedAttention(Attention):
+    def __init__(self, config: Any, layer: int) -> None:
+        super().__init__(config, layer)
+        width, size, groups = config.hidden_size, config.head_dim, config.num_key_value_heads
+        self.q_proj = nn.Linear(width, self.heads * size, config.qkv_bias)
+        self.k_proj = nn.Linear(width, groups * size, config.qkv_bias)
+        self.v_proj = nn.Linear(width, groups * self.value_size, config.qkv_bias)
+        if config.qk_norm:
+            is_wide = config.qk_norm_scope == "width"
+            self.q_norm = nn.RMSNorm(size * (self.heads if is_wide else 1), config.rms_norm_eps)
+            self.k_norm = nn.RMSNorm(size * (groups if is_wide else 1), config.rms_norm_eps)
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        config = self.config
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if config.qk_norm:
+            q = self.q_norm(q.unflatten(-1, (-1, len(self.q_norm.weight)))).flatten(2)
+            k = self.k_norm(k.unflatten(-1, (-1, len(self.k_norm.weight)))).flatten(2)
+        if config.qkv_clip:
+            q, k, v = (part.clamp(-config.qkv_clip, config.qkv_clip) for part in (q, k, v))
+        sizes = config.head_dim, config.head_dim, self.value_size
+        return [part.unflatten(-1, (-1, size)) for part, size in zip((q, k, v), sizes, strict=True)]
+
+
+class LatentAttention(Attention):
+    def __init__(self, config: Any, layer: int) -> None:
+        super().__init__(config, layer)
+        width, self.plain = config.hidden_size, config.head_dim - config.rope_dim
+        if config.query_rank:
+            self.q_a_proj = nn.Linear(width, config.query_rank, config.qkv_bias)
+            self.q_a_layernorm = nn.RMSNorm(config.query_rank, 1e-6)
+            self.q_b_proj = nn.Linear(config.query_rank, self.heads * config.head_dim, bias=False)
+        else:
+            self.q_proj = nn.Linear(width, self.heads * config.head_dim, bias=False)
+        self.kv_a_proj_with_mqa = nn.Linear(
+            width, config.kv_rank + config.rope_dim, config.qkv_bias
+        )
+        self.kv_a_layernorm = nn.RMSNorm(config.kv_rank, 1e-6)
+        self.kv_b_proj = nn.Linear(
+            config.kv_rank, self.heads * (self.plain + self.value_size), bias=False
+        )
+
+    def for_rope(self, plain: Tensor, rotary: Tensor) -> Tensor:
+        """Puts a head in the order that `rotate` takes."""
+        if self.config.rope_interleaved:
+            rotary = torch.cat([rotary[..., ::2], rotary[..., 1::2]], -1)
+        return torch.cat([rotary.expand(*plain.shape[:-1], -1), plain], -1)
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        config, plain = self.config, self.plain
+        q = (
+            self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+            if config.query_rank
+            else self.q_proj(x)
+        )
+        latent, rotary = self.kv_a_proj_with_mqa(x).split([config.kv_rank, config.rope_dim], -1)
+        kv = self.kv_b_proj(self.kv_a_layernorm(latent))
+        q, kv = (part.unflatten(-1, (self.heads, -1)) for part in (q, kv))
+        k = self.for_rope(kv[..., :plain], rotary[:, :, None])
+        return [self.for_rope(q[..., :plain], q[..., plain:]), k, kv[..., plain:]]
 
 
 class Expert(nn.Module):
-    def __init__(self, config: Any, count: int = 1) -> None:
+    def __init__(self, config: Any, inner: int) -> None:
         super().__init__()
-        self.activation = getattr(functional, config.hidden_act)
-        sizes = config.hidden_size, count * config.moe_intermediate_size
-        self.gate_proj = nn.Linear(*sizes, bias=False) if config.hidden_act == "silu" else None
-        self.up_proj = nn.Linear(*sizes, bias=False)
-        self.down_proj = nn.Linear(sizes[1], sizes[0], bias=False)
+        self.activation = config.hidden_act
+        width, bias = config.hidden_size, config.expert_bias
+        is_gated = self.activation in ("silu", "clamped_swiglu")
+        self.gate_proj = nn.Linear(width, inner, bias) if is_gated else None
+        self.up_proj = nn.Linear(width, inner, bias)
+        self.down_proj = nn.Linear(inner, width, bias)
 
     def forward(self, x: Tensor) -> Any:
         if self.gate_proj is None:
-            return self.down_proj(self.activation(self.up_proj(x)))
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+            return self.down_proj(getattr(functional, self.activation)(self.up_proj(x)))
+        if self.activation == "silu":
+            return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x).clamp(max=7), self.up_proj(x).clamp(-7, 7)
+        return self.down_proj(gate * (1.702 * gate).sigmoid() * (up + 1))
 
 
 def affinities_of(scores: Tensor, config: Any) -> Tensor:
@@ -101,11 +231,13 @@ class Mixture(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
-        self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
-        self.experts = nn.ModuleList(Expert(config) for _ in range(config.num_experts))
-        self.shared_experts = (
-            Expert(config, config.shared_experts) if config.shared_experts else None
-        )
+        self.gate = nn.Linear(config.hidden_size, config.num_experts, config.router_bias)
+        inner = config.moe_intermediate_size
+        self.experts = nn.ModuleList(Expert(config, inner) for _ in range(config.num_experts))
+        shared = config.shared_experts * size_of(config.shared_dim, inner)
+        self.shared_experts = Expert(config, shared) if shared else None
+        if config.shared_gate:
+            self.shared_expert_gate = nn.Linear(config.hidden_size, 1, bias=False)
         self.selection_bias: Tensor | None
         bias = torch.zeros(config.num_experts) if config.selection_bias else None
         self.register_buffer("selection_bias", bias)
@@ -123,6 +255,8 @@ class Mixture(nn.Module):
         config, rows = self.config, x.flatten(0, 1)
         with torch.autocast(x.device.type, enabled=False):
             scores = functional.linear(rows.float(), self.gate.weight.float())
+        if config.router_bias:
+            scores = scores + self.gate.bias
         affinities = affinities_of(scores, config)
         if config.selection_bias or config.top_groups < config.num_groups:
             scores = self.steer(affinities)
@@ -130,9 +264,11 @@ class Mixture(nn.Module):
         gates = affinities.gather(1, chosen)
         if config.norm_topk_prob:
             gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
+        gates = gates * config.routing_scale
         total = torch.zeros_like(rows, dtype=torch.float32)
         if self.shared_experts is not None:
-            total += self.shared_experts(rows)
+            gate = self.shared_expert_gate(rows).sigmoid() if config.shared_gate else 1
+            total += self.shared_experts(rows) * gate
         for number, expert in enumerate(self.experts):
             row, choice = torch.where(chosen == number)
             total.index_add_(0, row, expert(rows[row]) * gates[row, choice, None])
@@ -143,13 +279,15 @@ class Block(GradientCheckpointingLayer):
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config, layer)
+        self.self_attn = (LatentAttention if config.kv_rank else GroupedAttention)(config, layer)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = Mixture(config)
+        dense = size_of(config.dense_dim, 4 * config.hidden_size)
+        self.mlp = Expert(config, dense) if layer in config.dense_layers else Mixture(config)
+        self.multiplier = config.residual_multiplier
 
     def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Any:
-        x = x + self.self_attn(self.input_layernorm(x), positions, visible, cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.self_attn(self.input_layernorm(x), positions, visible, cache) * self.multiplier
+        return x + self.mlp(self.post_attention_layernorm(x)) * self.multiplier
 
 
 def visible_keys(mask: Tensor | None, positions: Tensor, cached: int) -> Tensor:
@@ -169,6 +307,7 @@ class Backbone(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.multiplier = config.embedding_multiplier
         self.embed_positions = None
         if config.positions == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
@@ -195,6 +334,7 @@ class Backbone(nn.Module):
             if positions.max() >= (limit := self.embed_positions.num_embeddings):
                 raise ValueError(f"this model has learned positions for only {limit} tokens")
             x = x + self.embed_positions(positions)
+        x = x * self.multiplier
         states = []
         for block in self.layers:
             states += [x] if keeps_states else []
@@ -256,7 +396,7 @@ class ConclaveForCausalLM(PreTrainedModel, GenerationMixin):
             x, attention_mask, position_ids, past_key_values, output_hidden_states
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(x[:, kept])
+        logits = self.lm_head(x[:, kept]) / self.config.logits_divisor
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, logits.shape[-1], **loss_options)

@@ -10,6 +10,12 @@ Json describe(const ExportedModel& exported, const Family& family) {
   Config config = exported.config;
   config.model.context_length = exported.context_length();
   Json fields = family.write_config(config);
+  if (!family.modelling_file) {
+    const HfMetadata imported = HfMetadata::of(exported.tokenizer);
+    for (const char* key : training_settings) {
+      if (imported.model.contains(key)) fields[key] = imported.model[key];
+    }
+  }
   const char* type = exported.type == ElementType::fp32 ? "float32" : "bfloat16";
   fields.update({{"dtype", type},
                  {"torch_dtype", type},  // its name in transformers 4
@@ -78,8 +84,8 @@ void write_weights(const ExportedModel& exported, const Family& family, const Pa
 
 }  // namespace
 
-bool write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
-  const Family& family = family_for(exported.config, ExportFormat::hugging_face);
+void write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
+  const Family& family = exported.family;
   std::filesystem::create_directory(folder);
   Json config = describe(exported, family);
   if (family.modelling_file) write_file(folder / "modeling_conclave.py", family.modelling_file);
@@ -92,7 +98,6 @@ bool write_hugging_face(const ExportedModel& exported, const Path& folder, int64
   write_file(folder / "config.json", config.dump(2) + "\n");
   write_file(folder / "generation_config.json", generation.dump(2) + "\n");
   write_weights(exported, family, folder, shard_bytes);
-  return family.modelling_file != nullptr;
 }
 
 }  // namespace conclave

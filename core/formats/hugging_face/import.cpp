@@ -1,77 +1,61 @@
 #include "core/formats/hugging_face/import.h"
 
-#include <set>
-
 #include "core/formats/export.h"
 #include "core/util/json.h"
 
 namespace conclave {
 namespace {
 
-namespace fs = std::filesystem;
 using nlohmann::json;
-using Files = std::map<std::string, std::shared_ptr<const SafetensorsFile>>;  // by tensor
 
 // A field that our exports add to config.json, or zero.
 int64_t own_field(const ConfigFile& file, const char* key) {
   return whole_number(file.get("conclave", json::object()).value(key, json(0U)));
 }
 
-Files open_files(const Path& folder) {
-  const Path index = folder / "model.safetensors.index.json";
-  std::set<std::string> names{"model.safetensors"};
-  if (!fs::exists(folder / *names.begin())) {
-    if (!fs::exists(index)) {
-      reject(folder.string(), ": found neither model.safetensors nor ", index.filename().string(),
-             "; Conclave reads weights only in safetensors");
-    }
-    names = with_json_file(index, [](const json& fields) {
-      std::set<std::string> listed;
-      for (const json& name : fields.at("weight_map"))
-        listed.insert(Path(name.get<std::string>()).filename());
-      return listed;
-    });
-  }
-  Files files;
-  for (const std::string& name : names) {
-    const auto file = std::make_shared<const SafetensorsFile>(folder / name);
-    for (const auto& [tensor, entry] : file->entries()) {
-      if (!files.emplace(tensor, file).second)
-        reject(folder.string(), ": ", tensor, " is in two files");
-    }
-  }
-  return files;
-}
-
 // Some tied models, Qwen3's small ones among them, store the embedding a second time as the head.
-void drop_copy_of_embedding(Files& files) {
+void drop_copy_of_embedding(WeightTensors& tensors) {
   const std::string embedding = "model.embed_tokens.weight";
   const std::string head = "lm_head.weight";
-  if (!files.contains(head) || !files.contains(embedding)) return;
-  const StoredTensor& stored = files[head]->entries().at(head).tensor;
-  bool same = stored.shape == files[embedding]->entries().at(embedding).tensor.shape;
-  for (int64_t start = 0; same && start < stored.size(); start += 1 << 20) {
-    std::vector<float> first(std::min<int64_t>(1 << 20, stored.size() - start));
+  if (!tensors.contains(head) || !tensors.contains(embedding)) return;
+  const int64_t size = StoredTensor{head, tensors[head].shape}.size();
+  bool same = tensors[head].shape == tensors[embedding].shape;
+  for (int64_t start = 0; same && start < size; start += 1 << 20) {
+    std::vector<float> first(std::min<int64_t>(1 << 20, size - start));
     std::vector<float> second(first.size());
-    files[head]->read(head, start, first);
-    files[embedding]->read(embedding, start, second);
+    tensors[head].read(start, first);
+    tensors[embedding].read(start, second);
     same = first == second;
   }
   if (!same) {
-    reject(files[head]->path().string(), ": tie_word_embeddings is true, but ", head,
+    reject(tensors[head].file.string(), ": tie_word_embeddings is true, but ", head,
            " differs from ", embedding);
   }
-  files.erase(head);
+  tensors.erase(head);
+}
+
+// Layers for multi-token prediction are numbered after the model's own. Returns whether it had any.
+bool drop_prediction_layers(WeightTensors& tensors, int64_t first, int64_t count) {
+  const size_t before = tensors.size();
+  for (int64_t layer = first; layer < first + count; ++layer) {
+    const std::string prefix = concat("model.layers.", layer, ".");
+    for (auto next = tensors.lower_bound(prefix);
+         next != tensors.end() && next->first.starts_with(prefix);) {
+      next = tensors.erase(next);
+    }
+  }
+  return tensors.size() < before;
 }
 
 // The family's forms differ in how they store the experts, so the first such tensor tells which.
-const TensorNames& form_of(const Files& files, const Family& family, const ModelSpec& spec) {
+const TensorNames& form_of(const WeightTensors& tensors, const Family& family,
+                           const ModelSpec& spec) {
   const int64_t layer = spec.moe_layers.at(0);
   const std::string first_experts =
       std::ranges::find(spec.parameters, ParameterKind::expert, &ParameterInfo::kind)->name;
   for (const TensorNames& form : family.hugging_face) {
     for (const TensorName& row : form.rows) {
-      const bool is_present = files.contains(fill_in(row.foreign, layer, 0));
+      const bool is_present = tensors.contains(fill_in(row.foreign, layer, 0));
       if (is_present && fill_in(row.parameter, layer, 0) == first_experts) return form;
     }
   }
@@ -93,13 +77,12 @@ class ImportedWeights final : public TensorSource {
     const auto found = pieces_.find(name);
     const int64_t stored =
         found == pieces_.end() ? 0 : found->second.back().start + found->second.back().size;
-    const bool repeats = stored > 0 && found->second[0].repeats;
-    while (!out.empty() && (repeats || start < stored)) {
-      const int64_t at = start % stored;
+    while (!out.empty() && start < stored) {
       const auto& piece =
-          *--std::ranges::upper_bound(found->second, at, {}, &HuggingFaceModel::Piece::start);
-      const int64_t count = std::min(std::ssize(out), piece.start + piece.size - at);
-      piece.file->read(piece.tensor, piece.offset + at - piece.start, out.first(count));
+          *--std::ranges::upper_bound(found->second, start, {}, &HuggingFaceModel::Piece::start);
+      const int64_t count =
+          read_some(piece, piece.offset + start - piece.start,
+                    out.first(std::min(std::ssize(out), piece.start + piece.size - start)));
       start += count;
       out = out.subspan(count);
     }
@@ -107,58 +90,99 @@ class ImportedWeights final : public TensorSource {
   }
 
  private:
+  // Returns how many elements it has read. A reordered block is read whole, and kept for the next
+  // call.
+  int64_t read_some(const HuggingFaceModel::Piece& piece, int64_t at, std::span<float> out) const {
+    const int64_t size = piece.reordering.size();
+    if (size == 0) {
+      piece.tensor->read(at, out);
+      return std::ssize(out);
+    }
+    if (const std::pair wanted{piece.tensor.get(), at / size}; kept_ != wanted) {
+      std::vector<float> foreign(size);
+      piece.tensor->read(at / size * size, foreign);
+      block_ = piece.reordering.to_ours(foreign);
+      kept_ = wanted;
+    }
+    const int64_t count = std::min(std::ssize(out), size - at % size);
+    std::ranges::copy(std::span(block_).subspan(at % size, count), out.begin());
+    return count;
+  }
+
   HuggingFaceModel::Pieces pieces_;
   std::shared_ptr<const TensorSource> fresh_;
+  mutable std::pair<const WeightTensor*, int64_t> kept_;  // which block `block_` is
+  mutable std::vector<float> block_;
 };
 
 }  // namespace
 
-HuggingFaceModel::HuggingFaceModel(const Path& folder) {
-  const Family* family = nullptr;
-  with_json_file(folder / "config.json", [&](const json& fields) {
-    const ConfigFile file(fields, folder / "config.json");
-    family = &family_of(file);
-    if (own_field(file, "export_version") > export_version) {
-      reject(file.source(), ": this export has a later format version; use a newer Conclave");
+HuggingFaceSettings::HuggingFaceSettings(const Path& file) {
+  with_json_file(file, [&](const json& fields) {
+    const ConfigFile settings(fields, file);
+    family = &family_of(settings);
+    if (own_field(settings, "export_version") > export_version) {
+      reject(settings.source(), ": this export has a later format version; use a newer Conclave");
     }
-    config_ = family->read_config(file);
-    step_ = own_field(file, "step");
+    config = family->read_config(settings);
+    if (!family->modelling_file) config.model.family = family->model_type;
+    if (std::ssize(config.model.dense_layers) >= config.model.num_layers) {
+      reject(settings.source(),
+             ": every layer is dense, which Conclave does not implement for this family");
+    }
+    quantization = read_quantization(settings);
+    step = own_field(settings, "step");
+    prediction_layers = settings.whole("num_nextn_predict_layers", 0, 1 << 10, 0);
+    for (const char* key : {"attention_dropout", "router_jitter_noise"}) {
+      if (settings.real(key, 0) == 0) continue;
+      warnings.push_back(concat(settings.source(), ": ", key, " is ", settings.get(key),
+                                ", but Conclave trains without it. Inference is not affected"));
+    }
   });
-  Files files = open_files(folder);
-  if (config_.model.tie_embeddings) drop_copy_of_embedding(files);
-  const ModelSpec spec(config_);
-  const TensorNames& form = form_of(files, *family, spec);
-  is_dense_ = form.is_dense;
+}
+
+HuggingFaceModel::HuggingFaceModel(const Path& folder, const HuggingFaceSettings& settings)
+    : warnings_(settings.warnings) {
+  const Config& config = settings.config;
+  WeightTensors tensors = open_weight_files(folder, settings.quantization);
+  if (config.model.tie_embeddings) drop_copy_of_embedding(tensors);
+  if (drop_prediction_layers(tensors, config.model.num_layers, settings.prediction_layers)) {
+    warnings_.push_back(concat(folder.string(), ": leaving out ",
+                               plural(settings.prediction_layers, "layer"),
+                               " for multi-token prediction (num_nextn_predict_layers)"));
+  }
+  // Older files hold RoPE's frequencies, which transformers ignores too.
+  std::erase_if(tensors,
+                [](const auto& entry) { return entry.first.ends_with("rotary_emb.inv_freq"); });
+  const ModelSpec spec(config);
+  const TensorNames& form = form_of(tensors, *settings.family, spec);
   // Listing millions of tensors, only to find the first one missing, would take too long.
   if (has_tensor_per_expert(form) &&
-      std::ssize(spec.moe_layers) * config_.moe.num_experts > std::ssize(files) + 10'000) {
+      std::ssize(spec.moe_layers) * config.moe.num_experts > std::ssize(tensors) + 10'000) {
     reject(folder.string(), ": config.json describes far more experts than the files hold");
   }
-  for (const auto& [wanted, parameter, runs] : list_foreign_tensors(spec, form)) {
-    const auto file = files.extract(wanted.name);
-    if (!file) reject(folder.string(), ": the tensor ", wanted.name, " is missing");
-    const StoredTensor& stored = file.mapped()->entries().at(wanted.name).tensor;
-    if (stored.shape != wanted.shape) {
-      reject(file.mapped()->path().string(), ": ", wanted.name, " has shape ", json(stored.shape),
+  for (const auto& [wanted, parameter, runs, reordering] : list_foreign_tensors(spec, form)) {
+    auto found = tensors.extract(wanted.name);
+    if (!found) reject(folder.string(), ": the tensor ", wanted.name, " is missing");
+    const auto tensor = std::make_shared<const WeightTensor>(std::move(found.mapped()));
+    if (tensor->shape != wanted.shape) {
+      reject(tensor->file.string(), ": ", wanted.name, " has shape ", json(tensor->shape),
              ", but config.json implies ", json(wanted.shape));
     }
-    const bool repeats = is_dense_ && parameter->kind == ParameterKind::expert;
     for (int64_t offset = 0; const auto& [start, size] : runs) {
-      pieces_[parameter->name].push_back(
-          {start, size, file.mapped(), wanted.name, offset, repeats});
+      pieces_[parameter->name].push_back({start, size, tensor, offset, reordering});
       offset += size;
     }
   }
   for (auto& [name, pieces] : pieces_) std::ranges::sort(pieces, {}, &Piece::start);
-  if (!files.empty()) {
-    reject(files.begin()->second->path().string(), ": the tensor ", files.begin()->first,
+  if (!tensors.empty()) {
+    reject(tensors.begin()->second.file.string(), ": the tensor ", tensors.begin()->first,
            " has no place in this model");
   }
 }
 
 bool HuggingFaceModel::is_fp32() const {
-  const Piece& piece = pieces_.at("token_embedding")[0];
-  return piece.file->entries().at(piece.tensor).tensor.type == ElementType::fp32;
+  return pieces_.at("token_embedding")[0].tensor->type == ElementType::fp32;
 }
 
 std::shared_ptr<const TensorSource> HuggingFaceModel::weights(

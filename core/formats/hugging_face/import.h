@@ -1,25 +1,35 @@
 #pragma once
 
 #include "core/formats/families/family.h"
+#include "core/formats/hugging_face/weight_files.h"
 
 namespace conclave {
 
-// A folder with a model of a known family. Opening reads only the
-// headers. A setting that we do not implement, and a tensor that is missing, unexpected or
-// misshapen, is an InputError that names it.
+// What a config.json says. A family or a setting that we do not implement is an InputError that
+// names it.
+struct HuggingFaceSettings {
+  explicit HuggingFaceSettings(const Path& file);
+
+  const Family* family = nullptr;
+  Config config;  // only `model` and `moe` are set; a dense model is described as having one expert
+  Quantization quantization;
+  int64_t step = 0;  // zero unless we exported it
+  int64_t prediction_layers = 0;
+  std::vector<std::string> warnings;
+};
+
+// A folder's weights. Opening reads only the headers. A tensor that is missing, unexpected or
+// misshapen is an InputError that names it.
 class HuggingFaceModel {
  public:
-  explicit HuggingFaceModel(const Path& folder);
+  HuggingFaceModel(const Path& folder, const HuggingFaceSettings& settings);
 
-  // Only its `model` and `moe` sections are set. A dense model is described as having one expert.
-  [[nodiscard]] const Config& config() const { return config_; }
-  [[nodiscard]] bool is_dense() const { return is_dense_; }
   [[nodiscard]] bool is_fp32() const;
-  [[nodiscard]] int64_t step() const { return step_; }  // zero unless we exported it
+  // Of what the model has that Conclave leaves out.
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
 
-  // The weights of a model with this one's shape, which may add router noise. A dense model may
-  // also be given more experts, and its feed-forward layer is then copied into each.
-  // What only training uses, and a dense model's new router, come from `fresh`.
+  // The weights of a model with this one's shape, which may add router noise. What only training
+  // uses, and a dense model's router, come from `fresh`.
   [[nodiscard]] std::shared_ptr<const TensorSource> weights(
       std::shared_ptr<const TensorSource> fresh) const;
 
@@ -27,18 +37,15 @@ class HuggingFaceModel {
   struct Piece {
     int64_t start;  // in the parameter
     int64_t size;
-    std::shared_ptr<const SafetensorsFile> file;
-    std::string tensor;
-    int64_t offset;  // in the tensor
-    bool repeats;    // for the one expert of a dense model, which is copied into every expert
+    std::shared_ptr<const WeightTensor> tensor;
+    int64_t offset;  // in the tensor, once its blocks are in our order
+    Reordering reordering;
   };
   using Pieces = std::map<std::string, std::vector<Piece>>;  // by parameter, in order of start
 
  private:
   Pieces pieces_;
-  Config config_;
-  bool is_dense_ = false;
-  int64_t step_ = 0;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace conclave

@@ -1,5 +1,6 @@
 // CPU attention. Each task handles one key-value head of one sequence, one block of queries at a
-// time. So a block's scores stay in cache, and the causally masked half is skipped.
+// time. So a block's scores stay in cache, and the keys that are in the future or before the
+// window are skipped.
 
 #include "core/kernels/cpu/kernels.h"
 
@@ -19,14 +20,26 @@ class HeadGroup {
     return {kv_head_ * count, (kv_head_ + 1) * count};
   }
 
-  [[nodiscard]] Matrix head(const Tensor& tensor, int64_t index) const {
-    return matrix(tensor).from(sequence_ * spec_.length, index * spec_.head_dim);
+  [[nodiscard]] Matrix queries(const Tensor& qkv, int64_t head) const {
+    return from_column(qkv, head * spec_.head_dim);
   }
 
-  [[nodiscard]] Matrix keys(const Tensor& qkv) const { return head(qkv, spec_.heads + kv_head_); }
+  [[nodiscard]] Matrix keys(const Tensor& qkv) const {
+    return queries(qkv, spec_.heads + kv_head_);
+  }
 
   [[nodiscard]] Matrix values(const Tensor& qkv) const {
-    return head(qkv, spec_.heads + spec_.kv_heads + kv_head_);
+    return from_column(
+        qkv, (spec_.heads + spec_.kv_heads) * spec_.head_dim + kv_head_ * spec_.value_dim);
+  }
+
+  [[nodiscard]] Matrix output(const Tensor& all, int64_t head) const {
+    return from_column(all, head * spec_.value_dim);
+  }
+
+  // `all` is [sequences, H].
+  [[nodiscard]] float& d_sink(const Tensor& all, int64_t head) const {
+    return pointer<float>(all)[sequence_ * spec_.heads + head];
   }
 
   // log_sums is [sequences, H, T].
@@ -35,6 +48,10 @@ class HeadGroup {
   }
 
  private:
+  [[nodiscard]] Matrix from_column(const Tensor& tensor, int64_t column) const {
+    return matrix(tensor).from(sequence_ * spec_.length, column);
+  }
+
   const AttentionSpec& spec_;
   int64_t sequence_;
   int64_t kv_head_;
@@ -52,13 +69,22 @@ Workspace& workspace() {
 }
 
 HeadArgs head_args(const AttentionSpec& spec, const Weight& norm, float scale) {
-  return {spec.length, spec.head_dim, pointer<float>(norm.value), pointer<float>(spec.rope),
-          spec.eps,    scale};
+  return {spec.length,
+          spec.head_dim,
+          pointer<float>(norm.value),
+          pointer<float>(spec.rope),
+          spec.eps,
+          scale,
+          spec.rope.defined() ? spec.rope.size(1) : 0};
 }
 
-// The scores' factor of 1 / sqrt(h) is folded into the queries.
+// The scores' factor is folded into the queries.
 HeadArgs query_args(const AttentionSpec& spec) {
-  return head_args(spec, spec.query_norm, 1.0F / std::sqrt(static_cast<float>(spec.head_dim)));
+  const auto size = static_cast<float>(spec.head_dim);
+  const bool is_usual = spec.scale == 1 / std::sqrt(static_cast<double>(size));
+  // The usual factor is worked out in fp32, which keeps the bits of stored reproducible runs.
+  return head_args(spec, spec.query_norm,
+                   is_usual ? 1 / std::sqrt(size) : static_cast<float>(spec.scale));
 }
 
 int64_t score_stride(int64_t length) { return round_up(length, 32) + 16; }
@@ -69,7 +95,7 @@ class Attention final : public AttentionKernel {
 
   AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
     const int64_t sequences = qkv.size(0) / spec.length;
-    AttentionOutput attended{qkv.new_empty({qkv.size(0), spec.heads * spec.head_dim}),
+    AttentionOutput attended{qkv.new_empty({qkv.size(0), spec.heads * spec.value_dim}),
                              {allocate(qkv, {sequences, spec.heads, spec.length}, at::kFloat)}};
     parallel_tasks(sequences * spec.kv_heads,
                    [&](int64_t task) { forward_group({spec, task}, qkv, attended, spec); });
@@ -81,11 +107,13 @@ class Attention final : public AttentionKernel {
     const int64_t tasks = qkv.size(0) / spec.length * spec.kv_heads;
     const Gradients gradients{d_output, qkv.new_empty(qkv.sizes()),
                               qkv.new_zeros({tasks, spec.head_dim}, at::kFloat),
-                              qkv.new_zeros({tasks, spec.head_dim}, at::kFloat)};
+                              qkv.new_zeros({tasks, spec.head_dim}, at::kFloat),
+                              qkv.new_zeros({qkv.size(0) / spec.length, spec.heads}, at::kFloat)};
     parallel_tasks(tasks,
                    [&](int64_t task) { backward_group(task, qkv, attended, spec, gradients); });
     if (spec.query_norm.defined()) add_rows(simd_, gradients.query_norms, spec.query_norm.grad);
     if (spec.key_norm.defined()) add_rows(simd_, gradients.key_norms, spec.key_norm.grad);
+    if (spec.sinks.defined()) add_rows(simd_, gradients.sinks, spec.sinks.grad);
     return gradients.qkv;
   }
 
@@ -95,7 +123,20 @@ class Attention final : public AttentionKernel {
     Tensor qkv;
     Tensor query_norms;  // [tasks, h]
     Tensor key_norms;
+    Tensor sinks;  // [sequences, H]
   };
+
+  // The block of scores of the queries from `begin` on. Its first key starts a packed panel.
+  [[nodiscard]] ScoreBlock block_at(int64_t begin, int64_t head, float* scores,
+                                    const AttentionSpec& spec) const {
+    const int64_t earliest = spec.window > 0 ? std::max<int64_t>(0, begin - spec.window + 1) : 0;
+    return {scores,
+            score_stride(spec.length),
+            {begin, std::min(spec.length, begin + query_block)},
+            earliest / simd_.panel_width * simd_.panel_width,
+            spec.window,
+            spec.sinks.defined() ? pointer<float>(spec.sinks.value) + head : nullptr};
+  }
 
   Matrix prepare(const HeadArgs& args, const Matrix& head, Scratch& storage) const {
     float* prepared = storage.reserve(args.length * args.head_dim);
@@ -112,17 +153,21 @@ class Attention final : public AttentionKernel {
     Workspace& memory = workspace();
     const Matrix keys = prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv), memory.keys);
     const Packed keys_t = gemm.pack(keys.t(), dim, length, memory.packed_keys_t);
-    const Packed values = gemm.pack(group.values(qkv), length, dim, memory.packed_values);
+    const Packed values =
+        gemm.pack(group.values(qkv), length, spec.value_dim, memory.packed_values);
     float* scores = memory.scores.reserve(query_block * stride);
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
-      const Matrix queries = prepare(query_args(spec), group.head(qkv, head), memory.queries);
-      const Matrix output = group.head(attended.output, head);
+      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head), memory.queries);
+      const Matrix output = group.output(attended.output, head);
       for (int64_t begin = 0; begin < length; begin += query_block) {
-        const int64_t end = std::min(length, begin + query_block);
-        gemm.multiply(queries.from(begin), keys_t, dense(scores, stride), {end - begin, end, dim});
-        simd_.softmax({scores, stride, {begin, end}}, group.log_sums(attended.saved[0], head));
-        gemm.multiply(dense(scores, stride), values, output.from(begin), {end - begin, dim, end});
+        const ScoreBlock block = block_at(begin, head, scores, spec);
+        const int64_t rows = block.positions.size();
+        gemm.multiply(queries.from(begin), gemm.from(keys_t, 0, block.first_key),
+                      dense(scores, stride), {rows, block.columns(), dim});
+        simd_.softmax(block, group.log_sums(attended.saved[0], head));
+        gemm.multiply(dense(scores, stride), gemm.from(values, block.first_key, 0),
+                      output.from(begin), {rows, spec.value_dim, block.columns()});
       }
     }
   }
@@ -135,43 +180,49 @@ class Attention final : public AttentionKernel {
     const int64_t dim = spec.head_dim;
     const int64_t stride = score_stride(length);
     Workspace& memory = workspace();
+    const int64_t value_dim = spec.value_dim;
     const HeadArgs key_args = head_args(spec, spec.key_norm, 1);
     const Matrix keys = prepare(key_args, group.keys(qkv), memory.keys);
     const Packed keys_t = gemm.pack(keys.t(), dim, length, memory.packed_keys_t);
     const Packed packed_keys = gemm.pack(keys, length, dim, memory.packed_keys);
-    const Packed values_t = gemm.pack(group.values(qkv).t(), dim, length, memory.packed_values);
+    const Packed values_t =
+        gemm.pack(group.values(qkv).t(), value_dim, length, memory.packed_values);
     float* scores = memory.scores.reserve(query_block * stride);
     float* d_scores = memory.d_scores.reserve(query_block * stride);
     float* d_queries = memory.d_queries.reserve(length * dim);
     float* d_keys = memory.d_keys.reserve(length * dim);
-    float* d_values = memory.d_values.reserve(length * dim);
+    float* d_values = memory.d_values.reserve(length * value_dim);
     std::fill_n(d_keys, length * dim, 0.0F);
-    std::fill_n(d_values, length * dim, 0.0F);
+    std::fill_n(d_values, length * value_dim, 0.0F);
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
-      const Matrix queries = prepare(query_args(spec), group.head(qkv, head), memory.queries);
-      const Matrix d_output = group.head(gradients.output, head);
+      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head), memory.queries);
+      const Matrix d_output = group.output(gradients.output, head);
       for (int64_t begin = 0; begin < length; begin += query_block) {
-        const int64_t end = std::min(length, begin + query_block);
-        const int64_t rows = end - begin;
-        gemm.multiply(queries.from(begin), keys_t, dense(scores, stride), {rows, end, dim});
-        gemm.multiply(d_output.from(begin), values_t, dense(d_scores, stride), {rows, end, dim});
-        simd_.softmax_backward({scores, stride, {begin, end}},
-                               group.log_sums(attended.saved[0], head), d_scores);
-        gemm.multiply(dense(d_scores, stride), packed_keys, dense(d_queries, dim).from(begin),
-                      {rows, dim, end});
-        gemm.multiply(dense(d_scores, stride).t(), queries.from(begin), dense(d_keys, dim),
-                      {end, dim, rows}, Write::add);
-        gemm.multiply(dense(scores, stride).t(), d_output.from(begin), dense(d_values, dim),
-                      {end, dim, rows}, Write::add);
+        const ScoreBlock block = block_at(begin, head, scores, spec);
+        const int64_t rows = block.positions.size();
+        const int64_t first = block.first_key;
+        const int64_t seen = block.columns();
+        gemm.multiply(queries.from(begin), gemm.from(keys_t, 0, first), dense(scores, stride),
+                      {rows, seen, dim});
+        gemm.multiply(d_output.from(begin), gemm.from(values_t, 0, first), dense(d_scores, stride),
+                      {rows, seen, value_dim});
+        group.d_sink(gradients.sinks, head) +=
+            simd_.softmax_backward(block, group.log_sums(attended.saved[0], head), d_scores);
+        gemm.multiply(dense(d_scores, stride), gemm.from(packed_keys, first, 0),
+                      dense(d_queries, dim).from(begin), {rows, dim, seen});
+        gemm.multiply(dense(d_scores, stride).t(), queries.from(begin),
+                      dense(d_keys, dim).from(first), {seen, dim, rows}, Write::add);
+        gemm.multiply(dense(scores, stride).t(), d_output.from(begin),
+                      dense(d_values, value_dim).from(first), {seen, value_dim, rows}, Write::add);
       }
-      simd_.prepare_head_backward(query_args(spec), group.head(qkv, head), d_queries,
-                                  group.head(gradients.qkv, head),
+      simd_.prepare_head_backward(query_args(spec), group.queries(qkv, head), d_queries,
+                                  group.queries(gradients.qkv, head),
                                   pointer<float>(gradients.query_norms) + task * dim);
     }
     simd_.prepare_head_backward(key_args, group.keys(qkv), d_keys, group.keys(gradients.qkv),
                                 pointer<float>(gradients.key_norms) + task * dim);
-    const HeadArgs unchanged{length, dim, nullptr, nullptr, 0, 1};
+    const HeadArgs unchanged{length, value_dim, nullptr, nullptr, 0, 1, 0};
     simd_.prepare_head_backward(unchanged, group.values(qkv), d_values, group.values(gradients.qkv),
                                 nullptr);
   }

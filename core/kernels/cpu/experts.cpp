@@ -114,6 +114,41 @@ Matrix work_matrix(int64_t rows, int64_t width) {
   return dense(memory.reserve(rows * width), width);
 }
 
+// One expert's bias in a chunk of slots. It acts as a product of depth 1 with a factor for each
+// slot.
+struct ChunkBias {
+  const Gemm& gemm;
+  const Weight& bias;
+  int64_t expert;
+  int64_t rows;
+  const float* gates = nullptr;  // null for factors of 1
+
+  // Fills `out` with the bias, if there is one, and returns how the projection must then write.
+  [[nodiscard]] Write start(const Matrix& out) const {
+    if (!bias.defined()) return Write::replace;
+    gemm.multiply(factors(), matrix(bias.value).from(expert), out, {rows, bias.value.size(1), 1});
+    return Write::add;
+  }
+
+  // `d_out` is the gradient of what the bias was added to.
+  void add_gradient(const Matrix& d_out) const {
+    if (!bias.defined()) return;
+    gemm.multiply(factors().t(), d_out, matrix(bias.grad).from(expert),
+                  {1, bias.value.size(1), rows}, Write::add);
+  }
+
+  void add_to_gate_gradients(const Matrix& d_out, float* d_gates) const {
+    if (!bias.defined()) return;
+    gemm.multiply(d_out, matrix(bias.value).from(expert).t(), dense(d_gates, 1),
+                  {rows, 1, bias.value.size(1)}, Write::add);
+  }
+
+  [[nodiscard]] Matrix factors() const {
+    static const std::vector<float> ones(most_chunk_rows, 1);
+    return dense(const_cast<float*>(gates ? gates : ones.data()), 1);
+  }
+};
+
 class Experts final : public ExpertsKernel {
  public:
   Experts(const Routines& simd, std::shared_ptr<const RowsKernel> rows)
@@ -134,15 +169,17 @@ class Experts final : public ExpertsKernel {
       const Matrix work = work_matrix(rows, width);
       gemm.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
                     of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
-                    Write::replace, prefetch_range(weights.down.value, expert));
+                    ChunkBias{gemm, weights.up_bias, expert, rows}.start(hidden),
+                    prefetch_range(weights.down.value, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
                        static_cast<float*>(work.from(block.begin).data));
       });
-      gemm.multiply(work, of_expert(weights.down.value, expert).t(),
-                    matrix(outputs).from(slots.begin), {rows, dim, width}, Write::replace,
-                    prefetch_range(weights.up.value, expert + 1));
+      const Matrix output = matrix(outputs).from(slots.begin);
+      const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
+      gemm.multiply(work, of_expert(weights.down.value, expert).t(), output, {rows, dim, width},
+                    down_bias.start(output), prefetch_range(weights.up.value, expert + 1));
     });
     return {batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots) : outputs, {hiddens}};
   }
@@ -175,6 +212,10 @@ class Experts final : public ExpertsKernel {
       });
       // `work` now holds gate · activation, and `hidden` the gradient of the up projection's
       // output.
+      const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
+      down_bias.add_gradient(upstream);
+      down_bias.add_to_gate_gradients(upstream, pointer<float>(d_gates) + slots.begin);
+      ChunkBias{gemm, weights.up_bias, expert, rows}.add_gradient(hidden);
       gemm.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
                     Write::add, prefetch_range(weights.up.value, expert));
       gemm.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),

@@ -71,11 +71,7 @@ void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
                     const GemmShape& extent, Write write) const {
   PrefetchRange none;
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
-    const auto block = [&](int64_t done, int64_t /*depth*/) {
-      return Packed{right.words + column / simd.panel_width * right.panel_stride +
-                        done / values_per_word(precision) * simd.panel_width,
-                    right.panel_stride, precision};
-    };
+    const auto block = [&](int64_t done, int64_t /*depth*/) { return from(right, done, column); };
     sum_over_depth(*this, left, block, out.from(0, column),
                    {extent.rows, std::min(block_columns, extent.columns - column), extent.depth},
                    write, none);

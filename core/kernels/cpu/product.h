@@ -22,6 +22,14 @@ struct Gemm {
   [[nodiscard]] Packed pack(const Matrix& right, int64_t depth, int64_t columns,
                             Scratch& storage) const;
 
+  // The part of a packed operand from this row and column on. The row is a multiple of
+  // values_per_word, and the column of panel_width.
+  [[nodiscard]] Packed from(const Packed& packed, int64_t row, int64_t column) const {
+    return {packed.words + column / simd.panel_width * packed.panel_stride +
+                row / values_per_word(precision) * simd.panel_width,
+            packed.panel_stride, precision};
+  }
+
   // Multiplies by a packed right operand, on the calling thread only.
   void multiply(const Matrix& left, const Packed& right, const Matrix& out, const GemmShape& extent,
                 Write write = Write::replace) const;

@@ -32,22 +32,32 @@ struct HeadArgs {
   const float* gamma;  // may be null
   const float* rope;   // may be null
   float eps;
-  float scale;  // multiplies the result
+  float scale;       // multiplies the result
+  int64_t rope_dim;  // how many of a head's first elements RoPE turns
 };
 
-// A block of rows of fp32 attention scores. Row i attends to columns up to and including
-// positions.begin + i. Its later columns, up to positions.end, are set to zero.
+// A block of fp32 attention scores, with a row for each of `positions` and a column for each key
+// from `first_key` to positions.end. The keys that a row does not see are set to zero.
 struct ScoreBlock {
   float* scores;
   int64_t stride;
   Range positions;
+  int64_t first_key;
+  int64_t window;     // 0: none
+  const float* sink;  // the head's, or null
+
+  [[nodiscard]] CONCLAVE_PORTABLE int64_t columns() const { return positions.end - first_key; }
+  [[nodiscard]] CONCLAVE_PORTABLE Range visible_columns(int64_t position) const {
+    const int64_t first = window > 0 && position >= window ? position - window + 1 : 0;
+    return {first - first_key, position + 1 - first_key};
+  }
 };
 
 struct ActivationArgs {
   Activation activation;
   int64_t rows;
   int64_t width;       // F
-  Matrix hidden;       // [rows, F], or [rows, 2F] for swiglu
+  Matrix hidden;       // [rows, F], or [rows, 2F] if gated
   const float* gates;  // [rows]
 };
 
@@ -90,8 +100,8 @@ struct Routines {
   // Causal softmax, in place. Writes each row's logsumexp to log_sums[position].
   void (*softmax)(const ScoreBlock& block, float* log_sums);
   // In place, replaces the scores by probabilities, and the probabilities' gradient in `gradients`
-  // by the scores' gradient.
-  void (*softmax_backward)(const ScoreBlock& block, const float* log_sums, float* gradients);
+  // by the scores' gradient. Returns the sink's gradient.
+  float (*softmax_backward)(const ScoreBlock& block, const float* log_sums, float* gradients);
 
   // out = gate · activation(hidden), as contiguous fp32.
   void (*activate)(const ActivationArgs& args, float* out);

@@ -10,21 +10,21 @@ enum Saved : std::uint8_t {
   queries,
   keys,
   values,
+  sinks,
   query_inverses,
   key_inverses,
   mixed,
   saved_count
 };
 
-// Splits [N, (H + 2G)·h] into views of the queries, keys and values.
+// Splits qkv into views of the queries, keys and values.
 std::vector<Tensor> split(const Tensor& qkv, const AttentionSpec& spec) {
-  const int64_t kv_width = spec.kv_heads * spec.head_dim;
-  return qkv.split_with_sizes({spec.heads * spec.head_dim, kv_width, kv_width}, 1);
+  return qkv.split_with_sizes(spec.widths(), 1);
 }
 
-// by_head views [N, heads·h] as [sequences, heads, T, h], and by_token converts it back.
-Tensor by_head(const Tensor& x, const AttentionSpec& spec) {
-  return x.unflatten(1, {-1, spec.head_dim}).unflatten(0, {-1, spec.length}).transpose(1, 2);
+// by_head views [N, heads·size] as [sequences, heads, T, size], and by_token converts it back.
+Tensor by_head(const Tensor& x, int64_t size, const AttentionSpec& spec) {
+  return x.unflatten(1, {-1, size}).unflatten(0, {-1, spec.length}).transpose(1, 2);
 }
 
 Tensor by_token(const Tensor& x) { return x.transpose(1, 2).contiguous().flatten(2).flatten(0, 1); }
@@ -34,7 +34,8 @@ warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& rs
   return {.length = spec.length,
           .heads = raw.size(1) / spec.head_dim,
           .head_dim = spec.head_dim,
-          .qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim,
+          .rope_dim = spec.rope.defined() ? spec.rope.size(1) : 0,
+          .qkv_width = spec.qkv_width(),
           .eps = spec.eps,
           .rope = array(spec.rope),
           .gamma = array(norm.value),
@@ -44,10 +45,13 @@ warp::HeadArgs arguments(const Tensor& raw, const Weight& norm, const Tensor& rs
 
 // Views the queries, keys and values, each [N, heads·h], by head and as autograd leaves.
 AttentionInputs as_inputs(const std::vector<Tensor>& parts, const AttentionSpec& spec) {
-  const auto leaf = [&](Saved part) {
-    return by_head(parts[part], spec).detach().requires_grad_();
-  };
-  return {leaf(queries), leaf(keys), leaf(values)};
+  const auto leaf = [](const Tensor& x) { return x.defined() ? x.detach().requires_grad_() : x; };
+  return {leaf(by_head(parts[queries], spec.head_dim, spec)),
+          leaf(by_head(parts[keys], spec.head_dim, spec)),
+          leaf(by_head(parts[values], spec.value_dim, spec)),
+          leaf(spec.sinks.value),
+          spec.scale,
+          spec.window};
 }
 
 class Attention final : public AttentionKernel {
@@ -65,6 +69,7 @@ class Attention final : public AttentionKernel {
     saved[queries] = inputs.queries;
     saved[keys] = inputs.keys;
     saved[values] = inputs.values;
+    saved[sinks] = inputs.sinks;
     saved[mixed] = back_ends_.forward(inputs, spec.repeatable);
     return {by_token(saved[mixed].detach()), saved};
   }
@@ -72,9 +77,9 @@ class Attention final : public AttentionKernel {
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& attended,
                   const AttentionSpec& spec) const override {
     const std::vector<Tensor>& saved = attended.saved;
-    const std::vector<Tensor> d_prepared =
-        back_ends_.backward({saved[queries], saved[keys], saved[values]}, saved[mixed],
-                            by_head(d_output, spec), spec.repeatable);
+    const std::vector<Tensor> d_prepared = back_ends_.backward(
+        {saved[queries], saved[keys], saved[values], saved[sinks], spec.scale, spec.window},
+        saved[mixed], by_head(d_output, spec.value_dim, spec), spec.repeatable);
     Tensor d_qkv = qkv.new_empty(qkv.sizes());
     const std::vector<Tensor> raw = split(qkv, spec);
     const std::vector<Tensor> d_raw = split(d_qkv, spec);
@@ -87,7 +92,9 @@ class Attention final : public AttentionKernel {
     };
     unprepare(queries, spec.query_norm, saved[query_inverses]);
     unprepare(keys, spec.key_norm, saved[key_inverses]);
-    by_head(d_raw[values], spec).copy_(d_prepared[values]);
+    by_head(d_raw[values], spec.value_dim, spec).copy_(d_prepared[values]);
+    if (spec.sinks.defined())
+      add_to_gradient(*runner_, d_prepared[sinks].contiguous(), spec.sinks.grad);
     return d_qkv;
   }
 

@@ -59,36 +59,34 @@ class Flags {
 };
 
 // Calls `operation`, which is at::scaled_dot_product_attention or at::_fused_sdp_choice.
-auto call(auto operation, const AttentionInputs& inputs) {
-  auto [queries, keys, values] = inputs;
-  const int64_t sharing = queries.size(1) / keys.size(1);
-  if (sharing > 1 && queries.scalar_type() == at::kFloat) {  // the fused fp32 kernel has no GQA
-    keys = keys.repeat_interleave(sharing, 1);
-    values = values.repeat_interleave(sharing, 1);
-  }
-  return operation(queries, keys, values, {}, 0, /*is_causal=*/true, {},
-                   /*enable_gqa=*/keys.size(1) != queries.size(1));
+auto call(auto operation, const AttentionCall& form) {
+  return operation(form.queries, form.keys, form.values, form.mask, 0, /*is_causal=*/!form.mask,
+                   form.scale, /*enable_gqa=*/form.keys.size(1) != form.queries.size(1));
 }
 
 // Returns the fused back end that LibTorch would pick, or null for unfused attention, which is the
 // last resort.
-const BackEnd* next_back_end(const AttentionInputs& inputs) {
-  const auto id = static_cast<at::SDPBackend>(call(at::_fused_sdp_choice, inputs));
+const BackEnd* next_back_end(const AttentionCall& form) {
+  const auto id = static_cast<at::SDPBackend>(call(at::_fused_sdp_choice, form));
   const auto* found = std::ranges::find(fused_back_ends, id, &BackEnd::id);
   return found == fused_back_ends.end() ? nullptr : found;
 }
 
 std::vector<Tensor> gradients(const AttentionInputs& inputs, const Tensor& output,
                               const Tensor& d_output) {
-  return torch::autograd::grad({output}, {inputs.queries, inputs.keys, inputs.values}, {d_output});
+  return torch::autograd::grad({output}, inputs.leaves(), {d_output});
 }
 
 }  // namespace
 
+Tensor AttentionBackEnds::attend(const AttentionInputs& inputs) {
+  const AttentionCall form = forms_.prepare(inputs);
+  return form.finish(call(at::scaled_dot_product_attention, form));
+}
+
 Tensor AttentionBackEnds::forward(const AttentionInputs& inputs, bool repeatable) {
   Tensor output;
-  with_fallback(inputs, repeatable,
-                [&] { output = call(at::scaled_dot_product_attention, inputs); });
+  with_fallback(inputs, repeatable, [&] { output = attend(inputs); });
   return output;
 }
 
@@ -103,18 +101,16 @@ std::vector<Tensor> AttentionBackEnds::backward(const AttentionInputs& inputs, c
     std::ignore = reason_for_fallback();
   }
   std::vector<Tensor> found;
-  with_fallback(inputs, repeatable, [&] {
-    found = gradients(inputs, call(at::scaled_dot_product_attention, inputs), d_output);
-  });
+  with_fallback(inputs, repeatable, [&] { found = gradients(inputs, attend(inputs), d_output); });
   return found;
 }
 
 std::string AttentionBackEnds::choose(const AttentionInputs& inputs, bool repeatable) {
   const BackEnd* chosen = nullptr;
   with_fallback(inputs, repeatable, [&] {
-    const Tensor output = call(at::scaled_dot_product_attention, inputs);
+    const Tensor output = attend(inputs);
     gradients(inputs, output, output.detach());
-    chosen = next_back_end(inputs);
+    chosen = next_back_end(forms_.prepare(inputs));
   });
   if (chosen) return chosen->name;
   warn_of_fallback(
@@ -132,7 +128,7 @@ void AttentionBackEnds::with_fallback(const AttentionInputs& inputs, bool repeat
       return attempt();
     } catch (const std::exception&) {
       const std::string reason = reason_for_fallback();
-      const BackEnd* culprit = next_back_end(inputs);
+      const BackEnd* culprit = next_back_end(forms_.prepare(inputs));
       if (!culprit) throw;
       failed_.insert(static_cast<int64_t>(culprit->id));
       warn_of_fallback(FallbackCause::failed,

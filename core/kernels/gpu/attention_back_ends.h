@@ -3,16 +3,9 @@
 #include <functional>
 #include <set>
 
-#include "core/kernels/tensor.h"
+#include "core/kernels/gpu/attention_forms.h"
 
 namespace conclave::gpu {
-
-// Each tensor is [sequences, heads, T, h], and a leaf of the autograd graph.
-struct AttentionInputs {
-  Tensor queries;
-  Tensor keys;
-  Tensor values;
-};
 
 // Causal attention on whichever LibTorch back end suits the GPU, the type and the head size. A back
 // end that throws is not used again. `repeatable` allows only deterministic kernels. Each call
@@ -22,7 +15,7 @@ class AttentionBackEnds {
   // The result is recorded by autograd, so that the backward pass uses the same back end.
   [[nodiscard]] Tensor forward(const AttentionInputs& inputs, bool repeatable);
 
-  // Returns the gradients of the queries, keys and values.
+  // Returns the gradients of the inputs' leaves.
   [[nodiscard]] std::vector<Tensor> backward(const AttentionInputs& inputs, const Tensor& output,
                                              const Tensor& d_output, bool repeatable);
 
@@ -35,6 +28,9 @@ class AttentionBackEnds {
   void with_fallback(const AttentionInputs& inputs, bool repeatable,
                      const std::function<void()>& attempt);
 
+  [[nodiscard]] Tensor attend(const AttentionInputs& inputs);
+
+  AttentionForms forms_;
   std::set<int64_t> failed_;  // values of at::SDPBackend
 };
 

@@ -1,6 +1,7 @@
 // The GPU experts on our tiled products. Outside those, only the sort and the two combines touch
 // memory. It saves the sort and the up projection's output, and never waits for the device.
 
+#include "core/kernels/gpu/expert_biases.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/gpu/sort.h"
 
@@ -84,9 +85,13 @@ class FusedExperts final : public ExpertsKernel {
                             by_slot(batch, weights.up.value.size(1))};
     const Products products(weights, saved);
     Tensor work = by_slot(batch, weights.down.value.size(2));
-    runner_->run(tile::Up{products.activated(batch.rows, weights.up, work)});
+    runner_->run(
+        tile::Up{products.activated(batch.rows, weights.up, work), bf16(weights.up_bias.value)});
     const Tensor output = by_slot(batch, batch.rows.size(1));
-    runner_->run(products.projected<tile::Down>(work, weights.down, output));
+    auto down = products.projected<tile::Down>(work, weights.down, output);
+    down.bias = bf16(weights.down_bias.value);
+    down.gates = pointer<float>(sorted.slot_gates);
+    runner_->run(down);
     work.reset();
     return {combined(output, batch, saved), saved};
   }
@@ -106,6 +111,9 @@ class FusedExperts final : public ExpertsKernel {
       runner_->run(products.of_down(d_output, work));
     }
     runner_->run(products.of_up(batch.rows));  // `hidden` now holds its gradient
+    ExpertBiases{
+        *runner_, *rows_, weights, {saved[slots], saved[slot_rows], saved[slot_gates], saved[ends]}}
+        .backward(d_output, saved[hidden], d_gate_terms);
     const Tensor d_rows = by_slot(batch, batch.rows.size(1));
     runner_->run(products.projected<tile::UpBackward>(saved[hidden], weights.up, d_rows));
     return {combined(d_rows, batch, saved), gate_gradients(*runner_, d_gate_terms, saved[slots])};

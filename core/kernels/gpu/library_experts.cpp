@@ -1,6 +1,7 @@
 // The GPU experts on library GEMMs. Rows are sorted by expert and gathered, so that each projection
 // is one grouped GEMM. Only the sort and the up projection's output are saved.
 
+#include "core/kernels/gpu/expert_biases.h"
 #include "core/kernels/gpu/expert_products.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/gpu/sort.h"
@@ -13,6 +14,7 @@ enum Saved : std::uint8_t {
   slots,  // this and the next three are the members of ExpertSort::Sorted
   slot_rows,
   slot_gates,
+  sorted_ends,
   ends,  // this and the next two are the members of Groups
   packed_ends,
   packed_indices,
@@ -34,7 +36,8 @@ std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batc
   }
   const ExpertSort::Sorted sorted = sort.place(batch, rows);
   groups.ends = is_grouped ? sorted.ends : sorted.ends.cpu();  // the copy waits for the device
-  return {sorted.slots,          rows,    sorted.slot_gates, groups.ends, groups.packed_ends,
+  return {sorted.slots,          rows,        sorted.slot_gates,
+          sorted.ends,           groups.ends, groups.packed_ends,
           groups.packed_indices, Tensor()};
 }
 
@@ -54,10 +57,12 @@ class LibraryExperts final : public ExpertsKernel {
     const Groups groups = groups_of(saved);
     saved[hidden] = products_.multiply(rows_->gather_sum(batch.rows, saved[slot_rows]),
                                        weights.up.value.mT(), groups);
+    biases(weights, saved).add_up(saved[hidden]);
     const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.value.size(2)});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
-    return {results(products_.multiply(work, weights.down.value.mT(), groups), batch, saved),
-            saved};
+    const Tensor output = products_.multiply(work, weights.down.value.mT(), groups);
+    biases(weights, saved).add_down(output);
+    return {results(output, batch, saved), saved};
   }
 
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
@@ -73,6 +78,7 @@ class LibraryExperts final : public ExpertsKernel {
       products_.add_gradient(upstream, work, weights.down.grad, groups);
     }
     const Tensor& d_hidden = saved[hidden];
+    biases(weights, saved).backward(d_output, d_hidden, d_gates);
     products_.add_gradient(d_hidden, rows_->gather_sum(batch.rows, saved[slot_rows]),
                            weights.up.grad, groups);
     return {results(products_.multiply(d_hidden, weights.up.value, groups), batch, saved),
@@ -84,6 +90,14 @@ class LibraryExperts final : public ExpertsKernel {
   }
 
  private:
+  [[nodiscard]] ExpertBiases biases(const ExpertWeights& weights,
+                                    const std::vector<Tensor>& saved) const {
+    return {*runner_,
+            *rows_,
+            weights,
+            {saved[slots], saved[slot_rows], saved[slot_gates], saved[sorted_ends]}};
+  }
+
   [[nodiscard]] Tensor results(const Tensor& by_slot, const ExpertBatch& batch,
                                const std::vector<Tensor>& saved) const {
     return batch.parts.empty() ? rows_->gather_sum(by_slot, saved[slots])

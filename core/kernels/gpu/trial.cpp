@@ -60,7 +60,7 @@ class GuardedRunner final : public Runner {
 
 using Outputs = std::map<std::string, Tensor>;
 
-// Gives a weight a gradient buffer.
+// Gives a weight a gradient buffer, if it is defined.
 using WithGradient = std::function<Weight(const Tensor& value)>;
 
 // A forward and a backward pass on fixed inputs.
@@ -95,10 +95,17 @@ std::pair<Tensor, int64_t> choices(int64_t rows, int64_t top_k, at::Device devic
 
 // The first case is the one to time.
 std::vector<Case> expert_cases(const TrialShape& shape, at::Device device) {
-  const int64_t halves = shape.activation == Activation::swiglu ? 2 : 1;
+  const int64_t halves = is_gated(shape.activation) ? 2 : 1;
+  // Halving keeps the sums clear of the clamps, where rounding to bf16 would switch a slope off.
   const Tensor up =
-      random_weight({shape.experts, halves * shape.expert_width, shape.width}, device);
+      random_weight({shape.experts, halves * shape.expert_width, shape.width}, device).mul_(0.5);
   const Tensor down = random_weight({shape.experts, shape.width, shape.expert_width}, device);
+  const auto bias_for = [&](const Tensor& weight) {
+    return shape.expert_bias ? random_bf16({shape.experts, weight.size(1)}, device, 0.25)
+                             : Tensor();
+  };
+  const Tensor up_bias = bias_for(up);
+  const Tensor down_bias = bias_for(down);
   std::vector<Case> cases;
   const auto add = [&](const std::string& name, const std::pair<Tensor, int64_t>& chosen) {
     const Tensor& experts = chosen.first;
@@ -108,7 +115,8 @@ std::vector<Case> expert_cases(const TrialShape& shape, at::Device device) {
     const Tensor d_output = random_bf16(batch.rows.sizes(), device);
     cases.push_back({name, [=](const Kernels& kernels, const WithGradient& with_gradient) {
                        const ExpertWeights weights{with_gradient(up), with_gradient(down),
-                                                   shape.activation};
+                                                   shape.activation, with_gradient(up_bias),
+                                                   with_gradient(down_bias)};
                        const ExpertOutput output = kernels.experts->forward(batch, weights);
                        const ExpertGradients gradients =
                            kernels.experts->backward(d_output, batch, output.saved, weights);
@@ -116,7 +124,9 @@ std::vector<Case> expert_cases(const TrialShape& shape, at::Device device) {
                                       {"the input's gradient", gradients.rows},
                                       {"the gates' gradient", gradients.gates},
                                       {"the up projection's gradient", weights.up.grad},
-                                      {"the down projection's gradient", weights.down.grad}};
+                                      {"the down projection's gradient", weights.down.grad},
+                                      {"the up bias's gradient", weights.up_bias.grad},
+                                      {"the down bias's gradient", weights.down_bias.grad}};
                      }});
   };
   add("even loads", choices(shape.tokens, shape.top_k, device, [&](int64_t row, int64_t j) {
@@ -182,9 +192,12 @@ double relative_error(const Tensor& actual, const Tensor& expected) {
 std::string find_fault(const Case& test, const Kernels& fused, const GuardedRunner& runner,
                        at::ScalarType gradient_type) {
   const auto outputs_of = [&](const Kernels& kernels, at::ScalarType type) {
-    return test.run(kernels, [&](const Tensor& value) {
+    Outputs outputs = test.run(kernels, [&](const Tensor& value) {
+      if (!value.defined()) return Weight{};
       return Weight{value, runner.new_output(value, value.sizes(), type).fill_(1)};
     });
+    std::erase_if(outputs, [](const auto& output) { return !output.second.defined(); });
+    return outputs;
   };
   const Outputs first = outputs_of(fused, gradient_type);
   if (!runner.guards_are_intact()) return "it wrote outside its outputs";
@@ -204,6 +217,7 @@ double seconds_for(const Case& test, const Kernels& kernels, const Runner& runne
                    at::ScalarType gradient_type) {
   std::map<const void*, Tensor> gradients;
   const WithGradient kept = [&](const Tensor& value) {
+    if (!value.defined()) return Weight{};
     Tensor& grad = gradients[value.data_ptr()];
     if (!grad.defined()) grad = allocate(value, value.sizes(), gradient_type).zero_();
     return Weight{value, grad};

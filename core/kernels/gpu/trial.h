@@ -17,6 +17,7 @@ struct TrialShape {
   Activation activation;
   int64_t vocabulary;
   bool exact_gradients;
+  bool expert_bias;
 };
 
 struct TrialResult {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "core/kernels/tensor.h"
@@ -12,21 +13,33 @@ struct AttentionSpec {
   int64_t heads;
   int64_t kv_heads;
   int64_t head_dim;
-  Tensor rope;        // [at least T, h] fp32: h/2 cosines, then h/2 sines; optional
+  Tensor rope;  // [at least T, d] fp32: d/2 cosines, then d/2 sines, for a head's first d; optional
   Weight query_norm;  // [h] fp32; optional
   Weight key_norm;
   float eps;
   bool repeatable;  // asks for bit-identical results in every run, even if that is slower
+  int64_t value_dim = head_dim;
+  double scale = 1 / std::sqrt(static_cast<double>(head_dim));  // multiplies the scores
+  int64_t window = 0;  // query i sees the keys after i - window; 0 for all
+  Weight sinks;        // [H] fp32: a logit that joins each head's softmax, with no value; optional
+
+  // The widths of a token's queries, keys and values.
+  [[nodiscard]] std::vector<int64_t> widths() const {
+    return {heads * head_dim, kv_heads * head_dim, kv_heads * value_dim};
+  }
+  [[nodiscard]] int64_t qkv_width() const {
+    return (heads + kv_heads) * head_dim + kv_heads * value_dim;
+  }
 };
 
 // The result of attention's forward pass.
 struct AttentionOutput {
-  Tensor output;              // [N, H·h]
+  Tensor output;              // [N, H·value_dim]
   std::vector<Tensor> saved;  // only the backward pass of the same kernel can read these
 };
 
 // Per-head RMSNorm and RoPE on queries and keys, then causal grouped-query attention. `qkv` is
-// [N, (H + 2G)·h]: each row holds the queries, then the keys, then the values.
+// [N, qkv_width()]: each row holds the queries, then the keys, then the values.
 class AttentionKernel {
  public:
   virtual ~AttentionKernel() = default;

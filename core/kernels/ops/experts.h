@@ -9,9 +9,12 @@ namespace conclave {
 
 // The weights of this rank's experts. E counts only those experts.
 struct ExpertWeights {
-  Weight up;    // [E, F, D]; for swiglu [E, 2F, D], the gate projection first
+  Weight up;    // [E, F, D]; if gated [E, 2F, D], the gate projection first
   Weight down;  // [E, D, F]
   Activation activation;
+  // In the compute type, and both or neither. The gate multiplies `down_bias` too.
+  Weight up_bias;    // [E, F] or [E, 2F]
+  Weight down_bias;  // [E, D]
 };
 
 // A run of consecutive rows of an ExpertBatch that came from one micro-batch. It is never empty.

@@ -14,7 +14,10 @@ Tensor activate(const Tensor& hidden, Activation activation) {
   if (activation == Activation::gelu) return at::gelu(hidden);
   if (activation == Activation::relu) return hidden.relu();
   const auto halves = hidden.chunk(2, -1);
-  return at::silu(halves[0]) * halves[1];
+  if (activation == Activation::swiglu) return at::silu(halves[0]) * halves[1];
+  const Tensor gate = halves[0].clamp_max(swiglu_limit);
+  return gate * (gate * swiglu_sharpness).sigmoid() *
+         (halves[1].clamp(-swiglu_limit, swiglu_limit) + 1);
 }
 
 }  // namespace
@@ -42,42 +45,54 @@ Tensor rms_norm(const Tensor& x, const Tensor& gamma, float eps) {
 }
 
 Tensor drop(const Tensor& x, const Dropout& dropout) {
-  if (dropout.probability == 0) return x;
-  return x * random_like(x, dropout.random, [&](uint64_t key, uint64_t counter) {
+  if (dropout.probability == 0) return x * dropout.gain;
+  return x * dropout.gain * random_like(x, dropout.random, [&](uint64_t key, uint64_t counter) {
            return dropout_factor(key, counter, dropout.probability);
          });
 }
 
 Heads split_heads(const Tensor& qkv, const AttentionSpec& spec) {
-  const auto parts = qkv.view({-1, spec.length, spec.heads + 2 * spec.kv_heads, spec.head_dim})
-                         .transpose(1, 2)
-                         .split_with_sizes({spec.heads, spec.kv_heads, spec.kv_heads}, 1);
+  const auto parts = qkv.split_with_sizes(spec.widths(), 1);
+  const auto by_head = [&](const Tensor& part, int64_t size) {
+    return part.unflatten(1, {-1, size}).unflatten(0, {-1, spec.length}).transpose(1, 2);
+  };
   const auto prepare = [&](const Tensor& part, const Weight& norm) {
-    Tensor x = norm.defined() ? rms_norm(part, norm.value, spec.eps) : part;
+    Tensor x = by_head(part, spec.head_dim);
+    if (norm.defined()) x = rms_norm(x, norm.value, spec.eps);
     if (spec.rope.defined()) {
       const auto turn = spec.rope.narrow(0, 0, spec.length).chunk(2, -1);  // cosine, sine
-      const auto half = x.chunk(2, -1);
-      x = at::cat({half[0] * turn[0] - half[1] * turn[1], half[1] * turn[0] + half[0] * turn[1]},
+      const auto half = x.slice(-1, 0, spec.rope.size(1)).chunk(2, -1);
+      x = at::cat({half[0] * turn[0] - half[1] * turn[1], half[1] * turn[0] + half[0] * turn[1],
+                   x.slice(-1, spec.rope.size(1)).to(at::kFloat)},
                   -1);
     }
     return x.to(qkv.dtype());
   };
-  return {prepare(parts[0], spec.query_norm), prepare(parts[1], spec.key_norm), parts[2]};
+  return {prepare(parts[0], spec.query_norm), prepare(parts[1], spec.key_norm),
+          by_head(parts[2], spec.value_dim)};
 }
 
-Tensor attend(const Heads& heads) {
-  const Tensor& queries = heads.queries;
-  const auto shared = [&](const Tensor& x) {
-    return x.to(at::kFloat).repeat_interleave(queries.size(1) / x.size(1), 1);
+Tensor attend(const Heads& heads, const AttentionSpec& spec) {
+  const int64_t asked = heads.queries.size(2);
+  const int64_t known = heads.keys.size(2);
+  // The query heads that share a key-value head are the rows of one product.
+  const auto multiply = [&](const Tensor& by_query_head, const Tensor& shared) {
+    const int64_t sequences = shared.size(0);
+    return by_query_head.reshape({sequences, spec.kv_heads, -1, shared.size(2)})
+        .matmul(shared.to(at::kFloat))
+        .view({sequences, spec.heads, asked, -1});
   };
-  const Tensor scores = queries.to(at::kFloat).matmul(shared(heads.keys).transpose(2, 3)) /
-                        std::sqrt(static_cast<double>(queries.size(3)));
-  const int64_t asked = scores.size(2);
-  const int64_t known = scores.size(3);
-  const Tensor future = scores.new_ones({asked, known}).triu(known - asked + 1).to(at::kBool);
-  const Tensor mixed =
-      scores.masked_fill(future, -INFINITY).softmax(-1).matmul(shared(heads.values));
-  return mixed.transpose(1, 2).flatten(2).flatten(0, 1).to(queries.dtype()).contiguous();
+  Tensor scores = multiply(heads.queries.to(at::kFloat), heads.keys.transpose(2, 3)) * spec.scale;
+  const Tensor all = scores.new_ones({asked, known});
+  Tensor hidden = all.triu(known - asked + 1);
+  if (spec.window > 0) hidden = hidden + all.tril(known - asked - spec.window);
+  scores = scores.masked_fill(hidden.to(at::kBool), -INFINITY);
+  if (spec.sinks.defined()) {
+    scores =
+        at::cat({scores, spec.sinks.value.view({-1, 1, 1}).expand_as(scores.slice(3, 0, 1))}, 3);
+  }
+  const Tensor mixed = multiply(scores.softmax(-1).slice(3, 0, known), heads.values);
+  return mixed.transpose(1, 2).flatten(2).flatten(0, 1).to(heads.queries.dtype()).contiguous();
 }
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
@@ -88,8 +103,13 @@ Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
     const Tensor places = (batch.experts == expert).nonzero();  // [n, 2]: row, choice
     const Tensor rows = places.select(1, 0);
     const Tensor gates = batch.gates.index_select(0, rows).gather(1, places.narrow(1, 1, 1));
-    const Tensor hidden = project(batch.rows.index_select(0, rows), ups[expert], {});
-    const Tensor output = project(activate(hidden, weights.activation), downs[expert], {});
+    const auto own = [&](const Weight& bias) {
+      return bias.defined() ? bias.value[expert] : Tensor();
+    };
+    const Tensor hidden =
+        project(batch.rows.index_select(0, rows), ups[expert], own(weights.up_bias));
+    const Tensor output =
+        project(activate(hidden, weights.activation), downs[expert], own(weights.down_bias));
     sum = sum.index_add(0, rows, output * gates);
   }
   return sum.to(batch.rows.dtype());

@@ -29,8 +29,8 @@ struct Heads {
 
 Heads split_heads(const Tensor& qkv, const AttentionSpec& spec);
 
-// Causal attention, [N, H·h]. The queries belong to the last positions of the keys.
-Tensor attend(const Heads& heads);
+// Causal attention, [N, H·value_dim]. The queries belong to the last positions of the keys.
+Tensor attend(const Heads& heads, const AttentionSpec& spec);
 
 Routing route(const Tensor& logits, const RouterSpec& spec);
 

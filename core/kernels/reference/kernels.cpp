@@ -64,7 +64,7 @@ class Norm final : public NormKernel {
 
 class Attention final : public AttentionKernel {
   AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
-    return {.output = attend(split_heads(qkv, spec))};
+    return {.output = attend(split_heads(qkv, spec), spec)};
   }
 
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& /*attended*/,
@@ -74,7 +74,8 @@ class Attention final : public AttentionKernel {
     AttentionSpec traced = spec;
     traced.query_norm = graph.leaf(spec.query_norm);
     traced.key_norm = graph.leaf(spec.key_norm);
-    graph.backward(attend(split_heads(input, traced)), d_output);
+    traced.sinks = graph.leaf(spec.sinks);
+    graph.backward(attend(split_heads(input, traced), traced), d_output);
     return input.grad();
   }
 };
@@ -108,9 +109,10 @@ class Experts final : public ExpertsKernel {
     ExpertBatch traced = batch;
     traced.rows = Differentiation::leaf(batch.rows);
     traced.gates = Differentiation::leaf(batch.gates);
-    graph.backward(apply_experts(traced, {graph.leaf(weights.up), graph.leaf(weights.down),
-                                          weights.activation}),
-                   d_output);
+    graph.backward(
+        apply_experts(traced, {graph.leaf(weights.up), graph.leaf(weights.down), weights.activation,
+                               graph.leaf(weights.up_bias), graph.leaf(weights.down_bias)}),
+        d_output);
     return {traced.rows.grad(), traced.gates.grad()};
   }
 

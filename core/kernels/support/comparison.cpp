@@ -50,8 +50,9 @@ class Trial {
   Outputs norm() {
     const std::array shape{tokens_, sizes_.width};
     const Weight gamma = vector(sizes_.width);
-    const ResidualStream stream{
-        sizes_.bias ? floats(shape) : Tensor(), values(shape), {sizes_.dropout, site()}};
+    const ResidualStream stream{sizes_.bias ? floats(shape) : Tensor(),
+                                values(shape),
+                                {sizes_.dropout, site(), sizes_.qk_norm ? 0.7F : 1}};
     const NormOutput normed = kernels_.norm->forward(stream, gamma.value, eps);
     const Tensor d_residual = floats(shape);
     const Tensor d_branch = kernels_.norm->backward(values(shape), normed, gamma, eps, d_residual);
@@ -65,17 +66,22 @@ class Trial {
   Outputs attention() {
     AttentionSpec spec{
         sizes_.length, sizes_.heads, sizes_.kv_heads, sizes_.head_dim, {}, {}, {}, eps};
-    if (sizes_.rope) spec.rope = floats({sizes_.length + 1, sizes_.head_dim}).mul_(0.5);
+    spec.value_dim = sizes_.value_dim;
+    spec.window = sizes_.window;
+    if (sizes_.bias) spec.scale *= 0.8;
+    if (sizes_.sinks) spec.sinks = vector(sizes_.heads);
+    if (sizes_.rope) spec.rope = floats({sizes_.length + 1, sizes_.rope_dim}).mul_(0.5);
     if (sizes_.qk_norm) {
       spec.query_norm = vector(sizes_.head_dim);
       spec.key_norm = vector(sizes_.head_dim);
     }
-    const Tensor qkv = values({tokens_, (spec.heads + 2 * spec.kv_heads) * spec.head_dim});
+    const Tensor qkv = values({tokens_, spec.qkv_width()});
     const AttentionOutput attended = kernels_.attention->forward(qkv, spec);
     const Tensor d_qkv =
         kernels_.attention->backward(values(attended.output.sizes()), qkv, attended, spec);
     return {{"output", attended.output},
             {"d_qkv", d_qkv},
+            {"d_sinks", spec.sinks.grad},
             {"d_query_norm", spec.query_norm.grad},
             {"d_key_norm", spec.key_norm.grad}};
   }
@@ -110,10 +116,21 @@ class Trial {
     chosen[0][0].zero_();
     const ExpertBatch batch{values({tokens_, sizes_.width}), chosen, floats(chosen.sizes()),
                             chosen.ge(0).sum().item<int64_t>()};
-    const int64_t halves = sizes_.activation == Activation::swiglu ? 2 : 1;
-    const ExpertWeights weights{
-        matrix({sizes_.experts, halves * sizes_.expert_width, sizes_.width}),
-        matrix({sizes_.experts, sizes_.width, sizes_.expert_width}), sizes_.activation};
+    const int64_t halves = is_gated(sizes_.activation) ? 2 : 1;
+    ExpertWeights weights{matrix({sizes_.experts, halves * sizes_.expert_width, sizes_.width}),
+                          matrix({sizes_.experts, sizes_.width, sizes_.expert_width}),
+                          sizes_.activation};
+    if (sizes_.expert_bias) {
+      weights.up_bias = matrix({sizes_.experts, halves * sizes_.expert_width});
+      weights.down_bias = matrix({sizes_.experts, sizes_.width});
+      // Some columns go far past the clamps. Near them, rounding would switch a slope on or off.
+      if (sizes_.activation == Activation::clamped_swiglu) {
+        weights.up_bias.value.slice(1, 0, {}, 5).fill_(16);
+        weights.up_bias.value.slice(1, 1, {}, 7).fill_(-16);
+      }
+      // ReLU has such a step at zero, where a sum that is rounded before its bias would differ.
+      if (sizes_.activation == Activation::relu) weights.up_bias.value.sign_().mul_(8);
+    }
     const ExpertOutput output = kernels_.experts->forward(batch, weights);
     const ExpertGradients gradients =
         kernels_.experts->backward(values(output.rows.sizes()), batch, output.saved, weights);
@@ -121,7 +138,9 @@ class Trial {
             {"d_rows", gradients.rows},
             {"d_gates", gradients.gates},
             {"d_up", weights.up.grad},
-            {"d_down", weights.down.grad}};
+            {"d_down", weights.down.grad},
+            {"d_up_bias", weights.up_bias.grad},
+            {"d_down_bias", weights.down_bias.grad}};
   }
 
   Outputs rows() {
@@ -269,7 +288,7 @@ KernelCase KernelCase::random(uint64_t seed) {
                    .experts = between(1, 40),
                    .expert_width = size(300),
                    .vocabulary = size(700) + 1,
-                   .activation = static_cast<Activation>(between(0, 2)),
+                   .activation = static_cast<Activation>(between(0, 3)),
                    .router = {.use_noisy_top_k = coin(),
                               .normalize_top_k = coin(),
                               .balance_loss = static_cast<BalanceLoss>(between(0, 2))},
@@ -280,6 +299,11 @@ KernelCase KernelCase::random(uint64_t seed) {
   sizes.top_k = between(1, std::min<int64_t>(sizes.experts, 5));
   sizes.rope = sizes.head_dim % 2 == 0 && between(0, 3) > 0;
   sizes.exact_gradients = seed % 3 == 0;
+  if (seed % 2 == 0) sizes.rope_dim = round_up(between(1, sizes.head_dim), 2);
+  if (seed % 4 == 1) sizes.value_dim = size(60);
+  if (seed % 5 < 2) sizes.window = between(1, sizes.length);
+  sizes.sinks = seed % 7 < 3;
+  sizes.expert_bias = coin();
   RouterConfig& router = sizes.router;
   router.scoring = static_cast<Scoring>(between(0, std::ssize(scoring_names) - 1));
   if (coin()) router.balance_counts = BalanceCounts::previous_step;

@@ -26,6 +26,11 @@ struct KernelCase {
   bool bias = true;
   float dropout = 0.25F;
   bool exact_gradients = false;
+  int64_t rope_dim = head_dim;
+  int64_t value_dim = head_dim;
+  int64_t window = 0;
+  bool sinks = false;
+  bool expert_bias = false;
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);

@@ -9,12 +9,19 @@
 
 namespace conclave::tile {
 
-// C, as it is: the down projection, and the gradient of the up projection's input.
+// Eight columns of a group's bias, [groups, width], or zeros if there is none.
+CONCLAVE_PORTABLE Pack bias_at(const Bf16* bias, const Tile& tile, int32_t width, int32_t column) {
+  return bias ? Array(bias, true).load_aligned(int64_t{tile.group} * width + column) : Pack{};
+}
+
+// C, plus any bias: the down projection, and the gradient of the up projection's input.
 template <bool IsKMajor>
 struct Project : RowProduct {
   static constexpr bool b_is_k_major = IsKMajor;
 
-  Bf16* result;  // [slots, out]
+  Bf16* result;                  // [slots, out]
+  const Bf16* bias = nullptr;    // [groups, out]
+  const float* gates = nullptr;  // [slots]: the factors on the bias
 
   [[nodiscard]] CONCLAVE_PORTABLE Window b(const Tile& tile) const {
     return weights_of(tile, IsKMajor);
@@ -24,12 +31,20 @@ struct Project : RowProduct {
   CONCLAVE_PORTABLE void finish(const Tile& tile, int first_row, const Bf16* c, Lanes lanes) const {
     const int at = lanes.index() * pack_size;
     const int32_t column = tile.column * tile_columns + at;
+    if (column >= out) return;
+    const Pack offset = bias_at(bias, tile, out, column);
+    const Array staged(c, true);
     CONCLAVE_UNROLL
     for (int row = 0; row < rows_per_warp; ++row) {
       const int64_t slot = first_slot(tile) + first_row + row;
-      if (slot >= tile.end || column >= out) continue;
-      Array(result, true)
-          .copy_aligned(slot * out + column, Array(c, true), row * staged_stride + at);
+      if (slot >= tile.end) continue;
+      const int from = row * staged_stride + at;
+      if (bias) {
+        Array(result, true)
+            .store_aligned(slot * out + column, staged.load_aligned(from) + offset * gates[slot]);
+      } else {
+        Array(result, true).copy_aligned(slot * out + column, staged, from);
+      }
     }
   }
 };
@@ -41,15 +56,17 @@ using UpBackward = Project<false>;
 struct ActivatedProduct : RowProduct {
   Activation activation;
   const float* gates;  // [slots]
-  Bf16* hidden;        // [slots, F], or [slots, 2F] for swiglu: the activation's input
+  Bf16* hidden;        // [slots, F], or [slots, 2F] if gated: the activation's input
   Bf16* work;          // [slots, F]: gate · activation(hidden)
 
-  [[nodiscard]] CONCLAVE_PORTABLE bool is_gated() const { return activation == Activation::swiglu; }
+  [[nodiscard]] CONCLAVE_PORTABLE bool is_gated() const { return conclave::is_gated(activation); }
 
   // Calls body(activation) with a constant, so that no element has to branch on it.
   template <class Body>
   CONCLAVE_PORTABLE void with_activation(Body body) const {
     if (activation == Activation::swiglu) return body(Constant<Activation::swiglu>());
+    if (activation == Activation::clamped_swiglu)
+      return body(Constant<Activation::clamped_swiglu>());
     if (activation == Activation::gelu) return body(Constant<Activation::gelu>());
     body(Constant<Activation::relu>());
   }
@@ -60,11 +77,13 @@ struct ActivatedProduct : RowProduct {
   };
 };
 
-// The up projection of gathered rows. It writes `hidden` and `work`. For swiglu a tile has 128
+// The up projection of gathered rows. It writes `hidden` and `work`. If gated, a tile has 128
 // columns of the gate projection, and beside them the same 128 of the other half.
 struct Up : ActivatedProduct {
   static constexpr bool b_is_k_major = true;
   static constexpr int half = tile_columns / 2;
+
+  const Bf16* bias;  // [groups, the width of `hidden`], or null
 
   [[nodiscard]] CONCLAVE_PORTABLE Grid grid(int32_t size) const {
     return {count_of(size, tile_rows), count_of(out, is_gated() ? half : tile_columns)};
@@ -80,12 +99,17 @@ struct Up : ActivatedProduct {
   CONCLAVE_PORTABLE void finish(const Tile& tile, int first_row, const Bf16* c, Lanes lanes) const {
     with_activation([&](auto constant) {
       constexpr Activation kind = decltype(constant)::value;
-      constexpr int halves = kind == Activation::swiglu ? 2 : 1;  // also the rows done at a time
+      constexpr int halves = conclave::is_gated(kind) ? 2 : 1;  // also the rows done at a time
       const int at = lanes.index() % (32 / halves) * pack_size;
       const int32_t column = tile.column * (tile_columns / halves) + at;
       if (column >= out) return;
       const int32_t first = first_slot(tile) + first_row;
       const Array staged(c, true);
+      Pack offsets[halves];
+      CONCLAVE_UNROLL
+      for (int part = 0; part < halves; ++part) {
+        offsets[part] = bias_at(bias, tile, halves * out, part * out + column);
+      }
       CONCLAVE_NO_UNROLL
       for (int top = lanes.index() / (32 / halves); top < rows_per_warp;
            top += batch_rows * halves) {
@@ -99,13 +123,13 @@ struct Up : ActivatedProduct {
           const int64_t slot = first + top + i * halves;
           if (slot >= tile.end) continue;
           const int from = (top + i * halves) * staged_stride + at;
+          Pack inputs[halves];
           CONCLAVE_UNROLL
           for (int part = 0; part < halves; ++part) {
-            Array(hidden, true)
-                .copy_aligned((slot * halves + part) * out + column, staged, from + part * half);
+            inputs[part] = staged.load_aligned(from + part * half) + offsets[part];
+            Array(hidden, true).store_aligned((slot * halves + part) * out + column, inputs[part]);
           }
-          const Pack y = warp::activate(kind, staged.load_aligned(from),
-                                        staged.load_aligned(from + (halves - 1) * half), gate[i]);
+          const Pack y = warp::activate(kind, inputs[0], inputs[halves - 1], gate[i]);
           Array(work, true).store_aligned(slot * out + column, y);
         }
       }
@@ -140,7 +164,7 @@ struct DownBackward : ActivatedProduct {
   CONCLAVE_PORTABLE void finish(const Tile& tile, int first_row, const Bf16* c, Lanes lanes) const {
     with_activation([&](auto constant) {
       constexpr Activation kind = decltype(constant)::value;
-      constexpr int halves = kind == Activation::swiglu ? 2 : 1;
+      constexpr int halves = conclave::is_gated(kind) ? 2 : 1;
       const int at = lanes.index() * pack_size;
       const int32_t column = tile.column * tile_columns + at;
       const int32_t first = first_slot(tile) + first_row;

@@ -13,23 +13,37 @@ struct ActivationValue {
   float slope;
 };
 
-// Evaluates the activation. For swiglu this is SiLU, which the caller multiplies by the second half
-// of `hidden`.
+// Evaluates the activation's curve. If it is gated, the caller multiplies that by `factor`.
 CONCLAVE_PORTABLE ActivationValue curve(Activation activation, float x) {
   if (activation == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
   if (activation == Activation::swiglu) {
     const float sigmoid = fast_inverse(1 + fast_exp(-x));
     return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
   }
+  if (activation == Activation::clamped_swiglu) {
+    const float clamped = x > swiglu_limit ? swiglu_limit : x;
+    const float sharp = clamped * swiglu_sharpness;
+    const float sigmoid = fast_inverse(1 + fast_exp(-sharp));
+    return {clamped * sigmoid, x > swiglu_limit ? 0 : sigmoid * (1 + sharp * (1 - sigmoid))};
+  }
   const float below = 0.5F * (1 + erff(0.70710678F * x));
   return {x * below, below + x * 0.39894228F * expf(-0.5F * x * x)};
 }
 
-// gate · activation(hidden). `second` is the second half of `hidden`, which only swiglu has.
+// The factor from the second half of `hidden`, which only a gated activation has.
+CONCLAVE_PORTABLE ActivationValue factor(Activation activation, float x) {
+  if (activation == Activation::swiglu) return {x, 1};
+  if (activation != Activation::clamped_swiglu) return {1, 0};
+  if (fabsf(x) > swiglu_limit) return {copysignf(swiglu_limit, x) + 1, 0};
+  return {x + 1, 1};
+}
+
+// gate · activation(hidden), where `first` and `second` are the halves of `hidden`.
 CONCLAVE_PORTABLE Pack activate(Activation activation, const Pack& first, const Pack& second,
                                 float gate) {
-  const Pack y = make_pack([&](int i) { return curve(activation, first[i]).value * gate; });
-  return activation == Activation::swiglu ? y * second : y;
+  return make_pack([&](int i) {
+    return curve(activation, first[i]).value * gate * factor(activation, second[i]).value;
+  });
 }
 
 struct ActivationGradients {
@@ -43,19 +57,17 @@ struct ActivationGradients {
 CONCLAVE_PORTABLE ActivationGradients activate_backward(Activation activation, const Pack& upstream,
                                                         const Pack& first, const Pack& second,
                                                         float gate) {
-  Pack value;
-  Pack slope;
+  ActivationGradients found{};
   for (int i = 0; i < pack_size; ++i) {
     const ActivationValue point = curve(activation, first[i]);
-    value[i] = point.value;
-    slope[i] = point.slope;
+    const ActivationValue other = factor(activation, second[i]);
+    const float value = point.value * other.value;
+    found.d_first[i] = upstream[i] * gate * point.slope * other.value;
+    found.d_second[i] = upstream[i] * gate * point.value * other.slope;
+    found.output[i] = value * gate;
+    found.d_gate += upstream[i] * value;
   }
-  const Pack d_second = upstream * gate * value;
-  if (activation == Activation::swiglu) {
-    value = value * second;
-    slope = slope * second;
-  }
-  return {upstream * gate * slope, d_second, value * gate, sum_of(upstream * value)};
+  return found;
 }
 
 // Each warp handles one slot, which is one row of the sorted assignments.
@@ -63,10 +75,10 @@ struct ActivationArgs {
   Activation activation;
   int64_t width;  // F
   const float* gates;
-  Array hidden;  // [slots, F], or [slots, 2F] for swiglu
+  Array hidden;  // [slots, F], or [slots, 2F] if gated
   Array work;    // [slots, F]
 
-  [[nodiscard]] CONCLAVE_PORTABLE bool is_gated() const { return activation == Activation::swiglu; }
+  [[nodiscard]] CONCLAVE_PORTABLE bool is_gated() const { return conclave::is_gated(activation); }
 };
 
 // work = gate · activation(hidden).

@@ -1,7 +1,8 @@
 #pragma once
 
 // QK norm and RoPE, for either the queries or the keys. Each warp handles one token, with a team of
-// lanes per head. A lane holds a Pack from each half of the head, because RoPE mixes the halves.
+// lanes per head. A head is a rotary part and then a plain part, either of which may be empty. A
+// lane holds a Pack from each half of a part, because RoPE mixes the halves.
 
 #include "core/kernels/warp/norm.h"
 
@@ -27,6 +28,7 @@ struct HeadArgs {
   int64_t length;
   int64_t heads;
   int64_t head_dim;
+  int64_t rope_dim;
   int64_t qkv_width;
   float eps;
   Array rope;   // may be absent
@@ -43,7 +45,31 @@ struct HeadArgs {
     int64_t number;  // token · heads + head
   };
 
-  [[nodiscard]] CONCLAVE_PORTABLE int64_t half() const { return (head_dim + 1) / 2; }
+  // A lane's column, `at`, counts through the rotary part's first half, padded to whole Packs, and
+  // then through the plain part's.
+  [[nodiscard]] CONCLAVE_PORTABLE int64_t rotary_half() const {
+    return round_up(rope_dim / 2, pack_size);
+  }
+  [[nodiscard]] CONCLAVE_PORTABLE int64_t half() const {
+    return rotary_half() + (head_dim - rope_dim + 1) / 2;
+  }
+
+  // Where a column's two Packs start in the head, and how many elements are left for each.
+  struct Places {
+    int64_t low;
+    int64_t high;
+    int64_t low_count;
+    int64_t high_count;
+  };
+
+  [[nodiscard]] CONCLAVE_PORTABLE Places places(int64_t at) const {
+    const bool is_rotary = at < rotary_half();
+    const int64_t size = is_rotary ? rope_dim : head_dim - rope_dim;
+    const int64_t within = is_rotary ? at : at - rotary_half();
+    const int64_t low = (is_rotary ? 0 : rope_dim) + within;
+    const int64_t middle = (size + 1) / 2;
+    return {low, low + middle, middle - within, size - middle - within};
+  }
 
   template <class Lanes, class Body>
   CONCLAVE_PORTABLE void for_each_head(int64_t token, Lanes lanes, Body body) const {
@@ -62,21 +88,22 @@ struct HeadArgs {
   }
 
   [[nodiscard]] CONCLAVE_PORTABLE Halves load(const Array& array, int64_t head, int64_t at) const {
-    return {array.load(head + at, half() - at),
-            array.load(head + half() + at, head_dim - half() - at)};
+    const Places own = places(at);
+    return {array.load(head + own.low, own.low_count), array.load(head + own.high, own.high_count)};
   }
 
   CONCLAVE_PORTABLE void store(const Array& array, int64_t head, int64_t at,
                                const Halves& x) const {
-    array.store(head + at, half() - at, x.low);
-    array.store(head + half() + at, head_dim - half() - at, x.high);
+    const Places own = places(at);
+    array.store(head + own.low, own.low_count, x.low);
+    array.store(head + own.high, own.high_count, x.high);
   }
 
   // Applies RoPE. A `direction` of -1 gives the inverse rotation.
   [[nodiscard]] CONCLAVE_PORTABLE Halves rotate(int64_t position, int64_t at, const Halves& x,
                                                 float direction) const {
-    if (!rope.exists()) return x;
-    const Halves turn = load(rope, position * head_dim, at);
+    if (at >= rotary_half()) return x;
+    const Halves turn = load(rope, position * rope_dim, at);
     const Pack sine = turn.high * direction;
     return {x.low * turn.low - x.high * sine, x.high * turn.low + x.low * sine};
   }

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "core/kernels/warp/adamw.h"
+#include "core/kernels/warp/expert_bias.h"
 #include "core/kernels/warp/experts.h"
 #include "core/kernels/warp/heads.h"
 #include "core/kernels/warp/norm.h"
@@ -21,7 +22,8 @@ using Kernel =
     std::variant<RouterForward, RouterLosses, RouterBackward, SplitIntoBf16, AddToTotals, GatherSum,
                  ScatterAdd, SendCount, SendPlace, NormForward, NormBackward, GammaGradient,
                  HeadsForward, HeadsBackward, SortCount, PackGroups, SortPlace, Activate,
-                 ActivateBackward, GateGradients, AddGroups, AddToGradient, CrossEntropy,
-                 TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm, AdamWUpdate>;
+                 ActivateBackward, GateGradients, AddExpertBias, BiasToGateGradient, ExpertBiasSums,
+                 AddGroups, AddToGradient, CrossEntropy, TargetLogits, OddsLoss, ScaleRows,
+                 SquaredNorm, ExactSquaredNorm, AdamWUpdate>;
 
 }  // namespace conclave::warp

@@ -18,7 +18,8 @@ struct NormArgs {
   Array gamma;
   Array sum;  // residual + dropout(branch)
 
-  [[nodiscard]] CONCLAVE_PORTABLE Pack drop(int64_t row, int64_t column, const Pack& pack) const {
+  [[nodiscard]] CONCLAVE_PORTABLE Pack drop(int64_t row, int64_t column, const Pack& given) const {
+    const Pack pack = given * dropout.gain;
     if (dropout.probability == 0) return pack;
     const uint64_t key = dropout.random.key();
     const uint64_t counter = dropout.random.counter(row, width, column);

@@ -10,7 +10,7 @@ struct Flops {
   int64_t attention = 0;
   int64_t router = 0;
   int64_t routed_experts = 0;  // on the ranks that hold the token's experts
-  int64_t shared_experts = 0;  // on the token's own rank
+  int64_t shared_experts = 0;  // and dense layers: on the token's own rank
   int64_t head = 0;
 
   [[nodiscard]] int64_t total() const {

@@ -46,12 +46,14 @@ class FeedForwardLayer {
   struct Saved {
     Tensor input;
     std::vector<Tensor> activations;  // that the experts' kernel has saved
+    // The output of a dense layer or of shared experts, and later the gradient of their input.
+    ExpertOutput shared;
 
     // The rest is for an MoE layer.
     Tensor logits;
     Routing routing;
     Tensor kept;          // with a capacity: `routing.experts`, with -1 for each dropped choice
-    ExpertOutput shared;  // the shared experts' output, and later the gradient of their input
+    Tensor shared_gates;  // [N, 1] fp32, if the shared experts have a gate
     std::unique_ptr<DispatchHandle> handle;
     ExpertBatch received;  // the tokens that this rank's experts ran on
     // The four exchanges, while each is in flight.

@@ -11,16 +11,6 @@ Result await(std::function<Result()>& pending, Phase phase) {
   return std::exchange(pending, {})();
 }
 
-Weight as_one_expert(const Weight& weight) {
-  return {weight.value.unsqueeze(0), weight.grad.defined() ? weight.grad.unsqueeze(0) : Tensor()};
-}
-
-// Routes every row to expert 0, with a gate of 1.
-ExpertBatch all_to_one_expert(const Tensor& x) {
-  return {x, allocate(x, {x.size(0), 1}, at::kInt).zero_(),
-          allocate(x, {x.size(0), 1}, at::kFloat).fill_(1), x.size(0)};
-}
-
 }  // namespace
 
 MoeLayer::MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix,
@@ -30,17 +20,19 @@ MoeLayer::MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix
       kernels_(context.kernels),
       dispatcher_(context.dispatchers.at(layer)),
       router_(context.parameters.at(prefix + "router")),
+      router_bias_(context.parameters.at_if(spec.router_bias, prefix + "router_bias")),
       state_(spec, prefix, context.parameters),
-      up_(context.parameters.at(prefix + "experts.up")),
-      down_(context.parameters.at(prefix + "experts.down")),
-      shared_up_(context.parameters.at_if(spec.shared_experts > 0, prefix + "shared.up")),
-      shared_down_(context.parameters.at_if(spec.shared_experts > 0, prefix + "shared.down")) {}
+      experts_(spec.expert(), prefix + "experts.", context.parameters),
+      shared_gate_(context.parameters.at_if(spec.shared_gate, prefix + "shared.gate")) {
+  if (spec.shared_experts > 0)
+    shared_.emplace(spec.shared(), prefix + "shared.", context.parameters);
+}
 
 void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   saved.input = x;
   if (x.size(0) > 0) {
     const TraceRange range(Phase::router);
-    saved.logits = kernels_.linear->forward(x, router_.value, {});
+    saved.logits = kernels_.linear->forward(x, router_.value, router_bias_.value);
     saved.routing = kernels_.router->forward(saved.logits, router_spec(batch));
     if (batch.step_key && spec_.capacity_factor > 0) {
       saved.kept = drop_past_capacity(saved.routing, spec_.capacity_factor);
@@ -52,7 +44,7 @@ void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   const TraceRange range(Phase::dispatch);
   const bool has_drops = saved.kept.defined();
   saved.handle = dispatcher_->plan(has_drops ? saved.kept : saved.routing.experts,
-                                   saved.routing.gates, has_drops);
+                                   scaled(saved.routing.gates), has_drops);
 }
 
 void MoeLayer::dispatch(Saved& saved) const {
@@ -60,7 +52,13 @@ void MoeLayer::dispatch(Saved& saved) const {
   saved.dispatched = saved.handle->dispatch(saved.input);
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
-  saved.shared = kernels_.experts->forward(all_to_one_expert(saved.input), shared_experts());
+  if (shared_gate_.defined()) {
+    // In fp64, so that ATen's vector and scalar loops give the same fp32 value.
+    const Tensor logits = kernels_.linear->forward(saved.input, shared_gate_.value, {});
+    saved.shared_gates = logits.to(at::kDouble).sigmoid_().to(at::kFloat);
+  }
+  saved.shared = kernels_.experts->forward(all_to_one_expert(saved.input, saved.shared_gates),
+                                           shared_->as_experts());
 }
 
 // Waits for the dispatch, and returns the output of this rank's experts.
@@ -70,7 +68,7 @@ Tensor MoeLayer::apply_experts(Saved& saved) const {
   if (saved.received.assignments == 0) return saved.received.rows;
 
   const TraceRange range(Phase::experts);
-  ExpertOutput output = kernels_.experts->forward(saved.received, routed_experts());
+  ExpertOutput output = kernels_.experts->forward(saved.received, experts_.as_experts());
   saved.activations = std::move(output.saved);
   return output.rows;
 }
@@ -91,9 +89,13 @@ void MoeLayer::start_backward(const Tensor& d_y, Saved& saved) const {
   saved.d_output = saved.handle->dispatch_gradient(d_y);
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
+  const Tensor& gates = saved.shared_gates;
   const ExpertGradients gradients = kernels_.experts->backward(
-      d_y, all_to_one_expert(saved.input), saved.shared.saved, shared_experts());
+      d_y, all_to_one_expert(saved.input, gates), saved.shared.saved, shared_->as_experts());
   saved.shared = {gradients.rows};
+  if (!shared_gate_.defined()) return;
+  const Tensor d_logits = gates.neg().add_(1).mul_(gates).mul_(gradients.gates);
+  kernels_.linear->backward(d_logits, saved.input, shared_gate_, {}, saved.shared.rows);
 }
 
 void MoeLayer::run_experts_backward(Saved& saved) const {
@@ -103,8 +105,9 @@ void MoeLayer::run_experts_backward(Saved& saved) const {
   ExpertGradients gradients{saved.received.rows, saved.received.gates};  // if both are empty
   if (saved.received.assignments > 0) {
     const TraceRange range(Phase::experts);
-    gradients = kernels_.experts->backward(d_output, std::exchange(saved.received, {}),
-                                           std::exchange(saved.activations, {}), routed_experts());
+    gradients =
+        kernels_.experts->backward(d_output, std::exchange(saved.received, {}),
+                                   std::exchange(saved.activations, {}), experts_.as_experts());
   }
   const TraceRange range(Phase::combine);
   saved.gradients = saved.handle->combine_gradients(gradients);
@@ -116,14 +119,16 @@ Tensor MoeLayer::finish_backward(const Batch& batch, Saved& saved) const {
   if (d_x.size(0) > 0) {
     const TraceRange range(Phase::router);
     const Tensor d_logits =
-        kernels_.router->backward(d_gates, saved.logits, saved.routing, router_spec(batch));
-    kernels_.linear->backward(d_logits, saved.input, router_, {}, d_x);
+        kernels_.router->backward(scaled(d_gates), saved.logits, saved.routing, router_spec(batch));
+    kernels_.linear->backward(d_logits, saved.input, router_, router_bias_, d_x);
   }
   return d_x;
 }
 
 HostWait MoeLayer::host_wait(int64_t tokens) const {
-  return kernels_.experts->host_wait(routed_experts(), tokens * spec_.top_k);
+  const HostWait routed = kernels_.experts->host_wait(experts_.as_experts(), tokens * spec_.top_k);
+  if (routed != HostWait::none || !shared_) return routed;
+  return kernels_.experts->host_wait(shared_->as_experts(), tokens);
 }
 
 RouterSpec MoeLayer::router_spec(const Batch& batch) const {
@@ -135,14 +140,12 @@ RouterSpec MoeLayer::router_spec(const Batch& batch) const {
           pointer<float>(state_.load_shares.value)};
 }
 
-ExpertWeights MoeLayer::routed_experts() const { return {up_, down_, spec_.activation}; }
-
-ExpertWeights MoeLayer::shared_experts() const {
-  return {as_one_expert(shared_up_), as_one_expert(shared_down_), spec_.activation};
+Tensor MoeLayer::scaled(const Tensor& gates) const {
+  return spec_.routing_scale == 1 ? gates : gates.mul(spec_.routing_scale);
 }
 
 bool MoeLayer::runs_shared_experts(const Saved& saved) const {
-  return spec_.shared_experts > 0 && saved.input.size(0) > 0;
+  return shared_ && saved.input.size(0) > 0;
 }
 
 }  // namespace conclave

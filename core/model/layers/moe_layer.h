@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/model/layers/layer.h"
 #include "core/model/layers/load_control.h"
+#include "core/model/layers/mlp.h"
 
 namespace conclave {
 
@@ -29,9 +29,8 @@ class MoeLayer final : public FeedForwardLayer {
 
  private:
   [[nodiscard]] RouterSpec router_spec(const Batch& batch) const;
-  [[nodiscard]] ExpertWeights routed_experts() const;
-  // All shared experts, as one wide expert.
-  [[nodiscard]] ExpertWeights shared_experts() const;
+  // Applies `routing_scale` to the gates, or to their gradient.
+  [[nodiscard]] Tensor scaled(const Tensor& gates) const;
   [[nodiscard]] bool runs_shared_experts(const Saved& saved) const;
   Tensor apply_experts(Saved& saved) const;
 
@@ -40,11 +39,11 @@ class MoeLayer final : public FeedForwardLayer {
   const Kernels& kernels_;
   const SharedDispatcher& dispatcher_;
   const Weight& router_;
+  const Weight& router_bias_;
   RouterState state_;
-  const Weight& up_;
-  const Weight& down_;
-  const Weight& shared_up_;
-  const Weight& shared_down_;
+  MlpWeights experts_;
+  std::optional<MlpWeights> shared_;
+  const Weight& shared_gate_;
 };
 
 }  // namespace conclave

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "core/config.h"
-#include "core/model/catalogue.h"
-#include "core/model/layers/cost.h"
+#include "core/model/layers/mlp_spec.h"
 
 namespace conclave {
 
@@ -12,10 +11,9 @@ struct MoeSpec : MoeConfig {
 
   // The rows of the router's weight: a score for each expert, then any noise scales.
   [[nodiscard]] int64_t router_width() const { return num_experts * (use_noisy_top_k ? 2 : 1); }
-  // The rows of one expert's first projection, which for SwiGLU includes the gate projection.
-  [[nodiscard]] int64_t up_width() const {
-    return expert_dim * (activation == Activation::swiglu ? 2 : 1);
-  }
+  [[nodiscard]] MlpSpec expert() const { return {width, expert_dim, activation, expert_bias}; }
+  // All shared experts, as one wide expert.
+  [[nodiscard]] MlpSpec shared() const { return {width, shared_width(), activation, expert_bias}; }
   [[nodiscard]] bool keeps_load_shares() const {
     return balance_counts == BalanceCounts::previous_step;
   }

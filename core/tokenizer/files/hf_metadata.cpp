@@ -35,6 +35,10 @@ void HfMetadata::read_model(const Path& folder) {
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", context_key}) {
     if (!config.value(key, json()).is_null()) model[key] = config[key];
   }
+  for (const char* key : training_settings) {
+    const json value = config.value(key, json());
+    if (value.is_number() || value.is_boolean()) model[key] = value;
+  }
   generation = read_settings_file(folder / "generation_config.json");
   generation.erase("transformers_version");
   generation.erase("_from_model_config");
@@ -76,15 +80,17 @@ int32_t find_token(const Vocabulary& vocabulary, const json& text) {
   if (!text.is_string()) return -1;
   const auto& name = text.get_ref<const std::string&>();
   if (name.empty()) return -1;
+  const std::vector<std::string>& spellings = vocabulary.spellings();
   for (const AddedToken& added : vocabulary.added) {
-    if (vocabulary.tokens[added.id] == name) return added.id;
+    if (spellings[added.id] == name) return added.id;
   }
-  const auto found = std::ranges::find(vocabulary.tokens, from_printable(name).value_or(name));
-  if (found == vocabulary.tokens.end()) return -1;
-  return static_cast<int32_t>(found - vocabulary.tokens.begin());
+  const auto found = std::ranges::find(
+      spellings, vocabulary.sentence_piece ? name : from_printable(name).value_or(name));
+  return found == spellings.end() ? -1 : static_cast<int32_t>(found - spellings.begin());
 }
 
 std::string token_text(const Vocabulary& vocabulary, int32_t id) {
+  if (vocabulary.sentence_piece) return vocabulary.sentence_piece->pieces[id];
   const bool is_added = std::ranges::count(vocabulary.added, id, &AddedToken::id) > 0;
   return is_added ? vocabulary.tokens[id] : to_printable(vocabulary.tokens[id]);
 }

@@ -8,11 +8,16 @@
 
 namespace conclave {
 
+// The fields of config.json that only transformers' own training reads.
+constexpr std::array training_settings{"attention_dropout",    "initializer_range",
+                                       "output_router_logits", "router_aux_loss_coef",
+                                       "router_jitter_noise",  "use_cache"};
+
 // Each member holds keys of one file in a Hugging Face model folder.
 struct HfMetadata {
   // From tokenizer_config.json: special tokens as text, the chat template and padding settings.
   nlohmann::json tokenizer = nlohmann::json::object();
-  // From config.json: the ids of special tokens, and max_position_embeddings.
+  // From config.json: the ids of special tokens, max_position_embeddings and `training_settings`.
   nlohmann::json model = nlohmann::json::object();
   // generation_config.json, without transformers' own bookkeeping keys.
   nlohmann::json generation = nlohmann::json::object();

@@ -110,18 +110,24 @@ void read_earlier_fingerprint(const json& fields, Vocabulary& vocabulary) {
     std::istringstream(text.get<std::string>()) >> vocabulary.earlier_fingerprint;
 }
 
+[[noreturn]] void reject_sentence_piece_file(const Path& file) {
+  reject(file.string(), ": Conclave reads a SentencePiece model only from a tokenizer.json. Give ",
+         "it that file, or make it with transformers: ",
+         "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)");
+}
+
 // Added tokens that come from files other than tokenizer.json are dropped if their id >= `most`.
 SharedTokenizer load(const Path& path, int64_t most, HfMetadata hf_metadata) {
   Path file = path;
   if (fs::is_directory(path)) {
     if (!holds_tokenizer(path)) {
+      if (fs::exists(path / "tokenizer.model"))
+        reject_sentence_piece_file(path / "tokenizer.model");
       reject(path.string(), ": found neither tokenizer.json nor vocab.json with merges.txt here");
     }
     file = path / (fs::exists(path / "tokenizer.json") ? "tokenizer.json" : "vocab.json");
   }
-  if (file.extension() == ".model") {
-    reject(file.string(), ": this is a SentencePiece model; Conclave reads byte-level BPE");
-  }
+  if (file.extension() == ".model") reject_sentence_piece_file(file);
   if (file.filename() == "merges.txt") file.replace_filename("vocab.json");
 
   const TokenizerSettings settings = read_tokenizer_settings(file.parent_path());
@@ -141,12 +147,7 @@ SharedTokenizer load(const Path& path, int64_t most, HfMetadata hf_metadata) {
   // Drop special tokens that are not in the vocabulary: transformers would give them new ids, which
   // the model has no embeddings for.
   hf_metadata.tokenizer = settings.hf_metadata;
-  const auto is_absent = [&](const json& token) {
-    const auto has_it = [&](const AddedToken& added) {
-      return token == vocabulary.tokens[added.id];
-    };
-    return std::ranges::none_of(vocabulary.added, has_it) && find_token(vocabulary, token) < 0;
-  };
+  const auto is_absent = [&](const json& token) { return find_token(vocabulary, token) < 0; };
   for (const auto& [key, value] : settings.hf_metadata.items()) {
     if ((key.ends_with("_token") || key.ends_with("_tokens")) &&
         std::any_of(value.begin(), value.end(), is_absent)) {
@@ -203,7 +204,7 @@ SharedTokenizer load_tokenizer(const Path& path) { return load(path, INT32_MAX, 
 SharedTokenizer load_model_tokenizer(const Path& folder) {
   HfMetadata hf_metadata;
   hf_metadata.read_model(folder);
-  if (!holds_tokenizer(folder)) {
+  if (!holds_tokenizer(folder) && !fs::exists(folder / "tokenizer.model")) {
     const SharedTokenizer bytes = bytes_tokenizer();
     return std::make_shared<Tokenizer>(bytes->vocabulary(), bytes->json(), bytes->source(),
                                        hf_metadata.dump());

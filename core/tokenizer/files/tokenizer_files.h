@@ -1,7 +1,7 @@
 #pragma once
 
-// Loads and saves tokenizers in Hugging Face's formats. A tokenizer that is not byte-level BPE is
-// an InputError that names its kind.
+// Loads and saves tokenizers in Hugging Face's formats. A tokenizer that is neither byte-level nor
+// SentencePiece-style BPE is an InputError that names its kind.
 
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/files.h"

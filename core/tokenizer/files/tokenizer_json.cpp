@@ -18,6 +18,10 @@ bool is_set(const json& fields, const char* key) {
   return !value.is_null() && value != false && value != 0;
 }
 
+bool is_mark(const json& fields, const char* key) {
+  return fields.value(key, json()) == std::string(space_mark);
+}
+
 class Parser {
  public:
   explicit Parser(const std::string& source) : source_(source) {}
@@ -26,14 +30,14 @@ class Parser {
     const json& model = file.at("model");
     const std::string type = model.value("type", model.contains("merges") ? "BPE" : "not BPE");
     if (type != "BPE") unsupported(type);
-    for (const char* option :
-         {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
       if (is_set(model, option)) unsupported(concat("BPE with ", option));
     }
     read_normalizer(file.value("normalizer", json()));
     read_pre_tokenizer(file.value("pre_tokenizer", json()));
-    if (!is_byte_level_) unsupported("BPE without a ByteLevel pre-tokenizer");
     vocabulary_.ignore_merges = is_set(model, "ignore_merges");
+    style_.byte_fallback = is_set(model, "byte_fallback");
+    check_kind();
     read_tokens(model.at("vocab"), file.value("added_tokens", json::array()));
     read_merges(model.at("merges"), model.at("vocab"));
     if (const json text = model.value("unk_token", json());
@@ -42,13 +46,37 @@ class Parser {
       vocabulary_.fuses_unknown = is_set(model, "fuse_unk");
     }
     read_post_processor(file.value("post_processor", json()));
+    if (!is_byte_level()) {
+      style_.pieces = vocabulary_.tokens;
+      for (std::string& token : vocabulary_.tokens) token = style_.decode(token);
+      vocabulary_.sentence_piece = std::move(style_);
+    }
     return std::move(vocabulary_);
   }
 
  private:
   [[noreturn]] void unsupported(const std::string& kind) const {
     reject(source_, ": this tokenizer is ", kind,
-           "; Conclave reads byte-level BPE, such as GPT-2's ", "and Qwen's");
+           "; Conclave reads byte-level BPE, such as GPT-2's and Qwen's, and SentencePiece-style ",
+           "BPE, such as Mixtral's");
+  }
+
+  [[nodiscard]] bool is_byte_level() const { return last_step_ == "ByteLevel"; }
+
+  // The steps must all belong to one of the two kinds.
+  void check_kind() const {
+    if (is_byte_level()) {
+      if (style_.byte_fallback) unsupported("byte-level BPE with byte_fallback");
+      if (style_.normalizer_prepends) unsupported("byte-level BPE with a Prepend normalizer");
+      if (style_.normalizer_replaces) unsupported("byte-level BPE with a Replace normalizer");
+      return;
+    }
+    if (last_step_.empty() && !style_.normalizer_replaces)
+      unsupported("BPE without a ByteLevel or Metaspace pre-tokenizer");
+    if (vocabulary_.nfc) unsupported("SentencePiece-style BPE with an NFC normalizer");
+    if (vocabulary_.ignore_merges) unsupported("SentencePiece-style BPE with ignore_merges");
+    if (!vocabulary_.patterns.empty())
+      unsupported("SentencePiece-style BPE with a Split or Digits pre-tokenizer");
   }
 
   void read_normalizer(const json& normalizer) {
@@ -58,21 +86,42 @@ class Parser {
       for (const json& inner : normalizer.at("normalizers")) read_normalizer(inner);
     } else if (type == "NFC") {
       vocabulary_.nfc = true;
+    } else if (type == "Prepend" && is_mark(normalizer, "prepend") && !style_.normalizer_prepends) {
+      style_.normalizer_prepends = true;
+    } else if (type == "Replace" && is_mark(normalizer, "content") &&
+               normalizer.at("pattern").value("String", json()) == " ") {
+      style_.normalizer_replaces = true;
     } else {
-      unsupported(concat("BPE with a ", type, " normalizer"));
+      unsupported(concat("BPE with a ", type, " normalizer",
+                         type == "Prepend" || type == "Replace" ? " of another form" : ""));
     }
+  }
+
+  void read_metaspace(const json& step) {
+    using Prefix = SentencePiece::Prefix;
+    if (!is_mark(step, "replacement"))
+      unsupported(concat("BPE with a Metaspace replacement other than ", space_mark));
+    const std::string scheme = step.value("prepend_scheme", "always");
+    if (scheme != "first" && scheme != "always" && scheme != "never")
+      unsupported(concat("BPE with the prepend_scheme \"", scheme, '"'));
+    if (scheme != "never" && step.value("add_prefix_space", json()) != false)
+      style_.prefix = scheme == "first" ? Prefix::first : Prefix::always;
+    style_.splits = step.value("split", json()) != false;
   }
 
   void read_pre_tokenizer(const json& step) {
     if (step.is_null()) return;
     const std::string type = step.at("type");
-    if (is_byte_level_) unsupported(concat("BPE with a ", type, " step after ByteLevel"));
+    if (!last_step_.empty()) unsupported(concat("BPE with a ", type, " step after ", last_step_));
     if (type == "Sequence") {
       for (const json& inner : step.at("pretokenizers")) read_pre_tokenizer(inner);
     } else if (type == "ByteLevel") {
       if (is_set(step, "add_prefix_space")) unsupported("BPE with add_prefix_space");
       if (step.value("use_regex", true)) vocabulary_.patterns.emplace_back(gpt2_pattern);
-      is_byte_level_ = true;
+      last_step_ = type;
+    } else if (type == "Metaspace") {
+      read_metaspace(step);
+      last_step_ = type;
     } else if (type == "Digits") {
       vocabulary_.patterns.emplace_back(is_set(step, "individual_digits") ? "\\p{N}" : "\\p{N}+");
     } else if (type == "Split" && step.at("behavior") == "Isolated" &&
@@ -146,13 +195,15 @@ class Parser {
       if (content.empty()) reject(source_, ": an added token is empty");
       const json& id = token.at("id");
       slot(id, count) = added_texts[whole_number(id)] = content;
-      vocabulary_.added.push_back({id, is_set(token, "special"), is_set(token, "normalized")});
+      vocabulary_.added.push_back(
+          {id, is_set(token, "special"), is_set(token, "normalized"), ids.contains(content)});
     }
     for (const auto& [text, id] : ids.get_ref<const json::object_t&>()) {
       std::string& bytes = slot(id, count);
       if (added_texts.contains(id) && bytes == text) continue;
       if (!bytes.empty()) reject(source_, ": two tokens have id ", id);
-      bytes = from_printable(text).value_or("");
+      if (text.empty()) reject(source_, ": the token with id ", id, " is empty");
+      bytes = is_byte_level() ? from_printable(text).value_or("") : text;
       if (bytes.empty()) unsupported(concat("not byte-level: it has the token \"", text, '"'));
     }
   }
@@ -175,7 +226,8 @@ class Parser {
 
   const std::string& source_;
   Vocabulary vocabulary_;
-  bool is_byte_level_ = false;
+  SentencePiece style_;
+  std::string last_step_;  // ByteLevel or Metaspace, once read; no pre-tokenizer may follow it
   bool has_template_ = false;
 };
 

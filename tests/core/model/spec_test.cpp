@@ -30,5 +30,15 @@ TEST(ModelSpec, FlopsAreSixForEachWeightThatATokenMeets) {
   }
 }
 
+TEST(ModelSpec, AWindowSavesTheFlopsOfTheKeysThatItHides) {
+  Config config = tiny_config(true);
+  config.model.context_length = 1000;
+  const int64_t full = ModelSpec(config).flops_per_token().attention;
+  config.model.sliding_window = 100;
+  config.model.full_attention_layers = {0};
+  // A token meets 95 keys on average, and not 500. Each has 4 heads of 8, and a value.
+  EXPECT_EQ(full - ModelSpec(config).flops_per_token().attention, 6 * (500 - 95) * 4 * 8 * 2);
+}
+
 }  // namespace
 }  // namespace conclave

@@ -63,20 +63,22 @@ struct Local {
 };
 
 TEST(Model, CpuAndGpuKernelsGiveTheReferenceGradients) {
-  for (const bool qwen3 : {false, true}) {
-    const Local reference(tiny_config(qwen3), reference_kernels());
+  for (const Config& config : tiny_configs()) {
+    const Local reference(config, reference_kernels());
     const Tensor expected = reference.train();
-    const Local tuned(tiny_config(qwen3));
+    const Local tuned(config);
     EXPECT_TRUE(tuned.train().allclose(expected, 1e-4, 1e-6));
     EXPECT_TRUE(tuned.totals.all.allclose(reference.totals.all));
   }
 }
 
 TEST(Model, RecomputingChangesNoBit) {
-  const Local plain(tiny_config(true));
-  const Local recomputing(tiny_config(true));
-  EXPECT_TRUE(recomputing.train(/*recomputes=*/true).equal(plain.train()));
-  EXPECT_TRUE(recomputing.totals.all.equal(plain.totals.all));
+  for (const Config& config : tiny_configs()) {
+    const Local plain(config);
+    const Local recomputing(config);
+    EXPECT_TRUE(recomputing.train(/*recomputes=*/true).equal(plain.train()));
+    EXPECT_TRUE(recomputing.totals.all.equal(plain.totals.all));
+  }
 }
 
 TEST(Model, EvaluatingTwiceGivesTheSameBits) {
@@ -89,8 +91,8 @@ TEST(Model, EvaluatingTwiceGivesTheSameBits) {
 }
 
 TEST(Model, CachedDecodingPredictsWhatAFullPassDoes) {
-  for (const bool qwen3 : {false, true}) {
-    const Local local(tiny_config(qwen3));
+  for (const Config& config : tiny_configs()) {
+    const Local local(config);
     for (const Bucket& bucket : local.parameters.buckets()) bucket.value.mul_(5);
     const Tensor sequence = local.tokens[1];
     local.model.evaluate(Local::batch_of(sequence.view({1, -1})), local.totals);

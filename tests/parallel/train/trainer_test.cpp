@@ -99,7 +99,7 @@ void expect_same_steps(Training& actual, Training& expected, double tolerance) {
 }
 
 TEST(Layouts, GiveOneRanksRawGradients) {
-  for (const bool qwen3 : {false, true}) for_each_layout(tiny_config(qwen3), expect_same_gradients);
+  for (const Config& config : tiny_configs()) for_each_layout(config, expect_same_gradients);
 }
 
 TEST(Layouts, GiveThemWithRanksThatHaveNoExpertOrNoMicroBatch) {
@@ -167,10 +167,10 @@ TEST(Layouts, GiveThemWhileExpertsMove) {
 }
 
 TEST(Layouts, GiveOneRanksBitsWhenReproducible) {
-  for (const bool qwen3 : {false, true}) {
-    Config config = tiny_config(qwen3);
+  for (Config config : tiny_configs()) {
     config.parallel.reproducible = true;
-    config.train.precision = qwen3 ? Precision::bf16 : Precision::fp32;
+    config.train.precision = config.model.qk_norm ? Precision::bf16 : Precision::fp32;
+    if (config.model.qkv_clip > 0 || config.model.kv_rank > 0) config.train.steps = 3;
     for_each_layout(config, [](Training& job, Training& alone) {
       expect_same_steps(job, alone, 0);
       job.trainer.rebalance();
@@ -270,7 +270,8 @@ TEST(OneRank, MatchesTheReferenceKernelsOnTheCpu) {
 
 TEST(OneRank, GivesTheRawGradientsOfTheReferenceKernelsOnTheCpu) {
   const auto cpu = open_cpu();
-  for (Config config : {tiny_config(false), tiny_config(true), steered_config()}) {
+  for (Config config : {tiny_config(false), tiny_config(true), steered_config(), windowed_config(),
+                        latent_config()}) {
     Training actual(config, single_rank(), 1);
     config.train.kernels = KernelChoice::reference;
     Training expected(config, single_rank(), 1, *cpu);

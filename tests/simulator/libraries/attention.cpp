@@ -14,7 +14,7 @@ namespace {
 using at::SDPBackend;
 using at::Tensor;
 
-SDPBackend choose(const Tensor& queries, bool has_groups) {
+SDPBackend choose(const Tensor& queries, bool has_groups, bool has_mask) {
   const at::Context& flags = at::globalContext();
   const int64_t size = queries.size(3);
   const bool is_bf16 = queries.scalar_type() == at::kBFloat16;
@@ -22,7 +22,8 @@ SDPBackend choose(const Tensor& queries, bool has_groups) {
       size <= 128 && !flags.deterministicAlgorithms()) {
     return SDPBackend::cudnn_attention;
   }
-  if (flags.userEnabledFlashSDP() && is_bf16 && size <= 256) return SDPBackend::flash_attention;
+  if (flags.userEnabledFlashSDP() && is_bf16 && size <= 256 && !has_mask)
+    return SDPBackend::flash_attention;
   if (flags.userEnabledMemEfficientSDP() && !has_groups &&
       size * queries.element_size() % 16 == 0) {
     return SDPBackend::efficient_attention;
@@ -31,15 +32,15 @@ SDPBackend choose(const Tensor& queries, bool has_groups) {
 }
 
 int64_t report_choice(const Tensor& queries, const Tensor& /*keys*/, const Tensor& /*values*/,
-                      const std::optional<Tensor>& /*mask*/, double /*dropout*/, bool /*is_causal*/,
+                      const std::optional<Tensor>& mask, double /*dropout*/, bool /*is_causal*/,
                       std::optional<double> /*scale*/, bool has_groups) {
-  return static_cast<int64_t>(choose(queries, has_groups));
+  return static_cast<int64_t>(choose(queries, has_groups, mask.has_value()));
 }
 
 int64_t start_forward(const Tensor& queries, const Tensor& /*keys*/, const Tensor& /*values*/,
-                      const std::optional<Tensor>& /*mask*/, double /*dropout*/, bool /*is_causal*/,
+                      const std::optional<Tensor>& mask, double /*dropout*/, bool /*is_causal*/,
                       std::optional<double> /*scale*/, bool has_groups) {
-  const SDPBackend chosen = choose(queries, has_groups);
+  const SDPBackend chosen = choose(queries, has_groups, mask.has_value());
   TORCH_CHECK(chosen != SDPBackend::cudnn_attention ||
                   !(is_broken("cudnn_attention") || is_broken("nvrtc")),
               "simulated failure of cuDNN");
@@ -53,7 +54,7 @@ int64_t start_forward(const Tensor& queries, const Tensor& /*keys*/, const Tenso
 void run_backward(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   const Tensor& queries =
       torch::jit::peek(*stack, 1, operation.schema().arguments().size()).toTensor();
-  TORCH_CHECK(choose(queries, false) != SDPBackend::cudnn_attention ||
+  TORCH_CHECK(choose(queries, false, false) != SDPBackend::cudnn_attention ||
                   !is_broken("cudnn_attention_backward"),
               "simulated failure of cuDNN's backward pass");
   run_on_cpu_kernel(operation, stack);

@@ -12,8 +12,7 @@ struct ActivationValue {
   Vec slope;
 };
 
-// Evaluates the activation. For swiglu this is SiLU, which the caller multiplies by the second half
-// of `hidden`.
+// Evaluates the activation's curve. If it is gated, the caller multiplies that by `factor`.
 CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
   if (activation == Activation::relu) {
     return {x < 0.0F ? Vec{} : x, x > 0.0F ? splat(1) : Vec{}};
@@ -22,6 +21,13 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
     const Vec sigmoid = reciprocal(1.0F + exp(-x));
     const Vec value = x * sigmoid;
     return {value, sigmoid + value * (1.0F - sigmoid)};
+  }
+  if (activation == Activation::clamped_swiglu) {
+    const Vec clamped = x > swiglu_limit ? splat(swiglu_limit) : x;
+    const Vec sigmoid = reciprocal(1.0F + exp(clamped * -swiglu_sharpness));
+    const Vec value = clamped * sigmoid;
+    return {value,
+            x > swiglu_limit ? Vec{} : sigmoid + value * swiglu_sharpness * (1.0F - sigmoid)};
   }
   // GELU. The normal CDF is accurate to 1e-7: Abramowitz and Stegun, formula 26.2.17.
   const Vec density = exp(x * x * -0.5F) * 0.39894228F;
@@ -34,6 +40,15 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
   return {x * below, below + x * density};
 }
 
+// A gated activation's factor, from the second half of `hidden`.
+CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
+  if (activation == Activation::swiglu) return {x, splat(1)};
+  const Vec clamped = x > swiglu_limit    ? splat(swiglu_limit)
+                      : x < -swiglu_limit ? splat(-swiglu_limit)
+                                          : x;
+  return {clamped + 1.0F, clamped == x ? splat(1) : Vec{}};
+}
+
 [[gnu::flatten]] inline void activate(const ActivationArgs& args, float* out) {
   const Activation activation = args.activation;
   const Type type = args.hidden.type;
@@ -43,7 +58,8 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
     const float gate = args.gates[row];
     for_each_vector(width, [&](int64_t at, int64_t count) {
       Vec values = curve(activation, load(hidden, type, at, count)).value;
-      if (activation == Activation::swiglu) values *= load(hidden, type, width + at, count);
+      if (is_gated(activation))
+        values *= factor(activation, load(hidden, type, width + at, count)).value;
       store(out, at, values * gate, count);
     });
   }
@@ -61,11 +77,11 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
     for_each_vector(width, [&](int64_t at, int64_t count) {
       const Vec upstream = load(work, at, count);
       auto [value, slope] = curve(activation, load(hidden, type, at, count));
-      if (activation == Activation::swiglu) {
-        const Vec other = load(hidden, type, width + at, count);
-        store(hidden, type, width + at, upstream * gate * value, count);
-        value *= other;
-        slope *= other;
+      if (is_gated(activation)) {
+        const ActivationValue other = factor(activation, load(hidden, type, width + at, count));
+        store(hidden, type, width + at, upstream * gate * value * other.slope, count);
+        value *= other.value;
+        slope *= other.value;
       }
       store(hidden, type, at, upstream * gate * slope, count);
       store(work, at, value * gate, count);

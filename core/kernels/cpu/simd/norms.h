@@ -13,6 +13,7 @@ CONCLAVE_PORTABLE float inverse_rms(Vec squares, int64_t width, float eps) {
 }
 
 CONCLAVE_PORTABLE Vec drop(const NormArgs& args, int64_t row, int64_t column, Vec values) {
+  values *= args.dropout.gain;
   if (args.dropout.probability == 0) return values;
   const uint64_t key = args.dropout.random.key();
   const uint64_t counter = args.dropout.random.counter(row, args.width, column);
@@ -86,12 +87,12 @@ CONCLAVE_PORTABLE void norm_backward(const void* x, Type x_type, const void* d_y
   }
 }
 
-// RoPE: rotates each pair (i, i + h/2) by the position's angle. A `direction` of -1 gives the
-// inverse rotation.
+// RoPE: rotates each pair (i, i + d/2) of the first d elements by the position's angle. A
+// `direction` of -1 gives the inverse rotation.
 CONCLAVE_PORTABLE void rotate(const HeadArgs& args, int64_t position, float direction, float* row) {
   if (!args.rope) return;
-  const int64_t half = args.head_dim / 2;
-  const float* angles = args.rope + position * args.head_dim;
+  const int64_t half = args.rope_dim / 2;
+  const float* angles = args.rope + position * args.rope_dim;
   for_each_vector(half, [&](int64_t at, int64_t count) {
     const Vec cosine = load(angles, at, count);
     const Vec sine = load(angles, half + at, count) * direction;

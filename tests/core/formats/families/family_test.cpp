@@ -32,7 +32,7 @@ TEST(Family, OursKeepsEveryKeyThatAffectsInference) {
       if (role_of(key) != KeyRole::inference) return;
       const Field before = field;
       field = static_cast<Field>(before == Field{} ? 1 : 0);
-      if constexpr (sizeof(Field) == 8) field = before + 1;
+      if constexpr (sizeof(Field) == 8) field = before + 2;
       EXPECT_EQ(lost_setting(conclave_family(), config), "") << key;
       field = before;
     }
@@ -47,13 +47,15 @@ TEST(Family, NamesASettingThatItsFileWouldLose) {
     return fields;
   };
   EXPECT_EQ(lost_setting(forgetful, tiny_config(true)), "model.tie_embeddings is true");
-  EXPECT_THAT([] { family_for(steered_config(), ExportFormat::gguf); },
+  Config config = tiny_config(true);
+  config.moe.scoring = Scoring::sigmoid;
+  EXPECT_THAT([&] { family_for(config, ExportFormat::gguf); },
               rejected_with("moe.scoring is sigmoid", "qwen3moe"));
 }
 
 TEST(ForeignTensors, TakeTheirShapesAndSlicesFromTheSpec) {
   const ModelSpec spec(tiny_config(true));
-  const auto tensors = list_foreign_tensors(spec, qwen3_moe_family().gguf);
+  const auto tensors = list_foreign_tensors(spec, qwen3_moe_family().gguf.names);
   const auto up = std::ranges::find(tensors, "blk.1.ffn_up_exps.weight",
                                     [](const ForeignTensor& tensor) { return tensor.stored.name; });
   ASSERT_NE(up, tensors.end());
@@ -72,14 +74,15 @@ TEST(ForeignTensors, RefuseAnyRowThatIsMisspeltOrRepeated) {
   const TensorNames right = conclave_family().hugging_face[0];
   EXPECT_NO_THROW(list_foreign_tensors(spec, right));
   for (size_t i = 0; i < right.rows.size(); ++i) {
+    const std::string parameter = fill_in(right.rows[i].parameter, 0, 0);
+    if (std::ranges::count(spec.parameters, parameter, &ParameterInfo::name) == 0) continue;
     std::vector wrong(3, right);
     wrong[0].rows[i].parameter = "misspelt";
     wrong[1].rows[i].part = "misspelt";
     wrong[2].rows.push_back(right.rows[i]);
     for (const TensorNames& names : wrong) {
       EXPECT_THAT([&] { list_foreign_tensors(spec, names); },
-                  testing::ThrowsMessage<std::runtime_error>(
-                      testing::HasSubstr(fill_in(right.rows[i].parameter, 0, 0))));
+                  testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr(parameter)));
     }
   }
 }

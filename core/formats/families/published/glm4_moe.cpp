@@ -1,0 +1,52 @@
+// GLM-4.5: DeepSeek-V3's MoE layers, with grouped-query attention and partial RoPE.
+
+#include "core/formats/families/common_names.h"
+#include "core/formats/families/common_settings.h"
+#include "core/formats/families/family.h"
+
+namespace conclave {
+namespace {
+
+Config read(const ConfigFile& file) {
+  Config config = read_common(file, {.norm_eps = 1e-5, .kv_heads = 8, .rotary_share = 0.5});
+  config.model.qkv_bias = file.flag("attention_bias", false);
+  config.model.qk_norm = file.flag("use_qk_norm", false);
+  read_deepseek_moe(file,
+                    {{"n_group", 1},
+                     {"topk_group", 1},
+                     {"routed_scaling_factor", 1},
+                     {"first_k_dense_replace", 1}},
+                    config);
+  return config;
+}
+
+Json write(const Config& config) {
+  const ModelConfig& model = config.model;
+  const auto size = static_cast<double>(model.head_dim);
+  const auto turned = static_cast<double>(model.rope_dim > 0 ? model.rope_dim : model.head_dim);
+  double share = turned / size;
+  if (size * share < turned) share = std::nextafter(share, 1.0);  // the reader rounds down
+  Json fields = merged({write_common(config, "glm4_moe", "Glm4MoeForCausalLM"),
+                        write_deepseek_moe(config),
+                        {{"attention_bias", model.qkv_bias}, {"use_qk_norm", model.qk_norm}}});
+  fields["partial_rotary_factor"] = share;
+  fields["rope_parameters"]["partial_rotary_factor"] = share;
+  return fields;
+}
+
+}  // namespace
+
+Family glm4_moe_family() {
+  const NameRows bias{{"layers.{layer}.moe.selection_bias", "",
+                       "model.layers.{layer}.mlp.gate.e_score_correction_bias"}};
+  return {.model_type = "glm4_moe",
+          .read_config = read,
+          .write_config = write,
+          .hugging_face = hf_moe_forms(
+              joined({hf_attention(), hf_dense_layer(), hf_router(), bias, hf_shared_experts()})),
+          .gguf = {.architecture = "glm4moe",
+                   .names = gguf_names({gguf_attention(), gguf_feed_forward()},
+                                       "blk.{layer}.post_attention_norm.weight")}};
+}
+
+}  // namespace conclave

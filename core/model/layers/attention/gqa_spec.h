@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/model/layers/attention/heads_spec.h"
+#include "core/options.h"
+
+namespace conclave {
+
+// The shape of a grouped-query attention layer. GqaLayer computes it.
+struct GqaSpec : HeadsSpec {
+  bool qkv_bias;
+  bool qk_norm;
+  NormScope norm_scope;
+  double norm_eps;
+  double clip;  // bounds the queries, keys and values after the norm; 0: nothing does
+
+  bool operator==(const GqaSpec&) const = default;
+
+  // The attention kernel can fuse a norm of each head, unless the result must be clipped.
+  [[nodiscard]] bool has_separate_norms() const {
+    return qk_norm && (norm_scope == NormScope::width || clip > 0);
+  }
+
+  void declare(const Declarer& add) const;
+  [[nodiscard]] LayerCost cost_per_token(bool on_gpu) const;
+};
+
+}  // namespace conclave

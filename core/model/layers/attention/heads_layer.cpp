@@ -1,0 +1,111 @@
+#include "core/model/layers/attention/heads_layer.h"
+
+#include "core/kernels/reference/formulas.h"
+#include "core/kernels/support/trace.h"
+
+namespace conclave {
+namespace {
+
+// Writes `latest` at `position`, and returns the cache from `first` to its new end. The cache grows
+// by doubling.
+Tensor append(Tensor& cached, const Tensor& latest, int64_t position, int64_t first) {
+  const int64_t end = position + latest.size(2);
+  if (!cached.defined() || cached.size(2) < end) {
+    const Tensor larger = latest.new_empty({1, latest.size(1), end + position, latest.size(3)});
+    if (position > 0) larger.narrow(2, 0, position).copy_(cached.narrow(2, 0, position));
+    cached = larger;
+  }
+  cached.slice(2, position, end).copy_(latest);
+  return cached.slice(2, first, end);
+}
+
+}  // namespace
+
+HeadsLayer::HeadsLayer(const HeadsSpec& spec, const std::string& prefix,
+                       const LayerContext& context, std::shared_ptr<RopeTable> rope)
+    : spec_(spec),
+      kernels_(context.kernels),
+      repeatable_(context.repeatable),
+      rope_(std::move(rope)),
+      sinks_(context.parameters.at_if(spec.has_sinks, prefix + "sinks")),
+      output_(context.parameters.at(prefix + "output")),
+      output_bias_(context.parameters.at_if(spec.output_bias, prefix + "output_bias")) {}
+
+AttentionSpec HeadsLayer::kernel_spec(int64_t length) const {
+  return {.length = length,
+          .heads = spec_.heads,
+          .kv_heads = spec_.kv_heads,
+          .head_dim = spec_.head_dim,
+          .rope = rope_->first(length),
+          .repeatable = repeatable_,
+          .value_dim = spec_.value_dim,
+          .scale = spec_.scale,
+          .window = spec_.window,
+          .sinks = sinks_};
+}
+
+// `saved` is what `project` returns, then the attention kernel's output, then what that saves.
+Tensor HeadsLayer::forward(const Tensor& x, const Batch& batch, std::vector<Tensor>& saved) const {
+  const TraceRange range(Phase::attention);
+  const Projected projected = project(x);
+  const AttentionOutput attended =
+      kernels_.attention->forward(projected[0], kernel_spec(batch.length()));
+  saved.assign(projected.begin(), projected.end());
+  saved.push_back(attended.output);
+  saved.insert(saved.end(), attended.saved.begin(), attended.saved.end());
+  return kernels_.linear->forward(attended.output, output_.value, output_bias_.value);
+}
+
+Tensor HeadsLayer::backward(const Tensor& d_y, const Tensor& x, const Batch& batch,
+                            const std::vector<Tensor>& saved) const {
+  const TraceRange range(Phase::attention);
+  Projected projected;
+  const auto output =
+      std::ranges::copy_n(saved.begin(), std::ssize(projected), projected.begin()).in;
+  const AttentionOutput attended{*output, {output + 1, saved.end()}};
+  Tensor d_attended;
+  kernels_.linear->backward(d_y, attended.output, output_, output_bias_, d_attended);
+  const Tensor d_qkv =
+      kernels_.attention->backward(d_attended, projected[0], attended, kernel_spec(batch.length()));
+  return project_backward(d_qkv, x, projected);
+}
+
+Tensor HeadsLayer::decode(const Tensor& x, int64_t position, std::vector<Tensor>& cache) const {
+  const int64_t count = x.size(0);
+  AttentionSpec spec = kernel_spec(position + count);
+  spec.length = count;
+  if (spec.rope.defined()) spec.rope = spec.rope.narrow(0, position, count);
+  const Tensor qkv = project(x)[0];
+  reference::Heads heads = reference::split_heads(qkv, spec);
+  const int64_t first = spec.window > 0 ? std::max<int64_t>(0, position - spec.window + 1) : 0;
+  cache.resize(2);
+  heads.keys = append(cache[0], heads.keys, position, first);
+  heads.values = append(cache[1], heads.values, position, first);
+  // The training kernel takes a prompt, for which it never holds all the scores.
+  const Tensor attended = position == 0 ? kernels_.attention->forward(qkv, spec).output
+                                        : reference::attend(heads, spec);
+  return kernels_.linear->forward(attended, output_.value, output_bias_.value);
+}
+
+std::string HeadsLayer::choose_back_end(int64_t tokens) const {
+  return kernels_.attention->choose_back_end(output_.value.new_zeros({tokens, spec_.qkv_width()}),
+                                             kernel_spec(spec_.context_length));
+}
+
+NormOutput HeadsLayer::norm(const Tensor& x, const Weight& gamma, double eps) const {
+  NormOutput normed =
+      kernels_.norm->forward({.branch = x.contiguous().view({-1, gamma.value.numel()})},
+                             gamma.value, static_cast<float>(eps));
+  normed.output = normed.output.view(x.sizes());
+  return normed;
+}
+
+Tensor HeadsLayer::norm_backward(const Tensor& d_y, const Tensor& input, const Weight& gamma,
+                                 double eps) const {
+  return kernels_.norm
+      ->backward(d_y.contiguous().view(input.sizes()), {.residual = input}, gamma,
+                 static_cast<float>(eps), input.new_zeros(input.sizes()))
+      .view(d_y.sizes());
+}
+
+}  // namespace conclave

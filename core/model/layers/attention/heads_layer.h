@@ -1,0 +1,54 @@
+#pragma once
+
+#include "core/model/layers/attention/heads_spec.h"
+#include "core/model/layers/attention/rope_table.h"
+#include "core/model/layers/layer.h"
+
+namespace conclave {
+
+// RoPE, causal attention and the output projection. A derived class makes the queries, keys and
+// values.
+class HeadsLayer : public AttentionLayer {
+ public:
+  [[nodiscard]] Tensor forward(const Tensor& x, const Batch& batch,
+                               std::vector<Tensor>& saved) const final;
+  [[nodiscard]] Tensor backward(const Tensor& d_y, const Tensor& x, const Batch& batch,
+                                const std::vector<Tensor>& saved) const final;
+  // The cache is the keys and the values, each [1, G, the positions so far or more, size].
+  [[nodiscard]] Tensor decode(const Tensor& x, int64_t position,
+                              std::vector<Tensor>& cache) const final;
+  [[nodiscard]] std::string choose_back_end(int64_t tokens) const final;
+
+ protected:
+  // `prefix` begins the names of its parameters.
+  HeadsLayer(const HeadsSpec& spec, const std::string& prefix, const LayerContext& context,
+             std::shared_ptr<RopeTable> rope);
+
+  // What the backward pass of `project` needs. The first is the result, [N, qkv_width()].
+  using Projected = std::array<Tensor, 5>;
+  [[nodiscard]] virtual Projected project(const Tensor& x) const = 0;
+  // Returns the gradient of x, and may overwrite `d_qkv`.
+  [[nodiscard]] virtual Tensor project_backward(const Tensor& d_qkv, const Tensor& x,
+                                                const Projected& saved) const = 0;
+
+  [[nodiscard]] virtual AttentionSpec kernel_spec(int64_t length) const;
+
+  // RMSNorm on each run of gamma's size in the rows of `x`, which may be a view. The output has the
+  // shape of `x`, and `residual` is what the backward pass takes as its `input`.
+  [[nodiscard]] NormOutput norm(const Tensor& x, const Weight& gamma, double eps) const;
+  [[nodiscard]] Tensor norm_backward(const Tensor& d_y, const Tensor& input, const Weight& gamma,
+                                     double eps) const;
+
+  [[nodiscard]] const Kernels& kernels() const { return kernels_; }
+
+ private:
+  HeadsSpec spec_;
+  const Kernels& kernels_;
+  bool repeatable_;
+  std::shared_ptr<RopeTable> rope_;
+  const Weight& sinks_;
+  const Weight& output_;
+  const Weight& output_bias_;
+};
+
+}  // namespace conclave

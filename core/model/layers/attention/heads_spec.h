@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/model/catalogue.h"
+#include "core/model/layers/cost.h"
+
+namespace conclave {
+
+// What the kinds of attention layer share: causal softmax attention on given queries, keys and
+// values, and the output projection. HeadsLayer computes it.
+struct HeadsSpec {
+  int64_t width;  // D
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t value_dim;
+  int64_t context_length;
+  int64_t window;  // 0: none
+  double scale;
+  bool has_sinks;
+  bool output_bias;
+
+  bool operator==(const HeadsSpec&) const = default;
+
+  [[nodiscard]] int64_t qkv_width() const {
+    return (heads + kv_heads) * head_dim + kv_heads * value_dim;
+  }
+
+  void declare(const Declarer& add) const;
+  [[nodiscard]] LayerCost cost_per_token(bool on_gpu) const;
+};
+
+}  // namespace conclave

@@ -1,0 +1,111 @@
+#include "core/model/layers/attention/latent_layer.h"
+
+#include <ATen/ops/arange.h>
+
+namespace conclave {
+namespace {
+
+enum Saved : std::uint8_t { result, raw_query_latent, query_latent, raw_kv_latent, kv_latent };
+
+// The projections' outputs, or their gradients. Each is [N, heads, size], with one head of
+// `rotary_keys` standing for all.
+struct Projections {
+  Tensor queries;      // plain, then rotary
+  Tensor keys_values;  // the plain keys, then the values
+  Tensor rotary_keys;
+};
+
+// Calls pair(a part of `qkv`, the same elements in the projections) until both are covered. The
+// attention kernel wants a head's rotary part first, with its pairs half of that part apart.
+// Queries and keys are reordered alike, so their products stay the same.
+void for_each_part(const Tensor& qkv, const Projections& own, const LatentSpec& spec,
+                   const std::function<void(const Tensor& in_qkv, const Tensor& projected)>& pair) {
+  const auto heads = [&](int64_t index, int64_t size) {
+    return qkv.narrow(1, index * spec.heads * spec.head_dim, spec.heads * size)
+        .unflatten(1, {-1, size});
+  };
+  const auto pair_head = [&](const Tensor& target, const Tensor& rotary, const Tensor& plain) {
+    const int64_t half = spec.rope_dim / 2;
+    for (const int64_t i : {0, 1}) {
+      pair(target.narrow(2, i * half, half),
+           spec.is_interleaved ? rotary.slice(2, i, {}, 2) : rotary.narrow(2, i * half, half));
+    }
+    pair(target.slice(2, spec.rope_dim), plain.narrow(2, 0, spec.plain_dim()));
+  };
+  pair_head(heads(0, spec.head_dim), own.queries.slice(2, spec.plain_dim()), own.queries);
+  pair_head(heads(1, spec.head_dim), own.rotary_keys, own.keys_values);
+  pair(heads(2, spec.value_dim), own.keys_values.slice(2, spec.plain_dim()));
+}
+
+}  // namespace
+
+LatentLayer::LatentLayer(const LatentSpec& spec, const std::string& prefix,
+                         const LayerContext& context, std::shared_ptr<RopeTable> rope)
+    : HeadsLayer(spec, prefix, context, std::move(rope)),
+      spec_(spec),
+      query_down_(context.parameters.at_if(spec.query_rank > 0, prefix + "query_down")),
+      query_down_bias_(context.parameters.at_if(spec.query_rank > 0 && spec.has_bias,
+                                                prefix + "query_down_bias")),
+      query_norm_(context.parameters.at_if(spec.query_rank > 0, prefix + "query_latent_norm")),
+      query_(context.parameters.at(prefix + (spec.query_rank > 0 ? "query_up" : "query"))),
+      kv_down_(context.parameters.at(prefix + "kv_down")),
+      kv_down_bias_(context.parameters.at_if(spec.has_bias, prefix + "kv_down_bias")),
+      kv_norm_(context.parameters.at(prefix + "kv_latent_norm")),
+      kv_up_(context.parameters.at(prefix + "kv_up")) {}
+
+HeadsLayer::Projected LatentLayer::project(const Tensor& x) const {
+  const LinearKernel& linear = *kernels().linear;
+  NormOutput for_queries{.output = x};
+  if (spec_.query_rank > 0) {
+    for_queries = norm(linear.forward(x, query_down_.value, query_down_bias_.value), query_norm_,
+                       LatentSpec::norm_eps);
+  }
+  const Tensor down = linear.forward(x, kv_down_.value, kv_down_bias_.value);
+  const NormOutput for_keys =
+      norm(down.narrow(1, 0, spec_.kv_rank), kv_norm_, LatentSpec::norm_eps);
+  const Projections projections{
+      linear.forward(for_queries.output, query_.value, {}).unflatten(1, {spec_.heads, -1}),
+      linear.forward(for_keys.output, kv_up_.value, {}).unflatten(1, {spec_.heads, -1}),
+      down.slice(1, spec_.kv_rank).unsqueeze(1)};
+  const Tensor qkv = x.new_empty({x.size(0), spec_.qkv_width()});
+  for_each_part(qkv, projections, spec_,
+                [](const Tensor& in_qkv, const Tensor& projected) { in_qkv.copy_(projected); });
+  return {qkv, for_queries.residual, for_queries.output, for_keys.residual, for_keys.output};
+}
+
+Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x,
+                                     const Projected& saved) const {
+  const LinearKernel& linear = *kernels().linear;
+  const int64_t tokens = x.size(0);
+  const auto by_head = [&](int64_t size) { return x.new_empty({tokens, spec_.heads, size}); };
+  const Projections d{by_head(spec_.head_dim), by_head(spec_.plain_dim() + spec_.value_dim),
+                      by_head(spec_.rope_dim)};
+  for_each_part(d_qkv, d, spec_,
+                [](const Tensor& in_qkv, const Tensor& projected) { projected.copy_(in_qkv); });
+
+  Tensor d_latent;
+  linear.backward(d.keys_values.flatten(1), saved[kv_latent], kv_up_, {}, d_latent);
+  const Tensor d_down = x.new_empty({tokens, spec_.kv_rank + spec_.rope_dim});
+  d_down.narrow(1, 0, spec_.kv_rank)
+      .copy_(norm_backward(d_latent, saved[raw_kv_latent], kv_norm_, LatentSpec::norm_eps));
+  // Unlike ATen's sum, this one has the same order on any number of threads.
+  const Tensor heads =
+      at::arange(tokens * spec_.heads, x.options().dtype(at::kInt)).view({tokens, -1});
+  d_down.slice(1, spec_.kv_rank)
+      .copy_(kernels().rows->gather_sum(d.rotary_keys.flatten(0, 1), heads));
+  Tensor d_x;
+  linear.backward(d_down, x, kv_down_, kv_down_bias_, d_x);
+
+  if (spec_.query_rank == 0) {
+    linear.backward(d.queries.flatten(1), x, query_, {}, d_x);
+    return d_x;
+  }
+  d_latent.reset();
+  linear.backward(d.queries.flatten(1), saved[query_latent], query_, {}, d_latent);
+  linear.backward(
+      norm_backward(d_latent, saved[raw_query_latent], query_norm_, LatentSpec::norm_eps), x,
+      query_down_, query_down_bias_, d_x);
+  return d_x;
+}
+
+}  // namespace conclave

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/model/layers/layer.h"
+#include "core/model/layers/mlp_spec.h"
+
+namespace conclave {
+
+// The parameters of an MlpSpec, in the form that the experts' kernel takes.
+class MlpWeights {
+ public:
+  // `prefix` begins their names.
+  MlpWeights(const MlpSpec& spec, const std::string& prefix, const Parameters& parameters);
+
+  // A single network is given as one expert.
+  [[nodiscard]] ExpertWeights as_experts() const;
+
+ private:
+  Activation activation_;
+  const Weight& up_;
+  const Weight& down_;
+  const Weight& up_bias_;
+  const Weight& down_bias_;
+};
+
+// Routes every row to expert 0, with `gates`, [N, 1] fp32, or without them with a gate of 1.
+ExpertBatch all_to_one_expert(const Tensor& x, const Tensor& gates = {});
+
+}  // namespace conclave

@@ -1,0 +1,143 @@
+#include "launch/config/consistency.h"
+
+#include <algorithm>
+
+#include "core/formats/families/family.h"
+
+namespace conclave {
+namespace {
+
+void check_attention(const ModelConfig& model, const Settings& settings) {
+  if (model.num_heads % model.num_kv_heads != 0) {
+    conflict(settings, "model.num_kv_heads", "is ", model.num_kv_heads,
+             ", which does not divide model.num_heads (", model.num_heads, ")");
+  }
+  const bool is_latent = model.kv_rank > 0;
+  const auto only_if = [&](bool is_allowed, bool is_set, const char* key, const char* rule) {
+    if (is_set && !is_allowed) conflict(settings, key, rule, " latent attention (model.kv_rank)");
+  };
+  only_if(is_latent, model.query_rank > 0, "model.query_rank", "needs");
+  only_if(is_latent, model.rope_interleaved, "model.rope_interleaved", "needs");
+  only_if(!is_latent, model.qk_norm, "model.qk_norm", "cannot be used with");
+  only_if(!is_latent, model.qkv_clip > 0, "model.qkv_clip", "cannot be used with");
+  only_if(!is_latent, model.num_kv_heads != model.num_heads, "model.num_kv_heads",
+          "must equal model.num_heads with");
+  if (is_latent && (model.rotary_size() == 0 || model.rotary_size() >= model.head_dim)) {
+    conflict(settings, "model.kv_rank", "needs model.positions: rope, and a model.rope_dim that ",
+             "is less than model.head_dim (", model.head_dim, ")");
+  }
+}
+
+void check_rope(const ModelConfig& model, const Settings& settings) {
+  const RopeConfig& rope = model.rope;
+  if (model.positions != Positions::rope &&
+      (model.rope_dim > 0 || rope.scaling != RopeScaling::none)) {
+    conflict(settings, model.rope_dim > 0 ? "model.rope_dim" : "model.rope_scaling",
+             "needs model.positions: rope");
+  }
+  if (model.rotary_size() % 2 != 0) {
+    conflict(settings, model.rope_dim > 0 ? "model.rope_dim" : "model.head_dim", "is ",
+             model.rotary_size(), ", but model.positions: rope needs an even number");
+  }
+  if (model.rope_dim > model.head_dim) {
+    conflict(settings, "model.rope_dim", "is ", model.rope_dim, ", more than model.head_dim (",
+             model.head_dim, ")");
+  }
+  if (rope.scaling == RopeScaling::llama3 && rope.high_freq_factor <= rope.low_freq_factor) {
+    conflict(settings, "model.rope_high_freq_factor", "must be above model.rope_low_freq_factor");
+  }
+  if (rope.scaling == RopeScaling::yarn && model.rope_theta <= 1) {
+    conflict(settings, "model.rope_theta", "must be above 1 with model.rope_scaling: yarn");
+  }
+}
+
+void check_layers(const Config& config, const Settings& settings) {
+  const ModelConfig& model = config.model;
+  const auto check_numbers = [&](const char* key, const std::vector<int64_t>& layers) {
+    if (layers.empty() || layers.back() < model.num_layers) return;
+    conflict(settings, key, "has layer ", layers.back(), ", but layers are numbered from 0, and ",
+             "model.num_layers is ", model.num_layers);
+  };
+  check_numbers("model.dense_layers", model.dense_layers);
+  check_numbers("model.full_attention_layers", model.full_attention_layers);
+  if (std::ssize(model.dense_layers) == model.num_layers) {
+    conflict(settings, "model.dense_layers",
+             "has every layer. For a dense model, set moe.num_experts to 1 instead");
+  }
+  if (config.moe.shared_gate && config.moe.shared_experts == 0) {
+    conflict(settings, "moe.shared_gate", "needs moe.shared_experts");
+  }
+  if (!model.family.empty() && !find_family(model.family)) {
+    conflict(settings, "model.family", "is \"", model.family.substr(0, 80), "\"; expected one of ",
+             published_families());
+  }
+}
+
+void check_routing(const MoeConfig& moe, const Settings& settings) {
+  if (moe.top_k > moe.num_experts) {
+    conflict(settings, "moe.top_k", "is ", moe.top_k, ", more than moe.num_experts (",
+             moe.num_experts, ")");
+  }
+  if (moe.num_experts % moe.num_groups != 0) {
+    conflict(settings, "moe.num_groups", "is ", moe.num_groups,
+             ", which does not divide moe.num_experts (", moe.num_experts, ")");
+  }
+  if (moe.top_groups > moe.num_groups) {
+    conflict(settings, "moe.top_groups", "is ", moe.top_groups, ", more than moe.num_groups (",
+             moe.num_groups, ")");
+  }
+  if (const int64_t allowed = moe.num_experts / moe.num_groups * moe.top_groups;
+      allowed < moe.top_k) {
+    conflict(settings, "moe.top_groups", "leaves a token ", plural(allowed, "expert"),
+             ", fewer than moe.top_k (", moe.top_k, ")");
+  }
+  if (moe.balance_loss == BalanceLoss::importance_load &&
+      (moe.selection_bias || moe.top_groups < moe.num_groups)) {
+    conflict(settings, "moe.balance_loss", "is importance_load, which assumes that the highest ",
+             "scores win. With moe.selection_bias or moe.top_groups, use switch or none");
+  }
+}
+
+}  // namespace
+
+void check_consistency(const Config& config, const Settings& settings) {
+  const ModelConfig& model = config.model;
+  check_attention(model, settings);
+  check_rope(model, settings);
+  check_layers(config, settings);
+  check_routing(config.moe, settings);
+  if (config.train.cuda_graph && config.moe.capacity_factor > 0) {
+    conflict(settings, "train.cuda_graph", "cannot be used with moe.capacity_factor, which makes ",
+             "the host wait for the number of tokens that are kept");
+  }
+  // Rows are numbered in 32 bits, and counted exactly in fp32.
+  constexpr int64_t most_assignments = int64_t{1} << 24;
+  const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
+  if (sequences * model.context_length * config.moe.top_k > most_assignments) {
+    conflict(settings, "train.micro_batch_size",
+             "times model.context_length times moe.top_k must be at most ",
+             with_commas(most_assignments));
+  }
+  if (config.optimizer.schedule != LrSchedule::constant &&
+      config.optimizer.min_lr > config.optimizer.lr) {
+    conflict(settings, "optimizer.min_lr", "is ", config.optimizer.min_lr,
+             ", more than optimizer.lr (", config.optimizer.lr, ")");
+  }
+  if (const size_t count = config.data.weights.size();
+      count > 0 && count != config.data.train.size()) {
+    conflict(settings, "data.weights", "needs one number for each of the ",
+             config.data.train.size(), " entries of data.train, but it has ", count);
+  }
+  if (config.parallel.reproducible && config.train.kernels == KernelChoice::reference) {
+    conflict(settings, "parallel.reproducible", "needs train.kernels: tuned, since the order of ",
+             "LibTorch's own sums changes with the layout");
+  }
+  if (config.train.gpu_kernels == GpuKernels::cutlass &&
+      config.train.kernels == KernelChoice::reference) {
+    conflict(settings, "train.gpu_kernels", "is cutlass, which needs train.kernels: tuned");
+  }
+  if (settings.contains("output") && config.output.empty())
+    conflict(settings, "output", "is empty");
+}
+
+}  // namespace conclave

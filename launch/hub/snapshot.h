@@ -1,0 +1,25 @@
+#pragma once
+
+// Brings a model from the Hub into this process's cache. Every error says what to do about it.
+
+#include "core/util/files.h"
+#include "launch/hub/hub_name.h"
+
+namespace conclave {
+
+struct Snapshot {
+  std::string commit;
+  std::vector<std::string> files;
+};
+
+// Finds the commit that `name` stands for, and fetches what the cache lacks of it. If the Hub gives
+// no commit, a whole snapshot in the cache serves. `check` gets the path of config.json before any
+// other file is fetched.
+Snapshot fetch_snapshot(const HubName& name, bool with_weights,
+                        const std::function<void(const Path& config)>& check);
+
+// Fetches what the cache lacks of a snapshot that another process chose, and returns its folder.
+// `label` names the download beside its progress.
+Path fetch_same_snapshot(const HubName& name, const Snapshot& snapshot, const std::string& label);
+
+}  // namespace conclave
