@@ -1,8 +1,35 @@
 add_library(core STATIC
+  chat/answer_form.cpp
+  chat/answers.cpp
+  chat/chat_template.cpp
+  chat/conversation_encoder.cpp
+  chat/date.cpp
+  chat/dialogue.cpp
+  chat/jinja/evaluator.cpp
+  chat/jinja/expression_parser.cpp
+  chat/jinja/filters.cpp
+  chat/jinja/from_json.cpp
+  chat/jinja/lexer.cpp
+  chat/jinja/methods.cpp
+  chat/jinja/operators.cpp
+  chat/jinja/parser.cpp
+  chat/jinja/printing.cpp
+  chat/jinja/strings.cpp
+  chat/jinja/template.cpp
+  chat/jinja/tests.cpp
+  chat/jinja/value.cpp
+  chat/renderer.cpp
+  chat/row_shapes.cpp
+  data/examples/example_file.cpp
+  data/examples/packed_examples.cpp
   data/text/decompress.cpp
   data/text/documents.cpp
   data/text/input_files.cpp
+  data/text/json_array.cpp
   data/text/json_line.cpp
+  data/text/parquet.cpp
+  data/text/records.cpp
+  data/text/rows.cpp
   data/text/text_stream.cpp
   data/tokens/corpus.cpp
   data/tokens/data_record.cpp
@@ -34,6 +61,7 @@ add_library(core STATIC
   formats/gguf/write.cpp
   formats/hugging_face/export.cpp
   formats/hugging_face/import.cpp
+  formats/hugging_face/peft.cpp
   formats/hugging_face/weight_files.cpp
   formats/safetensors.cpp
   kernels/cpu/arena.cpp
@@ -58,6 +86,7 @@ add_library(core STATIC
   kernels/gpu/rows.cpp
   kernels/gpu/sort.cpp
   kernels/gpu/trial.cpp
+  kernels/ops/document_layout.cpp
   kernels/ops/experts_in_pieces.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
@@ -66,6 +95,7 @@ add_library(core STATIC
   kernels/support/fallback.cpp
   kernels/support/trace.cpp
   kernels/warp/router_kernel.cpp
+  model/batch.cpp
   model/block.cpp
   model/catalogue.cpp
   model/layers/attention/gqa_layer.cpp
@@ -82,6 +112,8 @@ add_library(core STATIC
   model/layers/mlp_spec.cpp
   model/layers/moe_layer.cpp
   model/layers/moe_spec.cpp
+  model/layers/projection.cpp
+  model/lora/adapter_spec.cpp
   model/parameters.cpp
   model/sampler.cpp
   model/spec.cpp
@@ -119,6 +151,26 @@ endfunction()
 use_library(pcre2-8 pcre2.h)
 use_library(utf8proc utf8proc.h)
 use_library(zstd zstd.h)
+
+# Parquet is read by a module, which programs load from ../lib/conclave when they first need it.
+# Arrow is found by its files and given to that module alone, so that the other headers and
+# libraries in its prefix cannot shadow those that LibTorch uses.
+find_path(ARROW_INCLUDE_DIR parquet/arrow/reader.h HINTS ${ARROW_PREFIX}/include)
+find_library(ARROW_LIBRARY arrow HINTS ${ARROW_PREFIX}/lib)
+find_library(PARQUET_LIBRARY parquet HINTS ${ARROW_PREFIX}/lib)
+target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS})
+if(ARROW_INCLUDE_DIR AND ARROW_LIBRARY AND PARQUET_LIBRARY)
+  add_library(arrow_module MODULE data/text/arrow_module.cpp)
+  target_include_directories(arrow_module SYSTEM PRIVATE ${ARROW_INCLUDE_DIR})
+  target_link_libraries(arrow_module PRIVATE ${PARQUET_LIBRARY} ${ARROW_LIBRARY})
+  set_target_properties(arrow_module PROPERTIES PREFIX "" OUTPUT_NAME parquet
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/conclave)
+  add_dependencies(core arrow_module)
+  cmake_path(SET module_folder NORMALIZE ${CMAKE_INSTALL_BINDIR}/../lib/conclave)
+  install(TARGETS arrow_module DESTINATION ${module_folder})
+else()
+  message(STATUS "Apache Arrow was not found, so this build cannot read Parquet")
+endif()
 
 # The program carries the modelling file that it writes beside an export.
 file(READ formats/families/modeling_conclave.py modelling_file)

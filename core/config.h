@@ -3,6 +3,7 @@
 // The settings of a run, named as in its YAML file. docs/configuration.md describes each one.
 // Defaults that follow from other settings are filled in when the file is loaded.
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -99,6 +100,23 @@ struct DataConfig {
   std::string tokenizer = "bytes";
   bool shuffle = true;
   TokenType token_type = TokenType::automatic;
+  bool packing = false;
+  std::string date;  // today for chat templates, as YYYY-MM-DD; empty: the run's first day
+};
+
+struct LoraConfig {
+  int64_t rank = 0;  // 0: every weight is trained
+  double alpha = 0;
+  std::vector<std::string> targets{"attention", "experts"};  // sorted
+
+  [[nodiscard]] float scale() const {
+    return rank > 0 ? static_cast<float>(alpha / static_cast<double>(rank)) : 0;
+  }
+  [[nodiscard]] bool adapts(LoraTarget target) const {
+    const char* name = target == LoraTarget::attention ? "attention" : "experts";
+    return rank > 0 && target != LoraTarget::none &&
+           std::ranges::find(targets, name) != targets.end();
+  }
 };
 
 struct TrainConfig {
@@ -115,6 +133,9 @@ struct TrainConfig {
   int64_t eval_every = 250;
   int64_t eval_tokens = 0;  // 0: the whole validation set
   int64_t stop_after_skips = 5;
+  // Unless they are 0, either of these decides `steps`.
+  double epochs = 0;
+  int64_t tokens = 0;
 };
 
 struct OptimizerConfig {
@@ -156,6 +177,7 @@ struct Config {
   OptimizerConfig optimizer;
   ParallelConfig parallel;
   CheckpointConfig checkpoint;
+  LoraConfig lora;
 };
 
 }  // namespace conclave

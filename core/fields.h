@@ -9,6 +9,8 @@
 
 namespace conclave {
 
+constexpr int64_t most_steps = 99'999'999;  // checkpoint names have eight digits
+
 // The ranges that an integer key and a real-valued key may take.
 struct Whole {
   int64_t least;
@@ -46,7 +48,6 @@ Json values_by_key(const Config& config);
 // Calls visit(key, field) or visit(key, field, rule).
 template <class AnyConfig, class Visit>
 void for_each_field(AnyConfig& c, Visit visit) {
-  constexpr int64_t most_steps = 99'999'999;  // checkpoint names have eight digits
   constexpr Real fraction{0, 1, Real::Excludes::most};
   constexpr Real weight{0, 1e30};
   constexpr Real positive{0, 1e30, Real::Excludes::least};
@@ -128,8 +129,16 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("data.tokenizer", c.data.tokenizer);
   visit("data.shuffle", c.data.shuffle);
   visit("data.token_type", c.data.token_type, Names{"auto", "uint16", "uint32"});
+  visit("data.packing", c.data.packing);
+  visit("data.date", c.data.date);
+
+  visit("lora.rank", c.lora.rank, Whole{0, 1 << 12});
+  visit("lora.alpha", c.lora.alpha, weight);
+  visit("lora.targets", c.lora.targets);
 
   visit("train.steps", c.train.steps, Whole{1, most_steps});
+  visit("train.epochs", c.train.epochs, Real{0, 1e8});
+  visit("train.tokens", c.train.tokens, Whole{0, int64_t{1} << 56});
   visit("train.batch_size", c.train.batch_size, Whole{1, 1 << 24});
   visit("train.micro_batch_size", c.train.micro_batch_size, Whole{1, 1 << 24});
   visit("train.precision", c.train.precision, Names{"auto", "fp32", "bf16"});

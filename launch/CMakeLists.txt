@@ -20,18 +20,22 @@ add_library(launch STATIC
   commands/bench/machine.cpp
   commands/bench/moe.cpp
   commands/bench/step.cpp
+  commands/chat.cpp
   commands/doctor.cpp
   commands/eval.cpp
   commands/export.cpp
   commands/generate.cpp
   commands/inspect.cpp
+  commands/inspect_rows.cpp
   commands/plan.cpp
   commands/prepare.cpp
   commands/report.cpp
   commands/sweep.cpp
   commands/train.cpp
   commands/verify.cpp
+  data/conversation_sets.cpp
   data/datasets.cpp
+  data/example_cache.cpp
   data/text_cache.cpp
   data/tokenizer_choice.cpp
   experiments/charts.cpp
@@ -56,6 +60,8 @@ add_library(launch STATIC
   metrics/event_file.cpp
   metrics/phase_times.cpp
   metrics/reporter.cpp
+  run/adapter_base.cpp
+  run/decoder.cpp
   run/run_changes.cpp
   run/run_folder.cpp
   run/run_setup.cpp

@@ -41,6 +41,7 @@ void add_choice(CLI::App& command, const std::string& name, Target& target,
 
 constexpr const char* model_help =
     "A run folder, one checkpoint, a Hugging Face folder, or a Hub name: OWNER/NAME[@REVISION]";
+constexpr const char* base_help = "Where a LoRA run's base model is, if it has moved";
 constexpr const char* tokenizer_help = "bytes, a tokenizer's file or folder, or a Hub name";
 
 void add_json_flag(CLI::App& command, bool& json) {
@@ -51,7 +52,20 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
   command.add_option("MODEL", options.path, model_help)->transform(as_path)->required();
   command.add_option("--device", options.device, "auto, cpu or cuda");
   command.add_option("--precision", options.precision, "auto, fp32 or bf16; default: the run's");
+  command.add_option("--base", options.base, base_help)->transform(as_path);
   add_json_flag(command, options.json);
+}
+
+void add_sampling_options(CLI::App& command, int64_t& max_tokens, SamplingOptions& sampling) {
+  command.add_option("--max-tokens", max_tokens, "Stop after this many")->check(at_least(0));
+  command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
+      ->check(at_least(0));
+  command.add_option("--top-k", sampling.top_k, "Draw from this many tokens; 0 for all")
+      ->check(at_least(0));
+  command.add_option("--top-p", sampling.top_p, "Draw from the tokens that cover this probability")
+      ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
+  command.add_option("--seed", sampling.seed, "The same seed gives the same text")
+      ->check(at_least(0));
 }
 
 void add_link_options(CLI::App& command, LinkOptions& options) {
@@ -67,14 +81,14 @@ void add_config_options(CLI::App& command, std::string& file, std::vector<std::s
 
 void add_corpus_options(CLI::App& command, CorpusOptions& options) {
   command.option_defaults()->always_capture_default();
-  command.add_option("INPUT", options.inputs, "Text or JSON Lines: files, folders or patterns")
+  command.add_option("INPUT", options.inputs, "Text, JSON or Parquet: files, folders or patterns")
       ->required();
   command.add_option("--output", options.output, "A new folder")->transform(as_path)->required();
   add_choice<DocumentFormat>(command, "--format", options.documents.format,
                              {"auto", "text", "jsonl"}, "Of every file; auto goes by its name");
-  command.add_option("--field", options.documents.field, "The text's field in each JSON line");
+  command.add_option("--field", options.documents.field, "The text's field in each row");
   command.add_flag("--skip-malformed", options.documents.skips_malformed_lines,
-                   "Leave out bad JSON lines");
+                   "Leave out bad rows");
   command.add_option("--threads", options.documents.threads, "0: one for each core")
       ->check(number_between(0, 1024, "a number from 0 to 1024"));
   add_json_flag(command, options.json);
@@ -115,6 +129,8 @@ void add_eval(CLI::App& app, Job& job) {
   CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss");
   add_model_options(command, options->model);
   command.add_option("--data", options->data, "Files or folders; default: the validation set");
+  command.add_flag("--packing,!--no-packing", options->packing,
+                   "As data.packing; default: the run's");
   command
       .add_option("--context-length", options->model.context_length,
                   "Tokens in a sequence; default: the model's")
@@ -126,24 +142,24 @@ void add_eval(CLI::App& app, Job& job) {
 
 void add_generate(CLI::App& app, Job& job) {
   const auto options = std::make_shared<GenerateOptions>();
-  SamplingOptions& sampling = options->sampling;
   CLI::App& command = *app.add_subcommand("generate", "Continue a prompt");
   command.option_defaults()->always_capture_default();
   add_model_options(command, options->model);
   command.add_option("--prompt", options->prompt, "The text to continue")->required();
-  command.add_option("--max-tokens", options->max_tokens, "Stop after this many")
-      ->check(at_least(0));
-  command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
-      ->check(at_least(0));
-  command.add_option("--top-k", sampling.top_k, "Draw from this many tokens; 0 for all")
-      ->check(at_least(0));
-  command.add_option("--top-p", sampling.top_p, "Draw from the tokens that cover this probability")
-      ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
-  command.add_option("--seed", sampling.seed, "The same seed gives the same text")
-      ->check(at_least(0));
+  add_sampling_options(command, options->max_tokens, options->sampling);
   command.add_flag("--logits", options->logits, "Add each step's logits to the JSON")
       ->needs("--json");
   command.callback([&job, options] { generate(job, *options); });
+}
+
+void add_chat(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<ChatOptions>();
+  CLI::App& command = *app.add_subcommand("chat", "Talk to a model: a turn for each line of input");
+  command.option_defaults()->always_capture_default();
+  add_model_options(command, options->model);
+  command.add_option("--system", options->system, "The system message; default: the template's");
+  add_sampling_options(command, options->max_tokens, options->sampling);
+  command.callback([&job, options] { chat(job, *options); });
 }
 
 void add_export(CLI::App& app, Job& job) {
@@ -153,12 +169,15 @@ void add_export(CLI::App& app, Job& job) {
   command.add_option("MODEL", options->model, model_help)->transform(as_path)->required();
   command.add_option("--format", options->format)
       ->required()
-      ->transform(CLI::IsMember({"hf", "gguf"}, CLI::ignore_case));
+      ->transform(CLI::IsMember({"hf", "gguf", "peft"}, CLI::ignore_case));
   command.add_option("--dtype", options->type)
       ->transform(CLI::IsMember({"fp32", "bf16"}, CLI::ignore_case));
-  command.add_option("--output", options->output, "A new folder for hf, or a new file for gguf")
+  command
+      .add_option("--output", options->output,
+                  "A new folder for hf or peft, or a new file for gguf")
       ->transform(as_path)
       ->required();
+  command.add_option("--base", options->base, base_help)->transform(as_path);
   command.add_option("--family", options->family,
                      "The model_type to export as; default: model.family");
   command.add_option("--shard-bytes", options->shard_bytes, "The most in one hf file")
@@ -168,13 +187,24 @@ void add_export(CLI::App& app, Job& job) {
 }
 
 void add_inspect(CLI::App& app, Job& job, int& status) {
-  const auto options = std::make_shared<ModelOptions>();
-  CLI::App& command =
-      *app.add_subcommand("inspect", "Describe and check a run, checkpoint or export");
-  command.add_option("PATH", options->path)->transform(as_path)->required();
+  const auto options = std::make_shared<InspectRowsOptions>();
+  CLI::App& command = *app.add_subcommand(
+      "inspect", "Describe and check a run, checkpoint or export, or show a file's conversations");
+  command.add_option("PATH", options->file)->transform(as_path)->required();
+  CLI::Option* model =
+      command.add_option("--model", options->model, "Show PATH's rows as this model will see them")
+          ->transform(as_path);
+  command.add_option("--rows", options->rows, "How many rows to show")
+      ->capture_default_str()
+      ->check(at_least(0))
+      ->needs(model);
+  command.add_option("--date", options->date, "The template's date, YYYY-MM-DD; default: today")
+      ->needs(model);
   add_json_flag(command, options->json);
-  command.callback(
-      [&job, &status, options] { status = inspect(job, options->path, options->json) ? 0 : 2; });
+  command.callback([&job, &status, options, model] {
+    if (model->count() > 0) return inspect_rows(job, *options);
+    status = inspect(job, options->file, options->json) ? 0 : 2;
+  });
 }
 
 void add_prepare(CLI::App& app, Job& job) {
@@ -326,6 +356,7 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_verify(app, job);
   add_eval(app, job);
   add_generate(app, job);
+  add_chat(app, job);
   int status = 0;
   add_export(app, job);
   add_inspect(app, job, status);

@@ -49,14 +49,20 @@ ensure_environment() {
 }
 
 # Usage: ensure_python_extra NAME PACKAGE...
-# Installs pure Python packages, without dependencies, in a folder that some tests put on their
-# path.
+# Installs Python packages, without dependencies, in $PYTHON_EXTRAS/NAME, which some tests put on
+# their path.
 ensure_python_extra() {
+  export PYTHON_EXTRAS=$environments/extras
   local folder=$environments/extras/$1
   if [[ -f $folder/.packages && $(<"$folder/.packages") == "${*:2}" ]]; then return; fi
   rm -rf "$folder"
   "$environments/python/bin/python" -m pip install --quiet --no-deps --no-compile --target "$folder" "${@:2}" >&2
   echo "${*:2}" >"$folder/.packages"
+}
+
+ensure_peft() {
+  ensure_python_extra accelerate 'accelerate==1.15.*'
+  ensure_python_extra peft 'peft==0.22.*'
 }
 
 # Debian 12 and Ubuntu 24.04 ship Open MPI 4, whose settings have other names than in version 5.
@@ -93,7 +99,9 @@ configure() (
   prefix=$environments/$(environment_of "$flavour")
   [[ $flavour == @(cpu|cuda|sanitized) ]] || die "expected cpu, cuda or simulated, but got \"$flavour\"" 2
   ensure_environment "${prefix##*/}"
+  ensure_environment arrow
   local newest=$prefix/.packages cutlass=''
+  [[ $newest -nt $environments/arrow/.packages ]] || newest=$environments/arrow/.packages
   if [[ $flavour == cuda ]]; then
     ensure_environment cutlass
     cutlass=";$environments/cutlass"
@@ -107,7 +115,8 @@ configure() (
     compiler=/usr/bin/g++ pinned=OFF prefix=$(echo "$prefix"/lib/python3*/site-packages/torch)
   fi
   CXX=$compiler CUDAHOSTCXX=$compiler cmake --preset "$flavour" --fresh --log-level=WARNING \
-    -DCMAKE_PREFIX_PATH="$prefix$cutlass" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=$pinned >&2
+    -DCMAKE_PREFIX_PATH="$prefix$cutlass" -DARROW_PREFIX="$environments/arrow" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCONCLAVE_WERROR=$pinned >&2
 )
 
 # Usage: build_targets FLAVOUR TARGET...

@@ -17,7 +17,10 @@ endfunction()
 
 add_test_objects(kernel_tests core/kernels/kernels_test.cpp)
 add_test_objects(other_unit_tests
+  core/chat/conversation_encoder_test.cpp
+  core/chat/template_test.cpp
   core/data/text/documents_test.cpp
+  core/data/text/rows_test.cpp
   core/data/tokens/sequences_test.cpp
   core/data/tokens/token_file_test.cpp
   core/formats/families/family_test.cpp

@@ -116,6 +116,7 @@ Json data_to_json(const Manifest& manifest) {
                                      {"order", source.order}})));
   }
   return {{"sequences", manifest.progress.sequences},
+          {"unfilled", manifest.progress.unfilled},
           {"mix_start", manifest.data.mix_start},
           {"sources", sources},
           {"validation", describe(manifest.data.validation)}};
@@ -150,12 +151,14 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
     reject(path.string(), ": the manifest is damaged: its checksum does not match");
   }
   Manifest manifest{
-      .progress = {whole_number(fields.at("step")),
-                   whole_number(fields.at("data").at("sequences"))},
+      .progress = {whole_number(fields.at("step")), whole_number(fields.at("data").at("sequences")),
+                   whole_number(fields.at("data").value("unfilled", Json(0U)))},
       .config_json = fields.at("config").dump(),
       .tokenizer = read_tokenizer(path.parent_path() / "tokenizer.json", fields.at("tokenizer")),
       .files = files_from_json(fields.at("files")),
       .data = data_from_json(path, fields.at("data"))};
+  if (fields.contains("base"))
+    manifest.base = {fields["base"].at("location"), fields["base"].at("digest")};
   for (const Json& owners : fields.at("placement")) {
     manifest.placement.push_back(whole_numbers(owners));
   }
@@ -194,6 +197,14 @@ std::string Manifest::digest() const {
   return in_hex(sum);
 }
 
+std::map<std::string, std::vector<int64_t>> stored_shapes(const Config& config) {
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const ModelSpec spec(config); const ParameterInfo& info : spec.parameters) {
+    if (!info.is_frozen) shapes[info.name] = info.shape;
+  }
+  return shapes;
+}
+
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
                            const std::vector<const float*>& data) {
   file = {file.name, file.is_optimizer_state, file.slices};
@@ -228,6 +239,9 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
                  {"digest", manifest.digest()},
                  {"placement", manifest.placement},
                  {"files", files_to_json(manifest.files)}};
+  if (const BaseRecord& base = manifest.base; !base.digest.empty()) {
+    fields["base"] = Json::parse(to_line({{"location", base.location}, {"digest", base.digest}}));
+  }
   const uint32_t crc = extend_crc(0, fields.dump());
   fields["crc32"] = crc;
   write_file(folder / "manifest.json", fields.dump(1) + "\n");

@@ -34,6 +34,13 @@ struct CheckpointFile {
 struct Progress {
   int64_t step = 0;       // completed
   int64_t sequences = 0;  // taken from the training data
+  int64_t unfilled = 0;   // the tokens by which those fell short of the context length, in all
+};
+
+// The model whose frozen weights a LoRA checkpoint leaves out.
+struct BaseRecord {
+  std::string location;  // a folder, or a Hub name with its commit
+  std::string digest;
 };
 
 struct Manifest {
@@ -46,11 +53,15 @@ struct Manifest {
   // layout restores it, and so gives the same bits.
   std::vector<std::vector<int64_t>> placement;
   DataRecord data;  // empty in version 1
+  BaseRecord base;  // empty without LoRA
 
   // A hash of the weights' names, positions and bits, in 16 hex digits. It does not depend on how
   // they are cut into slices.
   [[nodiscard]] std::string digest() const;
 };
+
+// The shapes of the parameters that a checkpoint holds: all that are not frozen.
+std::map<std::string, std::vector<int64_t>> stored_shapes(const Config& config);
 
 // Writes and syncs one file, data[i] holding slice i, and fills in its size and checksums.
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,

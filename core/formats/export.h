@@ -7,7 +7,7 @@ namespace conclave {
 
 constexpr int64_t export_version = 1;
 
-// What both formats are written from.
+// What all formats are written from.
 struct ExportedModel {
   const Config& config;
   const Family& family;  // it must hold the model
@@ -29,6 +29,11 @@ struct ExportedModel {
 
 // Creates a folder that transformers loads.
 void write_hugging_face(const ExportedModel& exported, const Path& folder, int64_t shard_bytes);
+
+// Creates a folder with the model's LoRA adapters, which PEFT loads onto `base`. `revision` may be
+// empty.
+void write_peft(const ExportedModel& exported, const std::string& base, const std::string& revision,
+                const Path& folder);
 
 // A tokenizer that llama.cpp cannot represent is an InputError that names the setting.
 // Returns warnings.

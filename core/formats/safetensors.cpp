@@ -51,8 +51,10 @@ int64_t StoredTensor::size() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
-std::string safetensors_header(const std::vector<StoredTensor>& tensors) {
-  json header = {{"__metadata__", {{"format", "pt"}}}};
+std::string safetensors_header(const std::vector<StoredTensor>& tensors,
+                               std::map<std::string, std::string> metadata) {
+  metadata["format"] = "pt";
+  json header = {{"__metadata__", metadata}};
   int64_t offset = 0;
   for (const StoredTensor& tensor : tensors) {
     header[tensor.name] = {{"dtype", type_names.at(static_cast<size_t>(tensor.type))},

@@ -20,7 +20,8 @@ struct StoredTensor {
 };
 
 // The header of a safetensors file. The tensors' bytes must follow it, in the order given.
-std::string safetensors_header(const std::vector<StoredTensor>& tensors);
+std::string safetensors_header(const std::vector<StoredTensor>& tensors,
+                               std::map<std::string, std::string> metadata = {});
 
 // Reads ranges of tensors on demand. Only the header is kept in memory.
 class SafetensorsFile {

@@ -11,12 +11,24 @@ namespace conclave {
 using at::Tensor;
 
 // Backward passes add to `grad`. Whatever the type of `value` it is fp32, or for the tuned kernels
-// it may be an exact sum (exact_sum.h).
+// it may be an exact sum (exact_sum.h). A frozen weight has none, and that work is skipped.
 struct Weight {
   Tensor value;
   Tensor grad;
 
   [[nodiscard]] bool defined() const { return value.defined(); }
+  [[nodiscard]] bool is_trained() const { return grad.defined(); }
+};
+
+// LoRA's change to a matrix W, or to each of a stack of them: W + scale·B·A, which is never formed.
+struct Adapter {
+  Weight a;  // [..., rank, in]
+  Weight b;  // [..., out, rank]
+  float scale = 1;
+
+  [[nodiscard]] bool defined() const { return a.defined(); }
+  // In place.
+  [[nodiscard]] Tensor scaled(const Tensor& x) const { return scale == 1 ? x : x.mul_(scale); }
 };
 
 // The tensor's data, or null if it is undefined.

@@ -1,16 +1,28 @@
 #pragma once
 
-#include "core/kernels/tensor.h"
+#include "core/data/batch_source.h"
+#include "core/kernels/ops/document_layout.h"
 #include "core/util/random.h"
 
 namespace conclave {
 
-// One micro-batch, on the device. In training its tensors are views of buffers at fixed addresses,
-// so that a CUDA graph can replay a step with new contents. It may have no sequences: the rank then
-// only runs its experts on other ranks' tokens.
+class Device;
+
+// One micro-batch, on the device. Unless it is ragged, its tensors in training are views of buffers
+// at fixed addresses, so that a CUDA graph can replay a step with new contents. It may have no
+// sequences: the rank then only runs its experts on other ranks' tokens.
 struct Batch {
+  // A ragged batch is one row of N tokens, with no padding, and its M targets are one row too.
+  static Batch of(const Documents& given, const Device& device);
+
   Tensor inputs;   // [sequences, T] int32
   Tensor targets;  // [sequences, T] int32; undefined if no loss is wanted
+
+  // These are for a ragged batch. The last two are undefined if every token has a target.
+  std::shared_ptr<const DocumentLayout> documents;
+  Tensor positions;       // [N, 1] int32: within the document
+  Tensor trained_tokens;  // [M, 1] int32: the token of each target
+  Tensor target_slots;    // [N, 1] int32: each token's target, or -1
 
   // The rest is for training. Without a step key there is no dropout, router noise or capacity.
   Tensor loss_scale;  // fp32 scalar: 1 / the number of the step's targets on all ranks
@@ -18,7 +30,10 @@ struct Batch {
   int64_t first_token = 0;            // the position of its first token in the whole step's batch
   float router_loss_scale = 0;        // 1 / (MoE layers × micro-batches in the step)
 
-  [[nodiscard]] int64_t length() const { return inputs.size(1); }
+  // Of the longest sequence or document.
+  [[nodiscard]] int64_t length() const {
+    return documents ? documents->groups[0].length : inputs.size(1);
+  }
 
   // A site's number is 4·layer + use, and stored runs depend on that. A fifth use needs a range of
   // numbers of its own.

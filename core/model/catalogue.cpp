@@ -43,7 +43,13 @@ void RandomWeights::read(const std::string& name, int64_t start, std::span<float
 #pragma omp parallel for default(none) shared(out, info, key, start, count, deviation)
   for (int64_t i = 0; i < count; ++i) {
     const int64_t index = start + i;
-    out[i] = index < info.random_count ? deviation * random_normal(key, index) : info.constant;
+    if (index >= info.random_count) {
+      out[i] = info.constant;
+    } else if (info.uniform_bound > 0) {
+      out[i] = info.uniform_bound * (2 * to_uniform(random_bits(key, index)) - 1);
+    } else {
+      out[i] = deviation * random_normal(key, index);
+    }
   }
 }
 

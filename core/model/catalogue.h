@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "core/options.h"
+
 namespace conclave {
 
 // Parameters of one kind share an element type, a weight decay and a group of replicas.
@@ -43,6 +45,11 @@ struct ParameterInfo {
   // If false it is a buffer, in PyTorch's sense: saved, but with no gradient, and not counted.
   bool is_learned = true;
   bool belongs_to_router = false;  // it has a row for each expert, and decides which are chosen
+  LoraTarget lora_target = LoraTarget::none;  // the entry of lora.targets that gives it an adapter
+  bool has_adapter_per_part = false;
+  bool is_frozen = false;  // it has no gradient or optimizer state, and checkpoints leave it out
+  float uniform_bound =
+      0;  // if above 0, its random elements are uniform within this, and not normal
 
   [[nodiscard]] int64_t size() const;
 };
@@ -63,6 +70,14 @@ struct Declarer {
   ParameterInfo& matrix(const std::string& name, std::vector<int64_t> shape,
                         std::vector<ParameterPart> parts = {},
                         ParameterKind kind = ParameterKind::matrix) const;
+
+  // One of attention's matrices.
+  ParameterInfo& projection(const std::string& name, std::vector<int64_t> shape,
+                            std::vector<ParameterPart> parts = {}) const {
+    ParameterInfo& info = matrix(name, std::move(shape), std::move(parts));
+    info.lora_target = LoraTarget::attention;
+    return info;
+  }
 
   // It starts out as `value` everywhere.
   ParameterInfo& vector(const std::string& name, int64_t size, float value,

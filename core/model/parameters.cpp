@@ -54,23 +54,24 @@ std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t size) const {
 
 Parameters::Parameters(Catalogue catalogue, Storage storage)
     : catalogue_(std::move(catalogue)), storage_(std::move(storage)) {
-  std::set<std::pair<int64_t, ParameterKind>> groups;
-  for (const ParameterInfo& info : catalogue_) groups.emplace(info.unit, info.kind);
-  for (const auto& [unit, kind] : groups) buckets_.push_back(allocate_bucket(unit, kind));
+  std::set<std::tuple<int64_t, ParameterKind, bool>> groups;
+  for (const ParameterInfo& info : catalogue_) groups.emplace(info.unit, info.kind, info.is_frozen);
+  for (const auto& [unit, kind, is_frozen] : groups)
+    buckets_.push_back(allocate_bucket(unit, kind, is_frozen));
 }
 
-Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind) {
-  Bucket bucket{.unit = unit, .kind = kind};
+Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen) {
+  Bucket bucket{.unit = unit, .kind = kind, .is_frozen = is_frozen};
   int64_t size = 0;
   for (const ParameterInfo& info : catalogue_) {
-    if (info.unit != unit || info.kind != kind) continue;
+    if (info.unit != unit || info.kind != kind || info.is_frozen != is_frozen) continue;
     size += round_up(place(info, size, storage_, bucket), alignment);
   }
   size = round_up(size, alignment * storage_.divisible_by);
   const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
   const bool narrow = kind == ParameterKind::matrix || kind == ParameterKind::expert;
   bucket.value = at::zeros({size}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
-  if (storage_.trainable) {
+  if (storage_.trainable && !is_frozen) {
     bucket.grad = at::zeros({size}, storage_.has_exact_gradients ? fp32.dtype(at::kDouble) : fp32);
   }
   for (const View& view : bucket.views) {
@@ -79,12 +80,15 @@ Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind) {
   return bucket;
 }
 
-const Bucket& Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts) {
+void Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts,
+                                 const std::function<void(const Bucket&, const Bucket&)>& fill) {
   storage_.experts[layer] = std::move(experts);
-  Bucket& bucket = *std::ranges::find_if(buckets_, [&](const Bucket& candidate) {
-    return candidate.unit == layer_unit(layer) && candidate.kind == ParameterKind::expert;
-  });
-  return bucket = allocate_bucket(bucket.unit, bucket.kind);
+  for (Bucket& bucket : buckets_) {
+    if (bucket.unit != layer_unit(layer) || bucket.kind != ParameterKind::expert) continue;
+    const Bucket old =
+        std::exchange(bucket, allocate_bucket(bucket.unit, bucket.kind, bucket.is_frozen));
+    fill(old, bucket);
+  }
 }
 
 const Weight& Parameters::at(const std::string& name) const {
@@ -102,6 +106,12 @@ const Weight& Parameters::at_if(bool is_declared, const std::string& name) const
 
 void Parameters::load(const TensorSource& source) const {
   for (const Bucket& bucket : buckets_) read_segments(source, "", bucket.segments, bucket.value);
+}
+
+void Parameters::load_frozen(const TensorSource& source) const {
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.is_frozen) read_segments(source, "", bucket.segments, bucket.value);
+  }
 }
 
 void read_segments(const TensorSource& source, const std::string& prefix,

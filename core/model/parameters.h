@@ -25,12 +25,14 @@ struct View {
   [[nodiscard]] Tensor in(const Tensor& flat) const;
 };
 
-// All parameters of one unit and kind in one flat buffer. The padding that aligns them stays zero.
+// All frozen or all other parameters of one unit and kind, in one flat buffer. The padding that
+// aligns them stays zero.
 struct Bucket {
   int64_t unit;
   ParameterKind kind;
+  bool is_frozen;
   Tensor value;
-  Tensor grad;  // undefined unless the parameters are trainable
+  Tensor grad;  // undefined if they are frozen, or not trainable
   std::vector<View> views;
   std::vector<Segment> segments;
 
@@ -64,12 +66,14 @@ class Parameters {
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
   void load(const TensorSource& source) const;
+  void load_frozen(const TensorSource& source) const;
 
-  // Allocates a layer's expert bucket again, filled with zeros, for another set of experts.
-  const Bucket& replace_experts(int64_t layer, std::vector<int64_t> experts);
+  // Allocates a layer's expert buckets again, filled with zeros, for another set of experts.
+  void replace_experts(int64_t layer, std::vector<int64_t> experts,
+                       const std::function<void(const Bucket& old, const Bucket& fresh)>& fill);
 
  private:
-  Bucket allocate_bucket(int64_t unit, ParameterKind kind);
+  Bucket allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen);
 
   Catalogue catalogue_;
   Storage storage_;

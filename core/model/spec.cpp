@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/model/layers/attention/rope_spec.h"
+#include "core/model/lora/adapter_spec.h"
 #include "core/util/text.h"
 
 namespace conclave {
@@ -61,7 +62,7 @@ BlockNames::BlockNames(int64_t layer)
       feed_forward(block + "moe."),
       dense(block + "mlp.") {}
 
-ModelSpec::ModelSpec(const Config& config) : model(config.model) {
+ModelSpec::ModelSpec(const Config& config) : model(config.model), lora(config.lora) {
   const Declarer embeddings{parameters, "", 0};
   embeddings.matrix("token_embedding", {model.vocab_size, model.emb_dim});
   if (model.positions == Positions::learned) {
@@ -75,6 +76,7 @@ ModelSpec::ModelSpec(const Config& config) : model(config.model) {
   const Declarer head{parameters, "", layer_unit(model.num_layers)};
   head.vector("final_norm", model.emb_dim, 1);
   if (!model.tie_embeddings) head.matrix("head", {model.vocab_size, model.emb_dim});
+  if (lora.rank > 0) add_adapters(lora, parameters);
 }
 
 LayerCost ModelSpec::block_cost(int64_t layer, bool on_gpu) const {
@@ -89,8 +91,10 @@ LayerCost ModelSpec::block_cost(int64_t layer, bool on_gpu) const {
 ParameterCounts ModelSpec::counts() const {
   ParameterCounts counts;
   for (const ParameterInfo& info : parameters) {
-    if (info.is_learned) counts.total += info.size();
-    if (info.kind == ParameterKind::expert) counts.in_experts += info.size();
+    const bool is_adapter = lora.rank > 0 && !info.is_frozen;
+    if (info.is_learned) (is_adapter ? counts.adapters : counts.total) += info.size();
+    if (info.kind != ParameterKind::expert) continue;
+    (is_adapter ? counts.adapters_in_experts : counts.in_experts) += info.size();
   }
   counts.active = counts.total;
   for (const int64_t layer : moe_layers)
@@ -101,7 +105,25 @@ ParameterCounts ModelSpec::counts() const {
 Flops ModelSpec::flops_per_token() const {
   LayerCost cost{.flops = {.head = flops_per_weight * model.vocab_size * model.emb_dim}};
   for (int64_t layer = 0; layer < model.num_layers; ++layer) cost += block_cost(layer, false);
-  return cost.flops;
+  if (lora.rank == 0) return cost.flops;
+
+  // A frozen weight is in two products, and not three.
+  Flops flops = cost.flops;
+  flops.attention -= (flops.attention - cost.score_flops) / 3;
+  for (int64_t* part : {&flops.router, &flops.routed_experts, &flops.shared_experts, &flops.head})
+    *part -= *part / 3;
+  for (const ParameterInfo& info : parameters) {
+    if (!lora.adapts(info.lora_target)) continue;
+    const int64_t sides =
+        std::ssize(adapter_rows(info)) * info.shape.back() + info.shape[info.shape.size() - 2];
+    const int64_t each = flops_per_weight * lora.rank * sides;
+    if (info.kind == ParameterKind::expert) {
+      flops.routed_experts += each * moe(moe_layers[0]).top_k;
+    } else {
+      (info.lora_target == LoraTarget::attention ? flops.attention : flops.shared_experts) += each;
+    }
+  }
+  return flops;
 }
 
 RandomWeights initial_weights(const Config& config) {

@@ -31,6 +31,9 @@ struct ParameterCounts {
   int64_t total = 0;
   int64_t active = 0;  // per token: all but the experts that it is not routed to
   int64_t in_experts = 0;
+  // LoRA's, which the counts above leave out.
+  int64_t adapters = 0;
+  int64_t adapters_in_experts = 0;
 };
 
 struct ModelSpec {
@@ -56,6 +59,7 @@ struct ModelSpec {
   }
 
   ModelConfig model;
+  LoraConfig lora;
   std::vector<BlockSpec> blocks;
   std::vector<int64_t> moe_layers;  // the numbers of the blocks that have a router and experts
   // Their names, order and units decide the initial weights, the shards and the order of sums.

@@ -25,7 +25,7 @@ Transformer::Transformer(const ModelSpec& spec, const LayerContext& context)
 
 void Transformer::embed(MicroBatchState& state) const {
   state.saved.resize(blocks_.size());
-  state.stream = {.branch = look_up(state.batch.inputs, 0),
+  state.stream = {.branch = look_up(state.batch, 0),
                   .dropout = state.batch.dropout(dropout_, embedding_multiplier_, 0,
                                                  Batch::Use::embedding_dropout)};
 }
@@ -58,8 +58,7 @@ void Transformer::head_and_loss(MicroBatchState& state, const Totals& totals) co
   }
   const TraceRange range(Phase::head);
   const NormOutput normed = head_input(std::exchange(state.stream, {}));
-  const HeadResult head = kernels_.head->run(normed.output, head_, state.batch.targets.flatten(),
-                                             state.batch.loss_scale);
+  const HeadResult head = run_head(normed.output, state.batch);
   totals.add_losses(head.losses);
   if (logits_divisor_ != 1) head.d_x.div_(logits_divisor_);
   state.d_residual = normed.residual.new_zeros(normed.residual.sizes());
@@ -89,12 +88,15 @@ void Transformer::embed_backward(MicroBatchState& state) const {
   state.d_residual.reset();
   state.saved = std::vector<Block::Saved>();
   state.block_inputs = std::vector<ResidualStream>();
-  if (d_embedded.size(0) == 0) return;
+  if (d_embedded.size(0) == 0 || !token_embedding_.is_trained()) return;
 
   const Tensor& inputs = state.batch.inputs;
   kernels_.rows->scatter_add(d_embedded, inputs.flatten(), token_embedding_.grad);
   if (position_embedding_.defined()) {
-    const Tensor positions = at::arange(inputs.size(1), inputs.options()).repeat({inputs.size(0)});
+    const Tensor positions =
+        state.batch.documents
+            ? state.batch.positions.flatten()
+            : at::arange(inputs.size(1), inputs.options()).repeat({inputs.size(0)});
     kernels_.rows->scatter_add(d_embedded, positions, position_embedding_.grad);
   }
 }
@@ -137,7 +139,7 @@ Tensor Transformer::infer(const Batch& batch, const Totals* totals) const {
 void Transformer::evaluate(const Batch& batch, const Totals& totals) const {
   const Tensor x = infer(batch, &totals);
   if (x.size(0) == 0) return;
-  totals.add_losses(kernels_.head->run(x, head_, batch.targets.flatten(), {}).losses);
+  totals.add_losses(run_head(x, batch).losses);
 }
 
 Tensor Transformer::logits(const Tensor& inputs) const {
@@ -148,7 +150,7 @@ Tensor Transformer::logits(const Tensor& inputs) const {
 
 Tensor Transformer::decode(const Tensor& tokens, Cache& cache) const {
   cache.layers.resize(blocks_.size());
-  ResidualStream stream{.branch = look_up(tokens.view({1, -1}), cache.length),
+  ResidualStream stream{.branch = look_up({tokens.view({1, -1})}, cache.length),
                         .dropout = {.gain = embedding_multiplier_}};
   for (size_t layer = 0; layer < blocks_.size(); ++layer) {
     stream = blocks_[layer].decode(stream, cache.length, cache.layers[layer]);
@@ -158,9 +160,22 @@ Tensor Transformer::decode(const Tensor& tokens, Cache& cache) const {
   return kernels_.linear->forward(x.slice(0, -1), head_.value, {})[0].to(at::kFloat);
 }
 
-Tensor Transformer::look_up(const Tensor& inputs, int64_t position) const {
+HeadResult Transformer::run_head(const Tensor& x, const Batch& batch) const {
+  const RowsKernel& rows = *kernels_.rows;
+  const bool is_masked = batch.trained_tokens.defined();
+  HeadResult result = kernels_.head->run(is_masked ? rows.gather_sum(x, batch.trained_tokens) : x,
+                                         head_, batch.targets.flatten(), batch.loss_scale);
+  if (is_masked && result.d_x.defined())
+    result.d_x = rows.gather_sum(result.d_x, batch.target_slots);
+  return result;
+}
+
+Tensor Transformer::look_up(const Batch& batch, int64_t position) const {
+  const Tensor& inputs = batch.inputs;
   const Tensor embedded = kernels_.rows->gather_sum(token_embedding_.value, inputs.view({-1, 1}));
-  if (position_embedding_.defined()) {
+  if (position_embedding_.defined() && batch.documents) {
+    embedded.add_(kernels_.rows->gather_sum(position_embedding_.value, batch.positions));
+  } else if (position_embedding_.defined()) {
     embedded.view({inputs.size(0), inputs.size(1), embedded.size(1)})
         .add_(position_embedding_.value.narrow(0, position, inputs.size(1)));
   }

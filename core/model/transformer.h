@@ -69,8 +69,11 @@ class Transformer {
   // The head's input, [N, D], from a forward pass that saves nothing.
   [[nodiscard]] Tensor infer(const Batch& batch, const Totals* totals) const;
 
-  // The embeddings, [N, D], of `inputs` [sequences, T], which start at `position`.
-  [[nodiscard]] Tensor look_up(const Tensor& inputs, int64_t position) const;
+  // The embeddings, [N, D], of a batch whose sequences start at `position`.
+  [[nodiscard]] Tensor look_up(const Batch& batch, int64_t position) const;
+
+  // Runs the head on the tokens of `x` that have a target. Its d_x is for all tokens.
+  [[nodiscard]] HeadResult run_head(const Tensor& x, const Batch& batch) const;
 
   const Kernels& kernels_;
   double dropout_;

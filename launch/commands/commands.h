@@ -46,6 +46,7 @@ struct ModelOptions {
   std::string path;
   std::string device = "auto";
   std::optional<std::string> precision;
+  std::string base;                       // where a LoRA run's base model has moved to
   std::optional<int64_t> context_length;  // only `eval` takes it
   bool json = false;
 };
@@ -53,6 +54,7 @@ struct ModelOptions {
 struct EvalOptions {
   ModelOptions model;
   std::vector<std::string> data;
+  std::optional<bool> packing;          // default: the run's data.packing
   std::optional<TokenType> token_type;  // default: the run's data.token_type
 };
 
@@ -68,7 +70,17 @@ struct GenerateOptions {
 
 void generate(Job& job, const GenerateOptions& options);
 
+struct ChatOptions {
+  ModelOptions model;
+  std::optional<std::string> system;
+  int64_t max_tokens = 1024;  // in each answer
+  SamplingOptions sampling{.temperature = 0.8};
+};
+
+void chat(Job& job, const ChatOptions& options);
+
 struct ExportOptions {
+  std::string base;
   std::string family;  // empty: as the model says
   std::string model;
   std::string format;
@@ -82,6 +94,16 @@ void export_model(Job& job, const ExportOptions& options);
 
 // Returns whether `path` holds a complete model.
 bool inspect(Job& job, const std::string& path, bool json);
+
+struct InspectRowsOptions {
+  std::string file;
+  std::string model;
+  int64_t rows = 3;                 // how many to show
+  std::optional<std::string> date;  // default: today
+  bool json = false;
+};
+
+void inspect_rows(Job& job, const InspectRowsOptions& options);
 
 // For commands that read documents and write a folder.
 struct CorpusOptions {

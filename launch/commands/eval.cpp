@@ -1,3 +1,4 @@
+#include "core/chat/date.h"
 #include "core/util/json.h"
 #include "launch/data/datasets.h"
 #include "launch/run/inference_model.h"
@@ -11,9 +12,11 @@ void eval(Job& job, const EvalOptions& options) {
   DataConfig source = config.data;
   if (!options.data.empty()) source = {.validation = options.data};
   source.token_type = options.token_type.value_or(config.data.token_type);
+  source.packing = options.packing.value_or(config.data.packing);
+  source.date = config.data.date.empty() ? broadcast_text(*job.world(), today()) : config.data.date;
   if (!source.validation.empty()) source.train.clear();
-  const Datasets datasets(job, source, stored.tokenizer,
-                          options.data.empty() ? "data.validation" : "--data");
+  Datasets datasets(job, source, stored.tokenizer,
+                    options.data.empty() ? "data.validation" : "--data");
   ModelConfig read_as = config.model;
   read_as.context_length = options.model.context_length.value_or(read_as.context_length);
   std::optional<Sequences> data;

@@ -3,7 +3,7 @@
 #include "core/tokenizer/pattern.h"
 #include "core/util/json.h"
 #include "launch/job/log.h"
-#include "launch/run/stored_model.h"
+#include "launch/run/adapter_base.h"
 
 namespace conclave {
 namespace {
@@ -40,7 +40,14 @@ const Family& choose_family(const Config& config, ExportFormat format, bool is_d
 }  // namespace
 
 void export_model(Job& job, const ExportOptions& options) {
-  const StoredModel stored = open_model(job, options.model);
+  const bool is_adapter = options.format == "peft";
+  const StoredModel stored =
+      is_adapter ? open_model(job, options.model, HubFiles::settings)
+                 : merged(open_model(job, options.model, HubFiles::everything, options.base));
+  if (is_adapter && stored.config.lora.rank == 0) {
+    throw AgreedError(
+        concat("--format peft is for a run with lora.rank, which ", options.model, " is not"));
+  }
   Config config = stored.config;
   if (!options.family.empty()) config.model.family = lower_case(options.family);
   const ExportFormat format =
@@ -62,6 +69,11 @@ void export_model(Job& job, const ExportOptions& options) {
         stored.step, options.type == "bf16" ? ElementType::bf16 : ElementType::fp32};
     if (format == ExportFormat::gguf) {
       std::ranges::for_each(write_gguf(exported, draft.path()), log::warn);
+    } else if (is_adapter) {
+      const std::string base = options.base.empty() ? stored.base.location : options.base;
+      const size_t at = Path(base).is_absolute() ? std::string::npos : base.find('@');
+      write_peft(exported, base.substr(0, at), at == std::string::npos ? "" : base.substr(at + 1),
+                 draft.path());
     } else {
       write_hugging_face(exported, draft.path(), options.shard_bytes);
     }

@@ -16,13 +16,19 @@ Json describe(const StoredModel& stored) {
   const Json settings = Json::parse(to_json(config));
   // A dense model is run with a router of one row, which its files do not have.
   const int64_t added = stored.has_no_router ? config.model.num_layers * config.model.emb_dim : 0;
-  return {{"step", stored.step},
-          {"parameters", counts.total - added},
-          {"active_parameters", counts.active - added},
-          {"model", settings["model"]},
-          {"moe", settings["moe"]},
-          {"tokenizer", config.data.tokenizer},
-          {"integrity", "ok"}};
+  Json result = {{"step", stored.step},
+                 {"parameters", counts.total - added},
+                 {"active_parameters", counts.active - added},
+                 {"model", settings["model"]},
+                 {"moe", settings["moe"]},
+                 {"tokenizer", config.data.tokenizer},
+                 {"integrity", "ok"}};
+  if (config.lora.rank == 0) return result;
+  result["lora"] = settings["lora"];
+  result["lora"].update({{"parameters", counts.adapters},
+                         {"base", stored.base.location},
+                         {"base_digest", stored.base.digest}});
+  return result;
 }
 
 Json describe_checkpoint(const Path& folder) {

@@ -111,11 +111,26 @@ std::string tabulate(const Json& layouts) {
   return table;
 }
 
+// A MODEL stands for a configuration that has only train.init_from.
+Settings read_config_or_model(const PlanOptions& options) {
+  const Path path = options.config;
+  const bool names_yaml =
+      lower_case(path.extension()) == ".yaml" || lower_case(path.extension()) == ".yml";
+  std::error_code ignored;
+  if (names_yaml || !(std::filesystem::is_directory(path, ignored) || is_on_hub(path))) {
+    return read_settings(path, options.overrides);
+  }
+  Settings settings{{"train.init_from", {{options.config}, false, "command line"}},
+                    {"train.micro_batch_size", {{"1"}, false, "command line"}}};
+  for (const std::string& assignment : options.overrides) apply_override(settings, assignment);
+  return settings;
+}
+
 }  // namespace
 
 void plan(Job& job, const PlanOptions& options) {
   Settings settings;
-  job.run_on_all_ranks([&] { settings = read_settings(options.config, options.overrides); });
+  job.run_on_all_ranks([&] { settings = read_config_or_model(options); });
   const Config config = resolve_run_config(job, settings);
   const int64_t ranks = options.ranks;
   Machine machine;
@@ -163,6 +178,7 @@ void plan(Job& job, const PlanOptions& options) {
   }
   Json result = {{"parameters", counts.total},
                  {"active_parameters", counts.active},
+                 {"trained_parameters", config.lora.rank > 0 ? counts.adapters : counts.total},
                  {"flops_per_token", flops},
                  {"vocab_size", config.model.vocab_size},
                  {"precision", machine.bf16 ? "bf16" : "fp32"},

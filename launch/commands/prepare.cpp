@@ -26,7 +26,7 @@ std::vector<Path> list_documents(const CorpusOptions& options) {
   std::vector<Path> documents;
   for (const std::string& input : options.inputs) {
     if (const std::string warning = home_warning(input); !warning.empty()) log::warn(warning);
-    const InputFiles files = list_inputs(input, "INPUT", options.documents.format);
+    const InputFiles files = list_inputs(input, "INPUT", options.documents);
     for (const std::vector<Path>& tokens : {files.token_files, files.prepared}) {
       if (!tokens.empty())
         reject(tokens[0].string(), ": this is binary, such as tokens, and not text");

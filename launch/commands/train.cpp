@@ -93,7 +93,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
   Json line = Json::object();
   StopRequest::catch_interrupts();
   if (!catch_up_on_validation(job, setup, stop, trainer, line)) stopping = true;
-  Reporter reporter(config, hardware, start);
+  Reporter reporter(config, hardware, trainer.progress());
   for (int64_t step = start + 1; !stopping && step <= config.train.steps; ++step) {
     job.note_step(step);
     const bool last = step == config.train.steps;
@@ -166,6 +166,7 @@ void print_result(const Job& job, const Config& config, const Trainer& trainer, 
                      {"val_loss", line.value("val_loss", Json())},
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
+                     {"trained_parameters", config.lora.rank > 0 ? counts.adapters : counts.total},
                      {"peak_device_bytes", device.peak_bytes()},
                      {"state_bytes", trainer.store().bytes()},
                      {"output", config.output},
@@ -212,6 +213,7 @@ void train(Job& job, const TrainOptions& options) {
   if (const auto& checkpoint = setup.checkpoints.found) {
     log::info("resuming from " + checkpoint->folder().string());
     trainer.resume_from(*checkpoint);
+    trainer.load_frozen(*setup.initial_weights);
   } else {
     trainer.start_from(*setup.initial_weights);
   }

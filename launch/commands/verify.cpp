@@ -199,8 +199,11 @@ void verify(Job& job, const VerifyOptions& options) {
   cut_depth(job, hardware, options.layers, config);
   check_fits(config, job, hardware);
   if (!options.distort.empty() && !setup.manifest().shapes.contains(options.distort)) {
-    throw AgreedError(concat("--distort: the model has no parameter \"", options.distort,
-                             "\"; one that it has is layers.0.moe.experts.up"));
+    throw AgreedError(concat(
+        "--distort: the model has no parameter \"", options.distort, "\"; one that it has is ",
+        config.lora.rank > 0
+            ? setup.manifest().shapes.begin()->first
+            : concat(BlockNames(ModelSpec(config).moe_layers[0]).feed_forward, "experts.up")));
   }
   if (job.world()->size() == 1)
     log::warn("this job has one rank; run it under mpirun to compare layouts");

@@ -10,13 +10,19 @@
 namespace conclave {
 namespace {
 
-bool describes_model(const std::string& key) { return role_of(key) != KeyRole::run; }
+// A run keeps its adapters, but one that starts from it chooses its own.
+bool is_compared(const std::string& key, Origin origin) {
+  return role_of(key) != KeyRole::run || (origin == Origin::same_run && key.starts_with("lora."));
+}
 
-// A published dense Qwen3 gets the default number of experts unless the user says otherwise. Any
-// other model keeps its own.
+// A published dense Qwen3 gets the default number of experts unless the user says otherwise, or
+// uses LoRA. Any other model keeps its own.
 void inherit_expert_count(Settings& settings, const Config& base, const std::string& source,
                           Origin origin) {
-  const bool takes_default = origin == Origin::imported && base.model.family == "qwen3";
+  const bool uses_lora = settings.contains("lora.rank") &&
+                         resolve({{"lora.rank", settings.at("lora.rank")}}).lora.rank > 0;
+  const bool takes_default =
+      origin == Origin::imported && base.model.family == "qwen3" && !uses_lora;
   const int64_t experts = takes_default ? MoeConfig().num_experts : base.moe.num_experts;
   settings.try_emplace("moe.num_experts", Setting{{std::to_string(experts)}, false, source});
 }
@@ -36,7 +42,7 @@ void inherit_model(Settings& settings, const Config& base, const std::string& so
       upcycles(resolve({{"moe.num_experts", settings.at("moe.num_experts")}}), base);
   if (is_upcycled) inherited.moe.normalize_top_k = true;  // so the copies add up to the original
   for (const auto& [key, setting] : parse_settings(to_json(inherited), source)) {
-    if (!describes_model(key) && key != "model.family") continue;
+    if (!is_compared(key, origin) && key != "model.family") continue;
     if (is_upcycled && (key == "moe.top_k" || key == "moe.top_groups")) continue;
     settings.try_emplace(key, Setting{setting.values, false, source});
   }
@@ -56,6 +62,11 @@ void check_same_model(const Config& config, const Config& base, const std::strin
     if (base.model.positions == Positions::rope) adjustable.insert("model.context_length");
   }
   const bool is_upcycled = origin != Origin::same_run && upcycles(config, base);
+  if (is_upcycled && config.lora.rank > 0) {
+    reject(
+        "lora.rank cannot be used while upcycling, since the new routers would be frozen. Upcycle ",
+        "in one run, and start the LoRA run from that");
+  }
   if (origin == Origin::imported || is_upcycled) {
     adjustable.insert({"moe.use_noisy_top_k", "moe.balance_counts"});
   }
@@ -67,7 +78,7 @@ void check_same_model(const Config& config, const Config& base, const std::strin
     return value.is_string() ? value.get<std::string>() : to_line(value);
   };
   for (const auto& [key, value] : ours.items()) {  // in order, so a cause comes before its effects
-    if (!describes_model(key) || adjustable.contains(key) || value == theirs.at(key)) continue;
+    if (!is_compared(key, origin) || adjustable.contains(key) || value == theirs.at(key)) continue;
     reject(key, " is ", text(value), ", but the model in ", source, " has ", text(theirs.at(key)),
            ". ",
            origin == Origin::same_run ? "Change it back, or choose another output folder"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/chat/date.h"
 #include "core/formats/families/family.h"
 
 namespace conclave {
@@ -73,6 +74,26 @@ void check_layers(const Config& config, const Settings& settings) {
   }
 }
 
+void check_fine_tuning(const Config& config, const Settings& settings) {
+  if (config.train.epochs > 0 && config.train.tokens > 0) {
+    conflict(settings, "train.epochs", "and train.tokens both set the run's length; keep one");
+  }
+  if (!config.data.date.empty() && !is_date(config.data.date)) {
+    conflict(settings, "data.date", "must be a date such as 2026-01-31");
+  }
+  const std::vector<std::string>& targets = config.lora.targets;
+  const auto is_known = [](const std::string& name) {
+    return name == "attention" || name == "experts";
+  };
+  if (targets.empty() || !std::ranges::all_of(targets, is_known)) {
+    conflict(settings, "lora.targets", "must list attention, experts or both");
+  }
+  if (config.lora.rank > 0 && config.moe.balance_counts == BalanceCounts::previous_step) {
+    conflict(settings, "moe.balance_counts", "is previous_step, which needs state that a LoRA ",
+             "checkpoint does not hold. Set it to micro_batch");
+  }
+}
+
 void check_routing(const MoeConfig& moe, const Settings& settings) {
   if (moe.top_k > moe.num_experts) {
     conflict(settings, "moe.top_k", "is ", moe.top_k, ", more than moe.num_experts (",
@@ -105,6 +126,7 @@ void check_consistency(const Config& config, const Settings& settings) {
   check_attention(model, settings);
   check_rope(model, settings);
   check_layers(config, settings);
+  check_fine_tuning(config, settings);
   check_routing(config.moe, settings);
   if (config.train.cuda_graph && config.moe.capacity_factor > 0) {
     conflict(settings, "train.cuda_graph", "cannot be used with moe.capacity_factor, which makes ",

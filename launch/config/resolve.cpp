@@ -147,6 +147,14 @@ void derive_defaults(Config& config, const Settings& settings) {
   if (!settings.contains("moe.balance_loss") && config.moe.selection_bias) {
     config.moe.balance_loss = BalanceLoss::none;
   }
+  if (config.lora.alpha == 0) config.lora.alpha = static_cast<double>(config.lora.rank);
+  std::set<std::string> targets;
+  for (const std::string& target : config.lora.targets) targets.insert(lower_case(target));
+  config.lora.targets.assign(targets.begin(), targets.end());
+  if (config.train.tokens > 0) {  // ragged sequences take more steps, which only the data can tell
+    const int64_t each = config.train.batch_size * model.context_length;
+    config.train.steps = std::min(ceil_div(config.train.tokens, each), most_steps);
+  }
   if (!settings.contains("optimizer.min_lr")) config.optimizer.min_lr = config.optimizer.lr / 10;
 }
 

@@ -149,6 +149,12 @@ void apply_override(Settings& settings, const std::string& assignment,
   const std::string key = lower_case(assignment.substr(0, equals));
   const std::string value = assignment.substr(equals + 1);
   store(settings, key, is_path_key(key) ? load_path(value) : load_yaml(value), origin);
+  // These are three ways to say one thing, so one replaces the others.
+  const std::array<std::string, 3> lengths{"train.steps", "train.epochs", "train.tokens"};
+  if (!settings.contains(key) || std::ranges::count(lengths, key) == 0) return;
+  for (const std::string& other : lengths) {
+    if (other != key) settings.erase(other);
+  }
 } catch (const YAML::Exception& error) {
   reject(origin, ": the value in ", assignment.substr(0, 200), " is not valid YAML: ", error.msg);
 }

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <iomanip>
 
+#include "launch/data/conversation_sets.h"
+#include "launch/data/example_cache.h"
 #include "launch/data/text_cache.h"
 #include "launch/job/log.h"
 
@@ -37,7 +39,9 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
                    std::string validation_key)
     : tokenizer_(std::move(tokenizer)),
       validation_key_(std::move(validation_key)),
-      token_type_(config.token_type) {
+      token_type_(config.token_type),
+      packs_(config.packing),
+      date_(config.date) {
   // Without data.weights, the entries are joined into one corpus. Data that has no validation set
   // of its own holds out its last tokens.
   const bool mixes = !config.weights.empty();
@@ -46,9 +50,14 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
   std::vector<Entry> entries;
   for (const std::string& path : config.train) {
     const Entry& entry = training_entries_.emplace_back(open(job, path, "data.train"));
+    if (!mixes && (entry.examples.size() > 0) != (training_entries_[0].examples.size() > 0)) {
+      throw AgreedError(
+          "data.train has both conversations and plain text; set data.weights to mix them");
+    }
     const bool joins = !mixes && !entries.empty() &&
                        entries.back().validation.size() + entry.validation.size() == 0;
     joins ? entries.back().corpus.append(entry.corpus) : entries.push_back(entry);
+    if (joins) entries.back().examples.append(entry.examples);
   }
   if (splits || !config.validation.empty()) validation_.emplace();
   for (Entry& entry : entries) {
@@ -64,23 +73,55 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
     if (mixes || training_.empty())
       training_.push_back({{}, mixes ? config.weights[training_.size()] : 1});
     training_.back().corpus.append(corpus);
+    add_conversations(entry.examples, config, splits);
   }
   for (const std::string& path : config.validation) {
     const Entry entry = open(job, path, validation_key_);
     validation_->append(entry.to_validate);
+    validation_examples_.append(entry.examples);
     std::ranges::copy(entry.files_to_validate, std::back_inserter(validation_files_));
   }
   if (splits) validation_key_ = "data.validation_fraction";
 }
 
+// They go to the last source, except for any that are held out.
+void Datasets::add_conversations(const Examples& examples, const DataConfig& config, bool splits) {
+  const double fraction = splits ? config.validation_fraction : 0;
+  const int64_t held_out = std::llround(static_cast<double>(examples.size()) * fraction);
+  const int64_t kept = std::max(std::min<int64_t>(1, examples.size()), examples.size() - held_out);
+  training_examples_.resize(training_.size());
+  training_examples_.back().append(examples.slice(0, kept));
+  validation_examples_.append(examples.slice(kept, examples.size()));
+}
+
+bool Datasets::has_conversations() const {
+  const auto has_any = [](const Examples& examples) { return examples.size() > 0; };
+  return has_any(validation_examples_) || std::ranges::any_of(training_examples_, has_any);
+}
+
 Datasets::Entry Datasets::open(const Job& job, const std::string& path, const std::string& key) {
   InputFiles files;
-  job.run_on_all_ranks([&] { files = list_inputs(path, key); });
+  std::vector<Path> conversations;
+  job.run_on_all_ranks([&] {
+    files = list_inputs(path, key);
+    conversations = take_conversations(files.documents, key);
+    if (conversations.empty() ||
+        files.documents.size() + files.token_files.size() + files.prepared.size() == 0)
+      return;
+    reject(key, ": ", path, " has both plain text and conversations, such as ",
+           conversations[0].string(), ". Name each kind in an entry of its own");
+  });
   const std::string name = concat(key, " (", path, ")");
-  job.expect_same({{name, concat(plural(std::ssize(files.documents), "document file"), ", ",
-                                 plural(std::ssize(files.token_files), "token file"), " and ",
+  job.expect_same({{name, concat(plural(std::ssize(files.documents) + std::ssize(conversations),
+                                        "document file"),
+                                 ", ", plural(std::ssize(files.token_files), "token file"), " and ",
                                  plural(std::ssize(files.prepared), "prepared folder"))}});
   Entry entry;
+  if (!conversations.empty()) {
+    entry.examples = cached_examples(job, conversations, tokenizer_, date_);
+    entry.files = entry.files_to_validate = conversations;
+    return entry;
+  }
   if (!files.documents.empty()) entry.corpus = cached_tokens(job, files.documents, tokenizer_);
   job.run_on_all_ranks([&] {
     const Corpus tokens(files.token_files, token_type_);
@@ -175,8 +216,16 @@ void Datasets::warn_of_split(const DataConfig& config, bool is_fraction_set) con
   }
 }
 
-void Datasets::check_training(const Config& config) const {
+void Datasets::prepare_training(const Config& config) {
+  const Packing packing = !packs_               ? Packing::none
+                          : config.data.shuffle ? Packing::best_fit
+                                                : Packing::in_order;
   for (size_t i = 0; i < training_.size(); ++i) {
+    if (training_examples_[i].size() > 0) {
+      training_[i].examples = pack_examples(training_examples_[i], config.model, packing,
+                                            name_of_source(config.data, i));
+      continue;
+    }
     if (const int64_t size = training_[i].corpus.size(); size <= config.model.context_length) {
       reject(name_of_source(config.data, i), " is too short: it has ", plural(size, "token"),
              " to train on, and one sequence needs model.context_length + 1 = ",
@@ -194,28 +243,47 @@ Sequences Datasets::training_sequences(const Config& config, const DataRecord& r
   }
   std::optional<uint64_t> shuffle_seed;
   if (config.data.shuffle) shuffle_seed = config.seed;
-  return {sources, config.model.context_length, config.model.vocab_size, shuffle_seed,
-          record.mix_start};
+  Sequences sequences(sources, config.model.context_length, config.model.vocab_size, shuffle_seed,
+                      record.mix_start);
+  if (packs_) sequences.split_documents_at(tokenizer_->end_of_text());
+  return sequences;
 }
 
 std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model,
-                                                        int64_t most_tokens) const {
+                                                        int64_t most_tokens) {
   if (!validation_) return {};
-  if (validation_->size() < 2) {
+  std::vector<WeightedCorpus> sources;
+  int64_t length = model.context_length;
+  if (validation_->size() >= 2) {
+    check_ids(*validation_, model);
+    if (most_tokens > 0) length = std::min(length, most_tokens);
+    sources.push_back({*validation_});
+  } else if (!has_conversations()) {
     reject(validation_key_, " gives ", plural(validation_->size(), "token"),
            " to evaluate on; it takes at least 2");
   }
-  check_ids(*validation_, model);
-  if (most_tokens == 0) most_tokens = validation_->size();
-  const Sequences all({{*validation_}}, std::min(model.context_length, most_tokens),
-                      model.vocab_size);
-  return all.sample(std::min(all.per_epoch(), most_tokens / all.length()));
+  if (validation_examples_.size() > 0) {
+    const auto packed = pack_examples(validation_examples_, model,
+                                      packs_ ? Packing::best_fit : Packing::none, validation_key_);
+    validation_examples_identity_ = packed->summary().identity;
+    sources.push_back({.examples = packed});
+  }
+  if (sources.empty()) return {};  // too few conversations to hold one out
+  Sequences all(sources, length, model.vocab_size);
+  all.put_end_to_end();
+  if (packs_) all.split_documents_at(tokenizer_->end_of_text());
+  const int64_t each = std::max<int64_t>(1, all.epoch_tokens().inputs / all.per_epoch());
+  return all.sample(most_tokens == 0 ? all.per_epoch()
+                                     : std::clamp<int64_t>(most_tokens / each, 1, all.per_epoch()));
 }
 
 DataRecord Datasets::identify(const Job& job, const DataConfig& config) const {
   std::map<std::string, std::string> facts;
-  const auto identity = [&](const std::string& name, const Corpus& corpus) {
-    const DataIdentity found{corpus.size(), corpus.sampled_checksum()};
+  const auto identity = [&](const std::string& name, const Corpus& corpus,
+                            const DataIdentity& examples) {
+    const DataIdentity found{
+        corpus.size() + examples.tokens,
+        (corpus.size() > 0 ? corpus.sampled_checksum() : 0) + examples.checksum};
     facts[name] =
         concat(plural(found.tokens, "token"), " with checksum ", std::hex, found.checksum);
     return found;
@@ -223,11 +291,15 @@ DataRecord Datasets::identify(const Job& job, const DataConfig& config) const {
   DataRecord record;
   job.run_on_all_ranks([&] {
     for (int64_t i = 0; i < std::ssize(training_); ++i) {
+      const auto& examples = training_[i].examples;
       record.sources.push_back({config.train[i],
-                                identity(name_of_source(config, i), training_[i].corpus),
+                                identity(name_of_source(config, i), training_[i].corpus,
+                                         examples ? examples->summary().identity : DataIdentity{}),
                                 training_[i].weight, 0, i});
     }
-    if (validation_) record.validation = identity("the validation data", *validation_);
+    if (validation_)
+      record.validation =
+          identity("the validation data", *validation_, validation_examples_identity_);
   });
   job.expect_same(facts);
   return record;

@@ -11,6 +11,7 @@
 namespace conclave {
 
 // The files that the config's `data` section names, as training and validation tokens.
+// `config.date` must be set.
 class Datasets {
  public:
   // Collective. Rejects shards made by another tokenizer. `validation_key` is used in messages.
@@ -25,11 +26,14 @@ class Datasets {
   // that has no effect.
   void warn_of_split(const DataConfig& config, bool is_fraction_set) const;
 
-  // This and validation_sequences reject data that is too short or has ids outside the vocabulary.
-  void check_training(const Config& config) const;
+  [[nodiscard]] bool has_conversations() const;
+
+  // These two reject data that is too short or has ids outside the vocabulary. They also pack the
+  // conversations, so call them before `identify` and `training_sequences`.
+  void prepare_training(const Config& config);
   // `most_tokens` caps the tokens evaluated, like train.eval_tokens: 0 means all of them.
   [[nodiscard]] std::optional<Sequences> validation_sequences(const ModelConfig& model,
-                                                              int64_t most_tokens) const;
+                                                              int64_t most_tokens);
 
   // Collective. The DataRecord for a new run on this data. Rejects data that differs between ranks.
   [[nodiscard]] DataRecord identify(const Job& job, const DataConfig& config) const;
@@ -46,8 +50,10 @@ class Datasets {
     Corpus to_validate;
     std::vector<Path> files;  // the sources of `corpus`: for text, the documents and not the cache
     std::vector<Path> files_to_validate;
+    Examples examples;  // a path has these or tokens, and never both
   };
 
+  void add_conversations(const Examples& examples, const DataConfig& config, bool splits);
   Entry open(const Job& job, const std::string& path, const std::string& key);
   [[nodiscard]] std::string name_of_source(const DataConfig& config, size_t index) const;
   void check_ids(const Corpus& corpus, const ModelConfig& model) const;
@@ -55,9 +61,14 @@ class Datasets {
   SharedTokenizer tokenizer_;
   std::string validation_key_;
   TokenType token_type_;
+  bool packs_;
+  std::string date_;
   bool has_foreign_files_ = false;
   std::vector<WeightedCorpus> training_;
+  std::vector<Examples> training_examples_;  // by source; empty for one of tokens
   std::optional<Corpus> validation_;
+  Examples validation_examples_;
+  DataIdentity validation_examples_identity_;
   std::vector<Entry> training_entries_;
   std::vector<Path> validation_files_;
 };

@@ -10,15 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Path entry_for(const std::vector<Path>& documents, const Tokenizer& tokenizer) {
-  uint64_t key = tokenizer.digest();
-  for (const Path& file : documents) {
-    key = hash_text(key, concat(fs::canonical(file), fs::file_size(file), " ",
-                                fs::last_write_time(file).time_since_epoch().count()));
-  }
-  return cache_folder() / "tokens" / concat(std::hex, key);
-}
-
 void make_entry(const Path& entry, const std::vector<Path>& documents,
                 const SharedTokenizer& tokenizer) {
   try {
@@ -41,8 +32,9 @@ void make_entry(const Path& entry, const std::vector<Path>& documents,
 
 }  // namespace
 
-InputFiles list_inputs(const std::string& path, const std::string& key, DocumentFormat format) {
-  InputFiles files = find_inputs(path, key, format);
+InputFiles list_inputs(const std::string& path, const std::string& key,
+                       const DocumentOptions& options) {
+  InputFiles files = find_inputs(path, key, options.format, options.field);
   for (const std::string& doubt : files.warnings) log::warn(concat(key, ": ", doubt));
   if (const std::vector<Path>& skipped = files.skipped; !skipped.empty()) {
     log::warn(concat(key, ": left out ", plural(std::ssize(skipped), "file"), " with no documents",
@@ -62,14 +54,27 @@ void ProgressLog::operator()(const ReadingProgress& progress) {
                    as_duration(seconds / share - seconds), " left"));
 }
 
-Corpus cached_tokens(const Job& job, const std::vector<Path>& documents,
-                     const SharedTokenizer& tokenizer) {
-  const Path entry = entry_for(documents, *tokenizer);
+uint64_t cache_key(const std::vector<Path>& files, const Tokenizer& tokenizer) {
+  uint64_t key = tokenizer.digest();
+  for (const Path& file : files) {
+    key = hash_text(key, concat(fs::canonical(file), fs::file_size(file), " ",
+                                fs::last_write_time(file).time_since_epoch().count()));
+  }
+  return key;
+}
+
+void make_on_each_host(const Job& job, const std::function<void()>& make) {
   for (const bool makes : {job.is_leader(), !job.is_leader() && job.host().local_rank == 0}) {
     job.run_with_heartbeat([&] {
-      if (makes) make_entry(entry, documents, tokenizer);
+      if (makes) make();
     });
   }
+}
+
+Corpus cached_tokens(const Job& job, const std::vector<Path>& documents,
+                     const SharedTokenizer& tokenizer) {
+  const Path entry = cache_folder() / "tokens" / concat(std::hex, cache_key(documents, *tokenizer));
+  make_on_each_host(job, [&] { make_entry(entry, documents, tokenizer); });
   Corpus corpus;
   job.run_on_all_ranks([&] { corpus = open_prepared(entry).training; });
   return corpus;

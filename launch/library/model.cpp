@@ -1,4 +1,5 @@
 #include "launch/library/session.h"
+#include "launch/run/adapter_base.h"
 #include "launch/run/inference_model.h"
 #include "launch/run/stored_model.h"
 
@@ -6,10 +7,12 @@ namespace conclave {
 namespace {
 
 std::shared_ptr<const TensorSource> weights_of(const Job& job, const Config& config) {
+  if (config.lora.rank > 0)
+    reject("conclave::Model takes no lora.rank; name a LoRA run in train.init_from");
   if (config.train.init_from.empty()) {
     return std::make_shared<RandomWeights>(initial_weights(config));
   }
-  const StoredModel base = open_model(job, config.train.init_from);
+  const StoredModel base = merged(open_model(job, config.train.init_from));
   check_same_model(config, base.config, base.path.string(), base.origin);
   return base.weights(config);
 }

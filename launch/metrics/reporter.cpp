@@ -49,11 +49,14 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                    plural(config.model.num_layers, "layer"), " of width ", config.model.emb_dim,
                    "; top ", config.moe.top_k, " of ", plural(config.moe.num_experts, "expert"),
                    "; vocabulary ", with_commas(config.model.vocab_size)));
-  log::info(concat(
-      "data    ", with_commas(training.per_epoch() * training.length()), " training tokens, ",
-      validation ? with_commas(validation->per_epoch() * validation->length()) : "none",
-      " for validation; ", plural(config.train.steps, "step"), " of ", config.train.batch_size,
-      " x ", training.length()));
+  if (config.lora.rank > 0) {
+    log::info(concat("lora    ", with_commas(counts.adapters), " trained parameters, of rank ",
+                     config.lora.rank));
+  }
+  log::info(concat("data    ", with_commas(training.epoch_tokens().inputs), " training tokens, ",
+                   validation ? with_commas(validation->epoch_tokens().inputs) : "none",
+                   " for validation; ", plural(config.train.steps, "step"), " of ",
+                   config.train.batch_size, " x ", training.length()));
 
   const Mesh& mesh = hardware.mesh;
   const int64_t micro_batches = ceil_div(config.train.batch_size, config.train.micro_batch_size);
@@ -105,43 +108,49 @@ void warn_if_too_large(const Config& config, const Hardware& hardware) {
                    "`conclave plan` shows what takes the memory"));
 }
 
-Reporter::Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps)
+Reporter::Reporter(const Config& config, const Hardware& hardware, const Progress& start)
     : hardware_(hardware),
       moe_layers_(ModelSpec(config).moe_layers),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
       context_length_(config.model.context_length),
-      tokens_per_step_(config.train.batch_size * config.model.context_length),
-      reported_step_(completed_steps) {}
+      reported_(start) {}
 
 Json Reporter::measure(const Trainer& trainer) {
   const StepMetrics metrics = trainer.metrics();
   const int64_t step = trainer.progress().step;
-  const double seconds =
-      since_report_.seconds() / static_cast<double>(step - std::exchange(reported_step_, step));
+  const Progress before = std::exchange(reported_, trainer.progress());
+  const auto tokens = [&](const Progress& at) {
+    return at.sequences * context_length_ - at.unfilled;
+  };
+  const double elapsed = since_report_.seconds();
+  const double seconds = elapsed / static_cast<double>(step - before.step);
   const std::vector<double> by_layer = imbalances(metrics.expert_tokens);
   Json unused = Json::array();
   for (const std::vector<int64_t>& counts : metrics.expert_tokens)
     unused.push_back(std::ranges::count(counts, 0));
-  Json line = {{"step", step},
-               {"loss", metrics.loss},
-               {"balance_loss", metrics.balance_loss},
-               {"z_loss", metrics.z_loss},
-               {"grad_norm", metrics.grad_norm},
-               {"lr", metrics.lr},
-               {"tokens", trainer.progress().sequences * context_length_},
-               {"tokens_per_second", static_cast<double>(tokens_per_step_) / seconds},
-               {"step_seconds", seconds},
-               {"ranks", hardware_.shape.ranks},
-               {"oversubscribed", hardware_.is_oversubscribed},
-               {"imbalance", std::ranges::max(by_layer)},
-               {"rank_imbalance",
-                rank_imbalance(trainer.model().spec().of_moe_layers(trainer.model().placements()),
-                               metrics.expert_tokens)},
-               {"layer_imbalance", by_layer},
-               {"router_entropy", metrics.router_entropy},
-               {"unused_experts", unused},
-               {"expert_tokens", metrics.expert_tokens}};
+  Json line = {
+      {"step", step},
+      {"loss", metrics.loss},
+      {"balance_loss", metrics.balance_loss},
+      {"z_loss", metrics.z_loss},
+      {"grad_norm", metrics.grad_norm},
+      {"lr", metrics.lr},
+      {"tokens", tokens(reported_)},
+      {"tokens_per_second", static_cast<double>(tokens(reported_) - tokens(before)) / elapsed},
+      {"step_seconds", seconds},
+      {"ranks", hardware_.shape.ranks},
+      {"oversubscribed", hardware_.is_oversubscribed},
+      {"imbalance", std::ranges::max(by_layer)},
+      {"rank_imbalance",
+       rank_imbalance(trainer.model().spec().of_moe_layers(trainer.model().placements()),
+                      metrics.expert_tokens)},
+      {"layer_imbalance", by_layer},
+      {"router_entropy", metrics.router_entropy},
+      {"unused_experts", unused},
+      {"expert_tokens", metrics.expert_tokens}};
+  if (metrics.tokens.trained < metrics.tokens.inputs)
+    line["trained_tokens"] = metrics.tokens.trained;
   if (has_capacity_) line["dropped_share"] = metrics.dropped_share;
   if (const int64_t skips = trainer.skips().total; skips > reported_skips_) {
     line["skipped_updates"] = skips - std::exchange(reported_skips_, skips);

@@ -22,7 +22,7 @@ void warn_if_too_large(const Config& config, const Hardware& hardware);
 // Turns a step's metrics into a line for metrics.jsonl and a progress line.
 class Reporter {
  public:
-  Reporter(const Config& config, const Hardware& hardware, int64_t completed_steps);
+  Reporter(const Config& config, const Hardware& hardware, const Progress& start);
 
   // Reads the trainer's metrics. The speed is that of the steps since the last report.
   [[nodiscard]] Json measure(const Trainer& trainer);
@@ -36,8 +36,7 @@ class Reporter {
   bool has_capacity_;
   int64_t total_steps_;
   int64_t context_length_;
-  int64_t tokens_per_step_;
-  int64_t reported_step_;
+  Progress reported_;
   int64_t reported_skips_ = 0;
   bool has_collapsed_ = false;  // at the last report
   Stopwatch since_report_;

@@ -2,10 +2,14 @@
 
 #include <set>
 
+#include "core/chat/date.h"
+#include "core/fields.h"
+#include "core/model/lora/adapter_spec.h"
 #include "launch/config/print.h"
 #include "launch/config/warnings.h"
 #include "launch/data/tokenizer_choice.h"
 #include "launch/job/log.h"
+#include "launch/run/adapter_base.h"
 
 namespace conclave {
 namespace {
@@ -52,6 +56,44 @@ DataRecord data_of(const Checkpoint& checkpoint) {
   return record;
 }
 
+// Collective. The model that a run resumes or starts from. A resumed LoRA run looks for its base
+// where train.init_from says, if that has changed.
+std::optional<StoredModel> open_start(const Job& job, const CheckpointSearch& checkpoints,
+                                      const std::string& init_from) {
+  if (!checkpoints.found)
+    return init_from.empty() ? std::nullopt : std::optional(merged(open_model(job, init_from)));
+  const StoredModel resumed = stored_model(checkpoints.found, Origin::same_run);
+  std::string named = init_from;
+  if (!is_on_hub(named)) make_absolute(named);
+  const bool has_moved = on_any_rank(*job.world(), named != resumed.config.train.init_from);
+  return with_base(job, resumed, has_moved ? init_from : "", "train.init_from");
+}
+
+// Collective. A run keeps its first day, so that a template renders alike after a resume.
+std::string date_of_run(const Job& job, const Config& config,
+                        const std::optional<StoredModel>& start) {
+  if (!config.data.date.empty()) return config.data.date;
+  const bool has_one =
+      start && start->origin == Origin::same_run && !start->config.data.date.empty();
+  return has_one ? start->config.data.date : broadcast_text(*job.world(), today());
+}
+
+// Sets the number of steps from train.epochs or train.tokens.
+void set_length(TrainConfig& train, const Sequences& data) {
+  if (train.epochs == 0 && train.tokens == 0) return;
+  const auto per_epoch = static_cast<double>(data.per_epoch());
+  const double epochs = train.epochs > 0 ? train.epochs
+                                         : static_cast<double>(train.tokens) /
+                                               static_cast<double>(data.epoch_tokens().inputs);
+  const double steps =
+      std::ceil(epochs * per_epoch / static_cast<double>(train.batch_size) * (1 - 1e-12));
+  if (steps > most_steps) {
+    throw AgreedError(concat(train.epochs > 0 ? "train.epochs" : "train.tokens",
+                             " asks for more than ", with_commas(most_steps), " steps"));
+  }
+  train.steps = static_cast<int64_t>(steps);
+}
+
 }  // namespace
 
 std::vector<Change> RunSetup::changes() const {
@@ -62,11 +104,11 @@ std::vector<Change> RunSetup::changes() const {
 }
 
 Manifest RunSetup::manifest() const {
-  Manifest common{.config_json = to_json(config), .tokenizer = tokenizer, .data = data};
-  for (const ModelSpec spec(config); const ParameterInfo& info : spec.parameters) {
-    common.shapes[info.name] = info.shape;
-  }
-  return common;
+  return {.config_json = to_json(config),
+          .tokenizer = tokenizer,
+          .shapes = stored_shapes(config),
+          .data = data,
+          .base = base};
 }
 
 Config resolve_run_config(const Job& job, Settings settings) {
@@ -86,11 +128,12 @@ Config resolve_run_config(const Job& job, Settings settings) {
 
   // Only with bytes does the answer depend on what kind of files the data is.
   const SharedTokenizer tokenizer = choose_tokenizer(job, is_named, {}, config.data);
-  config.model.vocab_size = tokenizer->is_bytes() && !config.data.train.empty()
-                                ? Datasets(job, config.data, tokenizer)
-                                      .implied_vocab_size()
-                                      .value_or(config.model.vocab_size)
-                                : tokenizer->size();
+  DataConfig dated = config.data;
+  dated.date = date_of_run(job, config, {});
+  config.model.vocab_size =
+      tokenizer->is_bytes() && !config.data.train.empty()
+          ? Datasets(job, dated, tokenizer).implied_vocab_size().value_or(config.model.vocab_size)
+          : tokenizer->size();
   warn(warnings_about_settings(settings, config));
   return config;
 }
@@ -123,10 +166,8 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
                              "remove ", (Path(output) / "checkpoints").string(),
                              " to start again at step 0"));
   }
-  std::optional<StoredModel> base;
-  if (checkpoints.found) base = stored_model(checkpoints.found, Origin::same_run);
+  const std::optional<StoredModel> base = open_start(job, checkpoints, init_from);
   if (!init_from.empty()) {
-    if (!base) base = open_model(job, init_from);
     job.run_on_all_ranks(
         [&] { inherit_model(settings, base->config, base->path.string(), base->origin); });
   }
@@ -137,21 +178,24 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     config.output = output;
     if (config.data.train.empty())
       reject("data.train is required: name a text file, a folder or a token file");
+    if (config.lora.rank > 0 && !base)
+      reject("lora.rank needs a model to adapt; name one in train.init_from");
   });
   const SharedTokenizer tokenizer =
       choose_tokenizer(job, settings.contains("data.tokenizer"), base, config.data);
-  const Datasets data(job, config.data, tokenizer);
+  config.data.date = date_of_run(job, config, base);
+  Datasets data(job, config.data, tokenizer);
+  if (!data.has_conversations() && !settings.contains("data.date")) config.data.date.clear();
   if (!settings.contains("model.vocab_size")) {
     config.model.vocab_size = data.implied_vocab_size().value_or(config.model.vocab_size);
   }
 
   warn(warnings_about_settings(settings, config));
-  if (suffix.empty()) warn(warnings_about_schedule(config));
 
   std::optional<Sequences> validation;
   job.run_on_all_ranks([&] {
     if (base) check_same_model(config, base->config, base->path.string(), base->origin);
-    data.check_training(config);
+    data.prepare_training(config);
     validation = data.validation_sequences(config.model, config.train.eval_tokens);
     if (job.is_leader())
       data.warn_of_split(config.data, settings.contains("data.validation_fraction"));
@@ -164,19 +208,22 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   if (const auto& found = checkpoints.found) {
     record.continue_from(data_of(*found), found->manifest().progress.sequences);
   }
-  const std::shared_ptr<const TensorSource> weights =
-      base ? base->weights(config) : std::make_shared<RandomWeights>(initial_weights(config));
+  const Sequences training = data.training_sequences(config, record);
+  set_length(config.train, training);
+  if (suffix.empty()) warn(warnings_about_schedule(config));
+
+  const auto fresh = std::make_shared<RandomWeights>(initial_weights(config));
+  std::shared_ptr<const TensorSource> weights = base ? base->weights(config) : fresh;
+  BaseRecord frozen;
+  if (config.lora.rank > 0) {
+    frozen = checkpoints.found ? base->base : record_of(job, *base);
+    weights = with_adapters(weights, fresh);
+  }
   std::ranges::for_each(config.data.train, make_absolute);
   std::ranges::for_each(config.data.validation, make_absolute);
   if (!is_on_hub(config.train.init_from)) make_absolute(config.train.init_from);
-  return {config,
-          tokenizer,
-          data.training_sequences(config, record),
-          validation,
-          std::move(folder),
-          checkpoints,
-          weights,
-          record};
+  return {config,      tokenizer, training, validation, std::move(folder),
+          checkpoints, weights,   record,   frozen};
 }
 
 }  // namespace conclave

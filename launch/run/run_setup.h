@@ -15,8 +15,10 @@ struct RunSetup {
   std::optional<Sequences> validation;
   std::unique_ptr<RunFolder> folder;  // on the leader, if the folder was there already
   CheckpointSearch checkpoints;
-  std::shared_ptr<const TensorSource> initial_weights;  // unless there is a checkpoint to resume
+  std::shared_ptr<const TensorSource>
+      initial_weights;  // with a checkpoint, only for its frozen ones
   DataRecord data;
+  BaseRecord base;
 
   // The settings and data that differ from those of the checkpoint that is resumed, if any is.
   [[nodiscard]] std::vector<Change> changes() const;

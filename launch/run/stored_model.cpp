@@ -5,19 +5,12 @@
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "launch/config/print.h"
 #include "launch/job/log.h"
+#include "launch/run/adapter_base.h"
 
 namespace conclave {
 namespace {
 
 namespace fs = std::filesystem;
-
-using WeightsFor = decltype(StoredModel::weights);
-
-WeightsFor with_upcycling(const Config& base, const WeightsFor& own) {
-  return [base, own](const Config& wanted) {
-    return upcycles(wanted, base) ? upcycle(own(base), wanted) : own(wanted);
-  };
-}
 
 Config checked(Config config, const Path& file) {
   config.train.micro_batch_size = 1;  // contexts are long
@@ -36,6 +29,7 @@ StoredModel open_hugging_face(const Path& folder, HubFiles files) {
   if (files == HubFiles::settings) return model;
   const auto imported = std::make_shared<const HuggingFaceModel>(folder, settings);
   std::ranges::for_each(imported->warnings(), log::warn);
+  model.weight_files = list_weight_files(folder);
   if (imported->is_fp32()) model.config.train.precision = Precision::fp32;
   model.weights = with_upcycling(model.config, [imported](const Config& wanted) {
     return imported->weights(std::make_shared<RandomWeights>(initial_weights(wanted)));
@@ -50,25 +44,31 @@ StoredModel open_from_hub(const Job& job, const std::string& name, HubFiles file
   job.run_with_heartbeat([&] { model = open_hugging_face(folder, files); });
   // Hosts may have their caches in different places, and the ranks' settings must be the same.
   model->path = name;
+  model->pinned_name = concat(name.substr(0, name.find('@')), "@", folder.filename().string());
   if (holds_tokenizer(folder)) model->config.data.tokenizer = name;
   return *model;
 }
 
 }  // namespace
 
+using WeightsFor = decltype(StoredModel::weights);
+
+WeightsFor with_upcycling(const Config& base, const WeightsFor& own) {
+  return [base, own](const Config& wanted) {
+    return upcycles(wanted, base) ? upcycle(own(base), wanted) : own(wanted);
+  };
+}
+
 std::shared_ptr<const Checkpoint> open_checked(const Communicator& group, const Path& folder,
                                                Needed needed) {
   auto checkpoint = std::make_shared<const Checkpoint>(folder);
   const Config config = config_of(*checkpoint);
-  std::map<std::string, std::vector<int64_t>> shapes;
-  for (const ModelSpec spec(config); const ParameterInfo& info : spec.parameters) {
-    shapes[info.name] = info.shape;
-  }
   const auto& placement = checkpoint->manifest().placement;
   const auto places_all = [&](const auto& owners) {
     return std::ssize(owners) == config.moe.num_experts;
   };
-  if (shapes != checkpoint->manifest().shapes || std::ssize(placement) != config.model.num_layers ||
+  if (stored_shapes(config) != checkpoint->manifest().shapes ||
+      std::ssize(placement) != config.model.num_layers ||
       !std::ranges::all_of(placement, places_all)) {
     reject(folder.string(), ": the manifest's parameters do not match its configuration");
   }
@@ -88,6 +88,8 @@ StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Or
           .config = config,
           .step = checkpoint->manifest().progress.step,
           .tokenizer = checkpoint->manifest().tokenizer,
+          .digest = checkpoint->manifest().digest(),
+          .base = checkpoint->manifest().base,
           .weights = with_upcycling(config, [checkpoint](const Config&) { return checkpoint; })};
 }
 
@@ -137,7 +139,15 @@ bool is_on_hub(const Path& path) {
   return !fs::exists(path, ignored) && is_hub_model_name(path);
 }
 
-StoredModel open_model(const Job& job, const Path& path, HubFiles files) {
+StoredModel open_model(const Job& job, const Path& path, HubFiles files, const std::string& base) {
+  StoredModel model = open_without_base(job, path, files);
+  if (!base.empty() && model.config.lora.rank == 0) {
+    throw AgreedError(concat("--base is for a LoRA run, which ", path.string(), " is not"));
+  }
+  return files == HubFiles::settings ? model : with_base(job, model, base, "--base");
+}
+
+StoredModel open_without_base(const Job& job, const Path& path, HubFiles files) {
   if (!on_any_rank(*job.world(), !is_on_hub(path))) return open_from_hub(job, path, files);
   std::optional<StoredModel> model;
   job.run_with_heartbeat([&] {
@@ -148,7 +158,7 @@ StoredModel open_model(const Job& job, const Path& path, HubFiles files) {
     if (fs::exists(path / "manifest.json")) {
       model = stored_model(open_checked(*job.world(), path, Needed::weights), Origin::checkpoint);
     } else if (fs::exists(path / "config.json")) {
-      model = open_hugging_face(path, HubFiles::everything);
+      model = open_hugging_face(path, files);
     }
   });
   if (model) return *model;
@@ -162,7 +172,7 @@ StoredModel open_model(const Job& job, const Path& path, HubFiles files) {
 }
 
 StoredModel open_model(const Job& job, const ModelOptions& options) {
-  StoredModel model = open_model(job, options.path);
+  StoredModel model = open_model(job, options.path, HubFiles::everything, options.base);
   model.config.parallel = {};
   job.run_on_all_ranks([&] {
     Settings settings = parse_settings(to_json(model.config), model.path.string());

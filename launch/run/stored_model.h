@@ -33,18 +33,31 @@ struct StoredModel {
   int64_t step = 0;
   SharedTokenizer tokenizer;
   bool has_no_router = false;  // it is a published dense model, which is run with one expert
+  // These identify its weights: a checkpoint's digest, or else a published model's files.
+  std::string digest;
+  std::vector<Path> weight_files;
+  std::string pinned_name;  // NAME@COMMIT, if it is from the Hub
+  BaseRecord base;          // for a LoRA checkpoint
   // Returns the weights for `config`, or for a model that differs from it as `origin` allows.
   std::function<std::shared_ptr<const TensorSource>(const Config&)> weights;
 };
 
+// Has a model's weights serve an upcycled form of it too.
+decltype(StoredModel::weights) with_upcycling(const Config& base,
+                                              const decltype(StoredModel::weights)& own);
+
+// A LoRA checkpoint's weights are only its adapters; see adapter_base.h.
 StoredModel stored_model(const std::shared_ptr<const Checkpoint>& checkpoint, Origin origin);
 
 // Whether a MODEL argument names a model on the Hugging Face Hub, and no file or folder.
 bool is_on_hub(const Path& path);
 
 // Collective. `path` is a run folder, one checkpoint, a Hugging Face folder or a Hub name. With
-// HubFiles::settings, a Hub model's weights are not fetched, and must not be asked for.
-StoredModel open_model(const Job& job, const Path& path, HubFiles files = HubFiles::everything);
+// HubFiles::settings, the weights of a published model or of an adapter's base are not opened,
+// and must not be asked for. `base` is where that base has moved to.
+StoredModel open_model(const Job& job, const Path& path, HubFiles files = HubFiles::everything,
+                       const std::string& base = "");
+StoredModel open_without_base(const Job& job, const Path& path, HubFiles files);
 
 // Collective. Opens a MODEL argument, with the command's device and precision in place of the
 // layout that trained it.

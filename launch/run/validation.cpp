@@ -16,7 +16,7 @@ void warn_of_long_validation(const Config& config, const Sequences& validation) 
   constexpr int64_t negligible_tokens = 10'000;
   const TrainConfig& train = config.train;
   const int64_t times = train.eval_every > 0 ? ceil_div(train.steps, train.eval_every) : 1;
-  const int64_t each_time = validation.per_epoch() * validation.length();
+  const int64_t each_time = validation.epoch_tokens().inputs;
   const int64_t each_step = train.batch_size * config.model.context_length;
   const double trained = static_cast<double>(train.steps) * each_step;
   if (each_time <= negligible_tokens ||
@@ -35,6 +35,7 @@ std::optional<double> validate(Trainer& trainer, const TrainConfig& train, const
   constexpr double seconds_between_lines = 10;
   const int64_t part = evaluated_per_trained * round_up(train.batch_size, train.micro_batch_size);
   const int64_t total = data.per_epoch();
+  const auto targets = static_cast<double>(data.epoch_tokens().trained);
   double loss = 0;
   Stopwatch silence;
   for (int64_t first = 0; first < total; first += part) {
@@ -43,8 +44,8 @@ std::optional<double> validate(Trainer& trainer, const TrainConfig& train, const
       log::info(concat("validating: ", 100 * first / total, "%"));
       silence = {};
     }
-    const int64_t count = std::min(part, total - first);
-    loss += trainer.evaluate(data.part(first, count)).loss * (static_cast<double>(count) / total);
+    const Evaluation found = trainer.evaluate(data.part(first, std::min(part, total - first)));
+    loss += found.loss * (static_cast<double>(found.tokens) / targets);
   }
   return loss;
 }

@@ -31,6 +31,9 @@ std::string obstacle(Fusable operation, const Config& config, const Hardware& ha
   if (operation == Fusable::experts && !suits_cutlass(config.moe.expert_dim)) {
     return "moe.expert_dim is not a multiple of 8";
   }
+  if (operation == Fusable::experts && config.lora.adapts(LoraTarget::experts)) {
+    return "lora.targets has the experts, whose adapters use the library's products";
+  }
   return "";
 }
 

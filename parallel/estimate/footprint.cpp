@@ -35,9 +35,13 @@ RankShare::RankShare(const Config& config, const JobShape& job) {
   const TrainConfig& train = config.train;
   const double experts = config.moe.num_experts;
   const double held = ceil_div(config.moe.num_experts, job.expert_group) / experts;
-  dense_parameters = counts.total - counts.in_experts;
-  expert_parameters = counts.in_experts * held;
-  optimized_parameters = (dense_parameters + expert_parameters * job.expert_group) / job.ranks;
+  const double dense_adapters = counts.adapters - counts.adapters_in_experts;
+  dense_parameters = counts.total - counts.in_experts + dense_adapters;
+  expert_parameters = (counts.in_experts + counts.adapters_in_experts) * held;
+  const bool is_frozen = config.lora.rank > 0;
+  trained_dense = is_frozen ? dense_adapters : dense_parameters;
+  trained_experts = is_frozen ? counts.adapters_in_experts * held : expert_parameters;
+  optimized_parameters = (trained_dense + trained_experts * job.expert_group) / job.ranks;
   const double length = config.model.context_length;
   const int64_t each_round = train.micro_batch_size * job.ranks;
   const auto taken_by_first = [&](int64_t ranks) {
@@ -82,7 +86,10 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
         served * (cost.expert_workspace + (may_use_library ? cost.gathered_copies : 0)) * element);
   }
   // The library's grouped product returns a layer's weight gradients before they are added.
-  if (may_use_library) experts += element * share.expert_parameters / std::ssize(spec.moe_layers);
+  if (may_use_library) experts += element * share.trained_experts / std::ssize(spec.moe_layers);
+
+  // On a GPU, an adapter's update is a tensor of its own before it is added.
+  if (job.on_gpu && config.lora.adapts(LoraTarget::experts)) experts += served * moe.top_k * row;
 
   const double stream = tokens * (row + 4 * model.emb_dim);
   const double micro_batch =
@@ -97,11 +104,11 @@ Memory estimate_memory(const Config& config, const JobShape& job) {
   // MPI receives the other ranks' parts of a gradient before it adds them.
   const int64_t replicas = job.ranks / job.expert_group;
   const double summed = job.on_gpu ? 0
-                                   : share.dense_parameters * (1 - 1.0 / job.ranks) +
-                                         share.expert_parameters * (1 - 1.0 / replicas);
+                                   : share.trained_dense * (1 - 1.0 / job.ranks) +
+                                         share.trained_experts * (1 - 1.0 / replicas);
   return {
       .weights = bytes(held * element),
-      .gradients = bytes(held * gradient_bytes(config)),
+      .gradients = bytes((share.trained_dense + share.trained_experts) * gradient_bytes(config)),
       .optimizer = bytes(share.optimized_parameters * (optimizer_state_bytes + (job.bf16 ? 4 : 0))),
       .activations = bytes(in_flight * micro_batch + next_pair),
       .buffers = bytes(head + experts + in_flight * (4 * received * row + 3 * stream) +
@@ -125,8 +132,8 @@ Traffic estimate_traffic(const Config& config, const JobShape& job) {
            ((config.train.recompute ? 3 : 2) * out + 2 * back);
   };
   const int64_t replicas = job.ranks / job.expert_group;
-  const double dense = share.dense_parameters * (1 - 1.0 / job.ranks);
-  const double experts = share.expert_parameters * (1 - 1.0 / replicas);
+  const double dense = share.trained_dense * (1 - 1.0 / job.ranks);
+  const double experts = share.trained_experts * (1 - 1.0 / replicas);
 
   // A ring of ranks crosses out of each host once, so the host's ranks share that traffic.
   const int64_t replicas_per_host = ceil_div(job.ranks_per_host, job.expert_group);

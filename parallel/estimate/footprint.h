@@ -23,6 +23,8 @@ struct RankShare {
 
   double dense_parameters;
   double expert_parameters;
+  double trained_dense;  // the parts of those two that are not frozen
+  double trained_experts;
   double optimized_parameters;  // those whose optimizer state it holds
   double rounds;                // its number of micro-batches
   double micro_batch_tokens;

@@ -24,7 +24,7 @@ Work count_work(const Config& config, const JobShape& job) {
   const double again = config.train.recompute ? 4.0 / 3 : 1;
   const double stream = share.tokens * config.model.num_layers * config.model.emb_dim * again;
   const double gradient = config.parallel.reproducible ? 8 : 4;
-  const double held = share.dense_parameters + share.expert_parameters;
+  const double held = share.trained_dense + share.trained_experts;
   return {{.attention_flops = share.tokens * flops.attention * again,
            .expert_flops =
                (share.served_tokens * flops.routed_experts + share.tokens * flops.shared_experts) *
@@ -33,7 +33,8 @@ Work count_work(const Config& config, const JobShape& job) {
            .router_flops = share.tokens * flops.router * again + 6 * router_overhead * stream,
            .activations = stream,
            .memory_bytes = share.optimized_parameters * (24 + 2 * gradient) + held * gradient},
-          share.rounds * share.expert_parameters * 2 * (job.element_bytes() + gradient)};
+          share.rounds * 2 *
+              (share.expert_parameters * job.element_bytes() + share.trained_experts * gradient)};
 }
 
 }  // namespace

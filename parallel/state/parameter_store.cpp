@@ -8,9 +8,9 @@ namespace conclave {
 
 ParameterStore::ParameterStore(const Parameters& parameters, const Runtime& runtime,
                                const Optimizer& optimizer)
-    : runtime_(runtime), optimizer_(optimizer) {
+    : parameters_(parameters), runtime_(runtime), optimizer_(optimizer) {
   for (const Bucket& bucket : parameters.buckets()) {
-    if (bucket.value.numel() > 0) shards_.push_back(make_shard(bucket));
+    if (!bucket.is_frozen && bucket.value.numel() > 0) shards_.push_back(make_shard(bucket));
   }
 }
 
@@ -42,6 +42,8 @@ std::vector<StoredState> ParameterStore::stored_state(const Shard& shard) const 
 
 int64_t ParameterStore::bytes() const {
   size_t bytes = 0;
+  for (const Bucket& bucket : parameters_.buckets())
+    bytes += bucket.is_frozen ? bucket.value.nbytes() : 0;
   for (const Shard& shard : shards_) {
     bytes += shard.bucket.value.nbytes() + shard.bucket.grad.nbytes();
     if (!shard.master.is_same(shard.value)) bytes += shard.master.nbytes();
@@ -84,6 +86,8 @@ Tensor ParameterStore::finish_reduction(const Tensor& loss) {
   start_reduction(0);
   const TraceRange range(Phase::gradient_sync);
   Tensor squares = loss.to(at::kDouble).mul(0);  // zero, or NaN if the loss is not finite
+  // A rank may have no shard, and its sum must have the others' shape all the same.
+  if (runtime_.reproducible) squares = squares.repeat({std::ssize(square_units)});
   auto shard = shards_.rbegin();
   for (const Pending& reduction : std::exchange(reductions_, {})) {
     reduction->wait();
@@ -91,7 +95,7 @@ Tensor ParameterStore::finish_reduction(const Tensor& loss) {
   }
   runtime_.mesh.world->all_reduce(squares)->wait();
   const Tensor norm = squares.sum().sqrt().to(at::kFloat);
-  return is_exact(shards_[0].grad) ? norm.masked_fill(norm.ge(exact_limit), NAN) : norm;
+  return runtime_.reproducible ? norm.masked_fill(norm.ge(exact_limit), NAN) : norm;
 }
 
 void ParameterStore::update(const Tensor& norm) {
@@ -129,14 +133,20 @@ void ParameterStore::finish_gathering(int64_t unit) {
   }
 }
 
-void ParameterStore::move_experts(const Bucket& fresh, const Placement& before,
+void ParameterStore::move_experts(const Bucket& stale, const Bucket& fresh, const Placement& before,
                                   const Placement& after) {
   gather();
+  const ExpertMove move(*runtime_.mesh.expert_group, before, after);
+  if (fresh.is_frozen) {
+    for (size_t view = 0; view < fresh.views.size(); ++view) {
+      move.carry(stale.views[view].in(stale.value), fresh.views[view].in(fresh.value));
+    }
+    return;
+  }
   Shard& old = *std::ranges::find_if(shards_, [&](const Shard& shard) {
     return shard.bucket.unit == fresh.unit && shard.bucket.kind == fresh.kind;
   });
   const Shard moved = make_shard(fresh);
-  const ExpertMove move(*runtime_.mesh.expert_group, before, after);
   const int64_t replicas = old.group->size();
   const auto own_part = [&](const Tensor& whole) {
     return whole.view({replicas, -1})[old.group->rank()];

@@ -21,7 +21,7 @@ class ParameterStore {
   // All three must outlive it.
   ParameterStore(const Parameters& parameters, const Runtime& runtime, const Optimizer& optimizer);
 
-  // In order of unit. A bucket that is empty, on a rank with no experts, has no shard.
+  // In order of unit. A bucket has no shard if it is frozen, or empty on a rank with no experts.
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
 
   [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
@@ -50,15 +50,17 @@ class ParameterStore {
   // model's other weights are out of date until `gather`.
   void update(const Tensor& norm);
 
-  // Fills `fresh`, which replaces a layer's expert bucket, and its optimizer state, from the ranks
-  // that held those experts. Each rank must have an expert both before and after.
-  void move_experts(const Bucket& fresh, const Placement& before, const Placement& after);
+  // Fills `fresh`, which replaces the expert bucket `stale`, and its optimizer state, from the
+  // ranks that held those experts. Each rank must have an expert both before and after.
+  void move_experts(const Bucket& stale, const Bucket& fresh, const Placement& before,
+                    const Placement& after);
 
  private:
   [[nodiscard]] Shard make_shard(const Bucket& bucket) const;
   void start_gathering(int64_t unit);
   void finish_gathering(int64_t unit);
 
+  const Parameters& parameters_;
   const Runtime& runtime_;
   const Optimizer& optimizer_;
   std::vector<Shard> shards_;

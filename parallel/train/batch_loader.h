@@ -8,7 +8,8 @@
 
 namespace conclave {
 
-// Brings this rank's share of each step's batch to the device, into buffers at fixed addresses.
+// Brings this rank's share of each step's batch to the device. Unless the source is ragged, it goes
+// into buffers at fixed addresses.
 class BatchLoader {
  public:
   // `source` and the runtime's device must outlive it.
@@ -21,11 +22,21 @@ class BatchLoader {
   // A thread then reads the batch that follows it.
   void load(int64_t step, int64_t first_sequence);
 
-  // Views of the buffers, made once. All ranks have equally many, but some may have no sequences.
+  // All ranks have equally many, but some may have no sequences.
   [[nodiscard]] const std::vector<Batch>& micro_batches() const { return micro_batches_; }
+  // Of the last batch that was loaded, on all ranks.
+  [[nodiscard]] TokenCounts step_tokens() const { return step_tokens_; }
 
  private:
-  [[nodiscard]] Tensor read(int64_t first_sequence) const;
+  // This rank's share of a batch, on the host: one of the first two.
+  struct Share {
+    Tensor tokens;
+    std::vector<Documents> documents;  // by micro-batch
+    TokenCounts step_tokens;
+  };
+
+  [[nodiscard]] Share read(int64_t first_sequence) const;
+  void upload_ragged(const Share& share);
 
   const Device& device_;
   const BatchSource& source_;
@@ -34,9 +45,11 @@ class BatchLoader {
   std::vector<MicroBatch> share_;
   Tensor tokens_;    // [2, this rank's sequences, T] int32: inputs, then targets
   Tensor step_key_;  // [1] int64
+  Tensor loss_scale_;
+  TokenCounts step_tokens_;
   std::vector<Batch> micro_batches_;
-  int64_t prefetched_from_ = -1;    // the first sequence of `prefetched_`
-  std::future<Tensor> prefetched_;  // the last member, since its thread uses the others
+  int64_t prefetched_from_ = -1;   // the first sequence of `prefetched_`
+  std::future<Share> prefetched_;  // the last member, since its thread uses the others
 };
 
 }  // namespace conclave

@@ -16,7 +16,7 @@ struct Evaluation {
 // library assemble their model here. The weights start at zero.
 class ShardedModel {
  public:
-  enum class Use : std::uint8_t { training, inference };
+  enum class Use : std::uint8_t { training, ragged_training, inference };
 
   ShardedModel(const Config& config, const Runtime& runtime, Use use);
   ShardedModel(const ShardedModel&) = delete;
@@ -37,7 +37,8 @@ class ShardedModel {
   [[nodiscard]] HostWait host_wait() const;
 
   // Changes the placements, a layer at a time. `fill` must fill each new bucket of experts.
-  using Fill = std::function<void(const Bucket&, const Placement& before, const Placement& after)>;
+  using Fill = std::function<void(const Bucket& old, const Bucket& fresh, const Placement& before,
+                                  const Placement& after)>;
   void place_experts(const std::vector<Placement>& placements, const Fill& fill);
 
   // Collective. Every sequence of one epoch counts once.
@@ -49,7 +50,7 @@ class ShardedModel {
  private:
   [[nodiscard]] SharedDispatcher dispatcher_for(const Placement& placement) const;
   [[nodiscard]] std::vector<SharedDispatcher> make_dispatchers() const;
-  [[nodiscard]] std::string choose_gpu_paths() const;
+  [[nodiscard]] std::string choose_gpu_paths(bool is_ragged) const;
 
   Config config_;
   ModelSpec spec_;

@@ -19,6 +19,8 @@ void Trainer::step() {
 void Trainer::begin_step() {
   loader_.load(++progress_.step, progress_.sequences);
   progress_.sequences += config_.train.batch_size;
+  progress_.unfilled +=
+      config_.train.batch_size * config_.model.context_length - loader_.step_tokens().inputs;
   optimizer_->begin_step(progress_.step);
 }
 

@@ -36,7 +36,8 @@ void check_cuda_graph(const TrainConfig& train, const ShardedModel& model) {
 Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource& data)
     : config_(config),
       mesh_(runtime.mesh),
-      model_(config, runtime, ShardedModel::Use::training),
+      model_(config, runtime,
+             data.is_ragged() ? ShardedModel::Use::ragged_training : ShardedModel::Use::training),
       optimizer_(make_optimizer(config, runtime)),
       store_(model_.parameters(), model_.runtime(), *optimizer_),
       loader_(config, runtime, data, 1.0F / static_cast<float>(router_calls())),
@@ -48,11 +49,16 @@ Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource
       totals_(model_.make_totals()),
       grad_norm_(allocate(totals_.all, {}, at::kFloat)),
       skips_(allocate(totals_.all, {2}, at::kLong).zero_()) {
+  if (config.train.cuda_graph && data.is_ragged()) {
+    reject(
+        "train.cuda_graph cannot be used with conversations or data.packing, whose shapes change ",
+        "at every step. Set it to false");
+  }
   check_cuda_graph(config.train, model_);
   for (const int64_t layer : model_.spec().moe_layers) {
     const RouterState router(model_.spec().moe(layer), BlockNames(layer).feed_forward,
                              model_.parameters());
-    if (router.exists()) routers_.emplace(layer, router);
+    if (router.exists() && config.lora.rank == 0) routers_.emplace(layer, router);
   }
 }
 
@@ -61,7 +67,10 @@ int64_t Trainer::router_calls() const {
          ceil_div(config_.train.batch_size, config_.train.micro_batch_size);
 }
 
-void Trainer::start_from(const TensorSource& weights) { store_.load_weights(weights); }
+void Trainer::start_from(const TensorSource& weights) {
+  load_frozen(weights);
+  store_.load_weights(weights);
+}
 
 void Trainer::resume_from(const Checkpoint& checkpoint) {
   if (const auto stored = stored_placements(checkpoint.manifest(), mesh_.expert_group->size())) {
@@ -104,12 +113,12 @@ StepMetrics Trainer::metrics() const {
   const Totals sums = model_.make_totals();
   sums.all.copy_(totals_.all);
   mesh_.world->all_reduce(sums.all)->wait();
-  const auto tokens = static_cast<double>(config_.train.batch_size * config_.model.context_length);
+  const TokenCounts tokens = loader_.step_tokens();
   const auto calls = static_cast<double>(router_calls());
   const int64_t moe_layers = std::ssize(model_.spec().moe_layers);
   const Tensor losses = sums.router_losses.cpu();
   const Tensor entropies = losses.select(1, 2).mul(moe_layers).div(calls).contiguous();
-  return {.loss = sums.cross_entropy.item<double>() / tokens,
+  return {.loss = sums.cross_entropy.item<double>() / static_cast<double>(tokens.trained),
           .balance_loss = losses.sum(0)[0].item<double>() / calls,
           .z_loss = losses.sum(0)[1].item<double>() / calls,
           .grad_norm = grad_norm_.item<double>(),
@@ -117,8 +126,9 @@ StepMetrics Trainer::metrics() const {
           .expert_tokens = model_.spec().of_moe_layers(sums.read_expert_tokens()),
           .router_entropy = model_.spec().of_moe_layers(std::vector(
               pointer<double>(entropies), pointer<double>(entropies) + entropies.numel())),
-          .dropped_share = sums.dropped.item<double>() / tokens /
-                           static_cast<double>(moe_layers * config_.moe.top_k)};
+          .dropped_share = sums.dropped.item<double>() / static_cast<double>(tokens.inputs) /
+                           static_cast<double>(moe_layers * config_.moe.top_k),
+          .tokens = tokens};
 }
 
 }  // namespace conclave

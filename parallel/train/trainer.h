@@ -19,6 +19,7 @@ struct StepMetrics {
   std::vector<std::vector<int64_t>> expert_tokens;  // this and the next are by MoE layer
   std::vector<double> router_entropy;
   double dropped_share;
+  TokenCounts tokens;
 };
 
 // The updates that were skipped since this process started, for a loss or gradient that was not
@@ -37,6 +38,8 @@ class Trainer {
 
   void start_from(const TensorSource& weights);
   void resume_from(const Checkpoint& checkpoint);
+  // A checkpoint has no frozen weights, so this follows `resume_from`.
+  void load_frozen(const TensorSource& weights) const { model_.parameters().load_frozen(weights); }
 
   // Queues one step on the device.
   void step();

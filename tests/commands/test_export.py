@@ -29,7 +29,8 @@ def load(folder, **options):
 
 def greedy(model, prompt, count):
     options = ["--prompt", prompt, "--temperature", 0, "--max-tokens", count, "--logits"]
-    return result_of("generate", model, *options)
+    result = result_of("generate", model, *options)
+    return {key: value for key, value in result.items() if not key.endswith("_per_second")}
 
 
 @pytest.mark.parametrize(

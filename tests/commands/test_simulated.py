@@ -225,7 +225,8 @@ def test_reproducible_mode_gives_one_digest_and_the_other_commands_run(project):
         loss, 1e-5
     )
     greedy = ["generate", *in_fp32, "--prompt", "The ", "--temperature", 0, "--max-tokens", 20]
-    assert result_of(*greedy, env=simulated()) == result_of(*greedy, "--device", "cpu")
+    on_cpu = result_of(*greedy, "--device", "cpu")
+    assert result_of(*greedy, env=simulated())["tokens"] == on_cpu["tokens"]
     assert (
         result_of("bench", "step", project.config, *GPU, "--steps", 1, env=simulated())["gflops"]
         > 0

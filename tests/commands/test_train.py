@@ -148,7 +148,8 @@ def test_generate_continues_what_the_model_has_learnt(project):
             == "abc " + "naïve abc " * 4 + "\n"
         )
     wild = ["generate", run, "--prompt", "a", "--temperature", 50, "--max-tokens", 20, "--seed"]
-    assert result_of(*wild, 1) == result_of(*wild, 1) != result_of(*wild, 2)
+    first, again, other = (result_of(*wild, seed)["tokens"] for seed in (1, 1, 2))
+    assert first == again != other
 
 
 def test_bad_input_stops_all_ranks_with_one_message(project):

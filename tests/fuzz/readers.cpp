@@ -6,6 +6,9 @@
 #include <cstdlib>
 #include <functional>
 
+#include "core/chat/conversation_encoder.h"
+#include "core/chat/jinja/from_json.h"
+#include "core/chat/jinja/template.h"
 #include "core/data/text/input_files.h"
 #include "core/data/text/json_line.h"
 #include "core/data/tokens/shards.h"
@@ -122,6 +125,30 @@ void split_pattern(std::string_view input) {
   splitter.split(input, words);
 }
 
+// A template and a row. The row is first the template's variables, within a budget small enough for
+// a fuzzer. Only a template that keeps to that is given to the encoder, whose bounds are far wider.
+void chat_template(std::string_view input) {
+  const std::string source(take_part(input));
+  const jinja::Template parsed(source, "input");
+  const Json row = with_json<Json>(input, "row", [](const Json& json) { return json; });
+  jinja::Inputs inputs{{}, [](const std::string& format) { return format; }};
+  for (const auto& [name, value] : row.items())
+    inputs.variables[name] = jinja::value_from_json(value);
+  jinja::Budget budget(20'000);
+  if (find_invalid_utf8(parsed.render(inputs, budget)) != std::string::npos) std::abort();
+
+  Vocabulary vocabulary = Vocabulary::of_bytes();
+  vocabulary.tokens.emplace_back("<e>");
+  vocabulary.added.push_back({.id = 257, .is_special = true, .after_normalizing = false});
+  HfMetadata metadata;
+  metadata.tokenizer["chat_template"] = source;
+  ConversationEncoder encoder(std::make_shared<Tokenizer>(vocabulary, "", "input", metadata.dump()),
+                              "2024-02-29");
+  for (const Example& example : encoder.encode(row, "row")) {
+    if (example.tokens.size() != example.is_trained.size()) std::abort();
+  }
+}
+
 // The manifest's own checksum is put right, or the fuzzer would never get past it.
 void checkpoint(std::string_view input) {
   lay_out(input, {"manifest.json", "weights-00000.safetensors"});
@@ -160,16 +187,14 @@ void gguf(std::string_view input) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace conclave;
-  static const auto reader = std::map<std::string, void (*)(std::string_view)>{
-      {"configuration", configuration},
-      {"token_file", token_file},
-      {"documents", documents},
-      {"json_line", json_line},
-      {"tokenizer", tokenizer},
-      {"split_pattern", split_pattern},
-      {"checkpoint", checkpoint},
-      {"hugging_face", hugging_face},
-      {"gguf", gguf}}.at(std::getenv("FUZZ_READER"));
+  static const auto reader =
+      std::map<std::string, void (*)(std::string_view)>{
+          {"configuration", configuration}, {"token_file", token_file},
+          {"documents", documents},         {"json_line", json_line},
+          {"tokenizer", tokenizer},         {"split_pattern", split_pattern},
+          {"chat_template", chat_template}, {"checkpoint", checkpoint},
+          {"hugging_face", hugging_face},   {"gguf", gguf}}
+          .at(std::getenv("FUZZ_READER"));
   try {
     reader({data, size});
   } catch (const InputError&) {

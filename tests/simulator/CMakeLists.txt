@@ -55,5 +55,9 @@ function(add_simulated_program target name threads)
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated/bin)
 endfunction()
 
+# Programs look for the Parquet module in ../lib.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/simulated)
+file(CREATE_LINK ../lib ${PROJECT_BINARY_DIR}/simulated/lib SYMBOLIC)
+
 add_simulated_program(simulated_conclave conclave simulated_nccl command_line)
 add_simulated_program(watched_conclave conclave-tsan watched_threads command_line)

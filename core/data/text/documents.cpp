@@ -9,33 +9,35 @@
 #include <thread>
 #include <utility>
 
-#include "core/data/text/json_line.h"
+#include "core/data/text/json_array.h"
+#include "core/data/text/parquet.h"
+#include "core/data/text/records.h"
 #include "core/data/text/text_stream.h"
 #include "core/tokenizer/encoder.h"
 #include "core/tokenizer/unicode.h"
-#include "core/util/characters.h"
 #include "core/util/error.h"
 
 namespace conclave {
 namespace {
 
 constexpr size_t block_bytes = size_t{1} << 19;
-constexpr size_t longest_unbroken = size_t{64} << 20;
 constexpr size_t long_line_bytes = 4 * block_bytes;
 constexpr const char* fewer_threads =
     ". Run `conclave prepare` or `tokenizer train` with a lower --threads";
 
-// A worker's unit of work: whole JSON lines, part of a text file, or part of a long line's text.
+// A worker's unit of work: whole JSON lines, the records of an array or of Parquet, part of a text
+// file, or part of a long row's text.
 struct Block {
-  enum class Kind : std::uint8_t { json_lines, part_of_text, part_of_field };
+  enum class Kind : std::uint8_t { json_lines, records, part_of_text, part_of_field };
 
   Kind kind;
   const Path* file;
   int64_t first_line;
   std::string bytes;
-  bool starts_document;  // not used for json_lines
-  bool ends_document;    // not used for json_lines
+  bool starts_document;  // only for parts
+  bool ends_document;    // only for parts
   int64_t stored_bytes;  // on-disk bytes read so far, over all files
+  std::vector<Record> records;
 };
 
 // Strips a byte-order mark from any line, since files joined with `cat` have one at each join.
@@ -49,16 +51,19 @@ class BlockReader {
               const SharedTokenizer& tokenizer)
       : files_(files), options_(options), encoder_(tokenizer) {}
 
-  // A long JSON line's text is returned in several blocks, because tokenizing it at once would take
+  // A long row's text is returned in several blocks, because tokenizing it at once would take
   // several times its size in memory.
   std::optional<Block> next() {
     if (field_) return next_part_of_field();
     if (index_ == files_.size()) return {};
-    Block block = next_of_file();
-    if (!starts_with_long_line(block.kind, block.bytes)) return block;
-    const std::string_view field = scan_json_line(first_line(block.bytes), options_.field).field;
+    if (!stream_ && !records_) records_ = open_records(files_[index_]);
+    Block block = records_ ? next_records() : next_of_file();
+    const std::string_view row = long_row_of(block);
+    if (row.empty()) return block;
+    const std::string_view field = scan_json_line(row, options_.field).field;
     if (field.empty()) return block;  // a worker will report any error
     block.bytes = unescape_json(field);
+    block.records.clear();
     field_ = std::move(block);
     field_offset_ = 0;
     return next_part_of_field();
@@ -68,6 +73,46 @@ class BlockReader {
   static bool starts_with_long_line(Block::Kind kind, std::string_view text) {
     return kind == Block::Kind::json_lines &&
            std::min(text.size(), text.find('\n')) > long_line_bytes;
+  }
+
+  // Empty unless the block is one long row.
+  static std::string_view long_row_of(const Block& block) {
+    if (starts_with_long_line(block.kind, block.bytes)) return first_line(block.bytes);
+    if (block.records.empty() || block.records[0].text.size() <= long_line_bytes) return {};
+    return block.records[0].text;
+  }
+
+  // Null for text and JSON Lines, which the workers split faster than this one thread could.
+  [[nodiscard]] std::unique_ptr<RecordSource> open_records(const Path& file) const {
+    if (options_.format != DocumentFormat::text && is_parquet(file))
+      return open_parquet(file, options_.field);
+    if (is_json_lines(file, options_.format) && is_json_array(file)) return open_json_array(file);
+    return nullptr;
+  }
+
+  // A long record gets a block to itself.
+  Block next_records() {
+    if (damage_) std::rethrow_exception(damage_);
+    Block block{.kind = Block::Kind::records, .file = &files_[index_]};
+    bool ends_file = false;
+    try {
+      for (size_t size = 0; size < block_bytes;) {
+        if (!held_) held_ = records_->next();
+        ends_file = !held_;
+        if (ends_file || (size > 0 && held_->text.size() > long_line_bytes)) break;
+        size += sizeof(Record) + held_->text.size();
+        block.records.push_back(*std::exchange(held_, {}));
+      }
+    } catch (const InputError&) {
+      damage_ = std::current_exception();
+    }
+    block.stored_bytes = earlier_bytes_ + records_->stored_bytes_read();
+    if (ends_file) {
+      earlier_bytes_ = block.stored_bytes;
+      records_.reset();
+      ++index_;
+    }
+    return block;
   }
 
   // A long JSON line gets a block to itself.
@@ -145,9 +190,12 @@ class BlockReader {
   size_t index_ = 0;
   std::optional<TextStream> stream_;
   std::string pending_;
+  std::unique_ptr<RecordSource> records_;
+  std::optional<Record> held_;  // a long record that waits for the next block
+  std::exception_ptr damage_;   // waits for the next block, since an earlier record may be bad too
   int64_t line_ = 1;
   int64_t earlier_bytes_ = 0;
-  std::optional<Block> field_;  // the text of the long JSON line that is being split
+  std::optional<Block> field_;  // the text of the long row that is being split
   size_t field_offset_ = 0;
 };
 
@@ -172,12 +220,24 @@ Parsed parse_text(Block& block, bool needs_utf8) {
   return parsed;
 }
 
-std::string describe_fault(std::string_view line, const JsonLine& scanned,
-                           const std::string& field) {
-  if (scanned.fault.empty()) return "this line has no text in a field \"" + field + '"';
-  if (scanned.fault_offset > 0 && line.substr(scanned.fault_offset - 1).starts_with("\r{"))
-    return "lines end in CR alone; save the file with LF or CRLF";
-  return concat("column ", column_of(line, scanned.fault_offset), ": ", scanned.fault);
+// Adds a row's text. `record` returns the row with its place, and is called only for a bad one.
+template <class MakeRecord>
+void parse_row(std::string_view row, const Path& file, const DocumentOptions& options,
+               Parsed& parsed, const MakeRecord& record) {
+  const JsonLine scanned = scan_json_line(row, options.field);
+  if (!scanned.field.empty()) parsed.passages.push_back({unescape_json(scanned.field), true, true});
+  if (scanned.field.data() != nullptr || parsed.skipped_lines++ > 0) return;
+  parsed.first_skipped = scanned.fault.empty()
+                             ? concat(place_of(file, record()),
+                                      ": this row has no text in a field \"", options.field, '"')
+                             : describe_syntax_error(file, record(), scanned);
+  if (is_conversation(row)) {
+    parsed.first_skipped += conversations_need_no_prepare;
+  } else if (!options.skips_malformed_lines) {
+    parsed.first_skipped +=
+        ". See the options --field, --format and --skip-malformed of `conclave prepare`";
+  }
+  if (!options.skips_malformed_lines) reject(parsed.first_skipped);
 }
 
 Parsed parse_lines(const Block& block, const DocumentOptions& options) {
@@ -187,22 +247,22 @@ Parsed parse_lines(const Block& block, const DocumentOptions& options) {
     const std::string_view line = first_line(rest);
     rest.remove_prefix(std::min(rest.size() - 1, rest.find('\n')) + 1);
     if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
-    const JsonLine scanned = scan_json_line(line, options.field);
-    if (!scanned.field.empty())
-      parsed.passages.push_back({unescape_json(scanned.field), true, true});
-    if (scanned.field.data() != nullptr || parsed.skipped_lines++ > 0) continue;
-    parsed.first_skipped = concat(block.file->string(), ":", number, ": ",
-                                  describe_fault(line, scanned, options.field));
-    if (!options.skips_malformed_lines) {
-      reject(parsed.first_skipped,
-             ". See the options --field, --format and --skip-malformed of `conclave prepare`");
-    }
+    parse_row(line, *block.file, options, parsed,
+              [&] { return Record{.text = std::string(line), .line = number}; });
   }
+  return parsed;
+}
+
+Parsed parse_records(const Block& block, const DocumentOptions& options) {
+  Parsed parsed;
+  for (const Record& record : block.records)
+    parse_row(record.text, *block.file, options, parsed, [&] { return record; });
   return parsed;
 }
 
 Parsed parse(Block& block, const DocumentOptions& options, bool needs_utf8) {
   if (block.kind == Block::Kind::json_lines) return parse_lines(block, options);
+  if (block.kind == Block::Kind::records) return parse_records(block, options);
   if (block.kind == Block::Kind::part_of_text) return parse_text(block, needs_utf8);
   Parsed parsed;
   parsed.passages.push_back({std::move(block.bytes), block.starts_document, block.ends_document});

@@ -1,7 +1,8 @@
 #pragma once
 
 // Reads the documents of many files on several threads. A text file is one document. A .jsonl,
-// .ndjson or .json file has one document per line. DocumentOptions::format overrides the extension.
+// .ndjson or .json file has one document per line, or per element if it is one array. A Parquet
+// file has one per row. DocumentOptions::format overrides the extension.
 
 #include <functional>
 
@@ -12,11 +13,12 @@ namespace conclave {
 
 enum class DocumentFormat : std::uint8_t { by_name, text, json_lines };
 
+// Also true for a JSON array, which only the contents tell from JSON Lines.
 [[nodiscard]] bool is_json_lines(Path file, DocumentFormat format);
 
 struct DocumentOptions {
   DocumentFormat format = DocumentFormat::by_name;
-  std::string field = "text";  // the key of the text in each JSON line
+  std::string field = "text";  // the key of the text in each row
   bool skips_malformed_lines = false;
   int threads = 0;  // 0: one for each core that this process may use
 };

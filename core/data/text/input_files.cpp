@@ -7,7 +7,8 @@
 #include <optional>
 #include <set>
 
-#include "core/data/text/json_line.h"
+#include "core/data/text/json_array.h"
+#include "core/data/text/parquet.h"
 #include "core/data/text/text_stream.h"
 #include "core/data/tokens/shards.h"
 #include "core/util/error.h"
@@ -63,15 +64,24 @@ bool describes_megatron_order(const std::string& name) {
          (name.ends_with("-description.txt") || name.ends_with(".dsc"));
 }
 
+bool starts_with_document(RecordSource& array, const std::string& field) try {
+  const std::optional<Record> first = array.next();
+  return first && (scan_json_line(first->text, field).has_field || is_conversation(first->text));
+} catch (const InputError&) {
+  return false;
+}
+
 // Whether a file found in a folder should be skipped. A .json file whose first line is a lone
-// bracket is not JSON Lines, but a config or a schema, for example.
-bool holds_no_documents(const Path& path, DocumentFormat format) {
+// brace, or that is an array of other things, is a config or a schema, for example.
+bool holds_no_documents(const Path& path, DocumentFormat format, const std::string& field) {
+  if (is_parquet(path)) return false;
   if (TextStream::is_unknown_binary(path) || describes_megatron_order(path.filename())) return true;
   if (lower_case(path.extension()) != ".json" || format == DocumentFormat::text) return false;
+  if (is_json_array(path)) return !starts_with_document(*open_json_array(path), field);
   std::string head;
   TextStream(path).read(head, 1);
   const std::string line = head.substr(0, head.find_first_of("\r\n"));
-  return line == "{" || line == "[";
+  return line == "{";
 }
 
 // If the first line is long, only its start is checked.
@@ -94,7 +104,7 @@ bool starts_with_json_object(const Path& path) try {
 // also reached directly changes neither that file's name nor its position in the order.
 class Walk {
  public:
-  explicit Walk(DocumentFormat format) : format_(format) {}
+  Walk(DocumentFormat format, std::string field) : format_(format), field_(std::move(field)) {}
 
   InputFiles from(const std::vector<Path>& matches) {
     for (const Path& match : matches) meet(match, false);
@@ -131,12 +141,13 @@ class Walk {
     } else if (TokenFile::is_token_file(path)) {
       files_.token_files.push_back(path);
     } else {
-      const bool skips = is_in_folder && holds_no_documents(path, format_);
+      const bool skips = is_in_folder && holds_no_documents(path, format_, field_);
       (skips ? files_.skipped : files_.documents).push_back(path);
     }
   }
 
   DocumentFormat format_;
+  std::string field_;
   InputFiles files_;
   std::set<std::pair<Path, bool>> links_;
   std::set<std::pair<dev_t, ino_t>> seen_;
@@ -157,10 +168,11 @@ void warn_of_jsonl_as_text(InputFiles& files) {
 
 }  // namespace
 
-InputFiles find_inputs(const std::string& path, const std::string& key, DocumentFormat format) try {
+InputFiles find_inputs(const std::string& path, const std::string& key, DocumentFormat format,
+                       const std::string& field) try {
   const std::vector<Path> matches = matches_of(path);
   if (matches.empty()) reject(key, ": ", path, ": no such file or folder");
-  InputFiles files = Walk(format).from(matches);
+  InputFiles files = Walk(format, field).from(matches);
   if (const Path& first = matches[0];
       first == expand_home(path) && names_megatron_pair(first) && !is_megatron_cache(first)) {
     files.warnings.push_back(concat(path,

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
+#include <cstdlib>
 #include <vector>
 
 #include "core/tokenizer/unicode.h"
@@ -25,6 +27,10 @@ int32_t code_unit(std::string_view text) {
                                                                                             : -1;
 }
 
+bool is_surrogate_pair(int32_t high, int32_t low) {
+  return (high & ~0x3ff) == 0xd800 && (low & ~0x3ff) == 0xdc00;
+}
+
 // A syntax error throws an InputError, and leaves offset() at the position of the error.
 class Scanner {
  public:
@@ -32,19 +38,21 @@ class Scanner {
 
   [[nodiscard]] size_t offset() const { return at_; }
 
-  std::string_view scan() {
+  JsonLine scan() {
     if (const size_t bad = find_invalid_utf8(line_); bad != std::string_view::npos) {
       at_ = bad;
       reject("this is not UTF-8; save the file as UTF-8");
     }
-    if (peek() == '[')
-      reject("this is a JSON array, but each line must be one object. jq -c '.[]' converts it");
+    if (peek() == '[') reject("this is a JSON array, but each row must be one object");
     if (peek() != '{') expected("the { that starts an object");
-    std::string_view found;
+    JsonLine found;
     do {
       const bool is_wanted = !is_object_.empty() && is_object_.back() && key_is_wanted();
       const bool is_string = peek() == '"';
-      if (is_wanted) found = is_string ? string() : std::string_view();
+      if (is_wanted) {
+        found.has_field = peek() != 'n';
+        found.field = is_string ? string() : std::string_view();
+      }
       if ((is_wanted && is_string) || !value_opens()) end_value();
     } while (!is_object_.empty());
     if (peek() == ',') reject("a trailing comma after the object");
@@ -57,7 +65,7 @@ class Scanner {
  private:
   // The next character that is not white space, or zero at the end.
   char peek() {
-    while (take(' ') || take('\t') || take('\r')) continue;
+    while (take(' ') || take('\t') || take('\r') || take('\n')) continue;
     return at_ < line_.size() ? line_[at_] : '\0';
   }
 
@@ -166,7 +174,7 @@ class Scanner {
 JsonLine scan_json_line(std::string_view line, std::string_view field_name) {
   Scanner scanner(line, field_name);
   try {
-    return {.field = scanner.scan()};
+    return scanner.scan();
   } catch (const InputError& error) {
     return {.fault = error.what(), .fault_offset = scanner.offset()};
   }
@@ -185,8 +193,7 @@ std::string unescape_json(std::string_view field) {
       continue;
     }
     field.remove_prefix(6);
-    if (const int32_t low = code_unit(field);
-        (code & ~0x3ff) == 0xd800 && (low & ~0x3ff) == 0xdc00) {
+    if (const int32_t low = code_unit(field); is_surrogate_pair(code, low)) {
       code = 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
       field.remove_prefix(6);
     }
@@ -197,6 +204,36 @@ std::string unescape_json(std::string_view field) {
   }
   text += field;
   return text;
+}
+
+std::string to_standard_json(std::string_view line) {
+  std::string json;
+  json.reserve(line.size());
+  for (bool in_string = false; !line.empty();) {
+    size_t size = 1;
+    const char* replacement = nullptr;
+    if (line[0] == '"') {
+      in_string = !in_string;
+    } else if (line[0] == '\\') {
+      const int32_t code = code_unit(line);
+      size = code < 0 ? 2 : 6;
+      if (is_surrogate_pair(code, code_unit(line.substr(size)))) {
+        size = 12;
+      } else if (code >= 0 && !utf8proc_codepoint_valid(code)) {
+        replacement = "\\ufffd";
+      }
+    } else if (in_string) {
+      size =
+          std::ranges::find_if(line, [](char c) { return c == '"' || c == '\\'; }) - line.begin();
+    } else if (const size_t word = line.find_first_of("{}[],: \t\r\n"); word > 0) {
+      size = word;
+      const std::string value(line.substr(0, size));
+      if (!std::isfinite(std::strtod(value.c_str(), nullptr))) replacement = "null";
+    }
+    json += replacement ? replacement : line.substr(0, size);
+    line.remove_prefix(size);
+  }
+  return json;
 }
 
 }  // namespace conclave

@@ -22,7 +22,7 @@ const char* unreadable_kind(std::string_view head) {
       {{"\xff\xfe", "UTF-16 or UTF-32"},
        {"\xfe\xff", "UTF-16"},
        {"\0\0\xfe\xff"sv, "UTF-32"},
-       {"PAR1", "Parquet"},
+       {"PAR1", "Parquet, which is read only as rows and never inside gzip or zstd"},
        {"ARROW1", "Arrow"},
        {"PK\x03\x04", "a zip archive"},
        {"%PDF-", "a PDF"},

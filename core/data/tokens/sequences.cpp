@@ -66,10 +66,19 @@ Sequences::Sequences(std::vector<WeightedCorpus> sources, int64_t context_length
   std::vector<double> weights;
   for (const WeightedCorpus& source : sources_) {
     weights.push_back(source.weight);
-    length_ = std::min(length_, source.corpus.size() - 1);
+    if (!source.examples) length_ = std::min(length_, source.corpus.size() - 1);
   }
   shares_ = shares_of(weights);
-  for (const WeightedCorpus& source : sources_) per_epoch_ += (source.corpus.size() - 1) / length_;
+  for (const WeightedCorpus& source : sources_) per_epoch_ += size_of(source);
+}
+
+bool Sequences::has_examples() const {
+  return std::ranges::any_of(
+      sources_, [](const WeightedCorpus& source) { return source.examples != nullptr; });
+}
+
+int64_t Sequences::size_of(const WeightedCorpus& source) const {
+  return source.examples ? source.examples->size() : (source.corpus.size() - 1) / length_;
 }
 
 Sequences Sequences::sample(int64_t count) const {
@@ -85,28 +94,64 @@ Sequences Sequences::part(int64_t first, int64_t count) const {
   return result;
 }
 
+std::pair<const WeightedCorpus*, int64_t> Sequences::find(int64_t listed) const {
+  auto place = static_cast<int64_t>(static_cast<double>(listed + offset_) * stride_);
+  size_t index = 0;
+  if (is_end_to_end_) {
+    for (; index + 1 < sources_.size() && place >= size_of(sources_[index]); ++index)
+      place -= size_of(sources_[index]);
+    return {&sources_[index], place};
+  }
+  for (; taken(place + 1, shares_[index]) == taken(place, shares_[index]); ++index) {
+    place -= taken(place, shares_[index]);
+  }
+  const WeightedCorpus& source = sources_[index];
+  place = source.start + taken(place, shares_[index]);
+  const int64_t epoch_size = size_of(source);
+  if (!shuffle_seed_) return {&source, place % epoch_size};
+  const uint64_t key =
+      random_bits(random_key(*shuffle_seed_, RandomUse::data_order), source.order.value_or(index));
+  return {&source, permute(place % epoch_size, epoch_size, random_bits(key, place / epoch_size))};
+}
+
 void Sequences::read(int64_t first, int64_t count, int32_t* inputs, int32_t* targets) const {
   std::vector<int32_t> tokens(length_ + 1);
   for (int64_t i = 0; i < count; ++i) {
-    auto place = static_cast<int64_t>(static_cast<double>(first + i + offset_) * stride_);
-    size_t index = 0;
-    for (; taken(place + 1, shares_[index]) == taken(place, shares_[index]); ++index) {
-      place -= taken(place, shares_[index]);
-    }
-    const WeightedCorpus& source = sources_[index];
-    place = source.start + taken(place, shares_[index]);
-
-    const int64_t epoch_size = (source.corpus.size() - 1) / length_;
-    int64_t sequence = place % epoch_size;
-    if (shuffle_seed_) {
-      const uint64_t key = random_bits(random_key(*shuffle_seed_, RandomUse::data_order),
-                                       source.order.value_or(index));
-      sequence = permute(sequence, epoch_size, random_bits(key, place / epoch_size));
-    }
-    source.corpus.read(sequence * length_, tokens, vocab_size_);
+    const auto [source, sequence] = find(first + i);
+    source->corpus.read(sequence * length_, tokens, vocab_size_);
     std::copy_n(tokens.begin(), length_, inputs + i * length_);
     std::copy_n(tokens.begin() + 1, length_, targets + i * length_);
   }
+}
+
+Documents Sequences::read_documents(int64_t first, int64_t count) const {
+  Documents documents;
+  for (int64_t listed = first; listed < first + count; ++listed) {
+    if (const auto [source, sequence] = find(listed); source->examples) {
+      source->examples->append_to(documents, sequence);
+      continue;
+    }
+    const size_t begin = documents.inputs.size();
+    documents.inputs.resize(begin + length_);
+    documents.targets.resize(begin + length_);
+    read(listed, 1, &documents.inputs[begin], &documents.targets[begin]);
+    for (int64_t i = 0; i < length_; ++i) {
+      if (i == 0 || documents.inputs[begin + i - 1] == document_end_)
+        documents.lengths.push_back(0);
+      ++documents.lengths.back();
+    }
+  }
+  return documents;
+}
+
+TokenCounts Sequences::count_tokens(int64_t first, int64_t count) const {
+  if (!has_examples()) return {count * length_, count * length_};
+  TokenCounts counts;
+  for (int64_t listed = first; listed < first + count; ++listed) {
+    const auto [source, sequence] = find(listed);
+    counts += source->examples ? source->examples->counts(sequence) : TokenCounts{length_, length_};
+  }
+  return counts;
 }
 
 }  // namespace conclave

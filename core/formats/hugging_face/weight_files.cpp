@@ -132,11 +132,17 @@ Quantization read_quantization(const ConfigFile& file) {
   return {Quantization::Method::block_fp8, block[0], block[1]};
 }
 
+std::vector<Path> list_weight_files(const Path& folder) {
+  std::vector<Path> paths;
+  for (const std::string& name : file_names(folder)) paths.push_back(folder / name);
+  return paths;
+}
+
 WeightTensors open_weight_files(const Path& folder, const Quantization& quantization) {
   WeightTensors tensors;
-  for (const std::string& file_name : file_names(folder)) {
-    const auto file = std::make_shared<const SafetensorsFile>(folder / file_name,
-                                                              SafetensorsFile::Types::also_bytes);
+  for (const Path& path : list_weight_files(folder)) {
+    const auto file =
+        std::make_shared<const SafetensorsFile>(path, SafetensorsFile::Types::also_bytes);
     for (const auto& [name, entry] : file->entries()) {
       const auto read = [file, key = &entry.tensor.name](int64_t start, std::span<float> out) {
         file->read(*key, start, out);

@@ -33,6 +33,9 @@ struct WeightTensor {
 // By name. An MXFP4 tensor has the name of its blocks, and the shape of its values.
 using WeightTensors = std::map<std::string, WeightTensor>;
 
+// The folder's safetensors files, in order of name.
+std::vector<Path> list_weight_files(const Path& folder);
+
 // Reads only the headers.
 WeightTensors open_weight_files(const Path& folder, const Quantization& quantization);
 

@@ -1,6 +1,6 @@
-// CPU attention. Each task handles one key-value head of one sequence, one block of queries at a
-// time. So a block's scores stay in cache, and the keys that are in the future or before the
-// window are skipped.
+// CPU attention. Each task handles one key-value head of one sequence or document, one block of
+// queries at a time. So a block's scores stay in cache, and the keys that are in the future or
+// before the window are skipped.
 
 #include "core/kernels/cpu/kernels.h"
 
@@ -9,11 +9,28 @@ namespace {
 
 constexpr int64_t query_block = 48;  // a multiple of the GEMM's tile_rows
 
+// The first token of each sequence or document, and then the number of tokens.
+std::vector<int64_t> starts_of(const AttentionSpec& spec, int64_t tokens) {
+  std::vector<int64_t> starts{0};
+  for (size_t i = 0; starts.back() < tokens; ++i) {
+    starts.push_back(starts.back() + (spec.documents ? spec.documents->lengths[i] : spec.length));
+  }
+  return starts;
+}
+
 // Locates one task's key-value head and its query heads within tensors of shape [N, heads·h].
 class HeadGroup {
  public:
-  HeadGroup(const AttentionSpec& spec, int64_t task)
-      : spec_(spec), sequence_(task / spec.kv_heads), kv_head_(task % spec.kv_heads) {}
+  HeadGroup(const AttentionSpec& spec, const std::vector<int64_t>& starts, int64_t task)
+      : spec_(spec),
+        sequence_(task / spec.kv_heads),
+        kv_head_(task % spec.kv_heads),
+        start_(starts[sequence_]) {
+    spec_.length = starts[sequence_ + 1] - start_;
+  }
+
+  // With this sequence's own length.
+  [[nodiscard]] const AttentionSpec& spec() const { return spec_; }
 
   [[nodiscard]] Range query_heads() const {
     const int64_t count = spec_.heads / spec_.kv_heads;
@@ -42,19 +59,20 @@ class HeadGroup {
     return pointer<float>(all)[sequence_ * spec_.heads + head];
   }
 
-  // log_sums is [sequences, H, T].
+  // log_sums has [H, length] for each sequence.
   [[nodiscard]] float* log_sums(const Tensor& log_sums, int64_t index) const {
-    return pointer<float>(log_sums) + (sequence_ * spec_.heads + index) * spec_.length;
+    return pointer<float>(log_sums) + start_ * spec_.heads + index * spec_.length;
   }
 
  private:
   [[nodiscard]] Matrix from_column(const Tensor& tensor, int64_t column) const {
-    return matrix(tensor).from(sequence_ * spec_.length, column);
+    return matrix(tensor).from(start_, column);
   }
 
-  const AttentionSpec& spec_;
+  AttentionSpec spec_;
   int64_t sequence_;
   int64_t kv_head_;
+  int64_t start_;
 };
 
 // One thread's working memory.
@@ -94,26 +112,30 @@ class Attention final : public AttentionKernel {
   explicit Attention(const Routines& simd) : simd_(simd) {}
 
   AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
-    const int64_t sequences = qkv.size(0) / spec.length;
+    const std::vector<int64_t> starts = starts_of(spec, qkv.size(0));
+    const int64_t sequences = std::ssize(starts) - 1;
     AttentionOutput attended{qkv.new_empty({qkv.size(0), spec.heads * spec.value_dim}),
-                             {allocate(qkv, {sequences, spec.heads, spec.length}, at::kFloat)}};
+                             {allocate(qkv, {qkv.size(0) * spec.heads}, at::kFloat)}};
     parallel_tasks(sequences * spec.kv_heads,
-                   [&](int64_t task) { forward_group({spec, task}, qkv, attended, spec); });
+                   [&](int64_t task) { forward_group({spec, starts, task}, qkv, attended); });
     return attended;
   }
 
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& attended,
                   const AttentionSpec& spec) const override {
-    const int64_t tasks = qkv.size(0) / spec.length * spec.kv_heads;
+    const std::vector<int64_t> starts = starts_of(spec, qkv.size(0));
+    const int64_t sequences = std::ssize(starts) - 1;
+    const int64_t tasks = sequences * spec.kv_heads;
     const Gradients gradients{d_output, qkv.new_empty(qkv.sizes()),
                               qkv.new_zeros({tasks, spec.head_dim}, at::kFloat),
                               qkv.new_zeros({tasks, spec.head_dim}, at::kFloat),
-                              qkv.new_zeros({qkv.size(0) / spec.length, spec.heads}, at::kFloat)};
-    parallel_tasks(tasks,
-                   [&](int64_t task) { backward_group(task, qkv, attended, spec, gradients); });
-    if (spec.query_norm.defined()) add_rows(simd_, gradients.query_norms, spec.query_norm.grad);
-    if (spec.key_norm.defined()) add_rows(simd_, gradients.key_norms, spec.key_norm.grad);
-    if (spec.sinks.defined()) add_rows(simd_, gradients.sinks, spec.sinks.grad);
+                              qkv.new_zeros({sequences, spec.heads}, at::kFloat)};
+    parallel_tasks(tasks, [&](int64_t task) {
+      backward_group(task, {spec, starts, task}, qkv, attended, gradients);
+    });
+    if (spec.query_norm.is_trained()) add_rows(simd_, gradients.query_norms, spec.query_norm.grad);
+    if (spec.key_norm.is_trained()) add_rows(simd_, gradients.key_norms, spec.key_norm.grad);
+    if (spec.sinks.is_trained()) add_rows(simd_, gradients.sinks, spec.sinks.grad);
     return gradients.qkv;
   }
 
@@ -144,8 +166,9 @@ class Attention final : public AttentionKernel {
     return dense(prepared, args.head_dim);
   }
 
-  void forward_group(const HeadGroup& group, const Tensor& qkv, const AttentionOutput& attended,
-                     const AttentionSpec& spec) const {
+  void forward_group(const HeadGroup& group, const Tensor& qkv,
+                     const AttentionOutput& attended) const {
+    const AttentionSpec& spec = group.spec();
     const Gemm gemm{simd_, type_of(qkv)};
     const int64_t length = spec.length;
     const int64_t dim = spec.head_dim;
@@ -172,9 +195,9 @@ class Attention final : public AttentionKernel {
     }
   }
 
-  void backward_group(int64_t task, const Tensor& qkv, const AttentionOutput& attended,
-                      const AttentionSpec& spec, const Gradients& gradients) const {
-    const HeadGroup group(spec, task);
+  void backward_group(int64_t task, const HeadGroup& group, const Tensor& qkv,
+                      const AttentionOutput& attended, const Gradients& gradients) const {
+    const AttentionSpec& spec = group.spec();
     const Gemm gemm{simd_, type_of(qkv)};
     const int64_t length = spec.length;
     const int64_t dim = spec.head_dim;

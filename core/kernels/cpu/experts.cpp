@@ -1,14 +1,14 @@
 // The CPU experts. Each task runs both projections of one expert. The GEMMs gather their rows while
-// packing them, so no sorted copy of the input is made. Only the up projection's output is saved.
+// packing them, so no sorted copy of the input is made. It saves the up projection's output, and
+// any adapters' low-rank products.
 
 #include <numeric>
 
-#include "core/kernels/cpu/kernels.h"
+#include "core/kernels/cpu/expert_terms.h"
 
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t most_chunk_rows = 2048;  // bounds a task's working memory
 constexpr int64_t activation_rows = 32;
 constexpr int64_t run_rows = 512;
 constexpr int64_t most_lookahead_bytes = 256 << 10;  // more would be evicted before its use
@@ -95,14 +95,10 @@ struct Sorted {
   Tensor slots;  // [R, k]: the slot of each assignment, or -1
 };
 
-Matrix of_expert(const Tensor& weights, int64_t expert) {
-  return matrix(weights).from(expert * weights.size(1));
-}
-
 // Returns an expert's matrix as a range to prefetch, or an empty range if it is too large. An
 // expert with few rows is bound by memory reads, so each GEMM prefetches for the next one.
 PrefetchRange prefetch_range(const Tensor& weights, int64_t expert) {
-  if (expert >= weights.size(0)) return {};
+  if (!weights.defined() || expert >= weights.size(0)) return {};
   const Matrix first = of_expert(weights, expert);
   const PrefetchRange all{first.row(0), first.row(weights.size(1))};
   return all.end - all.next <= most_lookahead_bytes ? all : PrefetchRange{};
@@ -113,41 +109,6 @@ Matrix work_matrix(int64_t rows, int64_t width) {
   thread_local Scratch memory;
   return dense(memory.reserve(rows * width), width);
 }
-
-// One expert's bias in a chunk of slots. It acts as a product of depth 1 with a factor for each
-// slot.
-struct ChunkBias {
-  const Gemm& gemm;
-  const Weight& bias;
-  int64_t expert;
-  int64_t rows;
-  const float* gates = nullptr;  // null for factors of 1
-
-  // Fills `out` with the bias, if there is one, and returns how the projection must then write.
-  [[nodiscard]] Write start(const Matrix& out) const {
-    if (!bias.defined()) return Write::replace;
-    gemm.multiply(factors(), matrix(bias.value).from(expert), out, {rows, bias.value.size(1), 1});
-    return Write::add;
-  }
-
-  // `d_out` is the gradient of what the bias was added to.
-  void add_gradient(const Matrix& d_out) const {
-    if (!bias.defined()) return;
-    gemm.multiply(factors().t(), d_out, matrix(bias.grad).from(expert),
-                  {1, bias.value.size(1), rows}, Write::add);
-  }
-
-  void add_to_gate_gradients(const Matrix& d_out, float* d_gates) const {
-    if (!bias.defined()) return;
-    gemm.multiply(d_out, matrix(bias.value).from(expert).t(), dense(d_gates, 1),
-                  {rows, 1, bias.value.size(1)}, Write::add);
-  }
-
-  [[nodiscard]] Matrix factors() const {
-    static const std::vector<float> ones(most_chunk_rows, 1);
-    return dense(const_cast<float*>(gates ? gates : ones.data()), 1);
-  }
-};
 
 class Experts final : public ExpertsKernel {
  public:
@@ -162,15 +123,20 @@ class Experts final : public ExpertsKernel {
     const Sorted sorted(batch, weights.up.value.size(0));
     const Tensor hiddens = batch.rows.new_empty({batch.assignments, projected});
     const Tensor outputs = batch.rows.new_empty({batch.assignments, dim});
+    const Tensor narrow_up = ChunkAdapter::allocate(weights.up_adapter, batch.assignments);
+    const Tensor narrow_down = ChunkAdapter::allocate(weights.down_adapter, batch.assignments);
 
     sorted.for_each_chunk([&](int64_t expert, Range slots) {
       const int64_t rows = slots.size();
       const Matrix hidden = matrix(hiddens).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
-      gemm.multiply(matrix(batch.rows).rows(&sorted.rows[slots.begin]),
-                    of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
-                    ChunkBias{gemm, weights.up_bias, expert, rows}.start(hidden),
-                    prefetch_range(weights.down.value, expert));
+      const Matrix input = matrix(batch.rows).rows(&sorted.rows[slots.begin]);
+      const ChunkAdapter up{gemm, weights.up_adapter, narrow_up, expert, slots};
+      const ChunkAdapter down{gemm, weights.down_adapter, narrow_down, expert, slots};
+      gemm.multiply(
+          input, of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
+          up.start(input, hidden, ChunkBias{gemm, weights.up_bias, expert, rows}.start(hidden)),
+          prefetch_range(weights.down.value, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
@@ -179,9 +145,11 @@ class Experts final : public ExpertsKernel {
       const Matrix output = matrix(outputs).from(slots.begin);
       const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
       gemm.multiply(work, of_expert(weights.down.value, expert).t(), output, {rows, dim, width},
-                    down_bias.start(output), prefetch_range(weights.up.value, expert + 1));
+                    down.start(work, output, down_bias.start(output)),
+                    prefetch_range(weights.up.value, expert + 1));
     });
-    return {batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots) : outputs, {hiddens}};
+    return {batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots) : outputs,
+            {hiddens, narrow_up, narrow_down}};
   }
 
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
@@ -201,8 +169,10 @@ class Experts final : public ExpertsKernel {
       const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
       const Matrix hidden = matrix(saved[0]).from(slots.begin);
       const Matrix work = work_matrix(rows, width);
+      const ChunkAdapter up{gemm, weights.up_adapter, saved[1], expert, slots};
+      const ChunkAdapter down{gemm, weights.down_adapter, saved[2], expert, slots};
       gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
-                    Write::replace, prefetch_range(weights.down.grad, expert));
+                    down.start_backward(upstream, work), prefetch_range(weights.down.grad, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         const int64_t slot = slots.begin + block.begin;
         simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),
@@ -216,13 +186,19 @@ class Experts final : public ExpertsKernel {
       down_bias.add_gradient(upstream);
       down_bias.add_to_gate_gradients(upstream, pointer<float>(d_gates) + slots.begin);
       ChunkBias{gemm, weights.up_bias, expert, rows}.add_gradient(hidden);
-      gemm.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
-                    Write::add, prefetch_range(weights.up.value, expert));
-      gemm.multiply(hidden, of_expert(weights.up.value, expert), matrix(d_inputs).from(slots.begin),
-                    {rows, dim, projected}, Write::replace,
-                    prefetch_range(weights.up.grad, expert));
-      gemm.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
-                    Write::add, prefetch_range(weights.down.value, expert + 1));
+      down.finish_backward(work);
+      if (weights.down.is_trained()) {
+        gemm.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
+                      Write::add, prefetch_range(weights.up.value, expert));
+      }
+      const Matrix d_input = matrix(d_inputs).from(slots.begin);
+      gemm.multiply(hidden, of_expert(weights.up.value, expert), d_input, {rows, dim, projected},
+                    up.start_backward(hidden, d_input), prefetch_range(weights.up.grad, expert));
+      up.finish_backward(input);
+      if (weights.up.is_trained()) {
+        gemm.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
+                      Write::add, prefetch_range(weights.down.value, expert + 1));
+      }
     });
     return {batch.parts.empty() ? rows_->gather_sum(d_inputs, sorted.slots) : d_inputs,
             rows_->gather_sum(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};

@@ -126,7 +126,8 @@ class Head final : public HeadKernel {
     const int64_t parts = std::min(most_partial_sums, tiles.count);
     const Tensor partial_sums = d_x.new_empty({parts, chunk.tokens * dim});
     thread_local Scratch storage;
-    const Packed x = gemm.pack(chunk.x, chunk.tokens, dim, storage);
+    const Packed x =
+        weight.is_trained() ? gemm.pack(chunk.x, chunk.tokens, dim, storage) : Packed{};
     std::vector<int64_t> work(parts);
     for (int64_t i = 0; i < tiles.count; ++i) work[i % parts] += tiles.words(i).size();
     parallel_uneven(work, [&](int64_t part) {
@@ -143,8 +144,8 @@ class Head final : public HeadKernel {
           // From the loss, since a rounded probability near 1 would leave nothing of p - 1.
           set(d_logits.from(token, target), scale * std::expm1(-chunk.losses[token]));
         }
-        parallel_blocks(words.size(), ceil_div(words.size(), available_threads()),
-                        [&](Range block) {
+        parallel_blocks(weight.is_trained() ? words.size() : 0,
+                        ceil_div(words.size(), available_threads()), [&](Range block) {
                           gemm.multiply(d_logits.t().from(block.begin), x,
                                         matrix(weight.grad).from(words.begin + block.begin),
                                         {block.size(), dim, chunk.tokens}, Write::add);

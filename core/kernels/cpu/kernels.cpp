@@ -34,12 +34,24 @@ class Linear final : public LinearKernel {
     const Write write = d_x.defined() ? Write::add : Write::replace;
     if (!d_x.defined()) d_x = x.new_empty(x.sizes());
     gemm.multiply(matrix(d_y), matrix(weight.value), matrix(d_x), {tokens, inputs, outputs}, write);
-    gemm.multiply(matrix(d_y).t(), matrix(x), matrix(weight.grad), {outputs, inputs, tokens},
-                  Write::add);
-    if (bias.defined()) add_rows(simd_, d_y, bias.grad);
+    if (weight.is_trained()) {
+      gemm.multiply(matrix(d_y).t(), matrix(x), matrix(weight.grad), {outputs, inputs, tokens},
+                    Write::add);
+    }
+    if (bias.is_trained()) add_rows(simd_, d_y, bias.grad);
+  }
+
+  void add_product(const Tensor& left, const Tensor& right, const Tensor& out) const override {
+    Gemm{simd_, type_of(left)}.multiply(strided(left), strided(right), strided(out),
+                                        {out.size(0), out.size(1), left.size(1)}, Write::add);
   }
 
  private:
+  static Matrix strided(const Tensor& x) {
+    const bool is_transposed = x.stride(1) != 1 && x.size(1) > 1;
+    return {x.data_ptr(), type_of(x), x.stride(is_transposed ? 1 : 0), nullptr, is_transposed};
+  }
+
   const Routines& simd_;
 };
 
@@ -70,7 +82,7 @@ class Norm final : public NormKernel {
                                   pointer<float>(d_residual), matrix(d_branch),
                                   pointer<float>(d_gammas) + rows.begin / block_rows * args.width);
     });
-    add_rows(simd_, d_gammas, gamma.grad);
+    if (gamma.is_trained()) add_rows(simd_, d_gammas, gamma.grad);
     return d_branch;
   }
 

@@ -51,7 +51,8 @@ AttentionInputs as_inputs(const std::vector<Tensor>& parts, const AttentionSpec&
           leaf(by_head(parts[values], spec.value_dim, spec)),
           leaf(spec.sinks.value),
           spec.scale,
-          spec.window};
+          spec.window,
+          spec.lengths_vary};
 }
 
 class Attention final : public AttentionKernel {
@@ -77,9 +78,10 @@ class Attention final : public AttentionKernel {
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& attended,
                   const AttentionSpec& spec) const override {
     const std::vector<Tensor>& saved = attended.saved;
-    const std::vector<Tensor> d_prepared = back_ends_.backward(
-        {saved[queries], saved[keys], saved[values], saved[sinks], spec.scale, spec.window},
-        saved[mixed], by_head(d_output, spec.value_dim, spec), spec.repeatable);
+    const std::vector<Tensor> d_prepared =
+        back_ends_.backward({saved[queries], saved[keys], saved[values], saved[sinks], spec.scale,
+                             spec.window, spec.lengths_vary},
+                            saved[mixed], by_head(d_output, spec.value_dim, spec), spec.repeatable);
     Tensor d_qkv = qkv.new_empty(qkv.sizes());
     const std::vector<Tensor> raw = split(qkv, spec);
     const std::vector<Tensor> d_raw = split(d_qkv, spec);
@@ -93,7 +95,7 @@ class Attention final : public AttentionKernel {
     unprepare(queries, spec.query_norm, saved[query_inverses]);
     unprepare(keys, spec.key_norm, saved[key_inverses]);
     by_head(d_raw[values], spec.value_dim, spec).copy_(d_prepared[values]);
-    if (spec.sinks.defined())
+    if (spec.sinks.is_trained())
       add_to_gradient(*runner_, d_prepared[sinks].contiguous(), spec.sinks.grad);
     return d_qkv;
   }

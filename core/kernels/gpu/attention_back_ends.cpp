@@ -30,11 +30,13 @@ constexpr std::array fused_back_ends{
 // Sets LibTorch's global flags for one call, and restores them when it is destroyed.
 class Flags {
  public:
-  Flags(const std::set<int64_t>& failed, bool repeatable) {
+  Flags(const std::set<int64_t>& failed, bool repeatable, bool lengths_vary) {
     context_.setDeterministicFillUninitializedMemory(false);
     if (repeatable) context_.setDeterministicAlgorithms(true, /*warn_only=*/false);
     for (const BackEnd& back_end : fused_back_ends) {
-      if (!failed.contains(static_cast<int64_t>(back_end.id))) continue;
+      // cuDNN builds a plan for each new shape.
+      const bool is_slow = lengths_vary && back_end.id == at::SDPBackend::cudnn_attention;
+      if (!is_slow && !failed.contains(static_cast<int64_t>(back_end.id))) continue;
       if ((context_.*back_end.is_enabled)()) turned_off_.push_back(&back_end);
       (context_.*back_end.enable)(false);
     }
@@ -93,7 +95,7 @@ Tensor AttentionBackEnds::forward(const AttentionInputs& inputs, bool repeatable
 std::vector<Tensor> AttentionBackEnds::backward(const AttentionInputs& inputs, const Tensor& output,
                                                 const Tensor& d_output, bool repeatable) {
   try {
-    const Flags flags(failed_, repeatable);
+    const Flags flags(failed_, repeatable, inputs.lengths_vary);
     return gradients(inputs, output, d_output);
   } catch (const std::exception&) {
     // Rethrows if falling back is not allowed. No back end is disabled here, because the one that
@@ -123,7 +125,7 @@ std::string AttentionBackEnds::choose(const AttentionInputs& inputs, bool repeat
 void AttentionBackEnds::with_fallback(const AttentionInputs& inputs, bool repeatable,
                                       const std::function<void()>& attempt) {
   while (true) {
-    const Flags flags(failed_, repeatable);
+    const Flags flags(failed_, repeatable, inputs.lengths_vary);
     try {
       return attempt();
     } catch (const std::exception&) {

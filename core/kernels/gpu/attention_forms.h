@@ -17,6 +17,7 @@ struct AttentionInputs {
   Tensor sinks;  // [H]; optional
   double scale;
   int64_t window;  // 0: none
+  bool lengths_vary;
 
   [[nodiscard]] std::vector<Tensor> leaves() const;
 };

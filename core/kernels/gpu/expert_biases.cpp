@@ -33,6 +33,7 @@ void ExpertBiases::backward(const Tensor& d_output, const Tensor& d_hidden,
   runner.run(warp::BiasToGateGradient{upstream, array(weights.down_bias.value),
                                       d_gate_terms.size(1), pointer<float>(d_gate_terms)},
              sorted.slot_gates.numel());
+  if (!weights.up_bias.is_trained()) return;
   add_gradient(upstream, weights.down_bias);
   add_gradient(arguments(d_hidden), weights.up_bias);
 }

@@ -16,8 +16,9 @@ bool suits_grouped_product(const ExpertWeights& weights, int64_t assignments) {
   const int64_t experts = up.size(0);
   const int64_t largest =
       std::max(up.numel(), (assignments + experts) * std::max(up.size(1), up.size(2)));
-  return up.scalar_type() == at::kBFloat16 && experts < 1024 && up.size(2) % 8 == 0 &&
-         weights.down.value.size(2) % 8 == 0 && largest <= INT32_MAX;
+  const int64_t rank = weights.up_adapter.defined() ? weights.up_adapter.a.value.size(1) : 0;
+  return rank % 8 == 0 && up.scalar_type() == at::kBFloat16 && experts < 1024 &&
+         up.size(2) % 8 == 0 && weights.down.value.size(2) % 8 == 0 && largest <= INT32_MAX;
 }
 
 void for_each_group(const Groups& groups,

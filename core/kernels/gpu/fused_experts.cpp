@@ -13,8 +13,8 @@ enum Saved : std::uint8_t { slots, slot_rows, slot_gates, ends, hidden };
 
 bool suits(const ExpertWeights& weights) {
   const Tensor& down = weights.down.value;
-  return down.scalar_type() == at::kBFloat16 && suits_cutlass(down.size(1)) &&
-         suits_cutlass(down.size(2));
+  return !weights.up_adapter.defined() && down.scalar_type() == at::kBFloat16 &&
+         suits_cutlass(down.size(1)) && suits_cutlass(down.size(2));
 }
 
 // The arguments of one batch's products.
@@ -108,9 +108,10 @@ class FusedExperts final : public ExpertsKernel {
       const Tensor work = by_slot(batch, width);
       runner_->run(tile::DownBackward{products.activated(d_output, weights.down, work),
                                       pointer<float>(d_gate_terms)});
-      runner_->run(products.of_down(d_output, work));
+      if (weights.down.is_trained()) runner_->run(products.of_down(d_output, work));
     }
-    runner_->run(products.of_up(batch.rows));  // `hidden` now holds its gradient
+    // `hidden` now holds its gradient.
+    if (weights.up.is_trained()) runner_->run(products.of_up(batch.rows));
     ExpertBiases{
         *runner_, *rows_, weights, {saved[slots], saved[slot_rows], saved[slot_gates], saved[ends]}}
         .backward(d_output, saved[hidden], d_gate_terms);

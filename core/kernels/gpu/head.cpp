@@ -103,6 +103,7 @@ class Head final : public HeadKernel {
     for_each_part(vocabulary, [&](int64_t first, int64_t end) {
       const Tensor d_logits = chunk.logits.slice(1, first, end);
       runner_->multiply(d_logits, weight.value.slice(0, first, end), d_x, /*add=*/end < vocabulary);
+      if (!weight.is_trained()) return;
       add_product(*runner_, d_logits.t(), rows.scaled_x, weight.grad.slice(0, first, end));
     });
     if (!rows.factors.defined()) return;

@@ -38,8 +38,12 @@ class Linear final : public OnRunner<LinearKernel> {
     const bool add = d_x.defined();
     if (!add) d_x = x.new_empty(x.sizes());
     runner().multiply(upstream, weight.value.to(x.dtype()), d_x, add);
-    add_product(runner(), upstream.t(), x, weight.grad);
-    if (bias.defined()) add_to_gradient(runner(), d_y.sum(0, false, at::kFloat), bias.grad);
+    if (weight.is_trained()) add_product(upstream.t(), x, weight.grad);
+    if (bias.is_trained()) add_to_gradient(runner(), d_y.sum(0, false, at::kFloat), bias.grad);
+  }
+
+  void add_product(const Tensor& left, const Tensor& right, const Tensor& out) const override {
+    gpu::add_product(runner(), left, right, out);
   }
 
  private:
@@ -173,6 +177,7 @@ void add_product(const Runner& runner, const Tensor& left, const Tensor& right,
 
 void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y,
                         const Tensor& rstd, const Weight& gamma) {
+  if (!gamma.is_trained()) return;
   const int64_t blocks = ceil_div(x.size(0), warp::GammaGradient::block_rows);
   const Tensor sums = rstd.new_empty({blocks, x.size(1)});
   runner.run(warp::GammaGradient{x.size(0), x.size(1), gamma.grad.numel(), array(x), x.stride(0),
@@ -189,7 +194,7 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner,
   return {.name = name,
           .linear = std::make_shared<Linear>(runner),
           .norm = std::make_shared<Norm>(runner),
-          .attention = make_attention(runner),
+          .attention = attention_by_group(make_attention(runner), rows),
           .router = std::make_shared<Router>(runner),
           .experts = experts_part_by_part(experts),
           .rows = rows,

@@ -17,7 +17,7 @@ std::shared_ptr<const HeadKernel> make_head(SharedRunner runner, bool fuses);
 // These two accept only batches of at most one part; see experts_part_by_part.
 std::shared_ptr<const ExpertsKernel> make_library_experts(SharedRunner runner,
                                                           std::shared_ptr<const RowsKernel> rows);
-// It passes the shapes that it cannot take to `library`.
+// It passes adapters, and the shapes that it cannot take, to `library`.
 std::shared_ptr<const ExpertsKernel> make_fused_experts(
     SharedRunner runner, std::shared_ptr<const RowsKernel> rows,
     std::shared_ptr<const ExpertsKernel> library);
@@ -28,8 +28,8 @@ void add_to_gradient(const Runner& runner, const Tensor& terms, const Tensor& gr
 // grad += left·right, likewise.
 void add_product(const Runner& runner, const Tensor& left, const Tensor& right, const Tensor& grad);
 
-// Adds RMSNorm's weight gradient to gamma.grad. `x`, the norm's input, is [rows, width] and may be
-// a slice of wider rows. Each segment of gamma's size in `x` has its 1 / RMS in `rstd`.
+// Adds RMSNorm's weight gradient to gamma.grad, if any. `x`, the norm's input, is [rows, width] and
+// may be a slice of wider rows. Each segment of gamma's size in `x` has its 1 / RMS in `rstd`.
 void add_gamma_gradient(const Runner& runner, const Tensor& x, const Tensor& d_y,
                         const Tensor& rstd, const Weight& gamma);
 

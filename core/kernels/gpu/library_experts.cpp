@@ -18,10 +18,12 @@ enum Saved : std::uint8_t {
   ends,  // this and the next two are the members of Groups
   packed_ends,
   packed_indices,
-  hidden,  // [slots + padding rows, F or 2F]: the up projection's output
+  hidden,     // [slots + padding rows, F or 2F]: the up projection's output
+  narrow_up,  // with adapters, [the same rows, rank]: scale · x·Aᵀ of each projection
+  narrow_down,
 };
 
-// Returns all that is saved, with `hidden` undefined.
+// Returns all that is saved, with `hidden` and what follows it undefined.
 std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batch, int64_t experts,
                                    bool is_grouped) {
   const ExpertSort sort(runner, batch.experts, experts);
@@ -36,9 +38,16 @@ std::vector<Tensor> sort_by_expert(const Runner& runner, const ExpertBatch& batc
   }
   const ExpertSort::Sorted sorted = sort.place(batch, rows);
   groups.ends = is_grouped ? sorted.ends : sorted.ends.cpu();  // the copy waits for the device
-  return {sorted.slots,          rows,        sorted.slot_gates,
-          sorted.ends,           groups.ends, groups.packed_ends,
-          groups.packed_indices, Tensor()};
+  return {sorted.slots,
+          rows,
+          sorted.slot_gates,
+          sorted.ends,
+          groups.ends,
+          groups.packed_ends,
+          groups.packed_indices,
+          Tensor(),
+          Tensor(),
+          Tensor()};
 }
 
 Groups groups_of(const std::vector<Tensor>& saved) {
@@ -55,12 +64,13 @@ class LibraryExperts final : public ExpertsKernel {
         sort_by_expert(*runner_, batch, weights.up.value.size(0),
                        host_wait(weights, batch.assignments) == HostWait::none);
     const Groups groups = groups_of(saved);
-    saved[hidden] = products_.multiply(rows_->gather_sum(batch.rows, saved[slot_rows]),
-                                       weights.up.value.mT(), groups);
+    saved[hidden] = project(rows_->gather_sum(batch.rows, saved[slot_rows]), weights.up,
+                            weights.up_adapter, groups, saved[narrow_up]);
     biases(weights, saved).add_up(saved[hidden]);
     const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.value.size(2)});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
-    const Tensor output = products_.multiply(work, weights.down.value.mT(), groups);
+    const Tensor output =
+        project(work, weights.down, weights.down_adapter, groups, saved[narrow_down]);
     biases(weights, saved).add_down(output);
     return {results(output, batch, saved), saved};
   }
@@ -72,17 +82,21 @@ class LibraryExperts final : public ExpertsKernel {
     const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
     {
       const Tensor upstream = rows_->gather_sum(d_output, saved[slot_rows]);
-      const Tensor work = products_.multiply(upstream, weights.down.value, groups);
+      const Backward down = input_gradient(upstream, weights.down, weights.down_adapter, groups);
+      const Tensor& work = down.d_x;
       runner_->run(warp::ActivateBackward{arguments(weights, saved, work), pointer<float>(d_gates)},
                    batch.assignments);
-      products_.add_gradient(upstream, work, weights.down.grad, groups);
+      add_gradients(upstream, work, saved[narrow_down], down.d_narrow, weights.down,
+                    weights.down_adapter, groups);
     }
     const Tensor& d_hidden = saved[hidden];
     biases(weights, saved).backward(d_output, d_hidden, d_gates);
-    products_.add_gradient(d_hidden, rows_->gather_sum(batch.rows, saved[slot_rows]),
-                           weights.up.grad, groups);
-    return {results(products_.multiply(d_hidden, weights.up.value, groups), batch, saved),
-            gate_gradients(*runner_, d_gates, saved[slots])};
+    const Backward up = input_gradient(d_hidden, weights.up, weights.up_adapter, groups);
+    if (weights.up.is_trained() || weights.up_adapter.defined()) {
+      add_gradients(d_hidden, rows_->gather_sum(batch.rows, saved[slot_rows]), saved[narrow_up],
+                    up.d_narrow, weights.up, weights.up_adapter, groups);
+    }
+    return {results(up.d_x, batch, saved), gate_gradients(*runner_, d_gates, saved[slots])};
   }
 
   HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
@@ -90,6 +104,38 @@ class LibraryExperts final : public ExpertsKernel {
   }
 
  private:
+  // These three are one projection of sorted rows, with any adapter as two more grouped products.
+
+  [[nodiscard]] Tensor project(const Tensor& x, const Weight& weight, const Adapter& adapter,
+                               const Groups& groups, Tensor& narrow) const {
+    Tensor y = products_.multiply(x, weight.value.mT(), groups);
+    if (!adapter.defined()) return y;
+    narrow = adapter.scaled(products_.multiply(x, adapter.a.value.mT(), groups));
+    return y.add_(products_.multiply(narrow, adapter.b.value.mT(), groups));
+  }
+
+  struct Backward {
+    Tensor d_x;
+    Tensor d_narrow;  // of x·Aᵀ
+  };
+
+  [[nodiscard]] Backward input_gradient(const Tensor& d_y, const Weight& weight,
+                                        const Adapter& adapter, const Groups& groups) const {
+    const Tensor d_x = products_.multiply(d_y, weight.value, groups);
+    if (!adapter.defined()) return {d_x};
+    const Tensor d_narrow = adapter.scaled(products_.multiply(d_y, adapter.b.value, groups));
+    return {d_x.add_(products_.multiply(d_narrow, adapter.a.value, groups)), d_narrow};
+  }
+
+  void add_gradients(const Tensor& d_y, const Tensor& x, const Tensor& narrow,
+                     const Tensor& d_narrow, const Weight& weight, const Adapter& adapter,
+                     const Groups& groups) const {
+    if (weight.is_trained()) products_.add_gradient(d_y, x, weight.grad, groups);
+    if (!adapter.defined()) return;
+    products_.add_gradient(d_y, narrow, adapter.b.grad, groups);
+    products_.add_gradient(d_narrow, x, adapter.a.grad, groups);
+  }
+
   [[nodiscard]] ExpertBiases biases(const ExpertWeights& weights,
                                     const std::vector<Tensor>& saved) const {
     return {*runner_,

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <vector>
 
-#include "core/kernels/tensor.h"
+#include "core/kernels/ops/document_layout.h"
 
 namespace conclave {
 
@@ -22,6 +22,9 @@ struct AttentionSpec {
   double scale = 1 / std::sqrt(static_cast<double>(head_dim));  // multiplies the scores
   int64_t window = 0;  // query i sees the keys after i - window; 0 for all
   Weight sinks;        // [H] fp32: a logit that joins each head's softmax, with no value; optional
+  // If set, it takes the place of sequences, and `length` is the longest document's.
+  const DocumentLayout* documents = nullptr;
+  bool lengths_vary = false;  // from call to call, so a back end that plans for each would be slow
 
   // The widths of a token's queries, keys and values.
   [[nodiscard]] std::vector<int64_t> widths() const {

@@ -13,8 +13,10 @@ struct ExpertWeights {
   Weight down;  // [E, D, F]
   Activation activation;
   // In the compute type, and both or neither. The gate multiplies `down_bias` too.
-  Weight up_bias;    // [E, F] or [E, 2F]
-  Weight down_bias;  // [E, D]
+  Weight up_bias;      // [E, F] or [E, 2F]
+  Weight down_bias;    // [E, D]
+  Adapter up_adapter;  // both or neither
+  Adapter down_adapter;
 };
 
 // A run of consecutive rows of an ExpertBatch that came from one micro-batch. It is never empty.

@@ -17,6 +17,10 @@ class LinearKernel {
   // the type of x.
   virtual void backward(const Tensor& d_y, const Tensor& x, const Weight& weight,
                         const Weight& bias, Tensor& d_x) const = 0;
+
+  // out += left·right. The operands are in the compute type, and may be transposed slices. `out` is
+  // a slice in that type, or whole rows of a gradient buffer.
+  virtual void add_product(const Tensor& left, const Tensor& right, const Tensor& out) const = 0;
 };
 
 }  // namespace conclave

@@ -95,6 +95,17 @@ Tensor attend(const Heads& heads, const AttentionSpec& spec) {
   return mixed.transpose(1, 2).flatten(2).flatten(0, 1).to(heads.queries.dtype()).contiguous();
 }
 
+Tensor self_attention(const Tensor& qkv, const AttentionSpec& spec) {
+  if (!spec.documents) return attend(split_heads(qkv, spec), spec);
+  std::vector<Tensor> outputs;
+  AttentionSpec own = spec;
+  for (const Tensor& document : qkv.split_with_sizes(spec.documents->lengths)) {
+    own.length = document.size(0);
+    outputs.push_back(attend(split_heads(document, own), own));
+  }
+  return at::cat(outputs);
+}
+
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
   const auto ups = weights.up.value.unbind();
   const auto downs = weights.down.value.unbind();
@@ -103,13 +114,17 @@ Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
     const Tensor places = (batch.experts == expert).nonzero();  // [n, 2]: row, choice
     const Tensor rows = places.select(1, 0);
     const Tensor gates = batch.gates.index_select(0, rows).gather(1, places.narrow(1, 1, 1));
-    const auto own = [&](const Weight& bias) {
-      return bias.defined() ? bias.value[expert] : Tensor();
+    const auto apply = [&](const Tensor& x, const Tensor& matrix, const Weight& bias,
+                           const Adapter& adapter) {
+      Tensor y = project(x, matrix, bias.defined() ? bias.value[expert] : Tensor());
+      if (!adapter.defined()) return y;
+      return y + project(project(x, adapter.a.value[expert], {}) * adapter.scale,
+                         adapter.b.value[expert], {});
     };
     const Tensor hidden =
-        project(batch.rows.index_select(0, rows), ups[expert], own(weights.up_bias));
-    const Tensor output =
-        project(activate(hidden, weights.activation), downs[expert], own(weights.down_bias));
+        apply(batch.rows.index_select(0, rows), ups[expert], weights.up_bias, weights.up_adapter);
+    const Tensor output = apply(activate(hidden, weights.activation), downs[expert],
+                                weights.down_bias, weights.down_adapter);
     sum = sum.index_add(0, rows, output * gates);
   }
   return sum.to(batch.rows.dtype());

@@ -32,6 +32,9 @@ Heads split_heads(const Tensor& qkv, const AttentionSpec& spec);
 // Causal attention, [N, H·value_dim]. The queries belong to the last positions of the keys.
 Tensor attend(const Heads& heads, const AttentionSpec& spec);
 
+// Both of those, on each sequence or document by itself.
+Tensor self_attention(const Tensor& qkv, const AttentionSpec& spec);
+
 Routing route(const Tensor& logits, const RouterSpec& spec);
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights);

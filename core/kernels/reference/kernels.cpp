@@ -17,9 +17,11 @@ class Differentiation {
   static Tensor leaf(const Tensor& input) { return input.detach().requires_grad_(); }
 
   Weight leaf(const Weight& weight) {
-    if (!weight.defined()) return {};
+    if (!weight.is_trained()) return weight;
     return weights_.emplace_back(Weight{leaf(weight.value), weight.grad});
   }
+
+  Adapter leaf(const Adapter& adapter) { return {leaf(adapter.a), leaf(adapter.b), adapter.scale}; }
 
   void backward(const Tensor& output, const Tensor& d_output) const {
     output.backward(d_output);
@@ -43,6 +45,10 @@ class Linear final : public LinearKernel {
     graph.backward(project(input, graph.leaf(weight).value, graph.leaf(bias).value), d_y);
     d_x = d_x.defined() ? d_x.add_(input.grad()) : input.grad();
   }
+
+  void add_product(const Tensor& left, const Tensor& right, const Tensor& out) const override {
+    out.add_(left.to(at::kFloat).mm(right.to(at::kFloat)));
+  }
 };
 
 class Norm final : public NormKernel {
@@ -64,7 +70,7 @@ class Norm final : public NormKernel {
 
 class Attention final : public AttentionKernel {
   AttentionOutput forward(const Tensor& qkv, const AttentionSpec& spec) const override {
-    return {.output = attend(split_heads(qkv, spec), spec)};
+    return {.output = self_attention(qkv, spec)};
   }
 
   Tensor backward(const Tensor& d_output, const Tensor& qkv, const AttentionOutput& /*attended*/,
@@ -75,7 +81,7 @@ class Attention final : public AttentionKernel {
     traced.query_norm = graph.leaf(spec.query_norm);
     traced.key_norm = graph.leaf(spec.key_norm);
     traced.sinks = graph.leaf(spec.sinks);
-    graph.backward(attend(split_heads(input, traced), traced), d_output);
+    graph.backward(self_attention(input, traced), d_output);
     return input.grad();
   }
 };
@@ -111,7 +117,8 @@ class Experts final : public ExpertsKernel {
     traced.gates = Differentiation::leaf(batch.gates);
     graph.backward(
         apply_experts(traced, {graph.leaf(weights.up), graph.leaf(weights.down), weights.activation,
-                               graph.leaf(weights.up_bias), graph.leaf(weights.down_bias)}),
+                               graph.leaf(weights.up_bias), graph.leaf(weights.down_bias),
+                               graph.leaf(weights.up_adapter), graph.leaf(weights.down_adapter)}),
         d_output);
     return {traced.rows.grad(), traced.gates.grad()};
   }

@@ -33,7 +33,13 @@ class Trial {
     const Tensor y = kernels_.linear->forward(x, weight.value, bias.value);
     Tensor d_x;
     kernels_.linear->backward(values(y.sizes()), x, weight, bias, d_x);
-    return {{"y", y}, {"d_x", d_x}, {"d_weight", weight.grad}, {"d_bias", bias.grad}};
+    const Tensor wide = values({tokens_, sizes_.expert_width + 8});
+    kernels_.linear->add_product(x, weight.value.t(), wide.slice(1, 8));
+    return {{"y", y},
+            {"d_x", d_x},
+            {"d_weight", weight.grad},
+            {"d_bias", bias.grad},
+            {"added to a slice", wide}};
   }
 
   // fp32 weights, and a gradient that is added to.
@@ -74,6 +80,17 @@ class Trial {
     if (sizes_.qk_norm) {
       spec.query_norm = vector(sizes_.head_dim);
       spec.key_norm = vector(sizes_.head_dim);
+    }
+    DocumentLayout documents;
+    if (sizes_.has_documents) {
+      for (int64_t left = tokens_; left > 0; left -= documents.lengths.back()) {
+        const auto drawn = static_cast<int64_t>(random_bits(sizes_.seed, left) % sizes_.length);
+        documents.lengths.push_back(std::min(left, 1 + drawn));
+      }
+      const Tensor rows = at::tensor(documents.form_groups(), at::kInt).unsqueeze(1).to(device_);
+      documents.to_padded = rows.slice(0, 0, -tokens_);
+      documents.from_padded = rows.slice(0, -tokens_);
+      spec.documents = &documents;
     }
     const Tensor qkv = values({tokens_, spec.qkv_width()});
     const AttentionOutput attended = kernels_.attention->forward(qkv, spec);
@@ -131,6 +148,15 @@ class Trial {
       // ReLU has such a step at zero, where a sum that is rounded before its bias would differ.
       if (sizes_.activation == Activation::relu) weights.up_bias.value.sign_().mul_(8);
     }
+    if (sizes_.lora_rank > 0) {
+      const auto adapter_for = [&](Weight& frozen) {
+        frozen.grad.reset();
+        return Adapter{matrix({sizes_.experts, sizes_.lora_rank, frozen.value.size(2)}),
+                       matrix({sizes_.experts, frozen.value.size(1), sizes_.lora_rank}), 0.5};
+      };
+      weights.up_adapter = adapter_for(weights.up);
+      weights.down_adapter = adapter_for(weights.down);
+    }
     const ExpertOutput output = kernels_.experts->forward(batch, weights);
     const ExpertGradients gradients =
         kernels_.experts->backward(values(output.rows.sizes()), batch, output.saved, weights);
@@ -140,7 +166,11 @@ class Trial {
             {"d_up", weights.up.grad},
             {"d_down", weights.down.grad},
             {"d_up_bias", weights.up_bias.grad},
-            {"d_down_bias", weights.down_bias.grad}};
+            {"d_down_bias", weights.down_bias.grad},
+            {"d_up_a", weights.up_adapter.a.grad},
+            {"d_up_b", weights.up_adapter.b.grad},
+            {"d_down_a", weights.down_adapter.a.grad},
+            {"d_down_b", weights.down_adapter.b.grad}};
   }
 
   Outputs rows() {
@@ -304,6 +334,9 @@ KernelCase KernelCase::random(uint64_t seed) {
   if (seed % 5 < 2) sizes.window = between(1, sizes.length);
   sizes.sinks = seed % 7 < 3;
   sizes.expert_bias = coin();
+  sizes.has_documents = seed % 3 == 1;
+  // ReLU's slope would differ wherever a sum of two rounded terms is close to zero.
+  if (seed % 4 < 2 && sizes.activation != Activation::relu) sizes.lora_rank = size(20);
   RouterConfig& router = sizes.router;
   router.scoring = static_cast<Scoring>(between(0, std::ssize(scoring_names) - 1));
   if (coin()) router.balance_counts = BalanceCounts::previous_step;

@@ -31,6 +31,8 @@ struct KernelCase {
   int64_t window = 0;
   bool sinks = false;
   bool expert_bias = false;
+  int64_t lora_rank = 0;       // if above 0, the experts are frozen and have adapters
+  bool has_documents = false;  // of random lengths, in place of the sequences
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);

@@ -25,6 +25,7 @@ constexpr int64_t flops_per_weight = 6;
 // their name says fp32.
 struct LayerCost {
   Flops flops;
+  int64_t score_flops = 0;        // the part of attention's that multiplies no weight
   int64_t unused_parameters = 0;  // in the experts that the token is not routed to
   // Kept from the forward pass for the backward pass, on the token's own rank.
   int64_t saved = 0;
@@ -40,6 +41,7 @@ struct LayerCost {
     flops.routed_experts += other.flops.routed_experts;
     flops.shared_experts += other.flops.shared_experts;
     flops.head += other.flops.head;
+    score_flops += other.score_flops;
     unused_parameters += other.unused_parameters;
     saved += other.saved;
     saved_fp32 += other.saved_fp32;

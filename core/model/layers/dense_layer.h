@@ -9,7 +9,7 @@ class DenseLayer final : public FeedForwardLayer {
  public:
   // `prefix` begins the names of its parameters.
   DenseLayer(const MlpSpec& spec, const std::string& prefix, const LayerContext& context)
-      : kernels_(context.kernels), weights_(spec, prefix, context.parameters) {}
+      : kernels_(context.kernels), weights_(spec, prefix, context) {}
 
   void start(const Tensor& x, const Batch& batch, Saved& saved) const override;
   [[nodiscard]] Tensor finish(Saved& saved) const override;

@@ -4,6 +4,7 @@
 // micro-batch: the caller keeps what a forward pass saves. Backward passes add to the weights'
 // gradients, and return the gradient of the input. Activations are [N, D], in the compute type.
 
+#include "core/config.h"
 #include "core/kernels/kernels.h"
 #include "core/model/batch.h"
 #include "core/model/layers/dispatcher.h"
@@ -17,6 +18,7 @@ struct LayerContext {
   const Kernels& kernels;
   const std::vector<SharedDispatcher>& dispatchers;  // by layer; replaced when experts move
   bool repeatable = false;  // whether kernels must give the same bits in every run, even if slower
+  LoraConfig lora;
 };
 
 class AttentionLayer {
@@ -33,7 +35,7 @@ class AttentionLayer {
                                       std::vector<Tensor>& cache) const = 0;
 
   // Tries the kernel's back ends on a micro-batch of this size, and names the one that it will use.
-  [[nodiscard]] virtual std::string choose_back_end(int64_t tokens) const = 0;
+  [[nodiscard]] virtual std::string choose_back_end(int64_t tokens, bool is_ragged) const = 0;
 };
 
 // Each pass is cut wherever tokens are exchanged between ranks, so that the caller can compute

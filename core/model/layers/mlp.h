@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/model/layers/layer.h"
 #include "core/model/layers/mlp_spec.h"
+#include "core/model/layers/projection.h"
 
 namespace conclave {
 
@@ -9,7 +9,7 @@ namespace conclave {
 class MlpWeights {
  public:
   // `prefix` begins their names.
-  MlpWeights(const MlpSpec& spec, const std::string& prefix, const Parameters& parameters);
+  MlpWeights(const MlpSpec& spec, const std::string& prefix, const LayerContext& context);
 
   // A single network is given as one expert.
   [[nodiscard]] ExpertWeights as_experts() const;
@@ -20,6 +20,8 @@ class MlpWeights {
   const Weight& down_;
   const Weight& up_bias_;
   const Weight& down_bias_;
+  AdapterWeights up_adapter_;
+  AdapterWeights down_adapter_;
 };
 
 // Routes every row to expert 0, with `gates`, [N, 1] fp32, or without them with a gate of 1.

@@ -12,8 +12,8 @@ void MlpSpec::declare(const Declarer& add, int64_t experts) const {
   };
   std::vector<ParameterPart> up_parts{{"up", inner_width}};
   if (is_gated(activation)) up_parts.insert(up_parts.begin(), {"gate", inner_width});
-  tensor("up", {up_width(), width}, up_parts);
-  tensor("down", {width, inner_width}, {{"", width}});
+  tensor("up", {up_width(), width}, up_parts).lora_target = LoraTarget::experts;
+  tensor("down", {width, inner_width}, {{"", width}}).lora_target = LoraTarget::experts;
   if (!has_bias) return;
   tensor("up_bias", {up_width()}, up_parts).random_count = 0;
   tensor("down_bias", {width}, {{"", width}}).random_count = 0;

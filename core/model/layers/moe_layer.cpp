@@ -22,10 +22,9 @@ MoeLayer::MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix
       router_(context.parameters.at(prefix + "router")),
       router_bias_(context.parameters.at_if(spec.router_bias, prefix + "router_bias")),
       state_(spec, prefix, context.parameters),
-      experts_(spec.expert(), prefix + "experts.", context.parameters),
+      experts_(spec.expert(), prefix + "experts.", context),
       shared_gate_(context.parameters.at_if(spec.shared_gate, prefix + "shared.gate")) {
-  if (spec.shared_experts > 0)
-    shared_.emplace(spec.shared(), prefix + "shared.", context.parameters);
+  if (spec.shared_experts > 0) shared_.emplace(spec.shared(), prefix + "shared.", context);
 }
 
 void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {

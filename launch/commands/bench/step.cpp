@@ -85,6 +85,14 @@ class RandomTokens final : public BatchSource {
     }
   }
 
+  [[nodiscard]] bool is_ragged() const override { return false; }
+  [[nodiscard]] Documents read_documents(int64_t /*first*/, int64_t /*count*/) const override {
+    fail("random tokens have no documents");
+  }
+  [[nodiscard]] TokenCounts count_tokens(int64_t /*first*/, int64_t count) const override {
+    return {count * model_.context_length, count * model_.context_length};
+  }
+
  private:
   ModelConfig model_;
 };

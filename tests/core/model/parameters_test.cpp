@@ -28,7 +28,8 @@ TEST(Parameters, ExpertsDifferAndDoNotDependOnWhoHoldsThem) {
 TEST(Parameters, AReferenceFollowsExpertsToTheirNewMemory) {
   Parameters parameters = holding({1});
   const Weight& up = parameters.at("layers.1.moe.experts.up");
-  parameters.replace_experts(1, {0, 2}).value.fill_(7);
+  parameters.replace_experts(1, {0, 2},
+                             [](const Bucket&, const Bucket& fresh) { fresh.value.fill_(7); });
   EXPECT_TRUE(up.value.equal(at::full({2, 13, 24}, 7.0F)));
 }
 

@@ -25,8 +25,10 @@ GqaLayer::GqaLayer(const GqaSpec& spec, const std::string& prefix, const LayerCo
                    std::shared_ptr<RopeTable> rope)
     : HeadsLayer(spec, prefix, context, std::move(rope)),
       spec_(spec),
-      qkv_(context.parameters.at(prefix + "qkv")),
-      qkv_bias_(context.parameters.at_if(spec.qkv_bias, prefix + "qkv_bias")),
+      qkv_(context, prefix + "qkv",
+           {.has_bias = spec.qkv_bias,
+            .adapter_rows = {spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim,
+                             spec.kv_heads * spec.value_dim}}),
       query_norm_(context.parameters.at_if(spec.qk_norm, prefix + "query_norm")),
       key_norm_(context.parameters.at_if(spec.qk_norm, prefix + "key_norm")) {}
 
@@ -40,7 +42,7 @@ AttentionSpec GqaLayer::kernel_spec(int64_t length) const {
 }
 
 HeadsLayer::Projected GqaLayer::project(const Tensor& x) const {
-  const Tensor qkv = kernels().linear->forward(x, qkv_.value, qkv_bias_.value);
+  const Tensor qkv = qkv_.forward(x);
   Projected saved{qkv};
   if (spec_.has_separate_norms()) {
     const auto norm_in_place = [&](const Tensor& part, const Weight& gamma) {
@@ -66,7 +68,7 @@ Tensor GqaLayer::project_backward(const Tensor& d_qkv, const Tensor& x,
     undo(keys_of(d_qkv, spec_), saved[raw_keys], key_norm_);
   }
   Tensor d_x;
-  kernels().linear->backward(d_qkv, x, qkv_, qkv_bias_, d_x);
+  qkv_.backward(d_qkv, x, d_x);
   return d_x;
 }
 

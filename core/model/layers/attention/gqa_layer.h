@@ -18,8 +18,7 @@ class GqaLayer final : public HeadsLayer {
   [[nodiscard]] AttentionSpec kernel_spec(int64_t length) const override;
 
   GqaSpec spec_;
-  const Weight& qkv_;
-  const Weight& qkv_bias_;
+  Projection qkv_;
   const Weight& query_norm_;
   const Weight& key_norm_;
 };

@@ -5,7 +5,7 @@ namespace conclave {
 void GqaSpec::declare(const Declarer& add) const {
   const std::vector<ParameterPart> parts{
       {"query", heads * head_dim}, {"key", kv_heads * head_dim}, {"value", kv_heads * value_dim}};
-  add.matrix("qkv", {qkv_width(), width}, parts);
+  add.projection("qkv", {qkv_width(), width}, parts).has_adapter_per_part = true;
   if (qkv_bias) add.vector("qkv_bias", qkv_width(), 0, parts);
   if (qk_norm) {
     const bool is_wide = norm_scope == NormScope::width;

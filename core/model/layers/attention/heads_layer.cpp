@@ -28,8 +28,7 @@ HeadsLayer::HeadsLayer(const HeadsSpec& spec, const std::string& prefix,
       repeatable_(context.repeatable),
       rope_(std::move(rope)),
       sinks_(context.parameters.at_if(spec.has_sinks, prefix + "sinks")),
-      output_(context.parameters.at(prefix + "output")),
-      output_bias_(context.parameters.at_if(spec.output_bias, prefix + "output_bias")) {}
+      output_(context, prefix + "output", {.has_bias = spec.output_bias}) {}
 
 AttentionSpec HeadsLayer::kernel_spec(int64_t length) const {
   return {.length = length,
@@ -44,16 +43,22 @@ AttentionSpec HeadsLayer::kernel_spec(int64_t length) const {
           .sinks = sinks_};
 }
 
+AttentionSpec HeadsLayer::spec_for(const Batch& batch) const {
+  AttentionSpec spec = kernel_spec(batch.length());
+  spec.documents = batch.documents.get();
+  spec.lengths_vary = spec.documents != nullptr;
+  return spec;
+}
+
 // `saved` is what `project` returns, then the attention kernel's output, then what that saves.
 Tensor HeadsLayer::forward(const Tensor& x, const Batch& batch, std::vector<Tensor>& saved) const {
   const TraceRange range(Phase::attention);
   const Projected projected = project(x);
-  const AttentionOutput attended =
-      kernels_.attention->forward(projected[0], kernel_spec(batch.length()));
+  const AttentionOutput attended = kernels_.attention->forward(projected[0], spec_for(batch));
   saved.assign(projected.begin(), projected.end());
   saved.push_back(attended.output);
   saved.insert(saved.end(), attended.saved.begin(), attended.saved.end());
-  return kernels_.linear->forward(attended.output, output_.value, output_bias_.value);
+  return output_.forward(attended.output);
 }
 
 Tensor HeadsLayer::backward(const Tensor& d_y, const Tensor& x, const Batch& batch,
@@ -64,9 +69,9 @@ Tensor HeadsLayer::backward(const Tensor& d_y, const Tensor& x, const Batch& bat
       std::ranges::copy_n(saved.begin(), std::ssize(projected), projected.begin()).in;
   const AttentionOutput attended{*output, {output + 1, saved.end()}};
   Tensor d_attended;
-  kernels_.linear->backward(d_y, attended.output, output_, output_bias_, d_attended);
+  output_.backward(d_y, attended.output, d_attended);
   const Tensor d_qkv =
-      kernels_.attention->backward(d_attended, projected[0], attended, kernel_spec(batch.length()));
+      kernels_.attention->backward(d_attended, projected[0], attended, spec_for(batch));
   return project_backward(d_qkv, x, projected);
 }
 
@@ -74,6 +79,7 @@ Tensor HeadsLayer::decode(const Tensor& x, int64_t position, std::vector<Tensor>
   const int64_t count = x.size(0);
   AttentionSpec spec = kernel_spec(position + count);
   spec.length = count;
+  spec.lengths_vary = true;
   if (spec.rope.defined()) spec.rope = spec.rope.narrow(0, position, count);
   const Tensor qkv = project(x)[0];
   reference::Heads heads = reference::split_heads(qkv, spec);
@@ -84,12 +90,14 @@ Tensor HeadsLayer::decode(const Tensor& x, int64_t position, std::vector<Tensor>
   // The training kernel takes a prompt, for which it never holds all the scores.
   const Tensor attended = position == 0 ? kernels_.attention->forward(qkv, spec).output
                                         : reference::attend(heads, spec);
-  return kernels_.linear->forward(attended, output_.value, output_bias_.value);
+  return output_.forward(attended);
 }
 
-std::string HeadsLayer::choose_back_end(int64_t tokens) const {
-  return kernels_.attention->choose_back_end(output_.value.new_zeros({tokens, spec_.qkv_width()}),
-                                             kernel_spec(spec_.context_length));
+std::string HeadsLayer::choose_back_end(int64_t tokens, bool is_ragged) const {
+  AttentionSpec spec = kernel_spec(spec_.context_length);
+  spec.lengths_vary = is_ragged;
+  return kernels_.attention->choose_back_end(
+      output_.matrix().new_zeros({tokens, spec_.qkv_width()}), spec);
 }
 
 NormOutput HeadsLayer::norm(const Tensor& x, const Weight& gamma, double eps) const {

@@ -2,7 +2,7 @@
 
 #include "core/model/layers/attention/heads_spec.h"
 #include "core/model/layers/attention/rope_table.h"
-#include "core/model/layers/layer.h"
+#include "core/model/layers/projection.h"
 
 namespace conclave {
 
@@ -17,7 +17,7 @@ class HeadsLayer : public AttentionLayer {
   // The cache is the keys and the values, each [1, G, the positions so far or more, size].
   [[nodiscard]] Tensor decode(const Tensor& x, int64_t position,
                               std::vector<Tensor>& cache) const final;
-  [[nodiscard]] std::string choose_back_end(int64_t tokens) const final;
+  [[nodiscard]] std::string choose_back_end(int64_t tokens, bool is_ragged) const final;
 
  protected:
   // `prefix` begins the names of its parameters.
@@ -42,13 +42,14 @@ class HeadsLayer : public AttentionLayer {
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
 
  private:
+  [[nodiscard]] AttentionSpec spec_for(const Batch& batch) const;
+
   HeadsSpec spec_;
   const Kernels& kernels_;
   bool repeatable_;
   std::shared_ptr<RopeTable> rope_;
   const Weight& sinks_;
-  const Weight& output_;
-  const Weight& output_bias_;
+  Projection output_;
 };
 
 }  // namespace conclave

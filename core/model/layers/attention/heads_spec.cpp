@@ -4,7 +4,7 @@ namespace conclave {
 
 void HeadsSpec::declare(const Declarer& add) const {
   if (has_sinks) add.vector("sinks", heads, 0);
-  add.matrix("output", {width, heads * value_dim});
+  add.projection("output", {width, heads * value_dim});
   if (output_bias) add.vector("output_bias", width, 0);
 }
 
@@ -22,6 +22,7 @@ LayerCost HeadsSpec::cost_per_token(bool on_gpu) const {
     copies += (2 * heads + (is_windowed ? 6 : 2) * kv_heads) * head_dim;
   }
   return {.flops = {.attention = flops_per_weight * attended * width + scores},
+          .score_flops = scores,
           .saved = qkv_width() + attended + (on_gpu ? copies : 0)};
 }
 

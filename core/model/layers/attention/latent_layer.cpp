@@ -43,30 +43,24 @@ LatentLayer::LatentLayer(const LatentSpec& spec, const std::string& prefix,
                          const LayerContext& context, std::shared_ptr<RopeTable> rope)
     : HeadsLayer(spec, prefix, context, std::move(rope)),
       spec_(spec),
-      query_down_(context.parameters.at_if(spec.query_rank > 0, prefix + "query_down")),
-      query_down_bias_(context.parameters.at_if(spec.query_rank > 0 && spec.has_bias,
-                                                prefix + "query_down_bias")),
+      query_down_(context, prefix + "query_down", {spec.query_rank > 0, spec.has_bias}),
       query_norm_(context.parameters.at_if(spec.query_rank > 0, prefix + "query_latent_norm")),
-      query_(context.parameters.at(prefix + (spec.query_rank > 0 ? "query_up" : "query"))),
-      kv_down_(context.parameters.at(prefix + "kv_down")),
-      kv_down_bias_(context.parameters.at_if(spec.has_bias, prefix + "kv_down_bias")),
+      query_(context, prefix + (spec.query_rank > 0 ? "query_up" : "query"), {}),
+      kv_down_(context, prefix + "kv_down", {.has_bias = spec.has_bias}),
       kv_norm_(context.parameters.at(prefix + "kv_latent_norm")),
-      kv_up_(context.parameters.at(prefix + "kv_up")) {}
+      kv_up_(context, prefix + "kv_up", {}) {}
 
 HeadsLayer::Projected LatentLayer::project(const Tensor& x) const {
-  const LinearKernel& linear = *kernels().linear;
   NormOutput for_queries{.output = x};
   if (spec_.query_rank > 0) {
-    for_queries = norm(linear.forward(x, query_down_.value, query_down_bias_.value), query_norm_,
-                       LatentSpec::norm_eps);
+    for_queries = norm(query_down_.forward(x), query_norm_, LatentSpec::norm_eps);
   }
-  const Tensor down = linear.forward(x, kv_down_.value, kv_down_bias_.value);
+  const Tensor down = kv_down_.forward(x);
   const NormOutput for_keys =
       norm(down.narrow(1, 0, spec_.kv_rank), kv_norm_, LatentSpec::norm_eps);
-  const Projections projections{
-      linear.forward(for_queries.output, query_.value, {}).unflatten(1, {spec_.heads, -1}),
-      linear.forward(for_keys.output, kv_up_.value, {}).unflatten(1, {spec_.heads, -1}),
-      down.slice(1, spec_.kv_rank).unsqueeze(1)};
+  const Projections projections{query_.forward(for_queries.output).unflatten(1, {spec_.heads, -1}),
+                                kv_up_.forward(for_keys.output).unflatten(1, {spec_.heads, -1}),
+                                down.slice(1, spec_.kv_rank).unsqueeze(1)};
   const Tensor qkv = x.new_empty({x.size(0), spec_.qkv_width()});
   for_each_part(qkv, projections, spec_,
                 [](const Tensor& in_qkv, const Tensor& projected) { in_qkv.copy_(projected); });
@@ -75,7 +69,6 @@ HeadsLayer::Projected LatentLayer::project(const Tensor& x) const {
 
 Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x,
                                      const Projected& saved) const {
-  const LinearKernel& linear = *kernels().linear;
   const int64_t tokens = x.size(0);
   const auto by_head = [&](int64_t size) { return x.new_empty({tokens, spec_.heads, size}); };
   const Projections d{by_head(spec_.head_dim), by_head(spec_.plain_dim() + spec_.value_dim),
@@ -84,7 +77,7 @@ Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x,
                 [](const Tensor& in_qkv, const Tensor& projected) { projected.copy_(in_qkv); });
 
   Tensor d_latent;
-  linear.backward(d.keys_values.flatten(1), saved[kv_latent], kv_up_, {}, d_latent);
+  kv_up_.backward(d.keys_values.flatten(1), saved[kv_latent], d_latent);
   const Tensor d_down = x.new_empty({tokens, spec_.kv_rank + spec_.rope_dim});
   d_down.narrow(1, 0, spec_.kv_rank)
       .copy_(norm_backward(d_latent, saved[raw_kv_latent], kv_norm_, LatentSpec::norm_eps));
@@ -94,17 +87,16 @@ Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x,
   d_down.slice(1, spec_.kv_rank)
       .copy_(kernels().rows->gather_sum(d.rotary_keys.flatten(0, 1), heads));
   Tensor d_x;
-  linear.backward(d_down, x, kv_down_, kv_down_bias_, d_x);
+  kv_down_.backward(d_down, x, d_x);
 
   if (spec_.query_rank == 0) {
-    linear.backward(d.queries.flatten(1), x, query_, {}, d_x);
+    query_.backward(d.queries.flatten(1), x, d_x);
     return d_x;
   }
   d_latent.reset();
-  linear.backward(d.queries.flatten(1), saved[query_latent], query_, {}, d_latent);
-  linear.backward(
-      norm_backward(d_latent, saved[raw_query_latent], query_norm_, LatentSpec::norm_eps), x,
-      query_down_, query_down_bias_, d_x);
+  query_.backward(d.queries.flatten(1), saved[query_latent], d_latent);
+  query_down_.backward(
+      norm_backward(d_latent, saved[raw_query_latent], query_norm_, LatentSpec::norm_eps), x, d_x);
   return d_x;
 }
 

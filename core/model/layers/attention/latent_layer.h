@@ -17,14 +17,12 @@ class LatentLayer final : public HeadsLayer {
                                         const Projected& saved) const override;
 
   LatentSpec spec_;
-  const Weight& query_down_;
-  const Weight& query_down_bias_;
+  Projection query_down_;
   const Weight& query_norm_;
-  const Weight& query_;  // from the latent, or without one from the input
-  const Weight& kv_down_;
-  const Weight& kv_down_bias_;
+  Projection query_;  // from the latent, or without one from the input
+  Projection kv_down_;
   const Weight& kv_norm_;
-  const Weight& kv_up_;
+  Projection kv_up_;
 };
 
 }  // namespace conclave

@@ -4,21 +4,21 @@ namespace conclave {
 
 void LatentSpec::declare(const Declarer& add) const {
   if (query_rank > 0) {
-    add.matrix("query_down", {query_rank, width});
+    add.projection("query_down", {query_rank, width});
     if (has_bias) add.vector("query_down_bias", query_rank, 0);
     add.vector("query_latent_norm", query_rank, 1);
-    add.matrix("query_up", {heads * head_dim, query_rank});
+    add.projection("query_up", {heads * head_dim, query_rank});
   } else {
-    add.matrix("query", {heads * head_dim, width});
+    add.projection("query", {heads * head_dim, width});
   }
-  add.matrix("kv_down", {kv_rank + rope_dim, width});
+  add.projection("kv_down", {kv_rank + rope_dim, width});
   if (has_bias) add.vector("kv_down_bias", kv_rank + rope_dim, 0);
   add.vector("kv_latent_norm", kv_rank, 1);
   std::vector<ParameterPart> parts;
   for (int64_t head = 0; head < heads; ++head) {
     parts.insert(parts.end(), {{"key", plain_dim()}, {"value", value_dim}});
   }
-  add.matrix("kv_up", {heads * (plain_dim() + value_dim), kv_rank}, parts);
+  add.projection("kv_up", {heads * (plain_dim() + value_dim), kv_rank}, parts);
   HeadsSpec::declare(add);
 }
 

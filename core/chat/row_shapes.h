@@ -1,0 +1,31 @@
+#pragma once
+
+// Reads the shapes of row that docs/conversations.md lists. A null field counts as absent. A bad
+// row is an InputError that names the field, and leaves the row's place to the caller.
+
+#include <optional>
+
+#include "core/util/json.h"
+
+namespace conclave {
+
+// A conversation in the form that chat templates take.
+struct Conversation {
+  Json messages = Json::array();
+  size_t first_trained = 0;         // the messages before this one are only a prompt
+  Json variables = Json::object();  // tools, documents and the row's chat_template_kwargs
+};
+
+// A text that needs no template.
+struct Completion {
+  std::string prompt;
+  std::string completion;
+};
+
+// Returns nothing for a row of another shape.
+std::optional<Completion> read_completion(const Json& row);
+
+// ShareGPT's function calls become `tool_calls`, or stay text for a template that takes none.
+Conversation read_conversation(const Json& row, bool takes_tool_calls);
+
+}  // namespace conclave

@@ -1,0 +1,89 @@
+#include "core/data/examples/packed_examples.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "core/util/random.h"
+
+namespace conclave {
+namespace {
+
+struct Item {
+  int64_t example;
+  TokenCounts counts;
+  int64_t sequence = 0;
+};
+
+// Sets each item's sequence, and returns the number of sequences.
+int64_t deal(std::vector<Item>& items, int64_t length, Packing packing) {
+  if (packing == Packing::best_fit) {
+    std::ranges::stable_sort(items, std::greater(),
+                             [](const Item& item) { return item.counts.inputs; });
+  }
+  std::multimap<int64_t, int64_t> open;  // from the room that is left to the sequence
+  int64_t sequences = 0;
+  for (Item& item : items) {
+    const auto fit = open.lower_bound(item.counts.inputs);
+    const auto [room, sequence] = fit != open.end()
+                                      ? std::pair(*fit)
+                                      : std::pair<const int64_t, int64_t>(length, sequences++);
+    item.sequence = sequence;
+    if (fit != open.end()) open.erase(fit);
+    if (packing != Packing::best_fit) open.clear();
+    if (packing != Packing::none) open.emplace(room - item.counts.inputs, sequence);
+  }
+  return sequences;
+}
+
+}  // namespace
+
+PackedExamples::PackedExamples(Examples examples, int64_t length, Packing packing)
+    : examples_(std::move(examples)), length_(length) {
+  std::vector<Item> items;
+  summary_.examples = examples_.size();
+  for (int64_t i = 0; i < examples_.size(); ++i) {
+    for (const int32_t stored : examples_[i]) {
+      summary_.identity.checksum =
+          random_bits(summary_.identity.checksum, static_cast<uint32_t>(stored));
+      summary_.largest_id = std::max(summary_.largest_id, Examples::id_of(stored));
+    }
+    summary_.identity.tokens += std::ssize(examples_[i]);
+    const Examples::Stored tokens = kept(i);
+    const int64_t trained =
+        tokens.empty() ? 0 : std::ranges::count_if(tokens.subspan(1), Examples::is_trained);
+    if (trained == 0) {
+      ++summary_.left_out;
+      continue;
+    }
+    summary_.cut_short += tokens.size() < examples_[i].size() ? 1 : 0;
+    summary_.tokens += items.emplace_back(Item{i, {std::ssize(tokens) - 1, trained}}).counts;
+  }
+  counts_.resize(deal(items, length, packing));
+  starts_.resize(counts_.size() + 1);
+  std::ranges::stable_sort(items, {}, &Item::sequence);
+  for (const Item& item : items) {
+    members_.push_back(item.example);
+    starts_[item.sequence + 1] = std::ssize(members_);
+    counts_[item.sequence] += item.counts;
+  }
+}
+
+Examples::Stored PackedExamples::kept(int64_t example) const {
+  const Examples::Stored all = examples_[example];
+  return all.first(std::min(std::ssize(all), length_ + 1));
+}
+
+void PackedExamples::append_to(Documents& documents, int64_t sequence) const {
+  for (int64_t member = starts_[sequence]; member < starts_[sequence + 1]; ++member) {
+    const Examples::Stored tokens = kept(members_[member]);
+    for (size_t i = 1; i < tokens.size(); ++i) {
+      documents.inputs.push_back(Examples::id_of(tokens[i - 1]));
+      documents.targets.push_back(Examples::is_trained(tokens[i]) ? Examples::id_of(tokens[i])
+                                                                  : -1);
+    }
+    documents.lengths.push_back(std::ssize(tokens) - 1);
+  }
+}
+
+}  // namespace conclave

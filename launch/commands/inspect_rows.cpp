@@ -1,0 +1,161 @@
+#include "core/chat/conversation_encoder.h"
+#include "core/chat/date.h"
+#include "core/data/text/rows.h"
+#include "core/tokenizer/unicode.h"
+#include "launch/data/tokenizer_choice.h"
+#include "launch/run/stored_model.h"
+
+namespace conclave {
+namespace {
+
+constexpr std::string_view opening_mark = "⟦";
+constexpr std::string_view closing_mark = "⟧";
+
+// Escapes what could steer a terminal, reorder the line or pass for a mark. `text` is valid UTF-8.
+std::string for_terminal(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const std::string_view before = text;
+    const int32_t code = take_character(text);
+    const std::string_view character = before.substr(0, before.size() - text.size());
+    const bool is_control = (code < ' ' && code != '\n' && code != '\t') ||
+                            (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
+                            (code >= 0x2066 && code <= 0x2069);
+    if (is_control || character == opening_mark || character == closing_mark) {
+      shown += concat("\\u{", std::hex, code, "}");
+    } else {
+      shown += character;
+    }
+  }
+  return shown;
+}
+
+std::string valid_text(std::string_view bytes) {
+  Utf8Stream stream;
+  const std::string text = stream.push(bytes);
+  return text + stream.finish();
+}
+
+std::string text_of(const Example& example, const Vocabulary& vocabulary) {
+  std::string bytes;
+  for (const int32_t token : example.tokens) bytes += vocabulary.tokens[token];
+  return valid_text(bytes);
+}
+
+std::string marked_text(const Example& example, const Vocabulary& vocabulary) {
+  std::string text;
+  Utf8Stream stream;
+  bool is_open = false;
+  for (size_t i = 0; i < example.tokens.size(); ++i) {
+    if (is_open != (example.is_trained[i] != 0)) {
+      text += is_open ? closing_mark : opening_mark;
+      is_open = !is_open;
+    }
+    text += for_terminal(stream.push(vocabulary.tokens[example.tokens[i]]));
+  }
+  return concat(text, stream.finish(), is_open ? closing_mark : "");
+}
+
+struct Survey {
+  struct Shown {
+    std::string where;
+    Example example;
+  };
+
+  std::vector<Shown> shown;
+  int64_t rows = 0;
+  int64_t examples = 0;
+  int64_t tokens = 0;
+  int64_t trained = 0;
+  int64_t untrained_rows = 0;
+  int64_t longest = 0;
+  int64_t too_long = 0;  // examples that do not fit the context
+  int64_t unknown_bytes = 0;
+};
+
+Survey survey_rows(const InspectRowsOptions& options, const StoredModel& stored) {
+  ConversationEncoder encoder(stored.tokenizer, options.date.value_or(today()));
+  RowReader reader(options.file);
+  Survey survey;
+  while (const std::optional<Row> row = reader.next()) {
+    const int64_t trained_before = survey.trained;
+    for (Example& example : encoder.encode(row->fields, row->where)) {
+      const int64_t size = std::ssize(example.tokens);
+      ++survey.examples;
+      survey.tokens += size;
+      survey.trained += std::ranges::count(example.is_trained, 1);
+      survey.longest = std::max(survey.longest, size);
+      // The last token is only a target, so it needs no place in the context.
+      survey.too_long += size - 1 > stored.config.model.context_length ? 1 : 0;
+      if (survey.rows < options.rows) survey.shown.push_back({row->where, std::move(example)});
+    }
+    ++survey.rows;
+    survey.untrained_rows += survey.trained == trained_before ? 1 : 0;
+  }
+  if (survey.rows == 0) reject(options.file, ": this file has no rows");
+  survey.unknown_bytes = encoder.unknown_bytes();
+  return survey;
+}
+
+Json as_json(const Survey& survey, const StoredModel& stored) {
+  Json rows = Json::array();
+  for (const auto& [where, example] : survey.shown) {
+    rows.push_back(
+        {{"where", valid_text(where)},
+         {"tokens", example.tokens},
+         {"trained", std::vector<bool>(example.is_trained.begin(), example.is_trained.end())},
+         {"text", text_of(example, stored.tokenizer->vocabulary())}});
+  }
+  return {{"rows", rows},
+          {"totals",
+           {{"rows", survey.rows},
+            {"examples", survey.examples},
+            {"tokens", survey.tokens},
+            {"trained_tokens", survey.trained},
+            {"rows_with_nothing_to_learn", survey.untrained_rows},
+            {"longest", survey.longest},
+            {"longer_than_context", survey.too_long}}}};
+}
+
+std::string as_text(const Survey& survey, const StoredModel& stored) {
+  std::string text;
+  for (const auto& [where, example] : survey.shown) {
+    const std::string body = marked_text(example, stored.tokenizer->vocabulary());
+    text += concat("--- ", for_terminal(valid_text(where)), ": ",
+                   plural(std::ssize(example.tokens), "token"), ", ",
+                   with_commas(std::ranges::count(example.is_trained, 1)), " trained\n", body,
+                   body.ends_with('\n') ? "\n" : "\n\n");
+  }
+  if (!survey.shown.empty())
+    text += concat("Trained tokens are between ", opening_mark, " and ", closing_mark, ".\n");
+  text += plural(survey.rows, "row");
+  if (survey.examples != survey.rows) text += " in " + plural(survey.examples, "example");
+  return concat(text, ": ", plural(survey.tokens, "token"), ", ", with_commas(survey.trained),
+                " trained\n", plural(survey.untrained_rows, "row"), " with nothing to learn\n",
+                "The longest has ", plural(survey.longest, "token"), "; ",
+                with_commas(survey.too_long), " beyond the model's context of ",
+                with_commas(stored.config.model.context_length), "\n");
+}
+
+}  // namespace
+
+void inspect_rows(Job& job, const InspectRowsOptions& options) {
+  if (options.date && !is_date(*options.date))
+    throw AgreedError(concat("--date: expected YYYY-MM-DD, but got \"", *options.date, "\""));
+  const StoredModel stored = open_model(job, Path(options.model), HubFiles::settings);
+  Survey survey;
+  job.run_with_heartbeat([&] {
+    if (!job.is_leader()) return;
+    try {
+      survey = survey_rows(options, stored);
+    } catch (const InputError& error) {
+      reject(for_terminal(valid_text(error.what())));  // a template may quote the row
+    }
+  });
+  warn_of_unknown_bytes(*stored.tokenizer, survey.unknown_bytes);
+  // JSON that is all ASCII has no raw control character either.
+  job.print(options.json ? as_json(survey, stored).dump(-1, ' ', true) + "\n"
+                         : as_text(survey, stored));
+}
+
+}  // namespace conclave

@@ -1,0 +1,21 @@
+#pragma once
+
+// A LoRA checkpoint holds only its adapters, and names the model that they change.
+
+#include "launch/run/stored_model.h"
+
+namespace conclave {
+
+// Collective. What a checkpoint records of its base. It reads all of a published model's weights.
+BaseRecord record_of(const Job& job, const StoredModel& base);
+
+// Collective. Opens the base of a LoRA model, so that its weights are whole. A base that is missing
+// or has changed is refused. `moved` is where the base is now, or empty for where the checkpoint
+// says; `option` names the way to give that. Any other model is returned as it is.
+StoredModel with_base(const Job& job, StoredModel model, const std::string& moved,
+                      const char* option);
+
+// The model with its adapters added into its weights, or as it is if it has none.
+StoredModel merged(StoredModel model);
+
+}  // namespace conclave

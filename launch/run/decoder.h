@@ -1,0 +1,65 @@
+#pragma once
+
+#include "core/util/json.h"
+#include "launch/run/inference_model.h"
+#include "launch/run/stored_model.h"
+
+namespace conclave {
+
+struct DecodeRequest {
+  int64_t max_tokens = 0;
+  SamplingOptions sampling;
+  int32_t stop_token = -1;  // besides the model's own
+  std::string stop_text;    // may be empty
+  // Gets the text in pieces of valid UTF-8, as it is drawn.
+  std::function<void(const std::string&)> on_text;
+  // If set, it gets each step's logits.
+  std::function<void(std::span<const float>)> on_logits;
+};
+
+struct Continuation {
+  std::vector<int32_t> tokens;  // without the token that stopped it
+  std::string text;
+  bool has_ended = false;  // it stopped by itself, and not at `max_tokens`
+  // The prompt's tokens whose keys and values were in the cache, and those that were not.
+  int64_t reused = 0;
+  int64_t computed = 0;
+  double prompt_seconds = 0;  // until the first token's logits
+  int64_t later_steps = 0;
+  double later_seconds = 0;
+
+  // prompt_tokens_per_second and tokens_per_second. Each is zero if there was no such step.
+  [[nodiscard]] Json speeds() const;
+};
+
+// Raises an AgreedError if the model lacks a token of `prompt`, which `name` names. Warns if the
+// prompt is longer than the context.
+void check_prompt(const StoredModel& stored, const std::vector<int32_t>& prompt,
+                  const std::string& name);
+
+// A loaded model that continues prompts. It keeps its cache between them, and computes only what
+// follows the start that a prompt shares with the last sequence.
+class Decoder {
+ public:
+  // Collective.
+  Decoder(Job& job, const StoredModel& stored);
+
+  // Collective. `prompt` must not be empty.
+  Continuation continue_from(std::span<const int32_t> prompt, const DecodeRequest& request);
+
+ private:
+  // Extends the cache to all of `tokens_`, and returns the next token's logits, on the host.
+  Tensor next_logits();
+
+  const Job& job_;
+  SharedTokenizer tokenizer_;
+  InferenceModel loaded_;
+  int64_t context_;
+  int64_t choices_;
+  std::vector<int32_t> stops_;
+  std::vector<int32_t> tokens_;  // the first `cache_.length` are in the cache
+  Transformer::Cache cache_;
+  int64_t draws_ = 0;  // counted over all prompts, so that each answer has its own random numbers
+};
+
+}  // namespace conclave
