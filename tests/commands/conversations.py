@@ -73,7 +73,10 @@ class Chats:
         tokenizer["added_tokens"] = [
             {"id": END, "content": "<|endoftext|>", "special": True} | flags
         ]
-        file.write_text(json.dumps(tokenizer))
+        # Conclave's own byte tokenizer would take <|endoftext|> for text.
+        file.write_text(json.dumps(tokenizer | {"normalizer": {"type": "NFC"}}))
+        settings = {"eos_token": "<|endoftext|>", "tokenizer_class": "PreTrainedTokenizerFast"}
+        (self.model / "tokenizer_config.json").write_text(json.dumps(settings))
         (self.model / "chat_template.jinja").write_text(opening + TEMPLATE)
         return model
 
