@@ -16,6 +16,10 @@ const Json& field(const Json& object, const char* key) {
 
 bool has(const Json& object, const char* key) { return !field(object, key).is_null(); }
 
+bool is_blank(const Json& value) {
+  return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
+}
+
 void expect(bool holds, const Json& value, const std::string& name, const char* wanted) {
   if (holds) return;
   if (value.is_null()) reject(name, " is missing or null");
@@ -217,7 +221,7 @@ Conversation read_conversation(const Json& row, bool takes_tool_calls) {
   if (messages.empty()) reject("this conversation has no messages");
   for (size_t i = result.first_trained; i < messages.size() && !takes_tool_calls; ++i) {
     const Json& content = field(messages[i], "content");
-    if (field(messages[i], "tool_calls").empty() || !(content.empty() || content == "")) continue;
+    if (field(messages[i], "tool_calls").empty() || !is_blank(content)) continue;
     reject("message ", i + 1, " has only tool_calls, which this chat template never writes, so it ",
            "would teach an empty answer. Put the call in its content");
   }

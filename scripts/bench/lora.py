@@ -1,7 +1,7 @@
 """Times LoRA on a published model beside transformers with PEFT, and prints a Markdown table.
 
 Both sides train the same adapters on the text of this manual. Each one's first step is left out.
-Memory is the peak resident size of the process, the mapped weight files included.
+Neither saves a checkpoint. Memory is the peak resident size of the process.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def time_conclave(args: argparse.Namespace, text: Path) -> Side:
     command += [f"lora.rank={RANK}", f"model.context_length={LENGTH}", "train.precision=bf16"]
     command += [f"train.batch_size={BATCH}", f"train.micro_batch_size={BATCH}"]
     command += [f"train.steps={1 + args.steps}", "train.epochs=null", "parallel.device=cpu"]
-    command += ["data.packing=false", "data.validation_fraction=0"]
+    command += ["data.packing=false", "data.validation_fraction=0", "checkpoint.every=0"]
     result, peak = run(command, {})
     lines = (output / "metrics.jsonl").read_text().splitlines()
     seconds = [json.loads(line)["step_seconds"] for line in lines]
