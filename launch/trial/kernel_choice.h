@@ -2,6 +2,7 @@
 
 // Chooses between the fused CUTLASS products and the library's, as train.gpu_kernels says.
 
+#include "core/util/files.h"
 #include "launch/job/job.h"
 
 namespace conclave {

@@ -126,8 +126,8 @@ class Head final : public HeadKernel {
     const int64_t parts = std::min(most_partial_sums, tiles.count);
     const Tensor partial_sums = d_x.new_empty({parts, chunk.tokens * dim});
     thread_local Scratch storage;
-    const Packed x =
-        weight.is_trained() ? gemm.pack(chunk.x, chunk.tokens, dim, storage) : Packed{};
+    const Packed x = weight.is_trained() ? gemm.pack(chunk.x, chunk.tokens, dim, storage)
+                                         : Packed{.precision = gemm.precision};
     std::vector<int64_t> work(parts);
     for (int64_t i = 0; i < tiles.count; ++i) work[i % parts] += tiles.words(i).size();
     parallel_uneven(work, [&](int64_t part) {

@@ -4,7 +4,6 @@
 #include <gmock/gmock.h>
 
 #include "core/kernels/device.h"
-#include "core/model/transformer.h"
 #include "tests/support/tiny_model.h"
 
 namespace conclave {
@@ -30,7 +29,12 @@ struct Local {
   [[nodiscard]] Tensor train(bool recomputes = false) const {
     const int64_t key = 7;
     const Batch plain = batch_of(tokens);
-    const Batch batch{plain.inputs, plain.targets, at::scalar_tensor(1.0F / 27), &key, 18, 0.5F};
+    const Batch batch{.inputs = plain.inputs,
+                      .targets = plain.targets,
+                      .loss_scale = at::scalar_tensor(1.0F / 27),
+                      .step_key = &key,
+                      .first_token = 18,
+                      .router_loss_scale = 0.5F};
     MicroBatchState state{batch};
     model.embed(state);
     for (const int64_t layer : {0, 1}) {
