@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import signal
 import struct
 import subprocess
 from pathlib import Path
@@ -16,6 +17,9 @@ from safetensors.torch import load_file
 # Before transformers is imported, by any test.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_MODULES_CACHE"] = str(Path(__file__).resolve().parents[2] / "build" / "hf_modules")
+
+# A shell's background job ignores SIGINT, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data"
