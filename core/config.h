@@ -105,9 +105,12 @@ struct DataConfig {
 };
 
 struct LoraConfig {
+  // With a braced default, GCC 14 frees the list twice when an enclosing initializer throws.
+  static std::vector<std::string> every_target() { return {"attention", "experts"}; }
+
   int64_t rank = 0;  // 0: every weight is trained
   double alpha = 0;
-  std::vector<std::string> targets{"attention", "experts"};  // sorted
+  std::vector<std::string> targets = every_target();  // sorted
 
   [[nodiscard]] float scale() const {
     return rank > 0 ? static_cast<float>(alpha / static_cast<double>(rank)) : 0;

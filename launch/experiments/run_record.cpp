@@ -61,9 +61,7 @@ RunRecord read_run(const Path& folder) {
   const Path file = folder / "metrics.jsonl";
   if (!std::filesystem::exists(file))
     reject(folder.string(), ": found no metrics.jsonl; expected a run folder or a sweep folder");
-  // GCC 14 frees a default Config's lists twice if a later initializer in the same braces throws.
-  RunRecord run;
-  run.changes = read_changes(folder);
+  RunRecord run{.changes = read_changes(folder)};
   run.config = resolve(read_settings(folder / "config.yaml"));
   std::istringstream input(read_file(file, INT64_MAX));
   std::string text;
