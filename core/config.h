@@ -152,10 +152,13 @@ struct OptimizerConfig {
   double eps = 1e-8;
   double weight_decay = 0.1;
   double clip_norm = 1.0;
+  StatePrecision state_precision = StatePrecision::fp32;
 };
 
 struct ParallelConfig {
-  int64_t expert = 0;  // 0: auto
+  int64_t expert = 0;  // 0: auto, here and in the next
+  int64_t pipeline = 1;
+  bool shard_weights = false;
   DeviceChoice device = DeviceChoice::automatic;
   Backend backend = Backend::automatic;
   double timeout_seconds = 300;

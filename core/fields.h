@@ -162,8 +162,11 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("optimizer.eps", c.optimizer.eps, Real{1e-30, 1e30});
   visit("optimizer.weight_decay", c.optimizer.weight_decay, weight);
   visit("optimizer.clip_norm", c.optimizer.clip_norm, weight);
+  visit("optimizer.state_precision", c.optimizer.state_precision, Names{"fp32", "bf16"});
 
   visit("parallel.expert", c.parallel.expert, Whole{1, 1 << 20, true});
+  visit("parallel.pipeline", c.parallel.pipeline, Whole{1, 1 << 10, true});
+  visit("parallel.shard_weights", c.parallel.shard_weights);
   visit("parallel.device", c.parallel.device, Names{"auto", "cpu", "cuda"});
   visit("parallel.backend", c.parallel.backend, Names{"auto", "mpi", "nccl"});
   visit("parallel.timeout_seconds", c.parallel.timeout_seconds, positive);

@@ -17,7 +17,6 @@ target_link_libraries(configuration PUBLIC core PRIVATE
 
 add_library(launch STATIC
   commands/bench/all_to_all.cpp
-  commands/bench/machine.cpp
   commands/bench/moe.cpp
   commands/bench/step.cpp
   commands/chat.cpp
@@ -60,6 +59,8 @@ add_library(launch STATIC
   metrics/event_file.cpp
   metrics/phase_times.cpp
   metrics/reporter.cpp
+  plan/machine.cpp
+  plan/plan_report.cpp
   run/adapter_base.cpp
   run/decoder.cpp
   run/run_changes.cpp

@@ -1,8 +1,15 @@
 # What can be tested without ranks, apart so that the unit tests need not build the rest.
 add_library(parallel_logic STATIC
   backends/watchdog.cpp
+  estimate/footprint.cpp
+  estimate/rank_share.cpp
+  estimate/search.cpp
+  estimate/step_time.cpp
+  estimate/traffic.cpp
+  estimate/workload.cpp
   experts/placement.cpp
   topology/layout.cpp
+  train/gathering.cpp
   train/schedule.cpp)
 target_link_libraries(parallel_logic PUBLIC core)
 
@@ -12,19 +19,21 @@ add_library(parallel STATIC
   backends/mpi_engine.cpp
   comm/collective_check.cpp
   comm/communicator.cpp
-  estimate/footprint.cpp
-  estimate/step_time.cpp
   experts/all_to_all_dispatcher.cpp
   experts/expert_move.cpp
   state/checkpoint_writer.cpp
+  state/gathered_units.cpp
   state/optimizer.cpp
   state/parameter_store.cpp
+  state/shard.cpp
   state/shard_comparison.cpp
   topology/host.cpp
   topology/mesh.cpp
   train/batch_loader.cpp
+  train/run_schedule.cpp
   train/sharded_model.cpp
   train/sharded_moe.cpp
+  train/stage_link.cpp
   train/step.cpp
   train/trainer.cpp)
 use_tensors(parallel)

@@ -206,7 +206,8 @@ std::map<std::string, std::vector<int64_t>> stored_shapes(const Config& config) 
 }
 
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
-                           const std::vector<const float*>& data) {
+                           const std::vector<SliceReader>& readers) {
+  constexpr int64_t piece_size = int64_t{1} << 18;
   file = {file.name, file.is_optimizer_state, file.slices};
   OutputFile output(folder / file.name);
   const auto append = [&](std::string_view bytes) {
@@ -218,9 +219,16 @@ void write_checkpoint_file(const Path& folder, CheckpointFile& file,
   tensors.reserve(file.slices.size());
   for (const Slice& slice : file.slices) tensors.push_back({slice.key(), {slice.size}});
   append(safetensors_header(tensors));
+  std::vector<float> piece;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    append(std::string_view(reinterpret_cast<const char*>(data[i]), tensors[i].bytes()));
-    if (!file.is_optimizer_state) file.digest += digest_of(file.slices[i], data[i]);
+    const Slice& slice = file.slices[i];
+    for (int64_t done = 0; done < slice.size; done += piece_size) {
+      piece.resize(std::min(piece_size, slice.size - done));
+      readers[i](done, piece);
+      append(std::string_view(reinterpret_cast<const char*>(piece.data()), 4 * piece.size()));
+      if (file.is_optimizer_state) continue;
+      file.digest += digest_of({slice.tensor, slice.start + done, std::ssize(piece)}, piece.data());
+    }
   }
   output.sync();
 }

@@ -63,9 +63,13 @@ struct Manifest {
 // The shapes of the parameters that a checkpoint holds: all that are not frozen.
 std::map<std::string, std::vector<int64_t>> stored_shapes(const Config& config);
 
-// Writes and syncs one file, data[i] holding slice i, and fills in its size and checksums.
+// Gives the elements of one slice from `offset` on.
+using SliceReader = std::function<void(int64_t offset, std::span<float> out)>;
+
+// Writes and syncs one file, a piece at a time, and fills in its size and checksums. There is a
+// reader for each slice.
 void write_checkpoint_file(const Path& folder, CheckpointFile& file,
-                           const std::vector<const float*>& data);
+                           const std::vector<SliceReader>& readers);
 
 // Writes manifest.json, and the tokenizer beside it.
 void write_manifest(const Path& folder, const Manifest& manifest);

@@ -25,14 +25,17 @@ ParameterInfo& Declarer::matrix(const std::string& name, std::vector<int64_t> sh
       ParameterInfo{prefix + name, std::move(shape), kind, kind == ParameterKind::router ? 0 : unit,
                     std::move(parts)});
   info.random_count = info.size();
+  info.used_in = unit;
   return info;
 }
 
 ParameterInfo& Declarer::vector(const std::string& name, int64_t size, float value,
                                 std::vector<ParameterPart> parts) const {
   if (parts.empty()) parts = {{"", size}};
-  return catalogue.emplace_back(
+  ParameterInfo& info = catalogue.emplace_back(
       ParameterInfo{prefix + name, {size}, ParameterKind::vector, 0, std::move(parts), 0, value});
+  info.used_in = unit;
+  return info;
 }
 
 void RandomWeights::read(const std::string& name, int64_t start, std::span<float> out) const {

@@ -24,6 +24,24 @@ enum class ParameterKind : std::uint8_t {
 // small. Each layer's matrices are one unit, and the head is the unit of one more layer.
 constexpr int64_t layer_unit(int64_t layer) { return layer + 1; }
 
+// Consecutive layers of a model: all of it, or one pipeline stage. Layer 0 brings the embeddings.
+// A part that has the head may have no layer.
+struct ModelPart {
+  int64_t first_layer;
+  int64_t end_layer;
+  bool has_head;
+
+  [[nodiscard]] bool has_embedding() const { return first_layer == 0; }
+  [[nodiscard]] bool has_layer(int64_t layer) const {
+    return layer >= first_layer && layer < end_layer;
+  }
+  [[nodiscard]] bool has_unit(int64_t unit) const {
+    if (unit == 0) return has_embedding();
+    return has_layer(unit - 1) || (has_head && unit == layer_unit(end_layer));
+  }
+  bool operator==(const ModelPart&) const = default;
+};
+
 // Consecutive rows of a fused parameter that are a projection of their own, such as the queries
 // within `qkv`. For experts they are rows of each expert's matrix. A name may recur, once for each
 // head.
@@ -49,7 +67,9 @@ struct ParameterInfo {
   bool has_adapter_per_part = false;
   bool is_frozen = false;  // it has no gradient or optimizer state, and checkpoints leave it out
   float uniform_bound =
-      0;  // if above 0, its random elements are uniform within this, and not normal
+      0;                // if above 0, its random elements are uniform within this, and not normal
+  int64_t used_in = 0;  // the unit of the layer that reads it, even if it is kept in unit 0
+  bool spans_stages = false;  // the first and the last pipeline stage both hold it
 
   [[nodiscard]] int64_t size() const;
 };

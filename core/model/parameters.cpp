@@ -34,17 +34,25 @@ int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage,
   return each * std::ssize(experts);
 }
 
+void load_bucket(const TensorSource& source, const Bucket& bucket) {
+  read_segments(source, "", bucket.segments_in(0, bucket.value.numel()),
+                [&](int64_t offset, const Tensor& piece) {
+                  bucket.value.narrow(0, offset, piece.numel()).copy_(piece);
+                });
+}
+
 }  // namespace
 
 Tensor View::in(const Tensor& flat) const {
   return flat.defined() ? flat.narrow(0, offset, c10::multiply_integers(shape)).view(shape) : flat;
 }
 
-std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t size) const {
+std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t count) const {
+  begin += start;
   std::vector<Segment> parts;
   for (const Segment& segment : segments) {
     const int64_t first = std::max(begin, segment.offset);
-    const int64_t end = std::min(begin + size, segment.offset + segment.size);
+    const int64_t end = std::min(begin + count, segment.offset + segment.size);
     if (first >= end) continue;
     parts.push_back(
         {segment.name, segment.start + first - segment.offset, first - begin, end - first});
@@ -54,30 +62,45 @@ std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t size) const {
 
 Parameters::Parameters(Catalogue catalogue, Storage storage)
     : catalogue_(std::move(catalogue)), storage_(std::move(storage)) {
-  std::set<std::tuple<int64_t, ParameterKind, bool>> groups;
-  for (const ParameterInfo& info : catalogue_) groups.emplace(info.unit, info.kind, info.is_frozen);
-  for (const auto& [unit, kind, is_frozen] : groups)
-    buckets_.push_back(allocate_bucket(unit, kind, is_frozen));
+  std::set<std::tuple<int64_t, ParameterKind, bool, bool>> groups;
+  for (const ParameterInfo& info : catalogue_)
+    groups.emplace(info.unit, info.kind, info.is_frozen, info.spans_stages);
+  for (const auto& [unit, kind, is_frozen, spans_stages] : groups)
+    buckets_.push_back(allocate_bucket(unit, kind, is_frozen, spans_stages));
 }
 
-Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen) {
-  Bucket bucket{.unit = unit, .kind = kind, .is_frozen = is_frozen};
-  int64_t size = 0;
+Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen,
+                                   bool spans_stages) {
+  Bucket bucket{.unit = unit, .kind = kind, .is_frozen = is_frozen, .spans_stages = spans_stages};
   for (const ParameterInfo& info : catalogue_) {
-    if (info.unit != unit || info.kind != kind || info.is_frozen != is_frozen) continue;
-    size += round_up(place(info, size, storage_, bucket), alignment);
+    if (std::tie(info.unit, info.kind, info.is_frozen, info.spans_stages) !=
+        std::tie(unit, kind, is_frozen, spans_stages))
+      continue;
+    bucket.size += round_up(place(info, bucket.size, storage_, bucket), alignment);
   }
-  size = round_up(size, alignment * storage_.divisible_by);
-  const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
+  bucket.size = round_up(bucket.size, alignment * storage_.divisible_by);
   const bool narrow = kind == ParameterKind::matrix || kind == ParameterKind::expert;
-  bucket.value = at::zeros({size}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
+  const BucketSlice slice = !narrow || spans_stages         ? BucketSlice{}
+                            : kind == ParameterKind::expert ? storage_.of_experts
+                                                            : storage_.of_matrices;
+  const int64_t kept = bucket.size / slice.count;
+  bucket.start = slice.index * kept;
+  const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
+  bucket.value = at::zeros({kept}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
   if (storage_.trainable && !is_frozen) {
-    bucket.grad = at::zeros({size}, storage_.has_exact_gradients ? fp32.dtype(at::kDouble) : fp32);
+    bucket.grad = at::zeros({kept}, storage_.has_exact_gradients ? fp32.dtype(at::kDouble) : fp32);
   }
-  for (const View& view : bucket.views) {
-    weights_[view.name] = {view.in(bucket.value), view.in(bucket.grad)};
-  }
+  bind(bucket, &Weight::value, bucket.is_sharded() ? Tensor() : bucket.value);
+  bind(bucket, &Weight::grad, bucket.is_sharded() ? Tensor() : bucket.grad);
   return bucket;
+}
+
+void Parameters::bind(const Bucket& bucket, Tensor Weight::* field, const Tensor& whole) {
+  const Tensor& own = field == &Weight::value ? bucket.value : bucket.grad;
+  for (const View& view : bucket.views) {
+    weights_[view.name].*field =
+        whole.defined() || !own.defined() ? view.in(whole) : own[0].expand(view.shape);
+  }
 }
 
 void Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts,
@@ -85,8 +108,8 @@ void Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts,
   storage_.experts[layer] = std::move(experts);
   for (Bucket& bucket : buckets_) {
     if (bucket.unit != layer_unit(layer) || bucket.kind != ParameterKind::expert) continue;
-    const Bucket old =
-        std::exchange(bucket, allocate_bucket(bucket.unit, bucket.kind, bucket.is_frozen));
+    const Bucket old = std::exchange(
+        bucket, allocate_bucket(bucket.unit, bucket.kind, bucket.is_frozen, bucket.spans_stages));
     fill(old, bucket);
   }
 }
@@ -105,17 +128,18 @@ const Weight& Parameters::at_if(bool is_declared, const std::string& name) const
 }
 
 void Parameters::load(const TensorSource& source) const {
-  for (const Bucket& bucket : buckets_) read_segments(source, "", bucket.segments, bucket.value);
+  for (const Bucket& bucket : buckets_) load_bucket(source, bucket);
 }
 
 void Parameters::load_frozen(const TensorSource& source) const {
   for (const Bucket& bucket : buckets_) {
-    if (bucket.is_frozen) read_segments(source, "", bucket.segments, bucket.value);
+    if (bucket.is_frozen) load_bucket(source, bucket);
   }
 }
 
 void read_segments(const TensorSource& source, const std::string& prefix,
-                   const std::vector<Segment>& segments, const Tensor& target) {
+                   const std::vector<Segment>& segments,
+                   const std::function<void(int64_t offset, const Tensor& piece)>& take) {
   constexpr int64_t piece = int64_t{1} << 20;
   const Tensor buffer = at::empty({piece}, at::kFloat);
   for (const Segment& segment : segments) {
@@ -123,7 +147,7 @@ void read_segments(const TensorSource& source, const std::string& prefix,
       const int64_t count = std::min(piece, segment.size - done);
       source.read(prefix + segment.name, segment.start + done,
                   std::span(pointer<float>(buffer), count));
-      target.narrow(0, segment.offset + done, count).copy_(buffer.narrow(0, 0, count));
+      take(segment.offset + done, buffer.narrow(0, 0, count));
     }
   }
 }

@@ -26,18 +26,29 @@ struct View {
 };
 
 // All frozen or all other parameters of one unit and kind, in one flat buffer. The padding that
-// aligns them stays zero.
+// aligns them stays zero. Of a sharded bucket, the rank keeps only a slice.
 struct Bucket {
   int64_t unit;
   ParameterKind kind;
   bool is_frozen;
+  bool spans_stages;
+  int64_t size;   // of the whole bucket
+  int64_t start;  // of `value` and `grad` within it
   Tensor value;
   Tensor grad;  // undefined if they are frozen, or not trainable
   std::vector<View> views;
   std::vector<Segment> segments;
 
-  // The segments' parts within [begin, begin + size), with offsets counted from `begin`.
-  [[nodiscard]] std::vector<Segment> segments_in(int64_t begin, int64_t size) const;
+  [[nodiscard]] bool is_sharded() const { return value.numel() < size; }
+  // The segments' parts within [begin, begin + count) of `value`, with offsets counted from
+  // `begin`.
+  [[nodiscard]] std::vector<Segment> segments_in(int64_t begin, int64_t count) const;
+};
+
+// One of several equal slices of a bucket.
+struct BucketSlice {
+  int64_t index = 0;
+  int64_t count = 1;
 };
 
 // Where and how a rank keeps its parameters.
@@ -48,6 +59,9 @@ struct Storage {
   bool trainable;
   int64_t divisible_by = 1;          // every bucket can be cut into this many equal, aligned parts
   bool has_exact_gradients = false;  // fixed-point sums, for parallel.reproducible
+  // What is kept of matrices and of experts. Routers, vectors and what spans stages stay whole.
+  BucketSlice of_matrices;
+  BucketSlice of_experts;
 };
 
 // The parameters that this rank holds, as views of flat buffers. They start at zero.
@@ -65,6 +79,12 @@ class Parameters {
   // The buckets, in order of unit.
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
+  [[nodiscard]] at::Device device() const { return storage_.device; }
+
+  // Points the values or the gradients of a sharded bucket's Weights into a buffer of the whole
+  // bucket. With an undefined one they have their shapes but no memory, as they do at first.
+  void bind(const Bucket& bucket, Tensor Weight::* field, const Tensor& whole);
+
   void load(const TensorSource& source) const;
   void load_frozen(const TensorSource& source) const;
 
@@ -73,7 +93,7 @@ class Parameters {
                        const std::function<void(const Bucket& old, const Bucket& fresh)>& fill);
 
  private:
-  Bucket allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen);
+  Bucket allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen, bool spans_stages);
 
   Catalogue catalogue_;
   Storage storage_;
@@ -81,8 +101,10 @@ class Parameters {
   std::map<std::string, Weight> weights_;
 };
 
-// Fills the segments of a flat tensor, on any device, from the tensors named prefix + name.
+// Reads the segments from the tensors named prefix + name, and hands them to `take` in pieces, each
+// with its offset in the flat buffer.
 void read_segments(const TensorSource& source, const std::string& prefix,
-                   const std::vector<Segment>& segments, const Tensor& target);
+                   const std::vector<Segment>& segments,
+                   const std::function<void(int64_t offset, const Tensor& piece)>& take);
 
 }  // namespace conclave

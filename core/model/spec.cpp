@@ -103,27 +103,48 @@ ParameterCounts ModelSpec::counts() const {
 }
 
 Flops ModelSpec::flops_per_token() const {
-  LayerCost cost{.flops = {.head = flops_per_weight * model.vocab_size * model.emb_dim}};
-  for (int64_t layer = 0; layer < model.num_layers; ++layer) cost += block_cost(layer, false);
-  if (lora.rank == 0) return cost.flops;
+  Flops sum;
+  for (const Flops& flops : flops_by_unit()) sum += flops;
+  return sum;
+}
 
-  // A frozen weight is in two products, and not three.
-  Flops flops = cost.flops;
-  flops.attention -= (flops.attention - cost.score_flops) / 3;
-  for (int64_t* part : {&flops.router, &flops.routed_experts, &flops.shared_experts, &flops.head})
-    *part -= *part / 3;
+std::vector<Flops> ModelSpec::flops_by_unit() const {
+  std::vector<Flops> units(1);
+  for (int64_t layer = 0; layer <= model.num_layers; ++layer) {
+    const LayerCost cost =
+        layer < model.num_layers
+            ? block_cost(layer, false)
+            : LayerCost{.flops = {.head = flops_per_weight * model.vocab_size * model.emb_dim}};
+    Flops& flops = units.emplace_back(cost.flops);
+    if (lora.rank == 0) continue;
+    // A frozen weight is in two products, and not three.
+    flops.attention -= (flops.attention - cost.score_flops) / 3;
+    for (int64_t* part : {&flops.router, &flops.routed_experts, &flops.shared_experts, &flops.head})
+      *part -= *part / 3;
+  }
   for (const ParameterInfo& info : parameters) {
     if (!lora.adapts(info.lora_target)) continue;
     const int64_t sides =
         std::ssize(adapter_rows(info)) * info.shape.back() + info.shape[info.shape.size() - 2];
     const int64_t each = flops_per_weight * lora.rank * sides;
+    Flops& flops = units[info.used_in];
     if (info.kind == ParameterKind::expert) {
       flops.routed_experts += each * moe(moe_layers[0]).top_k;
     } else {
       (info.lora_target == LoraTarget::attention ? flops.attention : flops.shared_experts) += each;
     }
   }
-  return flops;
+  return units;
+}
+
+Catalogue ModelSpec::parameters_of(const ModelPart& part) const {
+  Catalogue own;
+  for (const ParameterInfo& info : parameters) {
+    const bool is_head = model.tie_embeddings && info.name == "token_embedding";
+    if (!part.has_unit(info.used_in) && !(is_head && part.has_head)) continue;
+    own.emplace_back(info).spans_stages = is_head && part != whole();
+  }
+  return own;
 }
 
 RandomWeights initial_weights(const Config& config) {

@@ -41,6 +41,12 @@ struct ModelSpec {
 
   [[nodiscard]] ParameterCounts counts() const;
   [[nodiscard]] Flops flops_per_token() const;
+  // By unit: none for the embeddings, then each block's, then the head's.
+  [[nodiscard]] std::vector<Flops> flops_by_unit() const;
+
+  [[nodiscard]] ModelPart whole() const { return {0, model.num_layers, true}; }
+  [[nodiscard]] Catalogue parameters_of(const ModelPart& part) const;
+
   // The cost of one token in a block: its two layers and their norms.
   [[nodiscard]] LayerCost block_cost(int64_t layer, bool on_gpu) const;
 

@@ -6,49 +6,60 @@
 
 namespace conclave {
 
-Transformer::Transformer(const ModelSpec& spec, const LayerContext& context)
+Transformer::Transformer(const ModelSpec& spec, const LayerContext& context, const ModelPart& part)
     : kernels_(context.kernels),
+      part_(part),
       dropout_(spec.model.dropout),
       embedding_multiplier_(static_cast<float>(spec.model.embedding_multiplier)),
+      residual_multiplier_(static_cast<float>(spec.model.residual_multiplier)),
       logits_divisor_(spec.model.logits_divisor),
       eps_(static_cast<float>(spec.model.norm_eps)),
-      token_embedding_(context.parameters.at("token_embedding")),
-      position_embedding_(context.parameters.at_if(spec.model.positions == Positions::learned,
-                                                   "position_embedding")),
-      final_norm_(context.parameters.at("final_norm")),
-      head_(context.parameters.at(spec.model.tie_embeddings ? "token_embedding" : "head")) {
-  const auto rope = std::make_shared<RopeTable>(spec.model, head_.value.device());
-  for (int64_t layer = 0; layer < std::ssize(spec.blocks); ++layer) {
+      token_embedding_(context.parameters.at_if(
+          part.has_embedding() || (part.has_head && spec.model.tie_embeddings), "token_embedding")),
+      position_embedding_(context.parameters.at_if(
+          part.has_embedding() && spec.model.positions == Positions::learned,
+          "position_embedding")),
+      final_norm_(context.parameters.at_if(part.has_head, "final_norm")),
+      head_(context.parameters.at_if(
+          part.has_head, part.has_head && spec.model.tie_embeddings ? "token_embedding" : "head")) {
+  const auto rope = std::make_shared<RopeTable>(spec.model, context.parameters.device());
+  for (int64_t layer = part.first_layer; layer < part.end_layer; ++layer) {
     blocks_.emplace_back(spec, layer, context, rope);
   }
 }
 
 void Transformer::embed(MicroBatchState& state) const {
-  state.saved.resize(blocks_.size());
+  state.saved.resize(part_.end_layer);
   state.stream = {.branch = look_up(state.batch, 0),
                   .dropout = state.batch.dropout(dropout_, embedding_multiplier_, 0,
                                                  Batch::Use::embedding_dropout)};
 }
 
+void Transformer::expect_stream(MicroBatchState& state) const {
+  state.saved.resize(part_.end_layer);
+  state.stream.dropout = state.batch.dropout(dropout_, residual_multiplier_, part_.first_layer - 1,
+                                             Batch::Use::moe_dropout);
+}
+
 void Transformer::start(int64_t layer, MicroBatchState& state, const Totals* totals) const {
   const LayerRange range(layer);
-  blocks_[layer].start(std::exchange(state.stream, {}), state.batch, state.saved[layer]);
+  block(layer).start(std::exchange(state.stream, {}), state.batch, state.saved[layer]);
   if (totals) totals->add_routing(layer, state.saved[layer].feed_forward, *kernels_.router);
 }
 
 void Transformer::dispatch(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  blocks_[layer].feed_forward().dispatch(state.saved[layer].feed_forward);
+  block(layer).feed_forward().dispatch(state.saved[layer].feed_forward);
 }
 
 void Transformer::run_experts(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  blocks_[layer].feed_forward().run_experts(state.saved[layer].feed_forward);
+  block(layer).feed_forward().run_experts(state.saved[layer].feed_forward);
 }
 
 void Transformer::finish(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  state.stream = blocks_[layer].finish(state.batch, state.saved[layer]);
+  state.stream = block(layer).finish(state.batch, state.saved[layer]);
 }
 
 void Transformer::head_and_loss(MicroBatchState& state, const Totals& totals) const {
@@ -67,19 +78,18 @@ void Transformer::head_and_loss(MicroBatchState& state, const Totals& totals) co
 
 void Transformer::start_backward(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  blocks_[layer].feed_forward().start_backward(std::exchange(state.d_branch, {}),
-                                               state.saved[layer].feed_forward);
+  block(layer).feed_forward().start_backward(std::exchange(state.d_branch, {}),
+                                             state.saved[layer].feed_forward);
 }
 
 void Transformer::run_experts_backward(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  blocks_[layer].feed_forward().run_experts_backward(state.saved[layer].feed_forward);
+  block(layer).feed_forward().run_experts_backward(state.saved[layer].feed_forward);
 }
 
 void Transformer::finish_backward(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  state.d_branch =
-      blocks_[layer].finish_backward(state.d_residual, state.batch, state.saved[layer]);
+  state.d_branch = block(layer).finish_backward(state.d_residual, state.batch, state.saved[layer]);
   drop_activations(layer, state);
 }
 
@@ -122,30 +132,26 @@ NormOutput Transformer::head_input(const ResidualStream& stream) const {
                                 eps_);
 }
 
-Tensor Transformer::infer(const Batch& batch, const Totals* totals) const {
+void Transformer::loss_alone(MicroBatchState& state, const Totals& totals) const {
+  ResidualStream stream = std::exchange(state.stream, {});
+  if (stream.branch.size(0) == 0) return;
+  const Tensor x = head_input(std::exchange(stream, {})).output;
+  totals.add_losses(run_head(x, state.batch).losses);
+}
+
+Tensor Transformer::logits(const Tensor& inputs) const {
+  const Batch batch{inputs};
   MicroBatchState state{batch};
   embed(state);
-  for (int64_t layer = 0; layer < std::ssize(blocks_); ++layer) {
-    start(layer, state, totals);
+  for (int64_t layer = 0; layer < part_.end_layer; ++layer) {
+    start(layer, state, nullptr);
     dispatch(layer, state);
     run_experts(layer, state);
     finish(layer, state);
     drop_activations(layer, state);
   }
-  if (batch.inputs.size(0) == 0) return state.stream.branch;
-  return head_input(state.stream).output;
-}
-
-void Transformer::evaluate(const Batch& batch, const Totals& totals) const {
-  const Tensor x = infer(batch, &totals);
-  if (x.size(0) == 0) return;
-  totals.add_losses(run_head(x, batch).losses);
-}
-
-Tensor Transformer::logits(const Tensor& inputs) const {
-  const Tensor x = infer({inputs}, nullptr);
-  if (x.size(0) == 0) return allocate(x, {0, head_.value.size(0)}, at::kFloat);
-  return kernels_.linear->forward(x, head_.value, {}).to(at::kFloat);
+  if (inputs.size(0) == 0) return allocate(inputs, {0, head_.value.size(0)}, at::kFloat);
+  return kernels_.linear->forward(head_input(state.stream).output, head_.value, {}).to(at::kFloat);
 }
 
 Tensor Transformer::decode(const Tensor& tokens, Cache& cache) const {

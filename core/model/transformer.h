@@ -21,7 +21,8 @@ struct MicroBatchState {
 // order.
 class Transformer {
  public:
-  Transformer(const ModelSpec& spec, const LayerContext& context);
+  // Of one `part` of the model, only the pieces of training that belong to it may be called.
+  Transformer(const ModelSpec& spec, const LayerContext& context, const ModelPart& part);
 
   // Training, in pieces that a schedule puts in order. For one micro-batch that order is:
   //   embed; for each layer: start, dispatch, run_experts, finish; head_and_loss;
@@ -45,8 +46,11 @@ class Transformer {
   static void drop_activations(int64_t layer, MicroBatchState& state);
   void recompute(int64_t layer, MicroBatchState& state) const;
 
-  // Adds the batch's losses and routing to `totals`, with no gradients.
-  void evaluate(const Batch& batch, const Totals& totals) const;
+  // In a part without the embeddings, this takes the place of `embed`. The caller then fills in the
+  // stream's tensors, which are those that the part before has left.
+  void expect_stream(MicroBatchState& state) const;
+  // In place of `head_and_loss`, where no gradient is wanted.
+  void loss_alone(MicroBatchState& state, const Totals& totals) const;
 
   // Every position's fp32 logits, [sequences · T, V], for `inputs` [sequences, T].
   [[nodiscard]] Tensor logits(const Tensor& inputs) const;
@@ -60,14 +64,13 @@ class Transformer {
   // Appends `tokens` [count] to the cached sequence, and returns the next token's logits [V].
   [[nodiscard]] Tensor decode(const Tensor& tokens, Cache& cache) const;
 
-  [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
+  [[nodiscard]] const Block& block(int64_t layer) const {
+    return blocks_[layer - part_.first_layer];
+  }
 
  private:
   // The final norm. Dividing its weight by `logits_divisor` divides the logits.
   [[nodiscard]] NormOutput head_input(const ResidualStream& stream) const;
-
-  // The head's input, [N, D], from a forward pass that saves nothing.
-  [[nodiscard]] Tensor infer(const Batch& batch, const Totals* totals) const;
 
   // The embeddings, [N, D], of a batch whose sequences start at `position`.
   [[nodiscard]] Tensor look_up(const Batch& batch, int64_t position) const;
@@ -76,12 +79,14 @@ class Transformer {
   [[nodiscard]] HeadResult run_head(const Tensor& x, const Batch& batch) const;
 
   const Kernels& kernels_;
+  ModelPart part_;
   double dropout_;
   float embedding_multiplier_;
+  float residual_multiplier_;
   double logits_divisor_;
   float eps_;
-  const Weight& token_embedding_;
-  const Weight& position_embedding_;  // undefined with RoPE
+  const Weight& token_embedding_;  // these four are undefined in a part that has no use for them
+  const Weight& position_embedding_;
   const Weight& final_norm_;
   const Weight& head_;
   std::vector<Block> blocks_;

@@ -25,7 +25,7 @@ constexpr uint64_t hash_text(uint64_t key, const Text& text) {
   return random_bits(key, 256);
 }
 
-enum class RandomUse : std::uint8_t { weights, step, data_order, sampling };
+enum class RandomUse : std::uint8_t { weights, step, data_order, sampling, rounding };
 
 CONCLAVE_PORTABLE constexpr uint64_t random_key(uint64_t seed, RandomUse use) {
   return random_bits(random_bits(0, seed), static_cast<uint64_t>(use));

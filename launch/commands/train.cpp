@@ -15,9 +15,11 @@ namespace {
 bool is_multiple(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
 
 void log_save(const SaveReport& report) {
+  const std::string writing = fixed(report.writing_seconds, 3);
   log::info(concat("saved ", report.checkpoint.filename().string(), ": paused ",
-                   fixed(report.pause_seconds, 3), " s, then wrote for ",
-                   fixed(report.writing_seconds, 3), " s"));
+                   report.is_from_copy ? concat(fixed(report.pause_seconds, 3),
+                                                " s, then wrote for ", writing, " s")
+                                       : concat(writing, " s, and wrote with no copy in memory")));
   std::ranges::for_each(report.warnings, log::warn);
 }
 
@@ -74,6 +76,17 @@ Json take_step(const Job& job, const Device& device, Trainer& trainer, bool timi
   return timing ? describe_phases(mean_phase_seconds(job, *timeline, 1)) : Json();
 }
 
+// Whether a quarter of this host's memory stays free if each rank copies its shards for a save.
+bool has_room_for_copy(const Job& job, const Config& config, const Hardware& hardware,
+                       const Trainer& trainer) {
+  if (!hardware.shape.on_gpu) return estimate_memory(config, hardware.shape).checkpoint > 0;
+  size_t bytes = 0;
+  for (const Shard& shard : trainer.store().shards()) {
+    for (const Tensor& tensor : shard.kept()) bytes += tensor.nbytes();
+  }
+  return static_cast<int64_t>(bytes) * job.host().local_ranks <= open_cpu()->memory_bytes() / 4 * 3;
+}
+
 // Returns the last line of metrics.
 Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
                const Hardware& hardware, ChromeTrace& trace, Trainer& trainer) {
@@ -84,7 +97,10 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
                                log_save);
   const int64_t start = trainer.progress().step;
   bool stopping = start >= config.train.steps || stop.has_passed(start);
-  if (!stopping && config.checkpoint.every > 0) checkpoints.reserve(trainer);
+  if (!stopping && config.checkpoint.every > 0) {
+    checkpoints.prepare(
+        trainer, !on_any_rank(*job.world(), !has_room_for_copy(job, config, hardware, trainer)));
+  }
   job.run_on_all_ranks([&] {
     if (folder) open_record(setup, start, !stopping);
     if (folder && !stopping && hardware.shape.on_gpu)
@@ -146,8 +162,18 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
   return line;
 }
 
+// Collective.
+int64_t most_on_any_rank(const Job& job, int64_t own) {
+  for (const std::string& other : gather_texts(*job.world(), concat(own)))
+    own = std::max<int64_t>(own, std::stoll(other));
+  return own;
+}
+
+// Collective.
 void print_result(const Job& job, const Config& config, const Trainer& trainer, const Json& line,
                   const Device& device, bool json) {
+  const int64_t peak_bytes = most_on_any_rank(job, device.peak_bytes());
+  const int64_t state_bytes = most_on_any_rank(job, trainer.store().bytes());
   const int64_t step = trainer.progress().step;
   const Path checkpoint = checkpoint_folder(config.output, step);
   const bool saved = std::filesystem::exists(checkpoint);
@@ -167,8 +193,8 @@ void print_result(const Job& job, const Config& config, const Trainer& trainer, 
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
                      {"trained_parameters", config.lora.rank > 0 ? counts.adapters : counts.total},
-                     {"peak_device_bytes", device.peak_bytes()},
-                     {"state_bytes", trainer.store().bytes()},
+                     {"peak_device_bytes", peak_bytes},
+                     {"state_bytes", state_bytes},
                      {"output", config.output},
                      {"checkpoint", saved ? Json(checkpoint.string()) : Json()}}) +
             "\n");

@@ -138,13 +138,14 @@ void cut_depth(const Job& job, const Hardware& hardware, std::optional<int64_t> 
   const Device& device = *hardware.device;
   const auto fits = [&] {
     const int64_t alone =
-        estimate_memory(config, shape_of_job(config, job.host(), device, 1, 1)).state();
+        estimate_memory(config, {.bf16 = hardware.shape.bf16, .on_gpu = hardware.shape.on_gpu})
+            .state();
     return fits_in_memory(*job.world(), job.host(), device,
                           estimate_memory(config, hardware.shape).state(),
                           job.is_leader() ? alone : 0);
   };
   int64_t& layers = config.model.num_layers;
-  const int64_t least = ModelSpec(config).moe_layers[0] + 1;
+  const int64_t least = std::max(ModelSpec(config).moe_layers[0] + 1, hardware.shape.stages);
   const int64_t full = std::exchange(layers, std::clamp(most.value_or(layers), least, layers));
   while (layers > least && !fits()) --layers;
   for (auto* listed : {&config.model.dense_layers, &config.model.full_attention_layers}) {

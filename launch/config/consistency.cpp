@@ -132,8 +132,10 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "train.cuda_graph", "cannot be used with moe.capacity_factor, which makes ",
              "the host wait for the number of tokens that are kept");
   }
-  // Rows are numbered in 32 bits, and counted exactly in fp32.
-  constexpr int64_t most_assignments = int64_t{1} << 24;
+  if (config.parallel.pipeline > model.num_layers) {
+    conflict(settings, "parallel.pipeline", "is ", config.parallel.pipeline,
+             ", more than model.num_layers (", model.num_layers, ")");
+  }
   const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
   if (sequences * model.context_length * config.moe.top_k > most_assignments) {
     conflict(settings, "train.micro_batch_size",

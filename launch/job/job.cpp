@@ -9,6 +9,7 @@
 #include "launch/commands/commands.h"
 #include "launch/job/log.h"
 #include "launch/job/signals.h"
+#include "parallel/estimate/search.h"
 
 namespace conclave {
 namespace {
@@ -90,18 +91,15 @@ Hardware Job::connect(const Config& config) {
   set_timeout(config.parallel.timeout_seconds);
   std::unique_ptr<Device> device;
   run_on_all_ranks([&] { device = open_device(config.parallel.device, host_); });
-  GroupChoice group;
   Link link;
+  JobShape shape;
+  std::string reason;
   run_on_all_ranks([&] {
-    group = choose_expert_group(
-        config.parallel.expert, host_.numbers, config.moe.num_experts, [&](int size) {
-          const JobShape shape = shape_of_job(config, host_, *device, world_->size(), size);
-          return fits_in_memory(*world_, host_, *device, estimate_memory(config, shape).state());
-        });
+    check_layout(config.parallel.expert, config.parallel.pipeline, world_->size());
     link = connect_devices(world_, host_, *device, config.parallel);
+    shape = shape_of_job(config, *world_, host_, *device);
+    reason = choose_layout(config, host_.numbers, shape);
   });
-  JobShape shape = shape_of_job(config, host_, *device, world_->size(), group.size);
-  shape.bf16 = on_any_rank(*world_, is_leader() && shape.bf16);
   const int64_t sharing = ranks_sharing(*world_, host_, *device);
   return {.device = std::move(device),
           .precision = shape.bf16 ? Precision::bf16 : Precision::fp32,
@@ -109,8 +107,9 @@ Hardware Job::connect(const Config& config) {
           .ranks_on_device = sharing,
           .is_oversubscribed = on_any_rank(*world_, sharing > (shape.on_gpu ? 1 : host_.cpus)),
           .link_remark = link.remark,
-          .group_reason = group.reason,
-          .mesh = Mesh(link.communicator, group.size, host_.numbers),
+          .layout_reason = reason,
+          .mesh = Mesh(link.communicator, static_cast<int>(shape.expert_group), host_.numbers,
+                       static_cast<int>(shape.stages)),
           .gpu = {.reserved_sms = link.communicator->backend() == "nccl"
                                       ? sms_for_nccl(config.parallel, world_->size())
                                       : 0}};
@@ -153,7 +152,7 @@ int run_job(const std::string& version, const std::function<int(Job&, bool)>& co
     give_up(error.what(), 2);
   } catch (const c10::OutOfMemoryError& error) {
     give_up(concat("the GPU is out of memory. Lower train.micro_batch_size, set train.recompute ",
-                   "to true, or use more GPUs with a larger parallel.expert. ",
+                   "to true, or use more GPUs; `conclave plan` finds a layout that fits. ",
                    error.what_without_backtrace()),
             1);
   } catch (const c10::Error& error) {

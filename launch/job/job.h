@@ -27,10 +27,10 @@ struct Hardware {
   std::unique_ptr<Device> device;
   Precision precision;  // never automatic: on unlike hosts, the leader's choice holds for all
   JobShape shape;
-  int64_t ranks_on_device;   // the ranks that share the device's memory
-  bool is_oversubscribed;    // some host has more ranks than GPUs, or than cores
-  std::string link_remark;   // why the back end is not the fastest one, if it is not
-  std::string group_reason;  // why expert groups have their size
+  int64_t ranks_on_device;    // the ranks that share the device's memory
+  bool is_oversubscribed;     // some host has more ranks than GPUs, or than cores
+  std::string link_remark;    // why the back end is not the fastest one, if it is not
+  std::string layout_reason;  // why the settings that are auto have their values
   Mesh mesh;
   GpuOptions gpu;  // it uses no CUTLASS until choose_gpu_kernels says so
 

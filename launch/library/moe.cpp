@@ -14,6 +14,10 @@ using torch::autograd::variable_list;
 
 // A trial needs the program `conclave`, so here CUTLASS is used only on request, and unchecked.
 Hardware connect(Job& job, const Config& config) {
+  if (config.parallel.pipeline != 1 || config.parallel.shard_weights) {
+    reject("conclave::Moe is one layer with its own weights, and cannot be used with ",
+           config.parallel.shard_weights ? "parallel.shard_weights" : "parallel.pipeline");
+  }
   Hardware hardware = job.connect(config);
   if (hardware.shape.on_gpu && config.train.gpu_kernels == GpuKernels::cutlass) {
     if (!hardware.device->cutlass_runner())

@@ -38,6 +38,14 @@ double rank_imbalance(const std::vector<Placement>& placements,
   return worst;
 }
 
+std::string describe_stages(const std::vector<ModelPart>& stages) {
+  std::string text = "layers by stage:";
+  for (const ModelPart& part : stages) {
+    text += concat(" ", part.end_layer - part.first_layer, part.has_head ? " and the head" : ",");
+  }
+  return text;
+}
+
 }  // namespace
 
 void log_summary(const Config& config, const Job& job, const Hardware& hardware,
@@ -62,21 +70,22 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   const int64_t micro_batches = ceil_div(config.train.batch_size, config.train.micro_batch_size);
   log::info(concat("layout  ", plural(mesh.world->size(), "rank"), " on ",
                    plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
-                   " x data ", mesh.replicas->size(), "; micro-batches per step: ", micro_batches,
+                   " x data ", mesh.replicas->size(),
+                   mesh.pipeline->size() > 1 ? concat(" x pipeline ", mesh.pipeline->size()) : "",
+                   config.parallel.shard_weights ? ", with sharded weights" : "",
+                   "; micro-batches per step: ", micro_batches,
                    mesh.world->backend() != "none" ? "; " + mesh.world->backend() : ""));
-  if (!hardware.group_reason.empty()) {
-    log::info(concat("        parallel.expert is auto: ", mesh.expert_group->size(), " is ",
-                     hardware.group_reason));
-  }
+  if (!hardware.layout_reason.empty()) log::info("        " + hardware.layout_reason);
+  if (model.stages().size() > 1) log::info("        " + describe_stages(model.stages()));
   log::info(concat("device  ", hardware.device->description(), "; ",
                    config.train.precision == Precision::bf16 ? "bf16" : "fp32", "; ",
                    model.kernels_description()));
   log::info("output  " + config.output);
   if (!hardware.link_remark.empty()) log::warn(hardware.link_remark);
-  if (micro_batches < mesh.world->size()) {
+  if (micro_batches < mesh.stage->size()) {
     log::warn(concat("there are fewer micro-batches than ranks, so some ranks only serve experts; ",
                      "lower train.micro_batch_size or raise train.batch_size to use them all"));
-  } else if (micro_batches == mesh.world->size() && config.parallel.overlap &&
+  } else if (micro_batches == mesh.stage->size() && config.parallel.overlap &&
              mesh.group_hosts.front() != mesh.group_hosts.back()) {
     log::warn(concat("each rank has one micro-batch, and so nothing to compute while its tokens ",
                      "cross between hosts; halve train.micro_batch_size to overlap the two"));
@@ -100,12 +109,12 @@ void check_fits(const Config& config, const Job& job, const Hardware& hardware) 
 
 void warn_if_too_large(const Config& config, const Hardware& hardware) {
   const int64_t needed = estimate_memory(config, hardware.shape).peak();
-  const int64_t available = hardware.device->memory_bytes() / hardware.ranks_on_device;
+  const int64_t available = hardware.shape.bytes_per_rank;
   if (needed <= available) return;
   log::warn(concat("this run is unlikely to fit: each rank needs about ", as_bytes(needed),
                    ", and has ", as_bytes(available),
                    ". Lower train.micro_batch_size, set train.recompute, or use more devices; ",
-                   "`conclave plan` shows what takes the memory"));
+                   "`conclave plan` shows what takes the memory, and what would fit"));
 }
 
 Reporter::Reporter(const Config& config, const Hardware& hardware, const Progress& start)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/model/spec.h"
+#include "parallel/estimate/traffic.h"
 
 namespace conclave {
 namespace {
@@ -18,13 +18,14 @@ struct Work {
   double expert_bytes;   // each round reads the experts twice, and adds to their gradients
 };
 
-Work count_work(const Config& config, const JobShape& job) {
-  const RankShare share(config, job);
-  const Flops flops = ModelSpec(config).flops_per_token();
+Work count_work(const Config& config, const JobShape& job, const RankShare& share) {
+  const Flops& flops = share.flops;
   const double again = config.train.recompute ? 4.0 / 3 : 1;
-  const double stream = share.tokens * config.model.num_layers * config.model.emb_dim * again;
-  const double gradient = config.parallel.reproducible ? 8 : 4;
-  const double held = share.trained_dense + share.trained_experts;
+  const double stream = share.tokens * share.layers() * config.model.emb_dim * again;
+  const double gradient = gradient_bytes(config);
+  // Sharded gradients are cleared and summed again in every round.
+  const double held = (share.trained.total() + share.tied.trained.total()) *
+                      (share.schedule.shards_weights ? share.rounds() : 1);
   return {{.attention_flops = share.tokens * flops.attention * again,
            .expert_flops =
                (share.served_tokens * flops.routed_experts + share.tokens * flops.shared_experts) *
@@ -32,17 +33,67 @@ Work count_work(const Config& config, const JobShape& job) {
            .head_flops = share.tokens * flops.head,
            .router_flops = share.tokens * flops.router * again + 6 * router_overhead * stream,
            .activations = stream,
-           .memory_bytes = share.optimized_parameters * (24 + 2 * gradient) + held * gradient},
-          share.rounds * 2 *
-              (share.expert_parameters * job.element_bytes() + share.trained_experts * gradient)};
+           .memory_bytes = share.optimized.total() * (24 + 2 * gradient) + held * gradient},
+          share.rounds() * 2 *
+              (share.held.experts * job.element_bytes() + share.trained.experts * gradient)};
+}
+
+struct StageTime {
+  double passes;  // forward and backward
+  double update;
+  double communication;
+  double exposed;  // the part of that which no compute hides
+};
+
+StageTime time_stage(const Config& config, const JobShape& job, const RankShare& share,
+                     const Rates& all_rates) {
+  const auto& [rates, within_host, between_hosts] = all_rates;
+  const auto [amounts, expert_bytes] = count_work(config, job, share);
+  const double experts =
+      amounts.expert_flops / rates.expert_flops + expert_bytes / rates.memory_bytes;
+  const double passes =
+      experts * (job.expert_group > 1 ? uneven_load : 1) +
+      amounts.attention_flops / rates.attention_flops + amounts.head_flops / rates.head_flops +
+      amounts.router_flops / rates.router_flops + amounts.activations / rates.activations;
+  const double update = amounts.memory_bytes / rates.memory_bytes;
+  if (job.ranks == 1) return {passes, update, 0, 0};
+
+  const Traffic traffic = estimate_traffic(config, job, share);
+  const double rounds = share.rounds();
+  const LinkRate& of_tokens = job.expert_group > job.ranks_per_host ? between_hosts : within_host;
+  const double exchanges =
+      job.expert_group > 1 ? exchanges_per_layer * share.moe_layers * rounds : 0;
+  const double communication =
+      std::max<int64_t>(0, traffic.total() - traffic.between_hosts) / within_host.bytes_per_second +
+      traffic.between_hosts / between_hosts.bytes_per_second +
+      exchanges * of_tokens.latency_seconds;
+  // All-to-alls overlap with the other micro-batches. Unless they are sharded, gradients and
+  // weights overlap with only one micro-batch's passes. A stage waits for what its neighbours send.
+  const double per_byte = communication / std::max<int64_t>(1, traffic.total());
+  const double hidden = (rounds > 1 ? std::min(per_byte * traffic.tokens, passes) : 0) +
+                        std::min(per_byte * (traffic.gradients + traffic.weights),
+                                 passes / (share.schedule.shards_weights ? 1 : rounds));
+  return {passes, update, communication,
+          communication - (config.parallel.overlap ? hidden_share * std::min(hidden, passes) : 0)};
 }
 
 }  // namespace
 
+Rates nominal_rates(bool on_gpu) {
+  if (on_gpu) return {{4e14, 4e14, 4e14, 3e13, 3e10, 2e12}, {3e11, 2e-5}, {3.5e10, 3e-5}};
+  return {{1e11, 1e11, 1e11, 5e10, 3e8, 1e10}, {4e9, 1e-5}, {1e9, 1e-4}};
+}
+
 ComputeRates find_rates(const Config& config, const JobShape& job,
                         const std::array<double, phase_names.size()>& seconds) {
   const auto in = [&](Phase phase) { return seconds[static_cast<size_t>(phase)]; };
-  const auto [amounts, expert_bytes] = count_work(config, job);
+  ComputeRates amounts{};  // this and the next are means over the stages, as `seconds` is
+  double expert_bytes = 0;
+  for (const RankShare& share : shares_by_stage(config, job, Workload(config, job.on_gpu))) {
+    const Work work = count_work(config, job, share);
+    for (const auto& [name, field] : rate_names) amounts.*field += work.amounts.*field / job.stages;
+    expert_bytes += work.expert_bytes / job.stages;
+  }
   const double memory = amounts.memory_bytes / (in(Phase::optimizer) + in(Phase::gradient_sync));
   const double multiplying =
       std::max(in(Phase::experts)-expert_bytes / memory, in(Phase::experts) / 2);
@@ -55,36 +106,23 @@ ComputeRates find_rates(const Config& config, const JobShape& job,
           .memory_bytes = memory};
 }
 
-StepTime estimate_step_time(const Config& config, const JobShape& job, const ComputeRates& rates,
-                            const LinkRate& within_host, const LinkRate& between_hosts) {
-  const auto [amounts, expert_bytes] = count_work(config, job);
-  const double experts =
-      amounts.expert_flops / rates.expert_flops + expert_bytes / rates.memory_bytes;
-  const double passes =
-      experts * (job.expert_group > 1 ? uneven_load : 1) +
-      amounts.attention_flops / rates.attention_flops + amounts.head_flops / rates.head_flops +
-      amounts.router_flops / rates.router_flops + amounts.activations / rates.activations;
-  const double compute = passes + amounts.memory_bytes / rates.memory_bytes;
-  if (job.ranks == 1) return {compute, 0, compute};
-
-  const Traffic traffic = estimate_traffic(config, job);
-  const double rounds = RankShare(config, job).rounds;
-  const LinkRate& of_tokens = job.expert_group > job.ranks_per_host ? between_hosts : within_host;
-  const double exchanges =
-      job.expert_group > 1 ? exchanges_per_layer * std::ssize(ModelSpec(config).moe_layers) * rounds
-                           : 0;
-  double communication = (traffic.total() - traffic.between_hosts) / within_host.bytes_per_second +
-                         exchanges * of_tokens.latency_seconds;
-  if (traffic.between_hosts > 0)
-    communication += traffic.between_hosts / between_hosts.bytes_per_second;
-  // All-to-alls overlap with the other micro-batches. Gradients and weights overlap with only one
-  // micro-batch's passes.
-  const double tokens = communication * traffic.tokens / traffic.total();
-  const double hidden = (rounds > 1 ? std::min(tokens, passes) : 0) +
-                        std::min(communication - tokens, passes / rounds);
-  return {compute, communication,
-          compute + communication -
-              (config.parallel.overlap ? hidden_share * std::min(hidden, passes) : 0)};
+StepTime estimate_step_time(const Config& config, const JobShape& job,
+                            const std::vector<RankShare>& stages, const Rates& rates) {
+  StageTime slowest{};
+  double all_passes = 0;
+  const auto total = [](const StageTime& time) { return time.passes + time.update + time.exposed; };
+  for (const RankShare& share : stages) {
+    const StageTime time = time_stage(config, job, share, rates);
+    slowest = std::ranges::max(time, slowest, {}, total);
+    all_passes += time.passes;
+  }
+  // The slowest stage idles while one micro-batch passes through the others. Deferred weight
+  // gradients fill up to two thirds of that, if there are enough of them.
+  const double rounds = stages[0].rounds();
+  const bool defers = stages.back().schedule.weight_lag() > 0 && config.lora.rank == 0;
+  const double filled = defers ? (rounds >= 2.0 * job.stages ? 2.0 : 1.0) / 3 : 0;
+  const double bubble = (all_passes - slowest.passes) / rounds * (1 - filled);
+  return {slowest.passes + slowest.update, slowest.communication, total(slowest) + bubble};
 }
 
 }  // namespace conclave

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <sys/resource.h>
 
+#include <cstring>
+
 #include "core/util/stopwatch.h"
 
 namespace conclave {
@@ -56,14 +58,15 @@ CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
       world_(std::move(world)),
       on_saved_(std::move(on_saved)) {}
 
-void CheckpointWriter::reserve(const Trainer& trainer) {
+void CheckpointWriter::prepare(const Trainer& trainer, bool uses_copy) {
+  uses_copy_ = uses_copy;
   int64_t state_bytes = 0;  // the optimizer's file is the larger of a rank's two
   for (const Shard& shard : trainer.store().shards()) {
     for (const Segment& segment : shard.segments) {
       state_bytes += 4 * std::ssize(shard.state) * segment.size;
     }
-    for (const StoredState& stored : trainer.store().stored_state(shard)) {
-      snapshot_.push_back(at::empty(stored.tensor.sizes(), at::kFloat));
+    for (const Tensor& tensor : uses_copy ? shard.kept() : std::vector<Tensor>()) {
+      snapshot_.push_back(at::empty(tensor.sizes(), tensor.dtype()));
     }
   }
   if (rlimit limit{};
@@ -72,8 +75,24 @@ void CheckpointWriter::reserve(const Trainer& trainer) {
          as_bytes(state_bytes), ", and `ulimit -f` allows ", as_bytes(limit.rlim_cur));
   }
   reserving_ = std::async(std::launch::async, [this] {
-    for (const Tensor& copy : snapshot_) std::fill_n(pointer<float>(copy), copy.numel(), 0.0F);
+    for (const Tensor& copy : snapshot_) std::memset(copy.data_ptr(), 0, copy.nbytes());
   });
+}
+
+// `used` counts the tensors of the snapshot that earlier shards have taken.
+Shard CheckpointWriter::copy_of(const Shard& shard, size_t& used) {
+  const auto copy = [&](const Tensor& tensor) {
+    Tensor& host = snapshot_[used++];
+    if (host.numel() != tensor.numel()) {  // experts have moved
+      host.reset();
+      host = at::empty(tensor.sizes(), tensor.dtype());
+    }
+    return host.copy_(tensor);
+  };
+  Shard copied{.value = copy(shard.value),
+               .low_bits = shard.low_bits.defined() ? copy(shard.low_bits) : Tensor()};
+  std::ranges::transform(shard.state, std::back_inserter(copied.state), copy);
+  return copied;
 }
 
 void CheckpointWriter::save(const Trainer& trainer) {
@@ -88,23 +107,31 @@ void CheckpointWriter::save(const Trainer& trainer) {
   const auto suffix = concat("-", zero_padded(world_->rank(), 5), ".safetensors");
   Contents weights{.file = {"weights" + suffix, false}};
   Contents optimizer{.file = {"optimizer" + suffix, true}};
+  contents_.clear();
   size_t used = 0;
   for (const Shard& shard : trainer.store().shards()) {
-    for (const auto& [prefix, state] : trainer.store().stored_state(shard)) {
-      Contents& contents = prefix.empty() ? weights : optimizer;
-      if (used == snapshot_.size()) snapshot_.push_back(at::empty({0}, at::kFloat));
-      snapshot_[used].resize_(state.sizes());  // a shard changes size when experts move
-      const float* copy = pointer<float>(snapshot_[used++].copy_(state));
+    const auto source = std::make_shared<Shard>(uses_copy_ ? copy_of(shard, used) : shard);
+    const std::vector<std::string> prefixes = trainer.store().stored_prefixes(shard.bucket.kind);
+    for (size_t stored = 0; stored < prefixes.size(); ++stored) {
+      Contents& contents = stored == 0 ? weights : optimizer;
       for (const Segment& segment : shard.segments) {
-        contents.file.slices.push_back({prefix + segment.name, segment.start, segment.size});
-        contents.data.push_back(copy + segment.offset);
+        contents.file.slices.push_back(
+            {prefixes[stored] + segment.name, segment.start, segment.size});
+        contents.readers.emplace_back(
+            [source, stored, first = segment.offset](int64_t offset, std::span<float> out) {
+              source->read(stored, first + offset, out);
+            });
       }
     }
   }
-  report_ = {checkpoint_folder(run_, trainer.progress().step), pause.seconds(), 0};
+  if (!uses_copy_) trainer.model().runtime().device.synchronize();  // the thread has another stream
+  report_ = {checkpoint_folder(run_, trainer.progress().step), pause.seconds(), 0, uses_copy_};
   contents_ = {weights, optimizer};
   std::erase_if(contents_, [](const Contents& contents) { return contents.file.slices.empty(); });
   start_writing();
+  if (uses_copy_) return;
+  finish();
+  contents_.clear();
 }
 
 // A file that could not be written, since its folder was deleted, is listed all the same, and
@@ -119,7 +146,7 @@ void CheckpointWriter::start_writing() {
         written.push_back(contents.file);
         with_retries([&] {
           fs::create_directories(draft);
-          write_checkpoint_file(draft, written.back(), contents.data);
+          write_checkpoint_file(draft, written.back(), contents.readers);
         });
       }
     } catch (const StorageError& error) {

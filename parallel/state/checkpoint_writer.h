@@ -11,13 +11,15 @@ struct SaveReport {
   Path checkpoint;
   double pause_seconds;               // how long training waited for the copy in memory
   double writing_seconds;             // how long the threads then took to write it
+  bool is_from_copy;                  // if not, training waited for the writing too
   std::vector<std::string> warnings;  // about old checkpoints that could not be removed
 };
 
-// Saves checkpoints while training goes on. Each rank copies its shards in memory, and a thread
-// writes them to a draft folder. Once all have, rank 0 adds the manifest, renames the folder into
-// place and removes the oldest checkpoints. All but `reserve` are collective, and raise any
-// error that this rank's thread has met. A save whose files are deleted meanwhile is written again.
+// Saves checkpoints. On each rank a thread writes the shards to a draft folder, a piece at a time:
+// from a copy in host memory while training goes on, or else from the shards themselves. Once all
+// have, rank 0 adds the manifest, renames the folder into place and removes the oldest checkpoints.
+// All but `prepare` are collective, and raise any error that this rank's thread has met. A save
+// whose files are deleted meanwhile is written again.
 class CheckpointWriter {
  public:
   // `description` gives the manifest's fields other than progress, placement and files.
@@ -26,11 +28,12 @@ class CheckpointWriter {
                    std::shared_ptr<Communicator> world,
                    std::function<void(const SaveReport&)> on_saved);
 
-  // Has a thread touch the copy's memory, so that the first save does not wait for page faults.
-  // Fails if this process may not write files as large as its share.
-  void reserve(const Trainer& trainer);
+  // Fails if this process may not write files as large as its share. With `uses_copy`, which must
+  // be the same on all ranks, a thread touches the copy's memory, so that no save waits for page
+  // faults.
+  void prepare(const Trainer& trainer, bool uses_copy);
 
-  // Returns once the state has been copied. It first waits for the previous save.
+  // Returns once training may go on. It first waits for the previous save.
   void save(const Trainer& trainer);
 
   // Advances a save in progress, without waiting. Call it between steps.
@@ -45,9 +48,10 @@ class CheckpointWriter {
  private:
   struct Contents {
     CheckpointFile file;
-    std::vector<const float*> data;  // in the snapshot
+    std::vector<SliceReader> readers;
   };
 
+  [[nodiscard]] Shard copy_of(const Shard& shard, size_t& used);
   void start_writing();
   [[nodiscard]] bool written_everywhere();
   void publish();
@@ -56,6 +60,7 @@ class CheckpointWriter {
   Path run_;
   int64_t keep_;
   bool keeps_all_ = false;
+  bool uses_copy_ = false;
   Manifest manifest_;
   std::shared_ptr<Communicator> world_;
   std::function<void(const SaveReport&)> on_saved_;

@@ -15,57 +15,56 @@ ParameterStore::ParameterStore(const Parameters& parameters, const Runtime& runt
 }
 
 Shard ParameterStore::make_shard(const Bucket& bucket) const {
-  const auto& group = runtime_.replicas_of(bucket.kind);
+  const auto group = bucket.is_sharded() ? single_rank() : runtime_.replicas_of(bucket);
   const int64_t size = bucket.value.numel() / group->size();
   const int64_t begin = group->rank() * size;
   const Tensor value = bucket.value.narrow(0, begin, size);
-  const auto zeros = [&] { return value.new_zeros({size}, at::kFloat); };
   Shard shard{.bucket = bucket,
               .group = group,
               .value = value,
               .grad = bucket.grad.narrow(0, begin, size),
-              .master = value.scalar_type() == at::kFloat ? value : zeros(),
+              .low_bits = value.scalar_type() == at::kFloat ? Tensor()
+                                                            : value.new_zeros({size}, at::kShort),
               .segments = bucket.segments_in(begin, size)};
   shard.state.resize(optimizer_.state_prefixes(bucket.kind).size());
-  std::ranges::generate(shard.state, zeros);
+  for (Tensor& state : shard.state)
+    state = value.new_zeros({size}, optimizer_.state_type(bucket.kind));
   return shard;
 }
 
-std::vector<StoredState> ParameterStore::stored_state(const Shard& shard) const {
-  std::vector<StoredState> stored{{"", shard.master}};
-  auto state = shard.state.begin();
-  for (const char* prefix : optimizer_.state_prefixes(shard.bucket.kind)) {
-    stored.push_back({prefix, *state++});
-  }
-  return stored;
+std::vector<std::string> ParameterStore::stored_prefixes(ParameterKind kind) const {
+  std::vector<std::string> prefixes{""};
+  std::ranges::copy(optimizer_.state_prefixes(kind), std::back_inserter(prefixes));
+  return prefixes;
 }
 
 int64_t ParameterStore::bytes() const {
   size_t bytes = 0;
-  for (const Bucket& bucket : parameters_.buckets())
-    bytes += bucket.is_frozen ? bucket.value.nbytes() : 0;
+  for (const Bucket& bucket : parameters_.buckets()) bytes += bucket.value.nbytes();
   for (const Shard& shard : shards_) {
-    bytes += shard.bucket.value.nbytes() + shard.bucket.grad.nbytes();
-    if (!shard.master.is_same(shard.value)) bytes += shard.master.nbytes();
-    for (const Tensor& state : shard.state) bytes += state.nbytes();
+    bytes += shard.bucket.grad.nbytes();
+    for (const Tensor& tensor : shard.kept())
+      bytes += tensor.is_same(shard.value) ? 0 : tensor.nbytes();
   }
   return static_cast<int64_t>(bytes);
 }
 
+void ParameterStore::load(const TensorSource& source, const Shard& shard, size_t stored) const {
+  read_segments(source, stored_prefixes(shard.bucket.kind)[stored], shard.segments,
+                [&](int64_t offset, const Tensor& piece) {
+                  shard.write(stored, offset, std::span(pointer<float>(piece), piece.numel()));
+                });
+}
+
 void ParameterStore::load_weights(const TensorSource& source) {
-  for (const Shard& shard : shards_) {
-    read_segments(source, "", shard.segments, shard.master);
-    shard.value.copy_(shard.master);
-  }
+  for (const Shard& shard : shards_) load(source, shard, 0);
   gathered_ = 0;
   gather();
 }
 
 void ParameterStore::load_optimizer_state(const TensorSource& source) const {
   for (const Shard& shard : shards_) {
-    for (const auto& [prefix, tensor] : stored_state(shard)) {
-      if (!prefix.empty()) read_segments(source, prefix, shard.segments, tensor);
-    }
+    for (size_t stored = 1; stored <= shard.state.size(); ++stored) load(source, shard, stored);
   }
 }
 
@@ -73,12 +72,7 @@ void ParameterStore::start_reduction(int64_t unit) {
   const TraceRange range(Phase::gradient_sync);
   for (auto shard = shards_.rbegin() + std::ssize(reductions_);
        shard != shards_.rend() && shard->bucket.unit >= unit; ++shard) {
-    const Tensor& grad = shard->bucket.grad;
-    // The kernels keep exact gradients below `exact_limit`, so that a sum over a few ranks stays
-    // exact. More ranks need a lower limit, and a value past it becomes NaN, which skips the step.
-    const double limit = exact_capacity / shard->group->size();
-    if (is_exact(grad) && limit < exact_limit) grad.masked_fill_(grad.abs().ge(limit), NAN);
-    reductions_.push_back(shard->group->reduce_scatter(grad));
+    reductions_.push_back(start_summing(*shard->group, shard->bucket.grad));
   }
 }
 
@@ -110,6 +104,7 @@ void ParameterStore::update(const Tensor& norm) {
     shard.bucket.grad.slice(0, 0, shard.group->rank() * size).zero_();
     shard.bucket.grad.slice(0, (shard.group->rank() + 1) * size).zero_();
   }
+  start_gathering(0);
   finish_gathering(0);
 }
 
@@ -137,34 +132,28 @@ void ParameterStore::move_experts(const Bucket& stale, const Bucket& fresh, cons
                                   const Placement& after) {
   gather();
   const ExpertMove move(*runtime_.mesh.expert_group, before, after);
-  if (fresh.is_frozen) {
-    for (size_t view = 0; view < fresh.views.size(); ++view) {
-      move.carry(stale.views[view].in(stale.value), fresh.views[view].in(fresh.value));
+  Communicator& replicas = *runtime_.replicas_of(fresh);
+  // A slice is gathered from the replicas, moved by whole experts, and cut out again.
+  const auto carry = [&](Tensor source, const Tensor& to) {
+    if (source.numel() < stale.size) {
+      source = source.repeat({replicas.size()});
+      replicas.all_gather(source)->wait();
     }
-    return;
-  }
-  Shard& old = *std::ranges::find_if(shards_, [&](const Shard& shard) {
-    return shard.bucket.unit == fresh.unit && shard.bucket.kind == fresh.kind;
-  });
-  const Shard moved = make_shard(fresh);
-  const int64_t replicas = old.group->size();
-  const auto own_part = [&](const Tensor& whole) {
-    return whole.view({replicas, -1})[old.group->rank()];
+    const Tensor target = source.new_zeros({fresh.size});
+    for (size_t view = 0; view < fresh.views.size(); ++view) {
+      move.carry(stale.views[view].in(source), fresh.views[view].in(target));
+    }
+    to.copy_(to.numel() < fresh.size ? target.view({replicas.size(), -1})[replicas.rank()]
+                                     : target);
   };
-  // Each tensor is gathered from the replicas, moved by whole experts, and cut into shards again.
-  const std::vector<StoredState> old_state = stored_state(old);
-  const std::vector<StoredState> new_state = stored_state(moved);
-  for (size_t i = 0; i < old_state.size(); ++i) {
-    const Tensor source = old_state[i].tensor.repeat({replicas});
-    old.group->all_gather(source)->wait();
-    const Tensor target = source.new_zeros(fresh.value.sizes());
-    for (size_t view = 0; view < fresh.views.size(); ++view) {
-      move.carry(old.bucket.views[view].in(source), fresh.views[view].in(target));
-    }
-    new_state[i].tensor.copy_(own_part(target));
-    if (old_state[i].prefix.empty()) fresh.value.copy_(target);
-  }
-  old = moved;
+  carry(stale.value, fresh.value);
+  if (fresh.is_frozen) return;
+  Shard& shard = *std::ranges::find_if(shards_, [&](const Shard& other) {
+    return other.bucket.unit == fresh.unit && other.bucket.kind == fresh.kind;
+  });
+  const Shard old = std::exchange(shard, make_shard(fresh));
+  if (old.low_bits.defined()) carry(old.low_bits, shard.low_bits);
+  for (size_t i = 0; i < old.state.size(); ++i) carry(old.state[i], shard.state[i]);
 }
 
 }  // namespace conclave

@@ -6,16 +6,11 @@
 
 namespace conclave {
 
-// A shard's tensor as checkpoints save it: under the names prefix + parameter.
-struct StoredState {
-  std::string prefix;  // empty for the master weights
-  Tensor tensor;
-};
-
 // Owns this rank's shards of the master weights and optimizer state, and moves weights and
 // gradients between ranks, as in ZeRO-1: gradients are reduce-scattered, each rank updates its
-// shard, and the weights are all-gathered. Across the job, every element of every parameter belongs
-// to exactly one shard. The methods that are not const are collective.
+// shard, and the weights are all-gathered. Sharded buckets are left to GatheredUnits for that.
+// Across the job, every element of every parameter belongs to exactly one shard. The methods that
+// are not const are collective.
 class ParameterStore {
  public:
   // All three must outlive it.
@@ -26,8 +21,8 @@ class ParameterStore {
 
   [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
 
-  // The shard's master weights, then its optimizer state.
-  [[nodiscard]] std::vector<StoredState> stored_state(const Shard& shard) const;
+  // What checkpoints put before a parameter's name, for each of Shard::read's `stored` tensors.
+  [[nodiscard]] std::vector<std::string> stored_prefixes(ParameterKind kind) const;
 
   // The bytes of this rank's weights, gradients and optimizer state.
   [[nodiscard]] int64_t bytes() const;
@@ -57,6 +52,7 @@ class ParameterStore {
 
  private:
   [[nodiscard]] Shard make_shard(const Bucket& bucket) const;
+  void load(const TensorSource& source, const Shard& shard, size_t stored) const;
   void start_gathering(int64_t unit);
   void finish_gathering(int64_t unit);
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t piece_size = int64_t{1} << 21;
 
-using SelectTensor = std::function<Tensor(const ParameterStore&, const Shard&)>;
+using SelectTensor = std::function<Tensor(const Shard&, int64_t offset, int64_t size)>;
 
 // Elements [begin, end) of a flattened parameter in fp64, with zeros for those of other ranks.
 Tensor read_piece(const ParameterStore& store, const SelectTensor& select, const std::string& name,
@@ -19,7 +19,7 @@ Tensor read_piece(const ParameterStore& store, const SelectTensor& select, const
       const int64_t size = std::min(end, segment.start + segment.size) - first;
       if (size <= 0 || segment.name != name) continue;
       piece.narrow(0, first - begin, size)
-          .copy_(select(store, shard).narrow(0, segment.offset + first - segment.start, size));
+          .copy_(select(shard, segment.offset + first - segment.start, size));
     }
   }
   return piece;
@@ -52,10 +52,13 @@ std::vector<double> compare_shards(Communicator& world, const Catalogue& catalog
   auto* worst = pointer<double>(differences);
   const bool of_gradients = compared == Compared::gradients;
   for (const ParameterInfo& info : catalogue) {
-    const size_t tensors = of_gradients ? 1 : 1 + job.optimizer().state_prefixes(info.kind).size();
+    const size_t tensors = of_gradients ? 1 : job.stored_prefixes(info.kind).size();
     for (size_t i = 0; i < tensors; ++i) {
-      const auto select = [&](const ParameterStore& store, const Shard& shard) {
-        return of_gradients ? shard.grad : store.stored_state(shard)[i].tensor;
+      const auto select = [&](const Shard& shard, int64_t offset, int64_t size) {
+        if (of_gradients) return shard.grad.narrow(0, offset, size);
+        Tensor values = at::zeros({size}, at::kFloat);
+        shard.read(i, offset, std::span(pointer<float>(values), size));
+        return values;
       };
       const double difference = relative_difference(world, info, select, job, reference);
       if (std::isnan(difference) || difference > *worst) *worst = difference;

@@ -71,13 +71,19 @@ std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host) {
   return open_gpu(host.local_rank % std::max(gpus, 1));
 }
 
-JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks,
-                      int expert_group_size) {
-  return {.ranks = ranks,
-          .expert_group = expert_group_size,
-          .ranks_per_host = ceil_div(ranks, host.count),
-          .bf16 = device.compute_type(config.train.precision) == at::kBFloat16,
-          .on_gpu = !device.location().is_cpu()};
+JobShape shape_of_job(const Config& config, Communicator& world, const Host& host,
+                      const Device& device) {
+  int64_t least = INT64_MAX;
+  for (const std::string& bytes :
+       gather_texts(world, concat(device.memory_bytes() / ranks_sharing(world, host, device)))) {
+    least = std::min<int64_t>(least, std::stoll(bytes));
+  }
+  const bool bf16 = device.compute_type(config.train.precision) == at::kBFloat16;
+  return {.ranks = world.size(),
+          .ranks_per_host = ceil_div(world.size(), host.count),
+          .bf16 = on_any_rank(world, world.rank() == 0 && bf16),
+          .on_gpu = !device.location().is_cpu(),
+          .bytes_per_rank = least};
 }
 
 int64_t ranks_sharing(Communicator& world, const Host& host, const Device& device) {

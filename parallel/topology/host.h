@@ -24,8 +24,10 @@ Host discover_host(Communicator& world);
 // Opens the CPU, or GPU number local_rank modulo the number of GPUs.
 std::unique_ptr<Device> open_device(DeviceChoice choice, const Host& host);
 
-JobShape shape_of_job(const Config& config, const Host& host, const Device& device, int ranks,
-                      int expert_group_size);
+// Collective. The job as one stage with no expert parallelism. On unlike hosts, rank 0's precision
+// and the least memory hold for all.
+JobShape shape_of_job(const Config& config, Communicator& world, const Host& host,
+                      const Device& device);
 
 // Collective. The number of ranks that share this device's memory. Devices are compared by
 // identity, so it does not matter which GPUs each rank can see.

@@ -8,18 +8,27 @@
 
 namespace conclave {
 
-GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts, int64_t experts,
-                                const std::function<bool(int size)>& fits) {
-  const auto ranks = static_cast<int>(hosts.size());
-  if (requested > 0 && ranks % requested != 0) {
-    reject("parallel.expert is ", requested, ", which does not divide the job's ",
-           plural(ranks, "rank"));
+void check_layout(int64_t expert_group, int64_t stages, int64_t ranks) {
+  for (const auto& [key, size] :
+       {std::pair{"parallel.expert", expert_group}, {"parallel.pipeline", stages}}) {
+    if (size > 0 && ranks % size != 0)
+      reject(key, " is ", size, ", which does not divide the job's ", plural(ranks, "rank"));
   }
+  if (expert_group > 0 && stages > 0 && ranks / stages % expert_group != 0) {
+    reject("parallel.expert is ", expert_group, ", which does not divide the ",
+           plural(ranks / stages, "rank"), " of a stage, with parallel.pipeline at ", stages);
+  }
+}
+
+GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts, int64_t experts,
+                                int stages, const std::function<bool(int size)>& fits) {
+  check_layout(requested, stages, std::ssize(hosts));
+  const int ranks = static_cast<int>(hosts.size()) / stages;
   if (requested > 0 || ranks == 1) return {std::max(1, static_cast<int>(requested)), ""};
 
   std::map<int, int> ranks_by_host;
   for (const int host : hosts) ++ranks_by_host[host];
-  int within_hosts = 0;
+  int within_hosts = ranks;
   for (const auto& [host, count] : ranks_by_host) within_hosts = std::gcd(within_hosts, count);
   auto local = static_cast<int>(std::min<int64_t>(within_hosts, experts));
   while (within_hosts % local != 0) --local;

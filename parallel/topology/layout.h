@@ -10,18 +10,20 @@
 
 namespace conclave {
 
-// `hosts` is always a number for each rank's host.
+// Refuses sizes that do not divide the job. Either may be 0, for auto.
+void check_layout(int64_t expert_group, int64_t stages, int64_t ranks);
 
 struct GroupChoice {
   int size;
   std::string reason;  // empty if the user chose it, or if there is no choice
 };
 
-// Chooses the size of the expert-parallel group. If `requested` is 0, it picks the largest size
-// that stays within a host and gives every rank an expert. If the model does not fit in memory at
-// that size, it picks the smallest larger size that fits, or else the largest possible.
+// Chooses the size of the expert-parallel group for `stages` stages. If `requested` is 0, it picks
+// the largest size that stays within a host and gives every rank an expert. If the model does not
+// fit in memory at that size, it picks the smallest larger size that fits, or else the largest
+// possible.
 GroupChoice choose_expert_group(int64_t requested, const std::vector<int>& hosts, int64_t experts,
-                                const std::function<bool(int size)>& fits);
+                                int stages, const std::function<bool(int size)>& fits);
 
 // Returns the index of each rank's expert-parallel group. Groups are filled host by host, however
 // the launcher numbered the ranks.

@@ -2,7 +2,7 @@
 
 #include "core/config.h"
 #include "core/kernels/device.h"
-#include "core/model/catalogue.h"
+#include "core/model/parameters.h"
 #include "parallel/topology/mesh.h"
 
 namespace conclave {
@@ -21,7 +21,10 @@ struct Runtime {
 
   // The ranks that hold the same parameters of this kind as this rank does.
   [[nodiscard]] const std::shared_ptr<Communicator>& replicas_of(ParameterKind kind) const {
-    return kind == ParameterKind::expert ? mesh.replicas : mesh.world;
+    return kind == ParameterKind::expert ? mesh.replicas : mesh.stage;
+  }
+  [[nodiscard]] const std::shared_ptr<Communicator>& replicas_of(const Bucket& bucket) const {
+    return bucket.spans_stages ? mesh.end_stages : replicas_of(bucket.kind);
   }
 
   const Device& device;

@@ -11,8 +11,8 @@ BatchLoader::BatchLoader(const Config& config, const Runtime& runtime, const Bat
       source_(source),
       seed_(config.seed),
       batch_size_(config.train.batch_size),
-      share_(share_of_batch(batch_size_, config.train.micro_batch_size, runtime.mesh.world->rank(),
-                            runtime.mesh.world->size())),
+      share_(share_of_batch(batch_size_, config.train.micro_batch_size, runtime.mesh.stage->rank(),
+                            runtime.mesh.stage->size())),
       step_key_(at::empty({1}, at::device(device_.location()).dtype(at::kLong))) {
   const int64_t length = config.model.context_length;
   int64_t sequences = 0;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/model/catalogue.h"
+#include "parallel/train/gathering.h"
 
 namespace conclave {
 namespace {
@@ -17,19 +17,102 @@ struct Group {
 
 class ScheduleBuilder {
  public:
-  explicit ScheduleBuilder(const ScheduleOptions& options) : options_(options) {}
+  explicit ScheduleBuilder(const ScheduleOptions& options)
+      : options_(options), part_(options.part), count_(options.micro_batches) {}
+
+  std::vector<Action> build() && {
+    if (options_.stages > 1) {
+      run_pipeline();
+    } else if (options_.interleaves()) {
+      run_in_pairs();
+    } else {
+      run_one_by_one();
+    }
+    if (reduces_early()) add(Op::reduce_gradients, 0);
+    return std::move(actions_);
+  }
+
+ private:
+  void run_one_by_one() {
+    for (int64_t i = 0; i < count_; ++i) {
+      sweep({i, i + 1}, {});
+      if (options_.is_training) sweep({}, {i, i + 1});
+    }
+  }
+
+  void run_in_pairs() {
+    Group previous;
+    for (int64_t first = 0; first < count_; first += 2) {
+      const Group pair{first, std::min(first + 2, count_)};
+      sweep(pair, previous);
+      previous = pair;
+    }
+    sweep({}, previous);
+  }
+
+  // A micro-batch moves on by a stage at each tick, to the last and then back. Every stage starts
+  // one exchange between two ticks, so all ranks start their collectives in one order. A stage
+  // waits only for what it is about to use, so ticks need not take equally long.
+  void run_pipeline() {
+    const int64_t period = options_.interleaves() || !options_.is_training ? 1 : 2;
+    const auto due = [&](int64_t ticks) {
+      const bool has_one = ticks >= 0 && ticks % period == 0 && ticks / period < count_;
+      return has_one ? Group{ticks / period, ticks / period + 1} : Group{};
+    };
+    const auto forward_at = [&](int64_t tick) { return due(tick - options_.stage); };
+    const auto backward_at = [&](int64_t tick) {
+      return options_.is_training ? due(tick - (2 * options_.stages - 1 - options_.stage))
+                                  : Group{};
+    };
+    const auto pass = [&](Op op, Group group, bool has_neighbour) {
+      if (has_neighbour && !group.empty()) add(op, 0, group.begin);
+    };
+    const bool has_previous = !part_.has_embedding();
+    const bool has_next = !part_.has_head;
+    const int64_t lag = std::min(options_.weight_lag(), count_);
+    const int64_t last_tick =
+        (options_.is_training ? 2 : 1) * options_.stages - 1 + period * (count_ - 1);
+    for (int64_t tick = 0; tick <= last_tick; ++tick) {
+      const Group forward = forward_at(tick);
+      const Group backward = backward_at(tick);
+      // Without a backward pass to wait for, the first stage would run far ahead.
+      pass(Op::finish_exchanges, forward, has_previous || !options_.is_training);
+      pass(Op::finish_exchanges, backward, has_next);
+      if (!forward.empty() || !backward.empty()) sweep(forward, backward);
+      pass(Op::send_forward, forward, has_next);
+      pass(Op::send_backward, backward, has_previous);
+      pass(Op::receive_forward, forward_at(tick + 1), has_previous);
+      pass(Op::receive_backward, backward_at(tick + 1), has_next);
+      if (tick < last_tick) add(Op::start_exchange);
+      if (lag > 0 && backward.end > lag && backward.end < count_) {
+        add_weight_gradients({backward.begin - lag, backward.end - lag});
+      }
+    }
+    // These fill the time in which the earlier stages finish.
+    if (lag > 0) add_weight_gradients({std::max<int64_t>(0, count_ - 1 - lag), count_});
+    add(Op::finish_exchanges);
+  }
+
+  void add_weight_gradients(Group group) {
+    for (int64_t layer = part_.end_layer - 1; layer >= part_.first_layer; --layer) {
+      if (reduces_early() && group.end == count_) add(Op::reduce_gradients, layer_unit(layer + 1));
+      for (int64_t i = group.begin; i < group.end; ++i) add(Op::add_weight_gradients, layer, i);
+    }
+  }
 
   // Takes `forward` up through the layers and `backward` down through them, a layer at a time.
   // Each loop takes a micro-batch as far as its next all-to-all, which it starts.
   void sweep(Group forward, Group backward) {
-    const bool gathers = !forward.empty() && forward.begin == 0;
-    const bool reduces = options_.overlap && backward.end == options_.micro_batches;
-    if (gathers) add(Op::gather_weights, layer_unit(0));
+    const bool gathers = options_.is_training && !forward.empty() && forward.begin == 0;
+    const bool reduces = reduces_early() && options_.weight_lag() == 0 && backward.end == count_;
+    if (gathers) add(Op::gather_weights, layer_unit(part_.first_layer));
+    if (!part_.has_head && !backward.empty()) enter_backward(part_.end_layer - 1, backward.begin);
     for (int64_t i = forward.begin; i < forward.end; ++i) {
-      add(Op::embed, 0, i);
-      enter(0, i);
+      if (part_.has_embedding()) add(Op::embed, 0, i);
+      enter(part_.first_layer, i);
     }
-    for (int64_t up = 0, down = options_.layers - 1; down >= 0; ++up, --down) {
+    for (int64_t up = part_.first_layer, down = part_.end_layer - 1; up < part_.end_layer;
+         ++up, --down) {
       if (reduces) add(Op::reduce_gradients, layer_unit(down + 1));
       // A dispatch makes the host wait for its sizes, so the device is given work between two.
       for (int64_t i = 0; i < 2; ++i) {
@@ -38,67 +121,57 @@ class ScheduleBuilder {
           add(Op::run_experts_backward, down, backward.begin + i);
       }
       for (int64_t i = forward.begin; i < forward.end; ++i) add(Op::run_experts, up, i);
-      for (int64_t i = backward.begin; i < backward.end; ++i) leave_backward(down, i);
+      for (int64_t i = backward.begin; i < backward.end; ++i) {
+        add(Op::finish_backward, down, i);
+        enter_backward(down - 1, i);
+      }
       if (gathers) add(Op::gather_weights, layer_unit(up + 1));
-      for (int64_t i = forward.begin; i < forward.end; ++i) leave(up, i);
+      for (int64_t i = forward.begin; i < forward.end; ++i) {
+        add(Op::finish, up, i);
+        if (recomputes() || !options_.is_training) add(Op::drop_activations, up, i);
+        enter(up + 1, i);
+      }
     }
-    if (reduces) add(Op::reduce_gradients, 0);
   }
 
-  std::vector<Action> actions;
-
- private:
-  void add(Op op, int64_t layer, int64_t micro_batch = 0) {
-    actions.push_back({op, static_cast<int16_t>(layer), static_cast<int32_t>(micro_batch)});
-  }
-
+  // After the model's last layer come the loss and the backward pass.
   void enter(int64_t layer, int64_t micro_batch) {
-    if (options_.recompute) add(Op::save_input, layer, micro_batch);
-    add(Op::start, layer, micro_batch);
-  }
-
-  // Finishes a layer, and enters the next. After the last come the loss and the backward pass.
-  void leave(int64_t layer, int64_t micro_batch) {
-    add(Op::finish, layer, micro_batch);
-    if (options_.recompute) add(Op::drop_activations, layer, micro_batch);
-    if (layer + 1 < options_.layers) return enter(layer + 1, micro_batch);
-    add(Op::head_and_loss, layer, micro_batch);
-    enter_backward(layer, micro_batch);
+    if (part_.has_layer(layer)) {
+      if (recomputes()) add(Op::save_input, layer, micro_batch);
+      add(Op::start, layer, micro_batch);
+    } else if (part_.has_head) {
+      add(options_.is_training ? Op::head_and_loss : Op::loss_alone, layer, micro_batch);
+      if (options_.is_training) enter_backward(layer - 1, micro_batch);
+    }
   }
 
   void enter_backward(int64_t layer, int64_t micro_batch) {
-    if (options_.recompute) add(Op::recompute, layer, micro_batch);
-    add(Op::start_backward, layer, micro_batch);
+    if (part_.has_layer(layer)) {
+      if (recomputes()) add(Op::recompute, layer, micro_batch);
+      add(Op::start_backward, layer, micro_batch);
+    } else if (part_.has_embedding()) {
+      add(Op::embed_backward, 0, micro_batch);
+    }
   }
 
-  void leave_backward(int64_t layer, int64_t micro_batch) {
-    add(Op::finish_backward, layer, micro_batch);
-    if (layer > 0) return enter_backward(layer - 1, micro_batch);
-    add(Op::embed_backward, 0, micro_batch);
+  void add(Op op, int64_t layer = 0, int64_t micro_batch = 0) {
+    actions_.push_back({op, static_cast<int16_t>(layer), static_cast<int32_t>(micro_batch)});
   }
+
+  [[nodiscard]] bool recomputes() const { return options_.is_training && options_.recompute; }
+  [[nodiscard]] bool reduces_early() const { return options_.is_training && options_.overlap; }
 
   ScheduleOptions options_;
+  ModelPart part_;
+  int64_t count_;
+  std::vector<Action> actions_;
 };
 
 }  // namespace
 
 std::vector<Action> make_schedule(const ScheduleOptions& options) {
-  ScheduleBuilder builder(options);
-  if (options.overlap && options.exchanges_tokens) {
-    Group previous;
-    for (int64_t first = 0; first < options.micro_batches; first += 2) {
-      const Group pair{first, std::min(first + 2, options.micro_batches)};
-      builder.sweep(pair, previous);
-      previous = pair;
-    }
-    builder.sweep({}, previous);
-  } else {
-    for (int64_t i = 0; i < options.micro_batches; ++i) {
-      builder.sweep({i, i + 1}, {});
-      builder.sweep({}, {i, i + 1});
-    }
-  }
-  return std::move(builder.actions);
+  const std::vector<Action> actions = ScheduleBuilder(options).build();
+  return options.shards_weights ? with_gathering(actions, options) : actions;
 }
 
 }  // namespace conclave

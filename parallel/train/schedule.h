@@ -1,16 +1,18 @@
 #pragma once
 
 // The order in which a rank works through one step's micro-batches, as a plain list. It is made
-// once, from the settings alone, and is the same on every rank. docs/architecture.md draws one.
+// once, from the settings alone, and is the same on every rank of a pipeline stage.
+// docs/architecture.md draws some.
 
 #include <cstdint>
 #include <vector>
 
+#include "core/model/catalogue.h"
+
 namespace conclave {
 
-// All but the first and last are the methods of Transformer that have these names.
 enum class Op : std::uint8_t {
-  gather_weights,  // waits for the weights of the units up to this one
+  // The methods of Transformer that have these names.
   embed,
   save_input,
   start,
@@ -19,34 +21,73 @@ enum class Op : std::uint8_t {
   finish,
   drop_activations,
   head_and_loss,
+  loss_alone,
   recompute,
   start_backward,
   run_experts_backward,
   finish_backward,
   embed_backward,
+  // A layer's products for its weights' gradients. A schedule that has any defers them all.
+  add_weight_gradients,
+
+  // Between stages. The first four add a micro-batch's stream or its gradient to the next exchange.
+  send_forward,
+  receive_forward,
+  send_backward,
+  receive_backward,
+  start_exchange,
+  finish_exchanges,
+
+  // The rest act on a unit. These two are for the weights that are whole on each rank.
+  gather_weights,    // waits for the weights of the units up to this one
   reduce_gradients,  // starts to sum the gradients of the units from this one on
+
+  // The methods of GatheredUnits, for the weights that are not.
+  fetch,
+  use,
+  release,
+  open_gradients,
+  close_gradients,
+  finish_gradients,
 };
 
 struct Action {
   Op op;
-  int16_t layer;  // the unit, for the two operations on weights and gradients
+  int16_t layer;  // or the unit. The head counts as the layer after the last.
   int32_t micro_batch;
 
   bool operator==(const Action&) const = default;
 };
 
 struct ScheduleOptions {
-  int64_t layers;
+  ModelPart part;
   int64_t micro_batches;  // of one rank
-  bool recompute;
-  bool overlap;           // whether communication runs while something else is computed
-  bool exchanges_tokens;  // whether the experts are sharded over several ranks
+  bool recompute = false;
+  bool overlap = false;           // whether communication runs while something else is computed
+  bool exchanges_tokens = false;  // whether the experts are sharded over several ranks
+  int64_t stage = 0;
+  int64_t stages = 1;
+  bool shards_weights = false;
+  bool ties_embeddings = false;
+  bool is_training = true;  // if not, there is no backward pass
+
+  // Whether forward and backward passes share a sweep through the layers, so that one micro-batch
+  // computes while another's all-to-all is in flight.
+  [[nodiscard]] bool interleaves() const { return is_training && overlap && exchanges_tokens; }
+
+  // How many micro-batches this stage's weight gradients trail its backward passes by. Their
+  // operands would take back the memory that recomputation and sharding save.
+  [[nodiscard]] int64_t weight_lag() const {
+    return is_training && !recompute && !shards_weights ? stage : 0;
+  }
 };
 
-// With `overlap` and `exchanges_tokens`, micro-batches run in pairs, and a pair's forward pass is
-// interleaved with the previous pair's backward pass. One micro-batch then computes while the
-// others' all-to-alls are in flight, and about two micro-batches' activations are alive at a time.
+// A single stage that interleaves takes micro-batches in pairs: a pair's forward pass runs with the
+// previous pair's backward pass, and about two micro-batches' activations are alive at a time.
 // Otherwise each micro-batch runs forward and backward before the next one starts.
+//
+// Several stages run one forward and one backward pass in turn (1F1B), or side by side if they
+// interleave.
 std::vector<Action> make_schedule(const ScheduleOptions& options);
 
 }  // namespace conclave

@@ -4,7 +4,9 @@
 
 #include "core/kernels/ops/experts_in_pieces.h"
 #include "core/util/error.h"
+#include "parallel/estimate/workload.h"
 #include "parallel/experts/all_to_all_dispatcher.h"
+#include "parallel/train/run_schedule.h"
 
 namespace conclave {
 namespace {
@@ -14,29 +16,33 @@ int64_t micro_batch_tokens(const Config& config) {
          config.model.context_length;
 }
 
+Batch read_batch(const Sequences& data, const MicroBatch& range, const Device& device) {
+  if (data.is_ragged()) return Batch::of(data.read_documents(range.first, range.size), device);
+  Tensor tokens = at::empty({2, range.size, data.length()}, at::kInt);
+  data.read(range.first, range.size, pointer<int32_t>(tokens[0]), pointer<int32_t>(tokens[1]));
+  tokens = tokens.to(device.location());
+  return {.inputs = tokens[0], .targets = tokens[1]};
+}
+
 }  // namespace
 
 ShardedModel::ShardedModel(const Config& config, const Runtime& runtime, Use use)
     : config_(config),
       spec_(config),
       runtime_(runtime),
+      stages_(split_into_stages(config, Workload(config, false), runtime.mesh.pipeline->size())),
       placements_(spec_.blocks.size(),
                   Placement(config.moe.num_experts, runtime.mesh.expert_group->size())),
-      parameters_(
-          spec_.parameters,
-          {.device = runtime.device.location(),
-           .compute_type = runtime.compute_type,
-           .experts = std::vector(placements_.size(),
-                                  placements_[0].experts_of(runtime.mesh.expert_group->rank())),
-           .trainable = use != Use::inference,
-           .divisible_by = runtime.mesh.world->size(),
-           .has_exact_gradients = runtime.reproducible}),
+      parameters_(spec_.parameters_of(part()), storage_for(use)),
+      gathered_(std::make_unique<GatheredUnits>(parameters_, runtime_)),
       dispatchers_(make_dispatchers()),
-      transformer_(spec_, {.parameters = parameters_,
-                           .kernels = runtime_.kernels,
-                           .dispatchers = dispatchers_,
-                           .repeatable = runtime.reproducible && use != Use::inference,
-                           .lora = config.lora}) {
+      transformer_(spec_,
+                   {.parameters = parameters_,
+                    .kernels = runtime_.kernels,
+                    .dispatchers = dispatchers_,
+                    .repeatable = runtime.reproducible && use != Use::inference,
+                    .lora = config.lora},
+                   part()) {
   Kernels& kernels = runtime_.kernels;
   if (runtime.mesh.expert_group->size() > 1) {
     kernels.experts =
@@ -51,6 +57,37 @@ ShardedModel::ShardedModel(const Config& config, const Runtime& runtime, Use use
     kernels_description_ += choose_gpu_paths(use == Use::ragged_training);
 }
 
+Storage ShardedModel::storage_for(Use use) const {
+  const Mesh& mesh = runtime_.mesh;
+  const auto slice_in = [&](const Communicator& replicas) {
+    return config_.parallel.shard_weights ? BucketSlice{replicas.rank(), replicas.size()}
+                                          : BucketSlice{};
+  };
+  return {.device = runtime_.device.location(),
+          .compute_type = runtime_.compute_type,
+          .experts =
+              std::vector(placements_.size(), placements_[0].experts_of(mesh.expert_group->rank())),
+          .trainable = use != Use::inference,
+          .divisible_by = std::max(mesh.stage->size(), mesh.end_stages->size()),
+          .has_exact_gradients = runtime_.reproducible,
+          .of_matrices = slice_in(*mesh.stage),
+          .of_experts = slice_in(*mesh.replicas)};
+}
+
+std::vector<Action> ShardedModel::schedule(int64_t micro_batches, bool is_training) const {
+  const Mesh& mesh = runtime_.mesh;
+  return make_schedule({.part = part(),
+                        .micro_batches = micro_batches,
+                        .recompute = config_.train.recompute,
+                        .overlap = config_.parallel.overlap,
+                        .exchanges_tokens = mesh.expert_group->size() > 1,
+                        .stage = mesh.stage_index,
+                        .stages = mesh.pipeline->size(),
+                        .shards_weights = config_.parallel.shard_weights && mesh.stage->size() > 1,
+                        .ties_embeddings = config_.model.tie_embeddings,
+                        .is_training = is_training});
+}
+
 SharedDispatcher ShardedModel::dispatcher_for(const Placement& placement) const {
   return make_dispatcher(runtime_.mesh, placement, runtime_.kernels.rows,
                          runtime_.device.location(), runtime_.reproducible);
@@ -58,14 +95,16 @@ SharedDispatcher ShardedModel::dispatcher_for(const Placement& placement) const 
 
 std::vector<SharedDispatcher> ShardedModel::make_dispatchers() const {
   std::vector<SharedDispatcher> dispatchers(spec_.blocks.size());
-  for (const int64_t layer : spec_.moe_layers)
-    dispatchers[layer] = dispatcher_for(placements_[layer]);
+  for (const int64_t layer : spec_.moe_layers) {
+    if (part().has_layer(layer)) dispatchers[layer] = dispatcher_for(placements_[layer]);
+  }
   return dispatchers;
 }
 
 HostWait ShardedModel::host_wait() const {
-  for (const Block& block : transformer_.blocks()) {
-    const HostWait wait = block.feed_forward().host_wait(micro_batch_tokens(config_));
+  for (int64_t layer = part().first_layer; layer < part().end_layer; ++layer) {
+    const HostWait wait =
+        transformer_.block(layer).feed_forward().host_wait(micro_batch_tokens(config_));
     if (wait != HostWait::none) return wait;
   }
   return HostWait::none;
@@ -75,9 +114,10 @@ HostWait ShardedModel::host_wait() const {
 // one. Each distinct attention layer is tried once.
 std::string ShardedModel::choose_gpu_paths(bool is_ragged) const {
   std::string back_ends;
-  for (auto block = spec_.blocks.begin(); block != spec_.blocks.end(); ++block) {
-    if (std::ranges::find(spec_.blocks, block->attention, &BlockSpec::attention) != block) continue;
-    const AttentionLayer& layer = transformer_.blocks()[block - spec_.blocks.begin()].attention();
+  const auto first = spec_.blocks.begin() + part().first_layer;
+  for (auto block = first; block != spec_.blocks.begin() + part().end_layer; ++block) {
+    if (std::ranges::find(first, block, block->attention, &BlockSpec::attention) != block) continue;
+    const AttentionLayer& layer = transformer_.block(block - spec_.blocks.begin()).attention();
     const std::string name = layer.choose_back_end(micro_batch_tokens(config_), is_ragged);
     if (back_ends.find(name) == std::string::npos)
       back_ends += (back_ends.empty() ? "" : " and ") + name;
@@ -92,12 +132,11 @@ std::string ShardedModel::choose_gpu_paths(bool is_ragged) const {
 void ShardedModel::place_experts(const std::vector<Placement>& placements, const Fill& fill) {
   for (const int64_t layer : spec_.moe_layers) {
     const Placement& after = placements[layer];
-    if (after == placements_[layer]) continue;
-    parameters_.replace_experts(layer, after.experts_of(runtime_.mesh.expert_group->rank()),
-                                [&](const Bucket& old, const Bucket& fresh) {
-                                  fill(old, fresh, placements_[layer], after);
-                                });
-    placements_[layer] = after;
+    const Placement before = std::exchange(placements_[layer], after);
+    if (after == before || !part().has_layer(layer)) continue;
+    parameters_.replace_experts(
+        layer, after.experts_of(runtime_.mesh.expert_group->rank()),
+        [&](const Bucket& old, const Bucket& fresh) { fill(old, fresh, before, after); });
     dispatchers_[layer] = dispatcher_for(after);
   }
 }
@@ -107,21 +146,20 @@ Totals ShardedModel::make_totals() const {
 }
 
 Evaluation ShardedModel::evaluate(const Sequences& data) const {
-  Communicator& world = *runtime_.mesh.world;
+  constexpr int64_t most_at_once = 64;  // micro-batches
+  const Mesh& mesh = runtime_.mesh;
   const Totals totals = make_totals();
-  for (const MicroBatch& range : share_of_batch(data.per_epoch(), config_.train.micro_batch_size,
-                                                world.rank(), world.size())) {
-    if (data.is_ragged()) {
-      transformer_.evaluate(
-          Batch::of(data.read_documents(range.first, range.size), runtime_.device), totals);
-      continue;
-    }
-    Tensor tokens = at::empty({2, range.size, data.length()}, at::kInt);
-    data.read(range.first, range.size, pointer<int32_t>(tokens[0]), pointer<int32_t>(tokens[1]));
-    tokens = tokens.to(runtime_.device.location());
-    transformer_.evaluate({.inputs = tokens[0], .targets = tokens[1]}, totals);
+  const std::vector<MicroBatch> share = share_of_batch(
+      data.per_epoch(), config_.train.micro_batch_size, mesh.stage->rank(), mesh.stage->size());
+  std::vector<Batch> batches;
+  for (const MicroBatch& range : share) {
+    batches.push_back(read_batch(data, range, runtime_.device));
+    if (std::ssize(batches) < most_at_once && &range != &share.back()) continue;
+    run_schedule(schedule(std::ssize(batches), /*is_training=*/false), *this, nullptr, batches,
+                 totals);
+    batches.clear();
   }
-  world.all_reduce(totals.all)->wait();
+  mesh.world->all_reduce(totals.all)->wait();
   const int64_t tokens = data.epoch_tokens().trained;
   return {totals.cross_entropy.item<double>() / static_cast<double>(tokens), tokens,
           spec_.of_moe_layers(totals.read_expert_tokens())};

@@ -2,7 +2,8 @@
 
 #include "core/data/tokens/sequences.h"
 #include "core/model/transformer.h"
-#include "parallel/topology/runtime.h"
+#include "parallel/state/gathered_units.h"
+#include "parallel/train/schedule.h"
 
 namespace conclave {
 
@@ -12,8 +13,8 @@ struct Evaluation {
   std::vector<std::vector<int64_t>> expert_tokens;
 };
 
-// One rank's part of the model: all dense weights, and its own experts. Every command and the
-// library assemble their model here. The weights start at zero.
+// One rank's part of the model: its stage's dense weights, and its own experts of that stage. Every
+// command and the library assemble their model here. The weights start at zero.
 class ShardedModel {
  public:
   enum class Use : std::uint8_t { training, ragged_training, inference };
@@ -26,7 +27,11 @@ class ShardedModel {
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const Transformer& transformer() const { return transformer_; }
-  // Which rank of the expert group holds each expert, by layer.
+  [[nodiscard]] GatheredUnits& gathered() const { return *gathered_; }
+  // The layers of each pipeline stage, and of this rank's.
+  [[nodiscard]] const std::vector<ModelPart>& stages() const { return stages_; }
+  [[nodiscard]] const ModelPart& part() const { return stages_[runtime_.mesh.stage_index]; }
+  // Which rank of its expert group holds each expert, by layer, for all stages.
   [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
 
   // False if the reference kernels were chosen, or stand in for tuned ones that do not start.
@@ -41,6 +46,8 @@ class ShardedModel {
                                   const Placement& after)>;
   void place_experts(const std::vector<Placement>& placements, const Fill& fill);
 
+  [[nodiscard]] std::vector<Action> schedule(int64_t micro_batches, bool is_training) const;
+
   // Collective. Every sequence of one epoch counts once.
   [[nodiscard]] Evaluation evaluate(const Sequences& data) const;
 
@@ -48,6 +55,7 @@ class ShardedModel {
   [[nodiscard]] Totals make_totals() const;
 
  private:
+  [[nodiscard]] Storage storage_for(Use use) const;
   [[nodiscard]] SharedDispatcher dispatcher_for(const Placement& placement) const;
   [[nodiscard]] std::vector<SharedDispatcher> make_dispatchers() const;
   [[nodiscard]] std::string choose_gpu_paths(bool is_ragged) const;
@@ -55,8 +63,10 @@ class ShardedModel {
   Config config_;
   ModelSpec spec_;
   Runtime runtime_;
+  std::vector<ModelPart> stages_;
   std::vector<Placement> placements_;
   Parameters parameters_;
+  std::unique_ptr<GatheredUnits> gathered_;
   std::vector<SharedDispatcher> dispatchers_;
   Transformer transformer_;
   std::string kernels_description_;

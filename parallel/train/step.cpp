@@ -2,6 +2,7 @@
 
 #include "core/kernels/support/fallback.h"
 #include "core/kernels/support/trace.h"
+#include "parallel/train/run_schedule.h"
 #include "parallel/train/trainer.h"
 
 namespace conclave {
@@ -26,9 +27,7 @@ void Trainer::begin_step() {
 
 void Trainer::forward_and_backward() {
   totals_.all.zero_();
-  std::vector<MicroBatchState> states;
-  for (const Batch& batch : loader_.micro_batches()) states.push_back({batch});
-  for (const Action& action : schedule_) run(action, states[action.micro_batch]);
+  run_schedule(schedule_, model_, &store_, loader_.micro_batches(), totals_);
   grad_norm_.copy_(store_.finish_reduction(totals_.all.sum()));
 }
 
@@ -41,35 +40,11 @@ void Trainer::apply_gradients() {
   if (!routers_.empty()) update_routers(skipped.logical_not());
 }
 
-void Trainer::run(const Action& action, MicroBatchState& state) {
-  const Transformer& model = model_.transformer();
-  const int64_t layer = action.layer;
-  // clang-format off
-  switch (action.op) {
-    case Op::gather_weights:       return store_.gather(layer);
-    case Op::embed:                return model.embed(state);
-    case Op::save_input:           return Transformer::save_input(layer, state);
-    case Op::start:                return model.start(layer, state, &totals_);
-    case Op::dispatch:             return model.dispatch(layer, state);
-    case Op::run_experts:          return model.run_experts(layer, state);
-    case Op::finish:               return model.finish(layer, state);
-    case Op::drop_activations:     return Transformer::drop_activations(layer, state);
-    case Op::head_and_loss:        return model.head_and_loss(state, totals_);
-    case Op::recompute:            return model.recompute(layer, state);
-    case Op::start_backward:       return model.start_backward(layer, state);
-    case Op::run_experts_backward: return model.run_experts_backward(layer, state);
-    case Op::finish_backward:      return model.finish_backward(layer, state);
-    case Op::embed_backward:       return model.embed_backward(state);
-    case Op::reduce_gradients:     return store_.start_reduction(layer);
-  }
-  // clang-format on
-}
-
 // Every rank makes the same change to its own copy of the routers' buffers. Their all-gather, with
 // unit 0, has finished, so it cannot overwrite this update.
 void Trainer::update_routers(const Tensor& applies) const {
   const Tensor counts = totals_.expert_tokens.clone();
-  mesh_.world->all_reduce(counts)->wait();
+  mesh_.stage->all_reduce(counts)->wait();
   for (const auto& [layer, router] : routers_) router.update(counts[layer], applies);
 }
 

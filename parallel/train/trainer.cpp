@@ -41,11 +41,7 @@ Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource
       optimizer_(make_optimizer(config, runtime)),
       store_(model_.parameters(), model_.runtime(), *optimizer_),
       loader_(config, runtime, data, 1.0F / static_cast<float>(router_calls())),
-      schedule_(make_schedule({.layers = config.model.num_layers,
-                               .micro_batches = std::ssize(loader_.micro_batches()),
-                               .recompute = config.train.recompute,
-                               .overlap = config.parallel.overlap,
-                               .exchanges_tokens = mesh_.expert_group->size() > 1})),
+      schedule_(model_.schedule(std::ssize(loader_.micro_batches()), /*is_training=*/true)),
       totals_(model_.make_totals()),
       grad_norm_(allocate(totals_.all, {}, at::kFloat)),
       skips_(allocate(totals_.all, {2}, at::kLong).zero_()) {
@@ -56,6 +52,7 @@ Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource
   }
   check_cuda_graph(config.train, model_);
   for (const int64_t layer : model_.spec().moe_layers) {
+    if (!model_.part().has_layer(layer)) continue;
     const RouterState router(model_.spec().moe(layer), BlockNames(layer).feed_forward,
                              model_.parameters());
     if (router.exists() && config.lora.rank == 0) routers_.emplace(layer, router);
@@ -90,11 +87,19 @@ Evaluation Trainer::evaluate(const Sequences& data) {
 bool Trainer::rebalance() {
   const int ep_size = mesh_.expert_group->size();
   if (ep_size == 1 || config_.moe.num_experts <= ep_size) return false;
-  const ModelSpec& spec = model_.spec();
-  const std::vector<Placement> proposed =
-      rebalance_experts(spec.of_moe_layers(model_.placements()), metrics().expert_tokens);
+  const std::vector<int64_t>& layers = model_.spec().moe_layers;
+  const std::vector<std::vector<int64_t>> loads = metrics().expert_tokens;
   std::vector<Placement> wanted = model_.placements();
-  for (size_t i = 0; i < proposed.size(); ++i) wanted[spec.moe_layers[i]] = proposed[i];
+  for (const ModelPart& stage : model_.stages()) {
+    const int64_t first = std::ranges::lower_bound(layers, stage.first_layer) - layers.begin();
+    const int64_t end = std::ranges::lower_bound(layers, stage.end_layer) - layers.begin();
+    if (first == end) continue;
+    const std::vector<Placement> present = model_.spec().of_moe_layers(wanted);
+    const std::vector<Placement> proposed =
+        rebalance_experts({present.begin() + first, present.begin() + end},
+                          {loads.begin() + first, loads.begin() + end});
+    for (int64_t i = first; i < end; ++i) wanted[layers[i]] = proposed[i - first];
+  }
   if (wanted == model_.placements()) return false;
   place_experts(wanted);
   return true;

@@ -68,7 +68,6 @@ class Trainer {
  private:
   void begin_step();
   void forward_and_backward();
-  void run(const Action& action, MicroBatchState& state);
   void update_routers(const Tensor& applies) const;
   void run_on_device(const std::function<void()>& work);
   void place_experts(const std::vector<Placement>& placements);

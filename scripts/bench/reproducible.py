@@ -10,18 +10,24 @@ from steps import CONFIGS, SHAPES, conclave, speed_ratio
 SETTINGS = [
     *["parallel.reproducible=true", "parallel.device=cpu", "parallel.rebalance_every=30"],
     *["train.steps=200", "train.batch_size=11", "train.micro_batch_size=1"],
-    *["model.emb_dim=64", "model.num_layers=2", "model.dropout=0.1"],
+    *["model.emb_dim=64", "model.num_layers=4", "model.dropout=0.1"],
     *["moe.num_experts=10", "moe.top_k=3", "moe.expert_dim=48", "moe.use_noisy_top_k=true"],
 ]
+# Ranks, the size of an expert group, stages, and whether weights are sharded.
+LAYOUTS = [
+    (n, size, 1, False) for n in (1, 2, 3, 4, 8) for size in range(1, n + 1) if n % size == 0
+]
+LAYOUTS += [(2, 1, 2, False), (3, 1, 3, False), (6, 3, 2, False), (8, 2, 4, False)]
+LAYOUTS += [(2, 1, 1, True), (5, 5, 1, True), (6, 1, 3, True), (7, 1, 1, True), (8, 2, 2, True)]
 
 
 def digest(precision: str, legs: list[tuple[int, str]]) -> str:
-    """Trains one run in legs, each a rank count and an extra argument, and returns its digest."""
+    """Trains one run in legs, each a rank count and extra arguments, and returns its digest."""
     with tempfile.TemporaryDirectory() as folder:
         train = ["train", CONFIGS / "quickstart.yaml", *SETTINGS, f"train.precision={precision}"]
         train += [f"data.train={CONFIGS.parent / 'docs'}", f"output={Path(folder, 'run')}"]
         for ranks, argument in legs:
-            output = conclave(ranks, *train, argument)["output"]
+            output = conclave(ranks, *train, *argument.split())["output"]
         found = str(conclave(1, "inspect", output)["digest"])
     print(precision, found, "; then ".join(f"-n {n} {text}" for n, text in legs), flush=True)
     return found
@@ -29,12 +35,20 @@ def digest(precision: str, legs: list[tuple[int, str]]) -> str:
 
 def check_digests() -> None:
     runs = [
-        [(ranks, f"parallel.expert={size}")]
-        for ranks in (1, 2, 3, 4, 8)
-        for size in range(1, ranks + 1)
-        if ranks % size == 0
+        [(ranks, f"parallel.expert={size} parallel.pipeline={stages} parallel.shard_weights={on}")]
+        for ranks, size, stages, on in LAYOUTS
     ]
-    runs.append([(4, "--stop-at-step=70"), (3, "--stop-at-step=130"), (1, "--stop-at-step=200")])
+    runs.append(
+        [
+            (4, "--stop-at-step=50 parallel.pipeline=2"),
+            (3, "--stop-at-step=100 parallel.shard_weights=true"),
+            (
+                8,
+                "--stop-at-step=150 parallel.pipeline=2 parallel.expert=2 parallel.shard_weights=true",
+            ),
+            (1, "--stop-at-step=200"),
+        ]
+    )
     for precision in ("fp32", "bf16"):
         if len({digest(precision, legs) for legs in runs}) > 1:
             sys.exit("error: the digests differ")

@@ -136,7 +136,10 @@ def test_a_run_keeps_its_first_day_and_its_bits_on_any_layout(chats):
     options += ["train.precision=bf16", "data.validation_fraction=0.2", "train.recompute=true"]
     alone = chats.train("alone", *options, "data.date=2001-02-03")
     chats.train("resumed", *options, "data.date=2001-02-03", "--stop-at-step=2", ranks=3)
-    resumed = chats.train("resumed", *options, ranks=2)
+    chats.train("resumed", *options, "parallel.shard_weights=true", "--stop-at-step=3", ranks=2)
+    resumed = chats.train(
+        "resumed", *options, "parallel.pipeline=2", "train.recompute=false", ranks=4
+    )
     assert "changed from" not in chats.project.log
     assert_same_state(resumed, alone)
     assert metrics(resumed, "tokens") == metrics(alone, "tokens")

@@ -99,17 +99,27 @@ def test_a_token_crosses_the_link_once(project, two_hosts):
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"),
+    ("failure", "message", "layout"),
     [
-        (KILL_AND_REPORT_LATE, r"rank 3 .*host-b"),
-        ("kill -STOP $last", r"at step \d+ waited for rank 3 on host-b .*timeout_seconds \(3\)"),
-        ("ip link set wire down", r"at step \d+ waited for rank 2 on host-b, rank 3 on host-b for"),
+        (KILL_AND_REPORT_LATE, r"rank 3 .*host-b", ["parallel.expert=4"]),
+        (
+            "kill -STOP $last",
+            r"at step \d+ waited for rank 3 on host-b .*timeout_seconds \(3\)",
+            ["parallel.pipeline=2", "parallel.shard_weights=true"],
+        ),
+        (
+            "ip link set wire down",
+            r"at step \d+ waited for rank 2 on host-b, rank 3 on host-b for",
+            ["parallel.expert=4"],
+        ),
     ],
-    ids=["killed", "frozen", "cut off"],
+    ids=["killed", "frozen in a later stage", "cut off"],
 )
-def test_a_lost_rank_ends_the_job_and_fewer_ranks_finish_it(project, two_hosts, failure, message):
+def test_a_lost_rank_ends_the_job_and_fewer_ranks_finish_it(
+    project, two_hosts, failure, message, layout
+):
     options = [*LONG_RUN, "parallel.timeout_seconds=3"]
-    train = shell(*project.arguments("run", *options, "parallel.expert=4"))
+    train = shell(*project.arguments("run", *options, *layout))
     script = f"""
         {MPIRUN} conclave {train} </dev/null &
         read -r

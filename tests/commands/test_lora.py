@@ -101,7 +101,11 @@ def test_it_gives_the_same_bits_on_any_layout_through_moves_of_experts(chats):
     chats.train("resumed", *options, "--stop-at-step=2", ranks=3)
     assert "moved experts" in chats.project.log
     chats.train("resumed", *options, "--stop-at-step=3", ranks=3)
+    split = ["parallel.pipeline=2", "parallel.shard_weights=true", "parallel.expert=2"]
+    staged = chats.train("staged", *options, *split, ranks=8)
+    assert "moved experts" in chats.project.log
     resumed = chats.train("resumed", *options, "parallel.expert=2", ranks=4)
+    assert_same_state(staged, resumed)
     assert_same_state(resumed, chats.train("alone", *options))
     assert result_of("verify", *chats.project.arguments("v", *options)[1:], ranks=2)["passed"]
 

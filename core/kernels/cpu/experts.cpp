@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/kernels/cpu/expert_terms.h"
+#include "core/kernels/support/deferral.h"
 
 namespace conclave::cpu {
 namespace {
@@ -110,6 +111,26 @@ Matrix work_matrix(int64_t rows, int64_t width) {
   return dense(memory.reserve(rows * width), width);
 }
 
+struct Operand {
+  Tensor values;
+  bool is_by_row;  // in the batch's order, and not by slot
+
+  [[nodiscard]] Matrix of(const Sorted& sorted, Range slots) const {
+    return is_by_row ? matrix(values).rows(&sorted.rows[slots.begin])
+                     : matrix(values).from(slots.begin);
+  }
+};
+
+// grad[e] += d_y[e's slots]ᵀ·x[e's slots], in a pass of its own.
+void add_weight_gradient(const Gemm& gemm, const Sorted& sorted, const Operand& d_y,
+                         const Operand& x, const Tensor& grad) {
+  sorted.for_each_chunk([&](int64_t expert, Range slots) {
+    gemm.multiply(d_y.of(sorted, slots).t(), x.of(sorted, slots), of_expert(grad, expert),
+                  {grad.size(1), grad.size(2), slots.size()}, Write::add,
+                  prefetch_range(grad, expert + 1));
+  });
+}
+
 class Experts final : public ExpertsKernel {
  public:
   Experts(const Routines& simd, std::shared_ptr<const RowsKernel> rows)
@@ -162,13 +183,15 @@ class Experts final : public ExpertsKernel {
     const Sorted sorted(batch, weights.up.value.size(0));
     const Tensor d_inputs = batch.rows.new_empty({batch.assignments, dim});
     const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
+    const bool defers = Deferral::is_active() && weights.up.is_trained();
+    const Tensor works = defers ? batch.gates.new_empty({batch.assignments, width}) : Tensor();
 
     sorted.for_each_chunk([&](int64_t expert, Range slots) {
       const int64_t rows = slots.size();
       const Matrix input = matrix(batch.rows).rows(&sorted.rows[slots.begin]);
       const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
       const Matrix hidden = matrix(saved[0]).from(slots.begin);
-      const Matrix work = work_matrix(rows, width);
+      const Matrix work = defers ? matrix(works).from(slots.begin) : work_matrix(rows, width);
       const ChunkAdapter up{gemm, weights.up_adapter, saved[1], expert, slots};
       const ChunkAdapter down{gemm, weights.down_adapter, saved[2], expert, slots};
       gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
@@ -187,7 +210,7 @@ class Experts final : public ExpertsKernel {
       down_bias.add_to_gate_gradients(upstream, pointer<float>(d_gates) + slots.begin);
       ChunkBias{gemm, weights.up_bias, expert, rows}.add_gradient(hidden);
       down.finish_backward(work);
-      if (weights.down.is_trained()) {
+      if (weights.down.is_trained() && !defers) {
         gemm.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
                       Write::add, prefetch_range(weights.up.value, expert));
       }
@@ -195,11 +218,17 @@ class Experts final : public ExpertsKernel {
       gemm.multiply(hidden, of_expert(weights.up.value, expert), d_input, {rows, dim, projected},
                     up.start_backward(hidden, d_input), prefetch_range(weights.up.grad, expert));
       up.finish_backward(input);
-      if (weights.up.is_trained()) {
+      if (weights.up.is_trained() && !defers) {
         gemm.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
                       Write::add, prefetch_range(weights.down.value, expert + 1));
       }
     });
+    if (defers) {
+      Deferral::now_or_later([=, inputs = batch.rows, d_hiddens = saved[0]] {
+        add_weight_gradient(gemm, sorted, {d_output, true}, {works, false}, weights.down.grad);
+        add_weight_gradient(gemm, sorted, {d_hiddens, false}, {inputs, true}, weights.up.grad);
+      });
+    }
     return {batch.parts.empty() ? rows_->gather_sum(d_inputs, sorted.slots) : d_inputs,
             rows_->gather_sum(d_gates, sorted.slots.view({-1, 1})).view(batch.gates.sizes())};
   }

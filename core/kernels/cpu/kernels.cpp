@@ -112,15 +112,16 @@ class AdamW final : public AdamWKernel {
       shard.grad.zero_();
       return;
     }
-    const AdamWArgs args{
-        .spec = spec,
-        .step = *static_cast<const AdamWStep*>(step.data_ptr()),
-        .grad_scale = clip_factor(*pointer<float>(norm), spec.clip_norm),
-        .grad = matrix(shard.grad),
-        .master = pointer<float>(shard.master),
-        .first_moment = pointer<float>(shard.first_moment),
-        .second_moment = pointer<float>(shard.second_moment),
-        .bf16_copy = type_of(shard.value) == Type::bf16 ? shard.value.data_ptr() : nullptr};
+    const AdamWArgs args{.spec = spec,
+                         .step = *static_cast<const AdamWStep*>(step.data_ptr()),
+                         .grad_scale = clip_factor(*pointer<float>(norm), spec.clip_norm),
+                         .grad = matrix(shard.grad),
+                         .value = shard.value.data_ptr(),
+                         .low_bits = pointer<int16_t>(shard.low_bits),
+                         .moment_type = type_of(shard.first_moment),
+                         .first_moment = shard.first_moment.data_ptr(),
+                         .second_moment = shard.second_moment.data_ptr(),
+                         .site = shard.site};
     parallel_blocks(shard.grad.numel(), block_elements,
                     [&](Range block) { simd_.adamw(args, block); });
   }

@@ -66,10 +66,12 @@ struct AdamWArgs {
   AdamWStep step;
   float grad_scale;
   Matrix grad;  // one row, fp32 or exact
-  float* master;
-  float* first_moment;
-  float* second_moment;
-  void* bf16_copy;  // may be null
+  void* value;  // the rest is as in AdamWShard
+  int16_t* low_bits;
+  Type moment_type;
+  void* first_moment;
+  void* second_moment;
+  RoundingSite site;
 };
 
 // The inner loops as compiled for one instruction set.

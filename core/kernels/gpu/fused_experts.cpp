@@ -4,6 +4,7 @@
 #include "core/kernels/gpu/expert_biases.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/gpu/sort.h"
+#include "core/kernels/support/deferral.h"
 
 namespace conclave::gpu {
 namespace {
@@ -108,10 +109,11 @@ class FusedExperts final : public ExpertsKernel {
       const Tensor work = by_slot(batch, width);
       runner_->run(tile::DownBackward{products.activated(d_output, weights.down, work),
                                       pointer<float>(d_gate_terms)});
-      if (weights.down.is_trained()) runner_->run(products.of_down(d_output, work));
+      if (weights.down.is_trained())
+        add_gradient(products.of_down(d_output, work), saved, {d_output, work});
     }
     // `hidden` now holds its gradient.
-    if (weights.up.is_trained()) runner_->run(products.of_up(batch.rows));
+    if (weights.up.is_trained()) add_gradient(products.of_up(batch.rows), saved, {batch.rows});
     ExpertBiases{
         *runner_, *rows_, weights, {saved[slots], saved[slot_rows], saved[slot_gates], saved[ends]}}
         .backward(d_output, saved[hidden], d_gate_terms);
@@ -125,6 +127,13 @@ class FusedExperts final : public ExpertsKernel {
   }
 
  private:
+  // `product` points into `saved` and `operands`, which are kept until it has been queued.
+  void add_gradient(const tile::WeightGradient& product, const std::vector<Tensor>& saved,
+                    const std::vector<Tensor>& operands) const {
+    Deferral::now_or_later(
+        [this, product, kept = std::pair(saved, operands)] { runner_->run(product); });
+  }
+
   [[nodiscard]] Tensor by_slot(const ExpertBatch& batch, int64_t width) const {
     return runner_->new_output(batch.rows, {batch.assignments, width}, at::kBFloat16);
   }

@@ -146,17 +146,20 @@ class AdamW final : public OnRunner<AdamWKernel> {
 
   void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
               const Tensor& norm) const override {
-    const bool has_copy = shard.value.scalar_type() == at::kBFloat16;
-    runner().run(warp::AdamWUpdate{.size = shard.grad.numel(),
-                                   .spec = spec,
-                                   .step = static_cast<const AdamWStep*>(step.data_ptr()),
-                                   .norm = pointer<float>(norm),
-                                   .grad = gradient(shard.grad),
-                                   .master = array(shard.master),
-                                   .first_moment = array(shard.first_moment),
-                                   .second_moment = array(shard.second_moment),
-                                   .bf16_copy = has_copy ? array(shard.value) : warp::Array()},
-                 ceil_div(shard.grad.numel(), warp::AdamWUpdate::span));
+    runner().run(
+        warp::AdamWUpdate{
+            .size = shard.grad.numel(),
+            .spec = spec,
+            .step = static_cast<const AdamWStep*>(step.data_ptr()),
+            .norm = pointer<float>(norm),
+            .grad = gradient(shard.grad),
+            .value = array(shard.value),
+            .low_bits = {reinterpret_cast<uint16_t*>(pointer<int16_t>(shard.low_bits))},
+            .first_moment = array(shard.first_moment),
+            .second_moment = array(shard.second_moment),
+            .has_bf16_moments = shard.first_moment.scalar_type() == at::kBFloat16,
+            .site = shard.site},
+        ceil_div(shard.grad.numel(), warp::AdamWUpdate::span));
   }
 };
 

@@ -5,6 +5,7 @@
 #include "core/kernels/gpu/expert_products.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/gpu/sort.h"
+#include "core/kernels/support/deferral.h"
 
 namespace conclave::gpu {
 namespace {
@@ -130,7 +131,10 @@ class LibraryExperts final : public ExpertsKernel {
   void add_gradients(const Tensor& d_y, const Tensor& x, const Tensor& narrow,
                      const Tensor& d_narrow, const Weight& weight, const Adapter& adapter,
                      const Groups& groups) const {
-    if (weight.is_trained()) products_.add_gradient(d_y, x, weight.grad, groups);
+    if (weight.is_trained()) {
+      Deferral::now_or_later(
+          [=, this, grad = weight.grad] { products_.add_gradient(d_y, x, grad, groups); });
+    }
     if (!adapter.defined()) return;
     products_.add_gradient(d_y, narrow, adapter.b.grad, groups);
     products_.add_gradient(d_narrow, x, adapter.a.grad, groups);

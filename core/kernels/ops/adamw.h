@@ -5,15 +5,14 @@
 
 namespace conclave {
 
-// The optimizer's tensors for one shard: all flat, and of the same length. They are fp32, except
-// that `value` is either `master` itself or a bf16 copy of it, and `grad` may be an exact sum
-// (exact_sum.h).
+// The optimizer's tensors for one shard: all flat, and of the same length.
 struct AdamWShard {
-  Tensor value;
-  Tensor grad;
-  Tensor master;
-  Tensor first_moment;
+  Tensor value;         // the fp32 master weights, or the bf16 values that they round to
+  Tensor grad;          // fp32, or an exact sum (exact_sum.h)
+  Tensor low_bits;      // int16, if `value` is bf16: the rest of the master (compact_state.h)
+  Tensor first_moment;  // both are fp32, or both are bf16 and rounded stochastically
   Tensor second_moment;
+  RoundingSite site;
 };
 
 class AdamWKernel {
@@ -24,8 +23,8 @@ class AdamWKernel {
   // an exact gradient a vector of partial sums, one per entry of `square_units`.
   [[nodiscard]] virtual Tensor squared_norm(const Tensor& grad) const = 0;
 
-  // Clips the gradient by `norm` (an fp32 scalar), applies AdamW, refreshes `value` and zeroes
-  // `grad`. If `norm` is not finite, it only zeroes `grad`. `step` holds an AdamWStep.
+  // Clips the gradient by `norm` (an fp32 scalar), applies AdamW and zeroes `grad`.
+  // If `norm` is not finite, it only zeroes `grad`. `step` holds an AdamWStep.
   virtual void update(const AdamWShard& shard, const AdamWSpec& spec, const Tensor& step,
                       const Tensor& norm) const = 0;
 };

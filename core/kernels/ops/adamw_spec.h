@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/util/portable.h"
+#include "core/kernels/ops/compact_state.h"
 
 namespace conclave {
 
@@ -17,11 +17,18 @@ struct AdamWSpec {
   float clip_norm;  // 0: no clipping
 };
 
-// The AdamW values that change every step. They are kept in device memory as three floats.
+// The AdamW values that change every step. They are kept in device memory.
 struct AdamWStep {
   float lr;
   float first_correction;   // 1 / (1 - beta1^t)
   float second_correction;  // 1 / sqrt(1 - beta2^t)
+  uint32_t rounding_key;
+};
+
+// Which elements a shard holds, for the stochastic rounding of bf16 moments.
+struct RoundingSite {
+  uint32_t key = 0;          // of the parameter
+  uint32_t first_index = 0;  // in the flattened global tensor, modulo 2^32
 };
 
 // The factor that scales a gradient of this norm down to at most `clip_norm`.

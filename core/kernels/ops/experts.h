@@ -65,7 +65,7 @@ class ExpertsKernel {
   [[nodiscard]] virtual ExpertOutput forward(const ExpertBatch& batch,
                                              const ExpertWeights& weights) const = 0;
 
-  // May overwrite `saved`.
+  // May overwrite `saved`. The products for `up` and `down` follow any Deferral.
   [[nodiscard]] virtual ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
                                                  const std::vector<Tensor>& saved,
                                                  const ExpertWeights& weights) const = 0;

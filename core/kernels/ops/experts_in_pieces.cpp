@@ -1,5 +1,7 @@
 #include "core/kernels/ops/experts_in_pieces.h"
 
+#include "core/kernels/support/deferral.h"
+
 namespace conclave {
 namespace {
 
@@ -60,6 +62,8 @@ class InPieces final : public ExpertsKernel {
                            const std::vector<Tensor>& saved,
                            const ExpertWeights& weights) const override {
     if (fits(batch)) return whole_->backward(d_output, batch, saved, weights);
+    std::optional<Deferral> at_once;  // deferred products would keep every piece's activations
+    if (share_) at_once.emplace(nullptr);
     ExpertGradients all{empty_results(batch), batch.gates.new_empty(batch.gates.sizes())};
     const std::vector<Piece> pieces = cut(batch, share_.value_or(0));
     const int64_t each = std::ssize(saved) / std::ssize(pieces);

@@ -135,4 +135,20 @@ Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& target
   return -log_probabilities.gather(1, targets.to(at::kLong).view({-1, 1})).squeeze(1);
 }
 
+Tensor master_of(const AdamWShard& shard) {
+  if (!shard.low_bits.defined()) return shard.value;
+  const Tensor truncated = shard.value.to(at::kFloat)
+                               .view(at::kInt)
+                               .sub(shard.second_moment.signbit().to(at::kInt), 0x10000);
+  return truncated.bitwise_or(shard.low_bits.to(at::kInt).bitwise_and(0xffff)).view(at::kFloat);
+}
+
+void set_master(const AdamWShard& shard, const Tensor& master) {
+  shard.value.copy_(master);
+  if (!shard.low_bits.defined()) return;
+  shard.low_bits.copy_(master.view(at::kInt));
+  const Tensor square = shard.second_moment.abs();
+  shard.second_moment.copy_(square.neg().where(shard.value.abs().gt(master.abs()), square));
+}
+
 }  // namespace conclave::reference

@@ -41,4 +41,9 @@ Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights);
 
 Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets);
 
+// The fp32 master weights of a shard, however it keeps them.
+Tensor master_of(const AdamWShard& shard);
+// Stores them. It keeps the magnitude of the second moment.
+void set_master(const AdamWShard& shard, const Tensor& master);
+
 }  // namespace conclave::reference

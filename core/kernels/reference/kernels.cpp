@@ -185,6 +185,18 @@ class Head final : public HeadKernel {
   }
 };
 
+// Each element's rounding_noise, as int32.
+Tensor noise_for(const AdamWShard& shard, uint32_t step_key) {
+  const Tensor noise =
+      shard.grad.new_empty(shard.grad.sizes(), at::device(at::kCPU).dtype(at::kInt));
+  auto* bits = pointer<int32_t>(noise);
+  for (int64_t i = 0; i < noise.numel(); ++i) {
+    bits[i] = same_bits<int32_t>(rounding_noise(shard.site.key + step_key,
+                                                shard.site.first_index + static_cast<uint32_t>(i)));
+  }
+  return noise.to(shard.grad.device());
+}
+
 class AdamW final : public AdamWKernel {
   Tensor squared_norm(const Tensor& grad) const override { return grad.square().sum(at::kDouble); }
 
@@ -193,12 +205,26 @@ class AdamW final : public AdamWKernel {
     if (is_usable(norm.item<float>())) {
       const Tensor lr = step[0];
       const Tensor grad = shard.grad * clip_factor(norm.item<float>(), spec.clip_norm);
-      shard.first_moment.mul_(spec.beta1).add_(grad, spec.one_minus_beta1);
-      shard.second_moment.mul_(spec.beta2).add_(grad.square(), spec.one_minus_beta2);
-      shard.master.mul_(1 - lr * spec.weight_decay)
-          .sub_(lr * step[1] * shard.first_moment /
-                (shard.second_moment.sqrt() * step[2] + spec.eps));
-      shard.value.copy_(shard.master);
+      const Tensor mean =
+          shard.first_moment.to(at::kFloat).mul(spec.beta1).add_(grad, spec.one_minus_beta1);
+      const Tensor square = shard.second_moment.abs()
+                                .to(at::kFloat)
+                                .mul_(spec.beta2)
+                                .add_(grad.square(), spec.one_minus_beta2);
+      const Tensor master = master_of(shard)
+                                .mul(1 - lr * spec.weight_decay)
+                                .sub_(lr * step[1] * mean / (square.sqrt() * step[2] + spec.eps));
+      if (shard.first_moment.scalar_type() == at::kBFloat16) {
+        const Tensor noise =
+            noise_for(shard, same_bits<uint32_t>(step.view(at::kInt)[3].item<int32_t>()));
+        mean.view(at::kInt).add_(noise.bitwise_and(0xffff)).bitwise_and_(~0xffff);
+        square.view(at::kInt)
+            .add_(noise.bitwise_right_shift(16).bitwise_and_(0xffff))
+            .bitwise_and_(~0xffff);
+      }
+      shard.first_moment.copy_(mean);
+      shard.second_moment.copy_(square);
+      set_master(shard, master);
     }
     shard.grad.zero_();
   }

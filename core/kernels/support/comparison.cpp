@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 
+#include "core/kernels/reference/formulas.h"
 #include "core/kernels/support/fallback.h"
 
 namespace conclave {
@@ -213,19 +214,28 @@ class Trial {
 
   Outputs adamw() {
     const int64_t size = tokens_ * sizes_.width + 1;
-    AdamWShard shard{
-        {}, gradient({size}), floats({size}), floats({size}), floats({size}).square_()};
-    shard.value = shard.master.to(type_);
+    const bool has_bf16_moments = rounding_ == at::kBFloat16 && sizes_.seed % 2 == 1;
+    const at::ScalarType moment_type = has_bf16_moments ? at::kBFloat16 : at::kFloat;
+    const Tensor master = floats({size});
+    const AdamWShard shard{allocate(master, {size}, type_),
+                           gradient({size}),
+                           type_ == at::kBFloat16 ? allocate(master, {size}, at::kShort) : Tensor(),
+                           floats({size}).to(moment_type),
+                           floats({size}).square_().to(moment_type),
+                           {.key = 7, .first_index = UINT32_MAX - 99}};
+    reference::set_master(shard, master);
     const Tensor squares = kernels_.adamw->squared_norm(shard.grad).sum();
-    kernels_.adamw->update(
-        shard, {0.9F, 0.95F, 0.1F, 0.05F, 1e-3F, 0.1F, sizes_.bias ? 2.0F : 0.0F},
-        at::tensor({0.1F, 1.5F, 2.5F}, at::kFloat).to(device_), squares.sqrt().to(at::kFloat));
-    return {{"exact squared norm", squares},
-            {"value", shard.value},
-            {"exact grad", shard.grad},
-            {"exact master", shard.master},
-            {"exact first moment", shard.first_moment},
-            {"exact second moment", shard.second_moment}};
+    kernels_.adamw->update(shard,
+                           {0.9F, 0.95F, 0.1F, 0.05F, 1e-3F, 0.1F, sizes_.bias ? 2.0F : 0.0F},
+                           at::tensor({0.1F, 1.5F, 2.5F, 3.5F}, at::kFloat).to(device_),
+                           squares.sqrt().to(at::kFloat));
+    return {
+        {"exact squared norm", squares},
+        {"value", shard.value},
+        {"exact grad", shard.grad},
+        {"exact master", reference::master_of(shard)},
+        {has_bf16_moments ? "first moment" : "exact first moment", shard.first_moment},
+        {has_bf16_moments ? "second moment" : "exact second moment", shard.second_moment.abs()}};
   }
 
  private:

@@ -16,6 +16,15 @@ struct Flops {
   [[nodiscard]] int64_t total() const {
     return attention + router + routed_experts + shared_experts + head;
   }
+
+  Flops& operator+=(const Flops& other) {
+    attention += other.attention;
+    router += other.router;
+    routed_experts += other.routed_experts;
+    shared_experts += other.shared_experts;
+    head += other.head;
+    return *this;
+  }
 };
 
 // A weight costs a multiply and an add in the forward product, and in each of two backward ones.
@@ -36,11 +45,7 @@ struct LayerCost {
   int64_t gathered_copies = 0;  // more workspace, on a GPU that uses the library's products
 
   LayerCost& operator+=(const LayerCost& other) {
-    flops.attention += other.flops.attention;
-    flops.router += other.flops.router;
-    flops.routed_experts += other.flops.routed_experts;
-    flops.shared_experts += other.flops.shared_experts;
-    flops.head += other.flops.head;
+    flops += other.flops;
     score_flops += other.score_flops;
     unused_parameters += other.unused_parameters;
     saved += other.saved;

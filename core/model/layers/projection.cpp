@@ -1,5 +1,6 @@
 #include "core/model/layers/projection.h"
 
+#include "core/kernels/support/deferral.h"
 #include "core/model/lora/adapter_spec.h"
 #include "core/util/text.h"
 
@@ -52,7 +53,13 @@ Tensor Projection::forward(const Tensor& x) const {
 // The low-rank product costs little, so it is computed again and not saved.
 void Projection::backward(const Tensor& d_y, const Tensor& x, Tensor& d_x) const {
   const LinearKernel& linear = *kernels_.linear;
-  linear.backward(d_y, x, weight_, bias_, d_x);
+  if (Deferral::is_active() && weight_.is_trained()) {
+    linear.backward(d_y, x, {weight_.value}, bias_, d_x);
+    Deferral::now_or_later(
+        [&linear, d_y, x, grad = weight_.grad] { linear.add_product(d_y.t(), x, grad); });
+  } else {
+    linear.backward(d_y, x, weight_, bias_, d_x);
+  }
   const Adapter adapter = adapter_.get();
   if (!adapter.defined()) return;
   const Tensor narrow = narrowed(x);

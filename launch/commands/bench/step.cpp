@@ -7,10 +7,10 @@
 
 #include "core/util/json.h"
 #include "core/util/stopwatch.h"
-#include "launch/commands/bench/machine.h"
 #include "launch/commands/commands.h"
 #include "launch/config/resolve.h"
 #include "launch/metrics/phase_times.h"
+#include "launch/plan/machine.h"
 #include "launch/run/run_setup.h"
 #include "launch/trial/kernel_choice.h"
 #include "parallel/train/trainer.h"

@@ -159,14 +159,14 @@ TEST_P(Tuned, EmptyGroupsAndSpareRowsLeaveNoTrace) {
 
 TEST_P(Tuned, AdamWOnlyZeroesAGradientThatIsNotFinite) {
   const auto ones = [&] { return at::ones({40}).to(device); };
-  const AdamWShard shard{ones().to(at::kBFloat16), ones(), ones(), ones(), ones()};
+  const AdamWShard shard{ones().to(at::kBFloat16), ones(), ones().to(at::kShort), ones(), ones()};
   for (const float norm : {INFINITY, NAN}) {
     shard.grad.fill_(norm);
     kernels.adamw->update(shard, {0.9F, 0.9F, 0.1F, 0.1F, 1e-8F, 0.1F, 1}, ones(),
                           at::full({}, norm).to(device));
     EXPECT_EQ(shard.grad.count_nonzero().item<int64_t>(), 0);
     for (const Tensor& kept :
-         {shard.value, shard.master, shard.first_moment, shard.second_moment}) {
+         {shard.value, shard.low_bits, shard.first_moment, shard.second_moment}) {
       EXPECT_TRUE(kept.eq(1).all().item<bool>());
     }
   }

@@ -15,7 +15,7 @@ struct Local {
       : kernels(std::move(chosen)),
         parameters(ModelSpec(config).parameters,
                    {at::kCPU, at::kFloat, {2, {0, 1, 2, 3, 4}}, true}),
-        model(ModelSpec(config), {parameters, kernels, dispatchers}),
+        model(ModelSpec(config), {parameters, kernels, dispatchers}, ModelSpec(config).whole()),
         totals(config.model.num_layers, config.moe.num_experts, at::kCPU) {
     parameters.load(initial_weights(config));
   }
@@ -23,6 +23,25 @@ struct Local {
   // `sequences` is [count, T + 1].
   static Batch batch_of(const Tensor& sequences) {
     return {sequences.slice(1, 0, -1).contiguous(), sequences.slice(1, 1).contiguous()};
+  }
+
+  void evaluate(const Tensor& sequences) const {
+    const Batch batch = batch_of(sequences);
+    MicroBatchState state{batch};
+    forward(state, /*recomputes=*/false);
+    model.loss_alone(state, totals);
+  }
+
+  void forward(MicroBatchState& state, bool recomputes) const {
+    model.embed(state);
+    for (const int64_t layer : {0, 1}) {
+      if (recomputes) Transformer::save_input(layer, state);
+      model.start(layer, state, &totals);
+      model.dispatch(layer, state);
+      model.run_experts(layer, state);
+      model.finish(layer, state);
+      if (recomputes) Transformer::drop_activations(layer, state);
+    }
   }
 
   // Returns all gradients, end to end.
@@ -36,15 +55,7 @@ struct Local {
                       .first_token = 18,
                       .router_loss_scale = 0.5F};
     MicroBatchState state{batch};
-    model.embed(state);
-    for (const int64_t layer : {0, 1}) {
-      if (recomputes) Transformer::save_input(layer, state);
-      model.start(layer, state, &totals);
-      model.dispatch(layer, state);
-      model.run_experts(layer, state);
-      model.finish(layer, state);
-      if (recomputes) Transformer::drop_activations(layer, state);
-    }
+    forward(state, recomputes);
     model.head_and_loss(state, totals);
     for (const int64_t layer : {1, 0}) {
       if (recomputes) model.recompute(layer, state);
@@ -87,10 +98,10 @@ TEST(Model, RecomputingChangesNoBit) {
 
 TEST(Model, EvaluatingTwiceGivesTheSameBits) {
   const Local local(tiny_config(false));
-  local.model.evaluate(Local::batch_of(local.tokens), local.totals);
+  local.evaluate(local.tokens);
   const Tensor first = local.totals.all.clone();
   local.totals.all.zero_();
-  local.model.evaluate(Local::batch_of(local.tokens), local.totals);
+  local.evaluate(local.tokens);
   EXPECT_TRUE(local.totals.all.equal(first));
 }
 
@@ -99,7 +110,7 @@ TEST(Model, CachedDecodingPredictsWhatAFullPassDoes) {
     const Local local(config);
     for (const Bucket& bucket : local.parameters.buckets()) bucket.value.mul_(5);
     const Tensor sequence = local.tokens[1];
-    local.model.evaluate(Local::batch_of(sequence.view({1, -1})), local.totals);
+    local.evaluate(sequence.view({1, -1}));
     Transformer::Cache cache;
     double loss = 0;
     for (int64_t i = 0; i < 9; ++i) {
@@ -115,7 +126,8 @@ TEST(Model, RefusesAMissingWeightAndOneThatNoLayerTakes) {
   const auto builds_with = [&](const Config& config) {
     return [&local, config] {
       const Transformer model(ModelSpec(config),
-                              {local.parameters, local.kernels, local.dispatchers});
+                              {local.parameters, local.kernels, local.dispatchers},
+                              ModelSpec(config).whole());
     };
   };
   const auto fails_naming = [](const char* name) {
@@ -144,7 +156,7 @@ TEST(Router, LayersThatCollapseOnOppositeExpertsDoNotCancel) {
   local.parameters.at("token_embedding").value.fill_(1);
   local.parameters.at("layers.0.moe.router").value[0].fill_(1);
   local.parameters.at("layers.1.moe.router").value[1].fill_(1);
-  local.model.evaluate(Local::batch_of(local.tokens), local.totals);
+  local.evaluate(local.tokens);
   EXPECT_NEAR(local.totals.router_losses.mean(0)[0].item<double>(), 5, 1e-3);  // E, not E / 2
 }
 

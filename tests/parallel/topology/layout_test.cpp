@@ -11,7 +11,7 @@ using testing::ElementsAre;
 int group_size(int64_t requested, const std::vector<int>& ranks, int64_t experts, int needed = 1) {
   std::vector<int> hosts;
   for (int host = 0; host < std::ssize(ranks); ++host) hosts.insert(hosts.end(), ranks[host], host);
-  return choose_expert_group(requested, hosts, experts, [&](int size) { return size >= needed; })
+  return choose_expert_group(requested, hosts, experts, 1, [&](int size) { return size >= needed; })
       .size;
 }
 
@@ -24,6 +24,13 @@ TEST(Layout, ExpertGroupsStayWithinAHostWhenTheyFit) {
   EXPECT_EQ(group_size(16, {8, 8, 8, 8}, 128), 16);
   EXPECT_THAT([] { group_size(3, {4}, 8); }, rejected_with("parallel.expert", "4 ranks"));
   EXPECT_THAT(form_groups({0, 1, 0, 1}, 2), ElementsAre(0, 1, 0, 1));
+}
+
+TEST(Layout, ExpertGroupsStayWithinAStage) {
+  EXPECT_EQ(choose_expert_group(0, std::vector(8, 0), 128, 2, [](int) { return true; }).size, 4);
+  EXPECT_THAT([] { check_layout(0, 3, 8); }, rejected_with("parallel.pipeline is 3", "8 ranks"));
+  EXPECT_THAT([] { check_layout(4, 4, 8); },
+              rejected_with("parallel.expert is 4", "2 ranks of a stage"));
 }
 
 TEST(Layout, TokensCrossToOneRankOfEachHost) {

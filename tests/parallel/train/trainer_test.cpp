@@ -31,7 +31,8 @@ GpuOptions options_for(const Config& config, const Device& device) {
 struct Training {
   Training(const Config& config, std::shared_ptr<Communicator> group, int expert_group_size,
            const Device& device = ranks().device, const std::vector<int>& hosts = {})
-      : mesh(std::move(group), expert_group_size, hosts),
+      : mesh(std::move(group), expert_group_size, hosts,
+             static_cast<int>(config.parallel.pipeline)),
         data(make_data(config, 40)),
         trainer(config,
                 {config, device, mesh, device.compute_type(config.train.precision),
@@ -63,6 +64,30 @@ void for_each_layout(const Config& config, const std::function<void(Training&, T
       Training job(config, ranks().link, size, ranks().device, hosts);
       Training alone(config, single_rank(), 1);
       test(job, alone);
+    }
+  }
+}
+
+// Likewise for each number of stages, with and without sharded weights, other than the plain
+// layouts. Two hosts take turns, so that the stages are not in the order of the ranks.
+void for_each_split(Config config, const std::function<void(Training&, Training&)>& test) {
+  const int count = ranks().link->size();
+  config.model.num_layers = 4;
+  const Config plain = config;
+  std::vector<int> hosts(count);
+  for (int rank = 0; rank < count; ++rank) hosts[rank] = rank % 2;
+  for (int stages = 1; stages <= count; ++stages) {
+    for (int size = 1; size <= count; ++size) {
+      for (const bool is_sharded : {false, true}) {
+        if (count % (stages * size) != 0 || stages == (is_sharded ? count : 1)) continue;
+        SCOPED_TRACE(
+            concat(stages, " stages, expert groups of ", size, is_sharded ? ", sharded" : ""));
+        config.parallel.pipeline = stages;
+        config.parallel.shard_weights = is_sharded;
+        Training job(config, ranks().link, size, ranks().device, hosts);
+        Training alone(plain, single_rank(), 1);
+        test(job, alone);
+      }
     }
   }
 }
@@ -200,7 +225,9 @@ TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
       const Tensor copies = shard.bucket.value.repeat({shard.group->size(), 1});
       shard.group->all_gather(copies.flatten())->wait();
       EXPECT_TRUE(copies.equal(copies[0].expand_as(copies)));
-      EXPECT_TRUE(shard.value.equal(shard.master.to(shard.value.dtype())));
+      const Tensor master = at::empty(shard.value.sizes());
+      shard.read(0, 0, std::span(pointer<float>(master), master.numel()));
+      EXPECT_TRUE(shard.value.cpu().equal(master.to(shard.value.dtype())));
     }
   });
 }
@@ -213,6 +240,69 @@ TEST(Layouts, CountEachValidationSequenceOnce) {
     EXPECT_EQ(std::reduce(result.expert_tokens[0].begin(), result.expert_tokens[0].end()), 90);
     EXPECT_NEAR(result.loss, alone.trainer.model().evaluate(make_data(config, 5)).loss, 1e-6);
   });
+}
+
+TEST(Splits, GiveOneRanksRawGradients) {
+  for (const Config& config : tiny_configs()) for_each_split(config, expect_same_gradients);
+}
+
+TEST(Splits, GiveThemWithOneMicroBatchAndAStageForTheHead) {
+  Config config = tiny_config(true);
+  config.model.vocab_size = 9001;
+  config.model.context_length = 64;
+  config.train.batch_size = 2;
+  for (const bool overlap : {false, true}) {
+    config.parallel.overlap = overlap;
+    config.train.recompute = !overlap;
+    for_each_split(config, [](Training& job, Training& alone) {
+      const ModelPart& last = job.trainer.model().stages().back();
+      EXPECT_EQ(last.first_layer == last.end_layer, job.mesh.pipeline->size() > 1);
+      expect_same_gradients(job, alone);
+    });
+  }
+}
+
+TEST(Splits, GiveOneRanksBitsWhileExpertsMoveAndInValidation) {
+  Config config = steered_config();
+  config.moe.num_experts = 9;
+  config.parallel.reproducible = true;
+  config.train.precision = Precision::bf16;
+  config.optimizer.state_precision = StatePrecision::bf16;
+  for_each_split(config, [&](Training& job, Training& alone) {
+    int moves = 0;
+    for (int step = 0; step < 3; ++step) {
+      job.trainer.step();
+      alone.trainer.step();
+      moves += job.trainer.rebalance() ? 1 : 0;
+    }
+    EXPECT_EQ(moves > 0, job.mesh.expert_group->size() > 1);
+    EXPECT_EQ(job.trainer.evaluate(make_data(config, 5)).loss,
+              alone.trainer.evaluate(make_data(config, 5)).loss);
+    expect_same_gradients(job, alone);
+  });
+}
+
+TEST(Shards, GiveBackEveryBitThatWasWritten) {
+  Config config = tiny_config(true);
+  config.train.precision = Precision::bf16;
+  const Training alone(config, single_rank(), 1);
+  const Shard& shard = alone.trainer.store().shards().front();
+  ASSERT_TRUE(shard.low_bits.defined());
+  at::manual_seed(1);
+  const Tensor written = at::randn({3, 256});
+  written[2].abs_();
+  written[0].view(at::kInt).slice(0, 0, 64).bitwise_and_(~0xffff).bitwise_or_(0x8000);  // ties
+  const auto row = [](const Tensor& all, int64_t i) {
+    return std::span(pointer<float>(all[i]), all.size(1));
+  };
+  for (const auto& order : {std::array{0, 1, 2}, {2, 1, 0}}) {
+    written[0].neg_();
+    const Tensor read = at::zeros_like(written);
+    for (const int i : order) shard.write(i, 3, row(written, i));
+    for (const int i : order) shard.read(i, 3, row(read, i));
+    EXPECT_TRUE(read.equal(written));
+    EXPECT_TRUE(shard.value.narrow(0, 3, 256).cpu().equal(written[0].to(at::kBFloat16)));
+  }
 }
 
 TEST(Clipping, CountsEachShardOnce) {

@@ -9,36 +9,46 @@
 namespace conclave::cpu {
 namespace {
 
+#ifdef __AVX512BF16__
+constexpr bool multiplies_bf16 = true;
+#else
+constexpr bool multiplies_bf16 = false;
+#endif
+
+CONCLAVE_PORTABLE Vec upper_values(Vec words) { return floats_of(bits_of(words) & 0xffff0000); }
+CONCLAVE_PORTABLE Vec lower_values(Vec words) { return floats_of(bits_of(words) << 16); }
+
 // sums += left·right, for one word of depth.
-template <Type Precision, int Rows, class Left>
-CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][tile_vectors], const Left& left,
+template <Type Precision, int Rows, int Vectors, class Left>
+CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][Vectors], const Left& left,
                                   const float* right) {
-  const auto pass = [&](auto value_of, auto multiply_add) {
-    Vec columns[tile_vectors];
+  const auto pass = [&](auto factor_of, auto value_of, auto multiply_add) {
+    Vec columns[Vectors];
 #pragma GCC unroll 4
-    for (int64_t v = 0; v < tile_vectors; ++v) columns[v] = value_of(load(right, v * lanes));
+    for (int64_t v = 0; v < Vectors; ++v) columns[v] = value_of(load(right, v * lanes));
 #pragma GCC unroll 16
     for (int64_t r = 0; r < Rows; ++r) {
-      const Vec factor = value_of(splat(left.word(r)));
+      const Vec factor = factor_of(r);
 #pragma GCC unroll 4
-      for (int v = 0; v < tile_vectors; ++v) {
-        sums[r][v] = multiply_add(sums[r][v], factor, columns[v]);
-      }
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, columns[v]);
     }
   };
   const auto whole = [](Vec word) { return word; };
   const auto fused = [](Vec sum, Vec a, Vec b) { return sum + a * b; };
   if constexpr (Precision == Type::fp32) {
-    pass(whole, fused);
+    pass([&](int64_t r) { return splat(left.word(r)); }, whole, fused);
   } else {
 #ifdef __AVX512BF16__
-    pass(whole, [](Vec sum, Vec a, Vec b) {
-      return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a),
-                              __builtin_bit_cast(__m512bh, b));
-    });
+    pass([&](int64_t r) { return splat(left.word(r)); }, whole,
+         [](Vec sum, Vec a, Vec b) {
+           return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a),
+                                   __builtin_bit_cast(__m512bh, b));
+         });
 #else
-    pass([](Vec word) { return floats_of(bits_of(word) & 0xffff0000); }, fused);
-    pass([](Vec word) { return floats_of(bits_of(word) << 16); }, fused);
+    pass([&](int64_t r) { return splat(left.upper(r)); },
+         [](Vec words) { return upper_values(words); }, fused);
+    pass([&](int64_t r) { return splat(left.lower(r)); },
+         [](Vec words) { return lower_values(words); }, fused);
 #endif
   }
 }
@@ -64,6 +74,31 @@ struct InterleavedRows {
   CONCLAVE_PORTABLE void advance() { words += tile_rows; }
 };
 
+// Without bf16 instructions, a tile's left operand is widened to fp32 once for all panels, since
+// that would otherwise take a fifth of the vector units' time. Element (row, word) of each half is
+// at row · RowStride + word · WordStride.
+template <int RowStride, int WordStride>
+struct WidenedRows {
+  static constexpr int half = tile_rows * left_stride;
+
+  const float* values;
+
+  // Widens `count` words from `source`, to `target` and to `half` floats after it.
+  CONCLAVE_PORTABLE static void widen_words(const float* source, int64_t count, float* target) {
+    for_each_vector(count, [&](int64_t at, int64_t filled) {
+      const Vec words = load(source, at, filled);
+      store(target, at, upper_values(words));
+      store(target, half + at, lower_values(words));
+    });
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE float upper(int64_t row) const { return values[row * RowStride]; }
+  [[nodiscard]] CONCLAVE_PORTABLE float lower(int64_t row) const {
+    return values[half + row * RowStride];
+  }
+  CONCLAVE_PORTABLE void advance() { values += WordStride; }
+};
+
 struct Tile {
   const float* right;
   int64_t words;
@@ -77,9 +112,9 @@ struct Tile {
   int64_t columns;
 };
 
-template <Type Precision, int Rows, class Left>
+template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
 [[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile, PrefetchRange& ahead) {
-  Vec sums[Rows][tile_vectors] = {};
+  Vec sums[Rows][Vectors] = {};
   Left left = start;
   const float* right = tile.right;
   const float* const end = right + tile.words * panel_width;
@@ -126,7 +161,7 @@ template <Type Precision, int Rows, class Left>
     for (int r = 0; r < Rows; ++r) {
       if (r >= rows) break;
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < tile_vectors; ++v) {
+      for (int64_t v = 0; v < Vectors; ++v) {
         const int64_t count = columns - v * lanes;
         Vec value = sums[r][v];
         if (out_type == Type::exact) {
@@ -138,7 +173,7 @@ template <Type Precision, int Rows, class Left>
       }
     }
   };
-  const bool is_whole = tile.rows >= Rows && tile.columns >= panel_width;
+  const bool is_whole = Vectors == tile_vectors && tile.rows >= Rows && tile.columns >= panel_width;
   if (is_whole && tile.out_type == Type::exact) {
     finish(Rows, panel_width, Type::exact, Type::exact);
   } else if (is_whole && tile.addend_type == Type::fp32 && tile.out_type == Type::fp32) {
@@ -167,7 +202,9 @@ void multiply_strip(const Left& left, const Packed& right, const Matrix& addend,
             .columns = extent.columns};
   for (; tile.columns > 0; tile.columns -= panel_width) {
     upcoming.fetch_some();
-    if (tile.rows > tile_rows * 2 / 3) {
+    if (tile.columns <= lanes) {  // such as an adapter's rank
+      multiply_tile<Precision, tile_rows, 1>(left, tile, ahead);
+    } else if (tile.rows > tile_rows * 2 / 3) {
       multiply_tile<Precision, tile_rows>(left, tile, ahead);
     } else if (tile.rows > tile_rows / 3) {
       multiply_tile<Precision, tile_rows * 2 / 3>(left, tile, ahead);
@@ -196,8 +233,17 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
                            smaller(group_rows, extent.rows - next),
                            ceil_div(extent.depth, tiles)};
     for (int64_t r = 0; r < smaller(group_rows, extent.rows - row); r += tile_rows) {
-      multiply_strip<Precision>(InterleavedRows{strips + r / tile_rows * strip_size}, right, addend,
-                                out, row + r, extent, upcoming, ahead);
+      const float* strip = strips + r / tile_rows * strip_size;
+      if constexpr (Precision == Type::bf16 && !multiplies_bf16) {
+        using Widened = WidenedRows<1, tile_rows>;
+        alignas(cache_line) float widened[2 * Widened::half];
+        Widened::widen_words(strip, words_for<Precision>(extent.depth) * tile_rows, widened);
+        multiply_strip<Precision>(Widened{widened}, right, addend, out, row + r, extent, upcoming,
+                                  ahead);
+      } else {
+        multiply_strip<Precision>(InterleavedRows{strip}, right, addend, out, row + r, extent,
+                                  upcoming, ahead);
+      }
     }
   }
 }
@@ -220,7 +266,17 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
     }
     RowPrefetcher upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
                            0,    extent.depth,    rows_per_tile};
-    multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming, ahead);
+    if constexpr (Precision == Type::bf16 && !multiplies_bf16) {
+      using Widened = WidenedRows<left_stride, 1>;
+      alignas(cache_line) float widened[2 * Widened::half];
+      for (int64_t r = 0; r < tile_rows; ++r) {
+        Widened::widen_words(reinterpret_cast<const float*>(strip.rows[r]),
+                             words_for<Precision>(extent.depth), widened + r * left_stride);
+      }
+      multiply_strip<Precision>(Widened{widened}, right, addend, out, row, extent, upcoming, ahead);
+    } else {
+      multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming, ahead);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include "core/kernels/cpu/routines.h"
 
 #include "core/kernels/cpu/simd/activation.h"
+#include "core/kernels/cpu/simd/adamw.h"
 #include "core/kernels/cpu/simd/exact.h"
 #include "core/kernels/cpu/simd/norms.h"
 #include "core/kernels/cpu/simd/product.h"
@@ -58,27 +59,6 @@ namespace {
     });
     *sums += sum_of(sum);
   }
-}
-
-[[gnu::flatten]] void adamw(const AdamWArgs& shared, Range range) {
-  const AdamWArgs args = shared;  // a copy, which the stores below cannot alias
-  const float kept = 1 - args.step.lr * args.spec.weight_decay;
-  const float step_size = args.step.lr * args.step.first_correction;
-  for_each_vector(range.size(), [&](int64_t offset, int64_t count) {
-    const int64_t at = range.begin + offset;
-    const Vec grad = take(args.grad.data, args.grad.type, at, count) * args.grad_scale;
-    const Vec mean =
-        load(args.first_moment, at, count) * args.spec.beta1 + grad * args.spec.one_minus_beta1;
-    const Vec square = load(args.second_moment, at, count) * args.spec.beta2 +
-                       grad * grad * args.spec.one_minus_beta2;
-    const Vec weight =
-        load(args.master, at, count) * kept -
-        step_size * mean / (sqrt(square) * args.step.second_correction + args.spec.eps);
-    store(args.first_moment, at, mean, count);
-    store(args.second_moment, at, square, count);
-    store(args.master, at, weight, count);
-    if (args.bf16_copy) store(args.bf16_copy, Type::bf16, at, weight, count);
-  });
 }
 
 }  // namespace

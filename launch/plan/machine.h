@@ -14,12 +14,20 @@ namespace conclave {
 struct Machine {
   bool has_gpus = false;
   bool bf16 = false;
-  int64_t device_bytes = 0;  // the memory of one GPU, or of the host if there are no GPUs
-  int64_t ranks_per_host = 1;
+  int64_t device_bytes = 0;    // the memory of one GPU, or of the host if there are no GPUs
+  int64_t ranks_per_host = 1;  // of a full host
+  double peak_flops = 0;       // of a named GPU
   std::optional<ComputeRates> compute;
   std::optional<LinkRate> within_host;
   std::optional<LinkRate> between_hosts;
   std::vector<std::string> sources;  // where the rates came from, to show to the user
+
+  // For a job of this many ranks, with one stage and no expert parallelism.
+  [[nodiscard]] JobShape shape(int64_t ranks) const;
+  // The options that a step's time still needs, or nothing.
+  [[nodiscard]] std::string missing_rates(int64_t ranks) const;
+  // Nominal rates stand in for the missing ones.
+  [[nodiscard]] Rates rates() const;
 };
 
 // Measured rates (--rates) override those of a named GPU or link.

@@ -1,4 +1,4 @@
-#include "launch/commands/bench/machine.h"
+#include "launch/plan/machine.h"
 
 #include "parallel/topology/host.h"
 
@@ -36,14 +36,6 @@ constexpr double product_share = 0.45;
 constexpr double bandwidth_share = 0.7;
 constexpr double bytes_per_activation = 80;
 
-constexpr std::array<std::pair<const char*, double ComputeRates::*>, 6> rate_names{
-    {{"attention_flops", &ComputeRates::attention_flops},
-     {"expert_flops", &ComputeRates::expert_flops},
-     {"head_flops", &ComputeRates::head_flops},
-     {"router_flops", &ComputeRates::router_flops},
-     {"activations", &ComputeRates::activations},
-     {"memory_bytes", &ComputeRates::memory_bytes}}};
-
 const auto& find_named(const auto& all, const std::string& name, const char* option) {
   std::string names;
   for (const auto& entry : all) {
@@ -61,6 +53,7 @@ Machine of_gpu(const Gpu& gpu, Precision precision) {
           .bf16 = bf16,
           .device_bytes = gpu.gibibytes << 30,
           .ranks_per_host = 8,
+          .peak_flops = bf16 ? gpu.bf16_flops : gpu.fp32_flops,
           .compute = ComputeRates{flops, flops, flops, product_share * gpu.fp32_flops,
                                   memory / bytes_per_activation, memory},
           .within_host = LinkRate{bandwidth_share * gpu.nvlink_bytes, 2e-5},
@@ -114,20 +107,49 @@ void read_measurement(const std::string& file, Precision precision, Machine& mac
 
 }  // namespace
 
+JobShape Machine::shape(int64_t ranks) const {
+  return {.ranks = ranks,
+          .ranks_per_host = std::min(ranks, ranks_per_host),
+          .bf16 = bf16,
+          .on_gpu = has_gpus,
+          .bytes_per_rank = device_bytes / (has_gpus ? 1 : ranks_per_host)};
+}
+
+std::string Machine::missing_rates(int64_t ranks) const {
+  if (!compute) return "--gpu NAME, or --rates with the output of `bench step --json`";
+  if (ranks > 1 && !within_host)
+    return "--rates with the output of `bench all-to-all --json` on one host";
+  if (ranks > ranks_per_host && !between_hosts) {
+    return "--link NAME, or --rates with the output of `bench all-to-all --json` across hosts";
+  }
+  return "";
+}
+
+Rates Machine::rates() const {
+  const Rates nominal = nominal_rates(has_gpus);
+  return {compute.value_or(nominal.compute), within_host.value_or(nominal.within_host),
+          between_hosts.value_or(nominal.between_hosts)};
+}
+
 Machine describe_machine(const PlanOptions& options, const Config& config) {
   Machine machine = options.gpu.empty()
                         ? of_this_host(config, options.ranks)
                         : of_gpu(find_named(gpus, options.gpu, "--gpu"), config.train.precision);
-  if (!options.link.empty()) {
-    const Network& network = find_named(networks, options.link, "--link");
+  const auto connect_by = [&](const std::string& name) {
+    const Network& network = find_named(networks, name, "--link");
     machine.between_hosts =
         LinkRate{bandwidth_share * network.gigabits * 1e9 / 8, network.latency_seconds};
     machine.sources.push_back(concat("an assumed share of ", network.name));
-  }
+  };
+  if (!options.link.empty()) connect_by(options.link);
   for (const std::string& file : options.rates)
     read_measurement(file, config.train.precision, machine);
-  machine.ranks_per_host =
-      std::min(options.ranks, options.ranks_per_host.value_or(machine.ranks_per_host));
+  machine.ranks_per_host = options.ranks_per_host.value_or(machine.ranks_per_host);
+  if (!machine.has_gpus) machine.ranks_per_host = std::min(options.ranks, machine.ranks_per_host);
+  if (!options.gpu.empty() && !machine.between_hosts && options.ranks > machine.ranks_per_host) {
+    connect_by("ib-400");
+    machine.sources.back() += ", since there is no --link";
+  }
   if (machine.ranks_per_host == 1 && !machine.within_host)
     machine.within_host = machine.between_hosts;
   return machine;

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "launch/plan/machine.h"
+#include "parallel/estimate/search.h"
+
+namespace conclave {
+
+// The best layout on the fewest ranks where any fits.
+struct SmallestJob {
+  Candidate layout;
+  int64_t batch_size;
+};
+
+// What `plan` has found.
+struct Plan {
+  Config config;    // as it was given
+  bool is_model;    // a published model or a run, with no configuration file
+  bool has_length;  // whether the run's length was given
+  Machine machine;
+  Candidate chosen;
+  std::vector<Candidate> layouts;           // the chosen one with each size of expert group
+  Candidate recommended;                    // the best of those
+  std::vector<Candidate> candidates;        // the best that fit, with whatever settings
+  std::optional<SmallestJob> smallest_job;  // if none fits
+};
+
+Json plan_as_json(const Plan& plan);
+std::string plan_as_text(const Plan& plan);
+
+}  // namespace conclave

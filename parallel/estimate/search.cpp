@@ -1,0 +1,144 @@
+#include "parallel/estimate/search.h"
+
+#include <tuple>
+
+#include "core/util/text.h"
+#include "parallel/topology/layout.h"
+
+namespace conclave {
+namespace {
+
+// The divisors of `ranks` up to `most`, or the one that is `requested`.
+std::vector<int64_t> sizes_within(int64_t ranks, int64_t requested, int64_t most) {
+  if (requested > 0)
+    return ranks % requested == 0 ? std::vector{requested} : std::vector<int64_t>();
+  std::vector<int64_t> sizes;
+  for (int64_t size = 1; size <= std::min(ranks, most); ++size) {
+    if (ranks % size == 0) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+// Adds a copy of each entry for which `applies`, with the switch the other way.
+void try_both(std::vector<Knobs>& grid, bool Knobs::* knob, const auto& applies) {
+  for (Knobs other : std::vector(grid)) {
+    other.*knob = !(other.*knob);
+    if (applies(other)) grid.push_back(other);
+  }
+}
+
+}  // namespace
+
+Knobs Knobs::of(const Config& config) {
+  const ParallelConfig& parallel = config.parallel;
+  return {parallel.expert,        parallel.pipeline, parallel.shard_weights,
+          config.train.recompute, parallel.overlap,  config.train.micro_batch_size};
+}
+
+void Knobs::apply_to(Config& config) const {
+  config.parallel.expert = expert;
+  config.parallel.pipeline = pipeline;
+  config.parallel.shard_weights = shard_weights;
+  config.train.recompute = recompute;
+  config.parallel.overlap = overlap;
+  config.train.micro_batch_size = micro_batch_size;
+}
+
+std::pair<Config, JobShape> LayoutSearch::set_to(const Knobs& knobs) const {
+  std::pair result{config_, hardware_};
+  knobs.apply_to(result.first);
+  result.second.expert_group = knobs.expert;
+  result.second.stages = knobs.pipeline;
+  return result;
+}
+
+Candidate LayoutSearch::examine(const Knobs& knobs) const {
+  const auto [config, shape] = set_to(knobs);
+  const std::vector<RankShare> shares = shares_by_stage(config, shape, workload_);
+  Traffic most{};
+  for (const RankShare& share : shares) {
+    most = std::ranges::max(estimate_traffic(config, shape, share), most, {}, &Traffic::total);
+  }
+  return {knobs, shape, estimate_memory(config, shape, workload_), most,
+          estimate_step_time(config, shape, shares, rates_)};
+}
+
+std::vector<Knobs> LayoutSearch::grid(const Freedom& freedom) const {
+  const Knobs given = Knobs::of(config_);
+  std::vector<Knobs> grid;
+  Knobs knobs = given;
+  for (const int64_t stages :
+       sizes_within(hardware_.ranks, given.pipeline, config_.model.num_layers)) {
+    const int64_t stage_ranks = hardware_.ranks / stages;
+    knobs.pipeline = stages;
+    for (const int64_t group : sizes_within(stage_ranks, given.expert, config_.moe.num_experts)) {
+      knobs.expert = group;
+      knobs.micro_batch_size = given.micro_batch_size;
+      grid.push_back(knobs);
+      for (int64_t size = 1; size <= freedom.largest_micro_batch &&
+                             (size == 1 || size * stage_ranks <= config_.train.batch_size);
+           size *= 2) {
+        knobs.micro_batch_size = size;
+        if (size != given.micro_batch_size) grid.push_back(knobs);
+      }
+    }
+  }
+  try_both(grid, &Knobs::recompute, [&](const Knobs&) { return freedom.recompute; });
+  try_both(grid, &Knobs::shard_weights, [&](const Knobs& other) {
+    return freedom.shard_weights && other.pipeline < hardware_.ranks;
+  });
+  // Overlap takes memory only with these two.
+  try_both(grid, &Knobs::overlap, [&](const Knobs& other) {
+    return freedom.overlap && (other.expert > 1 || other.shard_weights);
+  });
+  return grid;
+}
+
+std::vector<Candidate> LayoutSearch::fitting(const Freedom& freedom) const {
+  std::vector<Candidate> found;
+  for (const Knobs& knobs : grid(freedom)) {
+    if (const Candidate candidate = examine(knobs); candidate.fits()) found.push_back(candidate);
+  }
+  std::ranges::stable_sort(found, {}, [](const Candidate& one) {
+    return std::tuple(one.time.total, one.memory.peak());
+  });
+  return found;
+}
+
+bool LayoutSearch::has_any(const Freedom& freedom) const {
+  return std::ranges::any_of(grid(freedom), [&](const Knobs& knobs) {
+    // A smaller micro-batch never takes more memory.
+    if (freedom.largest_micro_batch > 0 && knobs.micro_batch_size > 1) return false;
+    const auto [config, shape] = set_to(knobs);
+    return estimate_memory(config, shape, workload_).peak() <= shape.bytes_per_rank;
+  });
+}
+
+std::string choose_layout(const Config& config, const std::vector<int>& hosts, JobShape& shape) {
+  const ParallelConfig& asked = config.parallel;
+  const LayoutSearch search(config, shape, nominal_rates(shape.on_gpu));
+  Knobs knobs = Knobs::of(config);
+  knobs.pipeline = std::max<int64_t>(1, knobs.pipeline);
+  const GroupChoice group = choose_expert_group(
+      asked.expert, hosts, config.moe.num_experts, static_cast<int>(knobs.pipeline), [&](int size) {
+        knobs.expert = size;
+        return search.examine(knobs).memory.state() <= shape.bytes_per_rank / 4 * 3;
+      });
+  knobs.expert = group.size;
+  const Candidate usual = search.examine(knobs);
+  const std::vector<Candidate> others =
+      usual.fits() ? std::vector<Candidate>() : search.fitting({});
+  shape = (others.empty() ? usual : others[0]).shape;
+  if (!others.empty()) {
+    return concat(asked.expert == 0 ? "parallel.expert" : "",
+                  asked.expert + asked.pipeline == 0 ? " and " : "",
+                  asked.pipeline == 0 ? "parallel.pipeline" : "",
+                  asked.expert + asked.pipeline == 0 ? " are" : " is",
+                  " auto: this is the fastest layout that fits, by the estimates of `plan`");
+  }
+  return group.reason.empty()
+             ? ""
+             : concat("parallel.expert is auto: ", group.size, " is ", group.reason);
+}
+
+}  // namespace conclave

@@ -1,0 +1,74 @@
+#pragma once
+
+// The search over layouts that `plan` prints, and that `auto` settings follow.
+
+#include "parallel/estimate/footprint.h"
+#include "parallel/estimate/step_time.h"
+#include "parallel/estimate/traffic.h"
+
+namespace conclave {
+
+// The settings that a search chooses. Only the last changes what a run computes.
+struct Knobs {
+  int64_t expert;
+  int64_t pipeline;
+  bool shard_weights;
+  bool recompute;
+  bool overlap;
+  int64_t micro_batch_size;
+
+  static Knobs of(const Config& config);
+  void apply_to(Config& config) const;
+  bool operator==(const Knobs&) const = default;
+};
+
+struct Candidate {
+  Knobs knobs;
+  JobShape shape;
+  Memory memory;
+  Traffic traffic;  // of the rank that sends most
+  StepTime time;
+
+  [[nodiscard]] bool fits() const {
+    return shape.bytes_per_rank == 0 || memory.peak() <= shape.bytes_per_rank;
+  }
+};
+
+// What a search may change, besides the sizes that the configuration leaves to `auto`.
+struct Freedom {
+  bool shard_weights = false;
+  bool recompute = false;
+  bool overlap = false;
+  int64_t largest_micro_batch = 0;  // powers of two up to this are tried too
+};
+
+class LayoutSearch {
+ public:
+  // Of `hardware`, the expert group and the stages are ignored.
+  LayoutSearch(const Config& config, const JobShape& hardware, const Rates& rates)
+      : config_(config), hardware_(hardware), rates_(rates), workload_(config, hardware.on_gpu) {}
+
+  [[nodiscard]] Candidate examine(const Knobs& knobs) const;
+
+  // The layouts that fit, the fastest first.
+  [[nodiscard]] std::vector<Candidate> fitting(const Freedom& freedom) const;
+
+  // Whether any fits. It is much quicker than `fitting`.
+  [[nodiscard]] bool has_any(const Freedom& freedom) const;
+
+ private:
+  [[nodiscard]] std::vector<Knobs> grid(const Freedom& freedom) const;
+  [[nodiscard]] std::pair<Config, JobShape> set_to(const Knobs& knobs) const;
+
+  Config config_;
+  JobShape hardware_;
+  Rates rates_;
+  Workload workload_;
+};
+
+// Sets the expert group and the stages of `shape`, and returns the reason for what was left to
+// auto. One stage, with the group of choose_expert_group, is kept if it fits. If not, the search
+// decides. `hosts` holds each rank's host index.
+std::string choose_layout(const Config& config, const std::vector<int>& hosts, JobShape& shape);
+
+}  // namespace conclave

@@ -1,0 +1,69 @@
+#include "parallel/estimate/traffic.h"
+
+#include "core/util/portable.h"
+
+namespace conclave {
+namespace {
+
+// Of one kind of parameter, over the ranks that share it.
+struct Ring {
+  double gradients;
+  double weights;
+  double crossing;
+};
+
+}  // namespace
+
+Traffic estimate_traffic(const Config& config, const JobShape& job, const RankShare& share) {
+  const MoeConfig& moe = config.moe;
+  const ScheduleOptions& schedule = share.schedule;
+  // Each pass has a dispatch and a combine, and recomputation adds one more dispatch.
+  const double each_destination =
+      share.tokens * share.moe_layers * config.model.emb_dim * job.element_bytes();
+  const auto token_bytes = [&](int64_t destinations) {
+    const double out = destinations_reached(moe, destinations);
+    const double back = config.parallel.reproducible ? moe.top_k : out;
+    return each_destination * (1 - 1.0 / destinations) *
+           ((config.train.recompute ? 3 : 2) * out + 2 * back);
+  };
+  const int64_t group_hosts = ceil_div(job.expert_group, job.ranks_per_host);
+  const double crossing_tokens = config.parallel.reproducible && group_hosts > 1
+                                     ? token_bytes(job.expert_group) * (1 - 1.0 / group_hosts)
+                                     : token_bytes(group_hosts);
+
+  // Sharded weights are gathered for each forward and each backward sweep, frozen or not.
+  const double sweeps =
+      schedule.interleaves() && job.stages == 1 ? std::ceil(share.rounds() / 2) : share.rounds();
+  Ring all{};
+  const auto add_ring = [&](double held, double trained, double element, bool is_sharded,
+                            int64_t ranks, int64_t per_host) {
+    const double others = 1 - 1.0 / ranks;
+    const double gradients = others * trained * gradient_bytes(config) * (is_sharded ? sweeps : 1);
+    const double weights = others * element * (is_sharded ? 2 * sweeps * held : trained);
+    all.gradients += gradients;
+    all.weights += weights;
+    // A ring of ranks crosses out of each host once, so the host's ranks share that traffic.
+    if (ranks > per_host) all.crossing += (gradients + weights) / per_host;
+  };
+  const double element = job.element_bytes();
+  const int64_t per_host = job.ranks_per_host;
+  add_ring(share.held.matrices, share.trained.matrices, element, schedule.shards_weights,
+           job.stage_ranks(), per_host);
+  add_ring(share.held.experts, share.trained.experts, element, schedule.shards_weights,
+           job.replicas(), ceil_div(per_host, job.expert_group));
+  add_ring(0, share.trained.small, 4, false, job.stage_ranks(), per_host);
+  add_ring(0, share.tied.trained.matrices, element, false, 2 * job.stage_ranks(),
+           job.ranks > per_host ? std::min(per_host, job.stage_ranks()) : per_host);
+
+  const double neighbours =
+      (schedule.part.has_embedding() ? 0 : 1) + (schedule.part.has_head ? 0 : 1);
+  const double stream = neighbours * share.tokens * config.model.emb_dim * (element + 4);
+  return {.tokens = whole_bytes(token_bytes(job.expert_group)),
+          .gradients = whole_bytes(all.gradients),
+          .weights = whole_bytes(all.weights),
+          .stages = whole_bytes(stream),
+          .between_hosts =
+              whole_bytes(crossing_tokens + all.crossing + (job.ranks > per_host ? stream : 0))};
+}
+
+}  // namespace conclave

@@ -1,0 +1,49 @@
+#pragma once
+
+// A model's sizes and costs, unit by unit, and their split into pipeline stages.
+
+#include "core/config.h"
+#include "core/model/catalogue.h"
+#include "core/model/layers/cost.h"
+
+namespace conclave {
+
+// Numbers of parameters, by the way that ranks share them.
+struct Tally {
+  double matrices = 0;
+  double experts = 0;
+  double small = 0;  // routers and vectors, which are fp32 and whole on every rank of a stage
+
+  [[nodiscard]] double dense() const { return matrices + small; }
+  [[nodiscard]] double total() const { return dense() + experts; }
+
+  Tally& operator+=(const Tally& other) {
+    matrices += other.matrices;
+    experts += other.experts;
+    small += other.small;
+    return *this;
+  }
+};
+
+struct UnitLoad {
+  Tally held;
+  Tally trained;  // the part that is not frozen
+  LayerCost cost;
+  bool is_moe = false;
+};
+
+// It depends on the `model`, `moe` and `lora` sections alone.
+struct Workload {
+  Workload(const Config& config, bool on_gpu);
+
+  std::vector<UnitLoad> units;  // the embeddings, each block, and the head
+  UnitLoad tied;                // tied embeddings, which `units` leaves out
+};
+
+// Makes the slowest stage as fast as it can be, by the arithmetic of its products and of its
+// optimizer step. Earlier stages hold more activations, so they get what is left over. There must
+// be no more stages than layers.
+std::vector<ModelPart> split_into_stages(const Config& config, const Workload& workload,
+                                         int64_t stages);
+
+}  // namespace conclave

@@ -1,0 +1,112 @@
+#include "parallel/train/gathering.h"
+
+#include <algorithm>
+#include <map>
+
+namespace conclave {
+namespace {
+
+// The unit whose matrices an action touches, and whether it reads them or adds to their gradients.
+struct Touch {
+  int64_t unit = 0;
+  bool reads = false;
+  bool adds = false;
+};
+
+Touch touch_of(const Action& action, const ScheduleOptions& options) {
+  const int64_t unit = layer_unit(action.layer);
+  switch (action.op) {
+    case Op::embed:
+      return {.unit = 0, .reads = true};
+    case Op::embed_backward:
+      return {.unit = 0, .adds = true};
+    case Op::head_and_loss:
+    case Op::loss_alone:
+      return {
+          .unit = options.ties_embeddings ? 0 : unit, .reads = true, .adds = options.is_training};
+    case Op::start:
+    case Op::dispatch:
+    case Op::run_experts:
+    case Op::recompute:
+      return {.unit = unit, .reads = true};
+    case Op::start_backward:
+    case Op::run_experts_backward:
+    case Op::finish_backward:
+      return {.unit = unit, .reads = true, .adds = true};
+    default:
+      return {};
+  }
+}
+
+// A unit's time as a whole, as positions in the schedule.
+struct Visit {
+  int64_t unit;
+  int64_t first;
+  int64_t last;
+};
+
+// A visit lasts as long as its unit is among the `window` that were touched last.
+std::vector<Visit> find_visits(const std::vector<Action>& schedule, const ScheduleOptions& options,
+                               bool Touch::* way, size_t window) {
+  std::vector<Visit> visits;
+  std::vector<size_t> recent;  // visits, the latest last
+  for (int64_t at = 0; at < std::ssize(schedule); ++at) {
+    const Touch touch = touch_of(schedule[at], options);
+    if (!(touch.*way)) continue;
+    const auto open =
+        std::ranges::find(recent, touch.unit, [&](size_t i) { return visits[i].unit; });
+    if (open != recent.end()) {
+      visits[*open].last = at;
+      std::rotate(open, open + 1, recent.end());
+      continue;
+    }
+    if (recent.size() == window) recent.erase(recent.begin());
+    recent.push_back(visits.size());
+    visits.push_back({touch.unit, at, at});
+  }
+  return visits;
+}
+
+}  // namespace
+
+std::vector<Action> with_gathering(const std::vector<Action>& schedule,
+                                   const ScheduleOptions& options) {
+  std::multimap<int64_t, Action> added;  // by the position that they come before, and then in order
+  const auto add = [&](int64_t position, Op op, int64_t unit) {
+    added.emplace(position, Action{op, static_cast<int16_t>(unit), 0});
+  };
+  // An interleaved sweep is at two layers at once.
+  const size_t fronts = options.interleaves() ? 2 : 1;
+  const std::vector<Visit> readings =
+      find_visits(schedule, options, &Touch::reads, options.overlap ? fronts + 1 : 1);
+  const std::vector<Visit> additions = find_visits(schedule, options, &Touch::adds, fronts);
+  for (const Visit& visit : readings) add(visit.last + 1, Op::release, visit.unit);
+  for (const Visit& visit : additions) {
+    add(visit.last + 1, Op::close_gradients, visit.unit);
+    if (!options.overlap || &visit == &additions.back()) {
+      add(options.overlap ? std::ssize(schedule) : visit.last + 1, Op::finish_gradients, 0);
+    }
+  }
+  const size_t ahead = options.overlap ? fronts : 0;
+  std::map<int64_t, int64_t> released;  // by unit
+  for (size_t i = 0; i < readings.size(); ++i) {
+    const Visit& visit = readings[i];
+    add(std::max(readings[i - std::min(i, ahead)].first, released[visit.unit]), Op::fetch,
+        visit.unit);
+    released[visit.unit] = visit.last + 1;
+  }
+  for (const Visit& visit : readings) add(visit.first, Op::use, visit.unit);
+  for (const Visit& visit : additions) add(visit.first, Op::open_gradients, visit.unit);
+
+  std::vector<Action> merged;
+  auto copied = schedule.begin();
+  for (const auto& [position, action] : added) {
+    merged.insert(merged.end(), copied, schedule.begin() + position);
+    copied = schedule.begin() + position;
+    merged.push_back(action);
+  }
+  merged.insert(merged.end(), copied, schedule.end());
+  return merged;
+}
+
+}  // namespace conclave
