@@ -140,7 +140,7 @@ void Parameters::load_frozen(const TensorSource& source) const {
 void read_segments(const TensorSource& source, const std::string& prefix,
                    const std::vector<Segment>& segments,
                    const std::function<void(int64_t offset, const Tensor& piece)>& take) {
-  constexpr int64_t piece = int64_t{1} << 20;
+  constexpr int64_t piece = int64_t{1} << 18;
   const Tensor buffer = at::empty({piece}, at::kFloat);
   for (const Segment& segment : segments) {
     for (int64_t done = 0; done < segment.size; done += piece) {

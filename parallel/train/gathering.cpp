@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 namespace conclave {
 namespace {
@@ -67,6 +68,21 @@ std::vector<Visit> find_visits(const std::vector<Action>& schedule, const Schedu
   return visits;
 }
 
+// Each visit's fetch starts, in order, as soon as fewer than `room` others are whole.
+std::vector<int64_t> time_fetches(const std::vector<Visit>& visits, size_t room) {
+  std::vector<int64_t> fetches;
+  std::multiset<int64_t> releases;  // the latest `room` of them
+  std::map<int64_t, int64_t> release_by_unit;
+  for (const Visit& visit : visits) {
+    const int64_t has_room = releases.size() < room ? 0 : std::min(*releases.begin(), visit.first);
+    fetches.push_back(
+        std::max({has_room, release_by_unit[visit.unit], fetches.empty() ? 0 : fetches.back()}));
+    releases.insert(release_by_unit[visit.unit] = visit.last + 1);
+    if (releases.size() > room) releases.erase(releases.begin());
+  }
+  return fetches;
+}
+
 }  // namespace
 
 std::vector<Action> with_gathering(const std::vector<Action>& schedule,
@@ -87,16 +103,20 @@ std::vector<Action> with_gathering(const std::vector<Action>& schedule,
       add(options.overlap ? std::ssize(schedule) : visit.last + 1, Op::finish_gradients, 0);
     }
   }
-  const size_t ahead = options.overlap ? fronts : 0;
-  std::map<int64_t, int64_t> released;  // by unit
-  for (size_t i = 0; i < readings.size(); ++i) {
-    const Visit& visit = readings[i];
-    add(std::max(readings[i - std::min(i, ahead)].first, released[visit.unit]), Op::fetch,
-        visit.unit);
-    released[visit.unit] = visit.last + 1;
-  }
+  // Two sweeps run side by side only once a backward pass has a later micro-batch to run with.
+  const bool runs_both_ways =
+      options.interleaves() && options.micro_batches > (options.stages == 1 ? 2 : 1);
+  const std::vector<int64_t> fetches = time_fetches(readings, runs_both_ways    ? 4
+                                                              : options.overlap ? 2
+                                                                                : 1);
+  for (size_t i = 0; i < readings.size(); ++i) add(fetches[i], Op::fetch, readings[i].unit);
   for (const Visit& visit : readings) add(visit.first, Op::use, visit.unit);
-  for (const Visit& visit : additions) add(visit.first, Op::open_gradients, visit.unit);
+  for (int64_t open_until = -1; const Visit& visit : additions) {
+    // The sum in flight makes room, so that there are never three whole gradients.
+    if (open_until > visit.first) add(visit.first, Op::finish_gradients, 0);
+    add(visit.first, Op::open_gradients, visit.unit);
+    open_until = std::max(open_until, visit.last);
+  }
 
   std::vector<Action> merged;
   auto copied = schedule.begin();

@@ -208,8 +208,8 @@ TEST(Schedule, HasShardedUnitsWholeWhileTheyComputeAndOnlyAFewAtATime) {
         is_summing = op == Op::close_gradients;
       EXPECT_TRUE(unit < 0 || op == Op::embed_backward || usable.contains(unit));
       EXPECT_TRUE(!adding.contains(op) || open.contains(unit));
-      EXPECT_LE(fetched.size(), options.interleaves() ? 5 : options.overlap ? 3 : 1);
-      EXPECT_LE(open.size(), options.interleaves() ? 2 : 1);
+      EXPECT_LE(fetched.size(), options.interleaves() ? 4 : options.overlap ? 2 : 1);
+      EXPECT_LE(open.size() + (is_summing ? 1 : 0), options.overlap ? 2 : 1);
     }
     EXPECT_TRUE(fetched.empty() && open.empty() && !is_summing);
   });
