@@ -73,6 +73,7 @@ add_library(core STATIC
   kernels/cpu/kernels.cpp
   kernels/cpu/product.cpp
   kernels/cpu/rows.cpp
+  kernels/ops/attention.cpp
   kernels/cpu/threads.cpp
   kernels/gpu/attention.cpp
   kernels/gpu/attention_back_ends.cpp

@@ -1,13 +1,14 @@
-// CPU attention. Each task handles one key-value head of one sequence or document, one block of
-// queries at a time. So a block's scores stay in cache, and the keys that are in the future or
-// before the window are skipped.
+// CPU attention, in the manner of FlashAttention. Each task handles one key-value head of one
+// sequence or document. It takes a block of queries through blocks of keys, so that the scores stay
+// in the cache, and skips the keys that are in the future or before the window. Scores, outputs and
+// the queries' gradients are computed transposed, with a column for each query.
 
 #include "core/kernels/cpu/kernels.h"
 
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t query_block = 48;  // a multiple of the GEMM's tile_rows
+constexpr int64_t key_block = 96;  // even, and a multiple of the GEMM's tile_rows
 
 // The first token of each sequence or document, and then the number of tokens.
 std::vector<int64_t> starts_of(const AttentionSpec& spec, int64_t tokens) {
@@ -77,8 +78,10 @@ class HeadGroup {
 
 // One thread's working memory.
 struct Workspace {
-  Scratch queries, keys, scores, d_scores, d_queries, d_keys, d_values;
-  Scratch packed_keys_t, packed_keys, packed_values;
+  Scratch prepared, keys, values, transposed;  // for a whole sequence, as are the gradients
+  Scratch d_queries, d_keys, d_values;
+  Scratch queries_t, queries, d_output_t, d_output, sums_t;  // for a block of queries
+  Scratch scores, d_weights, weights, d_scores, packed;      // for a block of keys
 };
 
 Workspace& workspace() {
@@ -98,14 +101,28 @@ HeadArgs head_args(const AttentionSpec& spec, const Weight& norm, float scale) {
 
 // The scores' factor is folded into the queries.
 HeadArgs query_args(const AttentionSpec& spec) {
-  const auto size = static_cast<float>(spec.head_dim);
-  const bool is_usual = spec.scale == 1 / std::sqrt(static_cast<double>(size));
-  // The usual factor is worked out in fp32, which keeps the bits of stored reproducible runs.
-  return head_args(spec, spec.query_norm,
-                   is_usual ? 1 / std::sqrt(size) : static_cast<float>(spec.scale));
+  return head_args(spec, spec.query_norm, static_cast<float>(spec.scale));
 }
 
-int64_t score_stride(int64_t length) { return round_up(length, 32) + 16; }
+// Calls task(keys) for each block of the keys that any of `queries` sees.
+template <class Task>
+void for_each_key_block(Range queries, int64_t window, Task task) {
+  const int64_t earliest =
+      window > 0 ? std::max<int64_t>(0, queries.begin - window + 1) / 16 * 16 : 0;
+  for (int64_t begin = earliest; begin < queries.end; begin += key_block) {
+    task(Range{begin, std::min(queries.end, begin + key_block)});
+  }
+}
+
+float sink_of(const AttentionSpec& spec, int64_t head) {
+  return spec.sinks.defined() ? pointer<float>(spec.sinks.value)[head] : -INFINITY;
+}
+
+// One head of a cache, from its first position.
+Matrix cached_head(const Tensor& all, int64_t head) {
+  return {static_cast<char*>(all.data_ptr()) + head * all.stride(1) * all.element_size(),
+          type_of(all), all.size(3)};
+}
 
 class Attention final : public AttentionKernel {
  public:
@@ -139,6 +156,30 @@ class Attention final : public AttentionKernel {
     return gradients.qkv;
   }
 
+  void append(const Tensor& qkv, const AttentionSpec& spec,
+              const KeyValueCache& cache) const override {
+    const std::vector<int64_t> starts{0, spec.length};
+    const int64_t first = cache.keys.size(2) - spec.length;
+    for (int64_t head = 0; head < spec.kv_heads; ++head) {
+      const HeadGroup group(spec, starts, head);
+      simd_.copy(prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv)),
+                 cached_head(cache.keys, head).from(first), spec.length, spec.head_dim);
+      simd_.copy(group.values(qkv), cached_head(cache.values, head).from(first), spec.length,
+                 spec.value_dim);
+    }
+  }
+
+  Tensor attend(const Tensor& qkv, const AttentionSpec& spec,
+                const KeyValueCache& cache) const override {
+    const std::vector<int64_t> starts{0, spec.length};
+    Tensor output = qkv.new_empty({spec.length, spec.heads * spec.value_dim});
+    parallel_tasks(spec.kv_heads * spec.length, [&](int64_t task) {
+      attend_token({spec, starts, task / spec.length}, task / spec.length, task % spec.length, qkv,
+                   cache, output);
+    });
+    return output;
+  }
+
  private:
   struct Gradients {
     Tensor output;
@@ -148,96 +189,172 @@ class Attention final : public AttentionKernel {
     Tensor sinks;  // [sequences, H]
   };
 
-  // The block of scores of the queries from `begin` on. Its first key starts a packed panel.
-  [[nodiscard]] ScoreBlock block_at(int64_t begin, int64_t head, float* scores,
-                                    const AttentionSpec& spec) const {
-    const int64_t earliest = spec.window > 0 ? std::max<int64_t>(0, begin - spec.window + 1) : 0;
-    return {scores,
-            score_stride(spec.length),
-            {begin, std::min(spec.length, begin + query_block)},
-            earliest / simd_.panel_width * simd_.panel_width,
-            spec.window,
-            spec.sinks.defined() ? pointer<float>(spec.sinks.value) + head : nullptr};
-  }
-
-  Matrix prepare(const HeadArgs& args, const Matrix& head, Scratch& storage) const {
-    float* prepared = storage.reserve(args.length * args.head_dim);
+  Matrix prepare(const HeadArgs& args, const Matrix& head) const {
+    float* prepared = workspace().prepared.reserve(args.length * args.head_dim);
     simd_.prepare_head(args, head, prepared);
     return dense(prepared, args.head_dim);
+  }
+
+  // A copy in `type`, which a GEMM reads in place. Long rows start in different cache sets.
+  Matrix compact(const Matrix& source, int64_t rows, int64_t columns, Type type,
+                 Scratch& storage) const {
+    const int64_t stride = source.transposed ? round_up(columns, 64) + 32 : columns;
+    const Matrix copy{storage.reserve(ceil_div(rows * stride, values_per_word(type))), type,
+                      stride};
+    simd_.copy(source, copy, rows, columns);
+    return copy;
+  }
+
+  [[nodiscard]] Packed packed_block(Type type) const {
+    return {workspace().packed.reserve(key_block * query_block),
+            key_block / values_per_word(type) * simd_.panel_width, type};
   }
 
   void forward_group(const HeadGroup& group, const Tensor& qkv,
                      const AttentionOutput& attended) const {
     const AttentionSpec& spec = group.spec();
-    const Gemm gemm{simd_, type_of(qkv)};
-    const int64_t length = spec.length;
+    const Type type = type_of(qkv);
+    const Gemm gemm{simd_, type};
     const int64_t dim = spec.head_dim;
-    const int64_t stride = score_stride(length);
     Workspace& memory = workspace();
-    const Matrix keys = prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv), memory.keys);
-    const Packed keys_t = gemm.pack(keys.t(), dim, length, memory.packed_keys_t);
-    const Packed values =
-        gemm.pack(group.values(qkv), length, spec.value_dim, memory.packed_values);
-    float* scores = memory.scores.reserve(query_block * stride);
+    const Matrix keys = compact(prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv)),
+                                spec.length, dim, type, memory.keys);
+    const Matrix values_t =
+        compact(group.values(qkv).t(), spec.value_dim, spec.length, type, memory.transposed);
+    float* scores = memory.scores.reserve(key_block * query_block);
+    float* output_t = memory.sums_t.reserve(spec.value_dim * query_block);
+    const Packed powers = packed_block(type);
+    std::array<float, query_block> maxima{};
+    std::array<float, query_block> sums{};
+    std::array<float, query_block> factors{};
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
-      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head), memory.queries);
-      const Matrix output = group.output(attended.output, head);
-      for (int64_t begin = 0; begin < length; begin += query_block) {
-        const ScoreBlock block = block_at(begin, head, scores, spec);
-        const int64_t rows = block.positions.size();
-        gemm.multiply(queries.from(begin), gemm.from(keys_t, 0, block.first_key),
-                      dense(scores, stride), {rows, block.columns(), dim});
-        simd_.softmax(block, group.log_sums(attended.saved[0], head));
-        gemm.multiply(dense(scores, stride), gemm.from(values, block.first_key, 0),
-                      output.from(begin), {rows, spec.value_dim, block.columns()});
+      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head));
+      float* log_sums = group.log_sums(attended.saved[0], head);
+      for (int64_t begin = 0; begin < spec.length; begin += query_block) {
+        const Range block{begin, std::min(spec.length, begin + query_block)};
+        const Packed queries_t =
+            gemm.pack(queries.from(begin).t(), dim, block.size(), memory.queries_t);
+        // A maximum stays finite even while a query has seen no key.
+        maxima.fill(std::max(sink_of(spec, head), -1e30F));
+        sums.fill(spec.sinks.defined() ? 1 : 0);
+        Write write = Write::replace;
+        for_each_key_block(block, spec.window, [&](Range seen) {
+          gemm.multiply(keys.from(seen.begin), queries_t, dense(scores, query_block),
+                        {seen.size(), block.size(), dim});
+          simd_.softmax({scores, seen, block, spec.window},
+                        {maxima.data(), sums.data(), factors.data()}, powers);
+          if (write == Write::add) simd_.scale_queries(output_t, spec.value_dim, factors.data());
+          gemm.multiply(values_t.from(0, seen.begin), powers, dense(output_t, query_block),
+                        {spec.value_dim, block.size(), seen.size()},
+                        std::exchange(write, Write::add));
+        });
+        for (int64_t i = 0; i < block.size(); ++i) {
+          log_sums[begin + i] = maxima[i] + std::log(sums[i]);
+          factors[i] = 1 / sums[i];
+        }
+        simd_.scale_queries(output_t, spec.value_dim, factors.data());
+        simd_.copy(dense(output_t, query_block).t(),
+                   group.output(attended.output, head).from(begin), block.size(), spec.value_dim);
       }
     }
+  }
+
+  // One key-value head in the compute type, and its fp32 gradients.
+  struct KeysAndValues {
+    Matrix keys;
+    Matrix keys_t;
+    Matrix values;
+    Matrix d_keys;
+    Matrix d_values;
+  };
+
+  // One block of a head's queries. Each matrix and array starts at the block.
+  struct QueryBlock {
+    Range positions;
+    Matrix queries;
+    Matrix d_output;
+    const float* log_sums;
+    const float* means;
+    Matrix d_queries;
+  };
+
+  void backward_block(const AttentionSpec& spec, const KeysAndValues& head,
+                      const QueryBlock& block) const {
+    const Type type = head.keys.type;
+    const Gemm gemm{simd_, type};
+    const int64_t dim = spec.head_dim;
+    const int64_t value_dim = spec.value_dim;
+    const int64_t count = block.positions.size();
+    Workspace& memory = workspace();
+    const Packed queries_t = gemm.pack(block.queries.t(), dim, count, memory.queries_t);
+    const Packed queries = gemm.pack(block.queries, count, dim, memory.queries);
+    const Packed d_output_t = gemm.pack(block.d_output.t(), value_dim, count, memory.d_output_t);
+    const Packed d_output = gemm.pack(block.d_output, count, value_dim, memory.d_output);
+    constexpr int64_t size = key_block * query_block;
+    float* scores = memory.scores.reserve(size);
+    float* d_weights = memory.d_weights.reserve(size);
+    const SoftmaxGradients found{block.log_sums,
+                                 block.means,
+                                 d_weights,
+                                 memory.weights.reserve(size),
+                                 memory.d_scores.reserve(size),
+                                 packed_block(type)};
+    const Matrix d_queries_t = dense(memory.sums_t.reserve(dim * query_block), query_block);
+    Write write = Write::replace;
+    for_each_key_block(block.positions, spec.window, [&](Range seen) {
+      const int64_t keys = seen.size();
+      gemm.multiply(head.keys.from(seen.begin), queries_t, dense(scores, query_block),
+                    {keys, count, dim});
+      gemm.multiply(head.values.from(seen.begin), d_output_t, dense(d_weights, query_block),
+                    {keys, count, value_dim});
+      simd_.softmax_backward({scores, seen, block.positions, spec.window}, found);
+      gemm.multiply(head.keys_t.from(0, seen.begin), found.packed, d_queries_t, {dim, count, keys},
+                    std::exchange(write, Write::add));
+      gemm.multiply({found.d_scores, type, query_block}, queries, head.d_keys.from(seen.begin),
+                    {keys, dim, count}, Write::add);
+      gemm.multiply({found.weights, type, query_block}, d_output, head.d_values.from(seen.begin),
+                    {keys, value_dim, count}, Write::add);
+    });
+    simd_.copy(d_queries_t.t(), block.d_queries, count, dim);
   }
 
   void backward_group(int64_t task, const HeadGroup& group, const Tensor& qkv,
                       const AttentionOutput& attended, const Gradients& gradients) const {
     const AttentionSpec& spec = group.spec();
-    const Gemm gemm{simd_, type_of(qkv)};
+    const Type type = type_of(qkv);
     const int64_t length = spec.length;
     const int64_t dim = spec.head_dim;
-    const int64_t stride = score_stride(length);
-    Workspace& memory = workspace();
     const int64_t value_dim = spec.value_dim;
+    Workspace& memory = workspace();
     const HeadArgs key_args = head_args(spec, spec.key_norm, 1);
-    const Matrix keys = prepare(key_args, group.keys(qkv), memory.keys);
-    const Packed keys_t = gemm.pack(keys.t(), dim, length, memory.packed_keys_t);
-    const Packed packed_keys = gemm.pack(keys, length, dim, memory.packed_keys);
-    const Packed values_t =
-        gemm.pack(group.values(qkv).t(), value_dim, length, memory.packed_values);
-    float* scores = memory.scores.reserve(query_block * stride);
-    float* d_scores = memory.d_scores.reserve(query_block * stride);
+    const Matrix keys = prepare(key_args, group.keys(qkv));
     float* d_queries = memory.d_queries.reserve(length * dim);
     float* d_keys = memory.d_keys.reserve(length * dim);
     float* d_values = memory.d_values.reserve(length * value_dim);
     std::fill_n(d_keys, length * dim, 0.0F);
     std::fill_n(d_values, length * value_dim, 0.0F);
+    const KeysAndValues shared{compact(keys, length, dim, type, memory.keys),
+                               compact(keys.t(), dim, length, type, memory.transposed),
+                               compact(group.values(qkv), length, value_dim, type, memory.values),
+                               dense(d_keys, dim), dense(d_values, value_dim)};
+    std::array<float, query_block> means{};
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
-      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head), memory.queries);
-      const Matrix d_output = group.output(gradients.output, head);
+      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head));
       for (int64_t begin = 0; begin < length; begin += query_block) {
-        const ScoreBlock block = block_at(begin, head, scores, spec);
-        const int64_t rows = block.positions.size();
-        const int64_t first = block.first_key;
-        const int64_t seen = block.columns();
-        gemm.multiply(queries.from(begin), gemm.from(keys_t, 0, first), dense(scores, stride),
-                      {rows, seen, dim});
-        gemm.multiply(d_output.from(begin), gemm.from(values_t, 0, first), dense(d_scores, stride),
-                      {rows, seen, value_dim});
-        group.d_sink(gradients.sinks, head) +=
-            simd_.softmax_backward(block, group.log_sums(attended.saved[0], head), d_scores);
-        gemm.multiply(dense(d_scores, stride), gemm.from(packed_keys, first, 0),
-                      dense(d_queries, dim).from(begin), {rows, dim, seen});
-        gemm.multiply(dense(d_scores, stride).t(), queries.from(begin),
-                      dense(d_keys, dim).from(first), {seen, dim, rows}, Write::add);
-        gemm.multiply(dense(scores, stride).t(), d_output.from(begin),
-                      dense(d_values, value_dim).from(first), {seen, value_dim, rows}, Write::add);
+        const Range block{begin, std::min(length, begin + query_block)};
+        const Matrix d_output = group.output(gradients.output, head).from(begin);
+        const float* log_sums = group.log_sums(attended.saved[0], head) + begin;
+        simd_.dot_rows(d_output, group.output(attended.output, head).from(begin), block.size(),
+                       value_dim, means.data());
+        backward_block(spec, shared,
+                       {block, queries.from(begin), d_output, log_sums, means.data(),
+                        dense(d_queries, dim).from(begin)});
+        for (int64_t i = 0; spec.sinks.is_trained() && i < block.size(); ++i) {
+          group.d_sink(gradients.sinks, head) -=
+              std::exp(sink_of(spec, head) - log_sums[i]) * means[i];
+        }
       }
       simd_.prepare_head_backward(query_args(spec), group.queries(qkv, head), d_queries,
                                   group.queries(gradients.qkv, head),
@@ -248,6 +365,38 @@ class Attention final : public AttentionKernel {
     const HeadArgs unchanged{length, value_dim, nullptr, nullptr, 0, 1, 0};
     simd_.prepare_head_backward(unchanged, group.values(qkv), d_values, group.values(gradients.qkv),
                                 nullptr);
+  }
+
+  // One token's query heads that share a key-value head are the rows of both products.
+  void attend_token(const HeadGroup& group, int64_t kv_head, int64_t token, const Tensor& qkv,
+                    const KeyValueCache& cache, const Tensor& output) const {
+    const AttentionSpec& spec = group.spec();
+    const Gemm gemm{simd_, type_of(qkv)};
+    const Range heads = group.query_heads();
+    const int64_t end = cache.keys.size(2) - spec.length + token + 1;
+    const int64_t count = spec.window > 0 ? std::min(end, spec.window) : end;
+    HeadArgs args = query_args(spec);
+    args.length = 1;
+    if (args.rope) args.rope += token * args.rope_dim;
+    float* queries = workspace().prepared.reserve(heads.size() * spec.head_dim);
+    for (int64_t i = 0; i < heads.size(); ++i) {
+      simd_.prepare_head(args, group.queries(qkv, heads.begin + i).from(token),
+                         queries + i * spec.head_dim);
+    }
+    float* scores = workspace().scores.reserve(heads.size() * count);
+    gemm.multiply(dense(queries, spec.head_dim),
+                  cached_head(cache.keys, kv_head).from(end - count).t(), dense(scores, count),
+                  {heads.size(), count, spec.head_dim});
+    for (int64_t i = 0; i < heads.size(); ++i) {
+      float* row = scores + i * count;
+      float maximum = 0;
+      const float sum = simd_.exponentiate(row, count, row, Type::fp32, &maximum);
+      simd_.scale(row, Type::fp32, count,
+                  1 / (sum + std::exp(sink_of(spec, heads.begin + i) - maximum)));
+    }
+    const Matrix rows{group.output(output, heads.begin).row(token), gemm.precision, spec.value_dim};
+    gemm.multiply(dense(scores, count), cached_head(cache.values, kv_head).from(end - count), rows,
+                  {heads.size(), spec.value_dim, count});
   }
 
   const Routines& simd_;

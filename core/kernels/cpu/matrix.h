@@ -72,5 +72,7 @@ CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) {
 
 // The largest depth, in words, that one call of Routines::multiply accepts.
 constexpr int64_t max_depth_words = 256;
+// The most rows that Routines::multiply_few accepts.
+constexpr int64_t few_rows = 4;
 
 }  // namespace conclave::cpu

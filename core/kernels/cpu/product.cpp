@@ -1,5 +1,7 @@
 #include "core/kernels/cpu/product.h"
 
+#include <utility>
+
 namespace conclave::cpu {
 namespace {
 
@@ -30,10 +32,32 @@ void sum_over_depth(const Gemm& gemm, const Matrix& left, RightBlock right_block
   }
 }
 
+void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matrix& out,
+                  const GemmShape& extent, Write write) {
+  if (left.type != gemm.precision || left.transposed) {
+    thread_local Scratch storage;
+    const Matrix converted{storage.reserve(extent.rows * extent.depth), gemm.precision,
+                           extent.depth};
+    gemm.simd.copy(std::exchange(left, converted), converted, extent.rows, extent.depth);
+  }
+  constexpr int64_t elements_per_task = 1 << 17;
+  parallel_blocks(extent.columns, round_up(ceil_div(elements_per_task, extent.depth), 32),
+                  [&](Range columns) {
+                    const Matrix part = out.from(0, columns.begin);
+                    gemm.simd.multiply_few(left, right.from(0, columns.begin),
+                                           write == Write::add ? part : Matrix{}, part,
+                                           {extent.rows, columns.size(), extent.depth});
+                  });
+}
+
 }  // namespace
 
 void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
                     const GemmShape& extent, Write write, PrefetchRange ahead) const {
+  if (extent.rows <= few_rows && right.transposed && right.type == precision &&
+      out.type != Type::exact) {
+    return multiply_few(*this, left, right, out, extent, write);
+  }
   const int64_t threads = available_threads();
   const int64_t across = ceil_div(extent.columns, block_columns);
   const int64_t columns = round_up(ceil_div(extent.columns, across), simd.panel_width);

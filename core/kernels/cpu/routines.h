@@ -36,21 +36,32 @@ struct HeadArgs {
   int64_t rope_dim;  // how many of a head's first elements RoPE turns
 };
 
-// A block of fp32 attention scores, with a row for each of `positions` and a column for each key
-// from `first_key` to positions.end. The keys that a row does not see are set to zero.
-struct ScoreBlock {
-  float* scores;
-  int64_t stride;
-  Range positions;
-  int64_t first_key;
-  int64_t window;     // 0: none
-  const float* sink;  // the head's, or null
+constexpr int64_t query_block = 64;  // a multiple of every panel_width
 
-  [[nodiscard]] CONCLAVE_PORTABLE int64_t columns() const { return positions.end - first_key; }
-  [[nodiscard]] CONCLAVE_PORTABLE Range visible_columns(int64_t position) const {
-    const int64_t first = window > 0 && position >= window ? position - window + 1 : 0;
-    return {first - first_key, position + 1 - first_key};
-  }
+// Attention's fp32 scores for some keys and at most query_block queries, by their positions.
+struct ScoreBlock {
+  float* scores;  // [keys, query_block]
+  Range keys;
+  Range queries;
+  int64_t window;  // 0: none
+};
+
+// A softmax over the blocks of keys so far. Each array has query_block entries.
+struct RunningSoftmax {
+  float* maxima;
+  float* sums;     // of exp(score - maximum)
+  float* factors;  // by which the last block has shrunk the earlier terms
+};
+
+// Those with a row for each key are [keys, query_block].
+struct SoftmaxGradients {
+  const float* log_sums;   // by query
+  const float* means;      // by query: the dot product of its output with that output's gradient
+  const float* d_weights;  // by key
+  // The results, in the precision of `packed`, which gets the scores' gradient once more.
+  void* weights;
+  void* d_scores;
+  Packed packed;
 };
 
 struct ActivationArgs {
@@ -85,6 +96,10 @@ struct Routines {
   // If `out` is an exact sum, the product is added to it and `addend` is ignored.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
                    const GemmShape& extent, PrefetchRange& ahead);
+  // The same for at most `few_rows` rows of any depth. `right` is transposed and not packed, and
+  // `left` has its type.
+  void (*multiply_few)(const Matrix& left, const Matrix& right, const Matrix& addend,
+                       const Matrix& out, const GemmShape& extent);
 
   // sum = residual + dropout(branch); out = norm(sum). `residual` may be null.
   void (*add_and_norm)(const NormArgs& args, Range rows, const float* residual,
@@ -99,11 +114,16 @@ struct Routines {
   void (*prepare_head_backward)(const HeadArgs& args, const Matrix& in, float* d_out,
                                 const Matrix& d_in, float* d_gamma);
 
-  // Causal softmax, in place. Writes each row's logsumexp to log_sums[position].
-  void (*softmax)(const ScoreBlock& block, float* log_sums);
-  // In place, replaces the scores by probabilities, and the probabilities' gradient in `gradients`
-  // by the scores' gradient. Returns the sink's gradient.
-  float (*softmax_backward)(const ScoreBlock& block, const float* log_sums, float* gradients);
+  // Takes one more block into a causal softmax, and packs exp(score - maximum) with the keys as
+  // depth.
+  void (*softmax)(const ScoreBlock& block, const RunningSoftmax& state, const Packed& powers);
+  void (*softmax_backward)(const ScoreBlock& block, const SoftmaxGradients& args);
+  // Multiplies [count, query_block] by a factor for each query.
+  void (*scale_queries)(float* rows, int64_t count, const float* factors);
+  // out[i] = a's row i · b's row i.
+  void (*dot_rows)(const Matrix& a, const Matrix& b, int64_t rows, int64_t width, float* out);
+  // Converts the type. `from` may be transposed.
+  void (*copy)(const Matrix& from, const Matrix& to, int64_t rows, int64_t columns);
 
   // out = gate · activation(hidden), as contiguous fp32.
   void (*activate)(const ActivationArgs& args, float* out);

@@ -41,6 +41,13 @@ struct AttentionOutput {
   std::vector<Tensor> saved;  // only the backward pass of the same kernel can read these
 };
 
+// The keys and values that some new tokens can see, which end with their own. Each is a view
+// [1, G, positions, size] in the compute type, whose last two dimensions are contiguous.
+struct KeyValueCache {
+  Tensor keys;
+  Tensor values;
+};
+
 // Per-head RMSNorm and RoPE on queries and keys, then causal grouped-query attention. `qkv` is
 // [N, qkv_width()]: each row holds the queries, then the keys, then the values.
 class AttentionKernel {
@@ -53,6 +60,13 @@ class AttentionKernel {
   [[nodiscard]] virtual Tensor backward(const Tensor& d_output, const Tensor& qkv,
                                         const AttentionOutput& attended,
                                         const AttentionSpec& spec) const = 0;
+
+  // For generation, with the `spec.length` new tokens of one sequence: `append` writes their keys
+  // and values, and `attend` then gives their output. By default both use plain ATen.
+  virtual void append(const Tensor& qkv, const AttentionSpec& spec,
+                      const KeyValueCache& cache) const;
+  [[nodiscard]] virtual Tensor attend(const Tensor& qkv, const AttentionSpec& spec,
+                                      const KeyValueCache& cache) const;
 
   // A kernel with several back ends tries them on this shape and returns the name of the one that
   // it will use. Other kernels return an empty string.

@@ -4,10 +4,13 @@
 
 #include "core/kernels/cpu/simd/activation.h"
 #include "core/kernels/cpu/simd/adamw.h"
+#include "core/kernels/cpu/simd/attention.h"
 #include "core/kernels/cpu/simd/exact.h"
+#include "core/kernels/cpu/simd/few_rows.h"
 #include "core/kernels/cpu/simd/norms.h"
 #include "core/kernels/cpu/simd/product.h"
 #include "core/kernels/cpu/simd/router.h"
+#include "core/kernels/cpu/simd/softmax.h"
 
 namespace conclave::cpu {
 namespace {
@@ -69,12 +72,16 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .panel_width = panel_width,
                                          .pack = pack,
                                          .multiply = multiply,
+                                         .multiply_few = multiply_few,
                                          .add_and_norm = add_and_norm,
                                          .add_and_norm_backward = add_and_norm_backward,
                                          .prepare_head = prepare_head,
                                          .prepare_head_backward = prepare_head_backward,
                                          .softmax = softmax,
                                          .softmax_backward = softmax_backward,
+                                         .scale_queries = scale_queries,
+                                         .dot_rows = dot_rows,
+                                         .copy = copy,
                                          .activate = activate,
                                          .activate_backward = activate_backward,
                                          .route = route,

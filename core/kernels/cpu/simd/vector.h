@@ -163,6 +163,18 @@ CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
 #endif
 }
 
+// Converts both to bf16. Word i has even[i] in its lower half, and odd[i] in its upper.
+CONCLAVE_PORTABLE Vec interleave(Vec even, Vec odd) {
+#ifdef __AVX512BF16__
+  const Ints sources = lane_numbers() | (lane_numbers() + lanes) << 16;
+  return __builtin_bit_cast(
+      Vec, _mm512_maskz_permutexvar_epi16(0xffffffff, __builtin_bit_cast(__m512i, sources),
+                                          __builtin_bit_cast(__m512i, narrow(even, odd))));
+#else
+  return floats_of(round_to_bf16(even) >> 16 | (round_to_bf16(odd) & 0xffff0000));
+#endif
+}
+
 // Zero-extends each 16-bit value to a word. It uses intrinsics, because GCC would convert half a
 // vector at a time.
 CONCLAVE_PORTABLE Bits widen(Halves halves) {
@@ -227,6 +239,21 @@ CONCLAVE_PORTABLE Vec exp(Vec x) {
   series = series * r + 1.0F;
   const Vec result = series * floats_of((bits_of(shifted) + 127) << 23);
   return x < -87.0F ? Vec{} : result;
+}
+
+// exp(x) for a result that is rounded to `type`. For bf16 the relative error may reach 1e-5, and
+// there is no upper bound.
+CONCLAVE_PORTABLE Vec exp_for([[maybe_unused]] Type type, Vec x) {
+#ifdef __AVX512F__
+  if (type == Type::bf16) {
+    const Vec power = x * 1.44269504F;
+    const Vec r = _mm512_maskz_reduce_ps(0xffff, power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const Vec series =
+        1.0F + r * (0.693044835F + r * (0.241280281F + r * (0.052242312F + r * 0.013426785F)));
+    return _mm512_maskz_scalef_ps(0xffff, series, power);
+  }
+#endif
+  return exp(x);
 }
 
 // Transposes a lanes x lanes block: log2(lanes) rounds of interleaving rows i and i + lanes / 2.

@@ -1,22 +1,17 @@
 #include "core/model/layers/attention/heads_layer.h"
 
-#include "core/kernels/reference/formulas.h"
 #include "core/kernels/support/trace.h"
 
 namespace conclave {
 namespace {
 
-// Writes `latest` at `position`, and returns the cache from `first` to its new end. The cache grows
-// by doubling.
-Tensor append(Tensor& cached, const Tensor& latest, int64_t position, int64_t first) {
-  const int64_t end = position + latest.size(2);
-  if (!cached.defined() || cached.size(2) < end) {
-    const Tensor larger = latest.new_empty({1, latest.size(1), end + position, latest.size(3)});
-    if (position > 0) larger.narrow(2, 0, position).copy_(cached.narrow(2, 0, position));
-    cached = larger;
-  }
-  cached.slice(2, position, end).copy_(latest);
-  return cached.slice(2, first, end);
+// Makes room for `count` more positions at `position`. The cache grows by doubling.
+void reserve(Tensor& cached, const Tensor& like, int64_t heads, int64_t size, int64_t position,
+             int64_t count) {
+  if (cached.defined() && cached.size(2) >= position + count) return;
+  const Tensor larger = like.new_empty({1, heads, 2 * position + count, size});
+  if (position > 0) larger.narrow(2, 0, position).copy_(cached.narrow(2, 0, position));
+  cached = larger;
 }
 
 }  // namespace
@@ -82,14 +77,16 @@ Tensor HeadsLayer::decode(const Tensor& x, int64_t position, std::vector<Tensor>
   spec.lengths_vary = true;
   if (spec.rope.defined()) spec.rope = spec.rope.narrow(0, position, count);
   const Tensor qkv = project(x)[0];
-  reference::Heads heads = reference::split_heads(qkv, spec);
   const int64_t first = spec.window > 0 ? std::max<int64_t>(0, position - spec.window + 1) : 0;
   cache.resize(2);
-  heads.keys = append(cache[0], heads.keys, position, first);
-  heads.values = append(cache[1], heads.values, position, first);
+  reserve(cache[0], qkv, spec.kv_heads, spec.head_dim, position, count);
+  reserve(cache[1], qkv, spec.kv_heads, spec.value_dim, position, count);
+  const KeyValueCache seen{cache[0].slice(2, first, position + count),
+                           cache[1].slice(2, first, position + count)};
+  kernels_.attention->append(qkv, spec, seen);
   // The training kernel takes a prompt, for which it never holds all the scores.
   const Tensor attended = position == 0 ? kernels_.attention->forward(qkv, spec).output
-                                        : reference::attend(heads, spec);
+                                        : kernels_.attention->attend(qkv, spec, seen);
   return output_.forward(attended);
 }
 
