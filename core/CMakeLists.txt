@@ -66,6 +66,7 @@ add_library(core STATIC
   formats/safetensors.cpp
   kernels/cpu/arena.cpp
   kernels/cpu/attention.cpp
+  kernels/cpu/cached_attention.cpp
   kernels/cpu/device.cpp
   kernels/cpu/experts.cpp
   kernels/cpu/head.cpp

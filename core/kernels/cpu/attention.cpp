@@ -3,7 +3,8 @@
 // in the cache, and skips the keys that are in the future or before the window. Scores, outputs and
 // the queries' gradients are computed transposed, with a column for each query.
 
-#include "core/kernels/cpu/kernels.h"
+#include "core/kernels/cpu/cached_attention.h"
+#include "core/kernels/cpu/head_group.h"
 
 namespace conclave::cpu {
 namespace {
@@ -19,63 +20,6 @@ std::vector<int64_t> starts_of(const AttentionSpec& spec, int64_t tokens) {
   return starts;
 }
 
-// Locates one task's key-value head and its query heads within tensors of shape [N, heads·h].
-class HeadGroup {
- public:
-  HeadGroup(const AttentionSpec& spec, const std::vector<int64_t>& starts, int64_t task)
-      : spec_(spec),
-        sequence_(task / spec.kv_heads),
-        kv_head_(task % spec.kv_heads),
-        start_(starts[sequence_]) {
-    spec_.length = starts[sequence_ + 1] - start_;
-  }
-
-  // With this sequence's own length.
-  [[nodiscard]] const AttentionSpec& spec() const { return spec_; }
-
-  [[nodiscard]] Range query_heads() const {
-    const int64_t count = spec_.heads / spec_.kv_heads;
-    return {kv_head_ * count, (kv_head_ + 1) * count};
-  }
-
-  [[nodiscard]] Matrix queries(const Tensor& qkv, int64_t head) const {
-    return from_column(qkv, head * spec_.head_dim);
-  }
-
-  [[nodiscard]] Matrix keys(const Tensor& qkv) const {
-    return queries(qkv, spec_.heads + kv_head_);
-  }
-
-  [[nodiscard]] Matrix values(const Tensor& qkv) const {
-    return from_column(
-        qkv, (spec_.heads + spec_.kv_heads) * spec_.head_dim + kv_head_ * spec_.value_dim);
-  }
-
-  [[nodiscard]] Matrix output(const Tensor& all, int64_t head) const {
-    return from_column(all, head * spec_.value_dim);
-  }
-
-  // `all` is [sequences, H].
-  [[nodiscard]] float& d_sink(const Tensor& all, int64_t head) const {
-    return pointer<float>(all)[sequence_ * spec_.heads + head];
-  }
-
-  // log_sums has [H, length] for each sequence.
-  [[nodiscard]] float* log_sums(const Tensor& log_sums, int64_t index) const {
-    return pointer<float>(log_sums) + start_ * spec_.heads + index * spec_.length;
-  }
-
- private:
-  [[nodiscard]] Matrix from_column(const Tensor& tensor, int64_t column) const {
-    return matrix(tensor).from(start_, column);
-  }
-
-  AttentionSpec spec_;
-  int64_t sequence_;
-  int64_t kv_head_;
-  int64_t start_;
-};
-
 // One thread's working memory.
 struct Workspace {
   Scratch prepared, keys, values, transposed;  // for a whole sequence, as are the gradients
@@ -89,21 +33,6 @@ Workspace& workspace() {
   return memory;
 }
 
-HeadArgs head_args(const AttentionSpec& spec, const Weight& norm, float scale) {
-  return {spec.length,
-          spec.head_dim,
-          pointer<float>(norm.value),
-          pointer<float>(spec.rope),
-          spec.eps,
-          scale,
-          spec.rope.defined() ? spec.rope.size(1) : 0};
-}
-
-// The scores' factor is folded into the queries.
-HeadArgs query_args(const AttentionSpec& spec) {
-  return head_args(spec, spec.query_norm, static_cast<float>(spec.scale));
-}
-
 // Calls task(keys) for each block of the keys that any of `queries` sees.
 template <class Task>
 void for_each_key_block(Range queries, int64_t window, Task task) {
@@ -112,16 +41,6 @@ void for_each_key_block(Range queries, int64_t window, Task task) {
   for (int64_t begin = earliest; begin < queries.end; begin += key_block) {
     task(Range{begin, std::min(queries.end, begin + key_block)});
   }
-}
-
-float sink_of(const AttentionSpec& spec, int64_t head) {
-  return spec.sinks.defined() ? pointer<float>(spec.sinks.value)[head] : -INFINITY;
-}
-
-// One head of a cache, from its first position.
-Matrix cached_head(const Tensor& all, int64_t head) {
-  return {static_cast<char*>(all.data_ptr()) + head * all.stride(1) * all.element_size(),
-          type_of(all), all.size(3)};
 }
 
 class Attention final : public AttentionKernel {
@@ -158,26 +77,12 @@ class Attention final : public AttentionKernel {
 
   void append(const Tensor& qkv, const AttentionSpec& spec,
               const KeyValueCache& cache) const override {
-    const std::vector<int64_t> starts{0, spec.length};
-    const int64_t first = cache.keys.size(2) - spec.length;
-    for (int64_t head = 0; head < spec.kv_heads; ++head) {
-      const HeadGroup group(spec, starts, head);
-      simd_.copy(prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv)),
-                 cached_head(cache.keys, head).from(first), spec.length, spec.head_dim);
-      simd_.copy(group.values(qkv), cached_head(cache.values, head).from(first), spec.length,
-                 spec.value_dim);
-    }
+    append_to_cache(simd_, qkv, spec, cache);
   }
 
   Tensor attend(const Tensor& qkv, const AttentionSpec& spec,
                 const KeyValueCache& cache) const override {
-    const std::vector<int64_t> starts{0, spec.length};
-    Tensor output = qkv.new_empty({spec.length, spec.heads * spec.value_dim});
-    parallel_tasks(spec.kv_heads * spec.length, [&](int64_t task) {
-      attend_token({spec, starts, task / spec.length}, task / spec.length, task % spec.length, qkv,
-                   cache, output);
-    });
-    return output;
+    return attend_to_cache(simd_, qkv, spec, cache);
   }
 
  private:
@@ -365,38 +270,6 @@ class Attention final : public AttentionKernel {
     const HeadArgs unchanged{length, value_dim, nullptr, nullptr, 0, 1, 0};
     simd_.prepare_head_backward(unchanged, group.values(qkv), d_values, group.values(gradients.qkv),
                                 nullptr);
-  }
-
-  // One token's query heads that share a key-value head are the rows of both products.
-  void attend_token(const HeadGroup& group, int64_t kv_head, int64_t token, const Tensor& qkv,
-                    const KeyValueCache& cache, const Tensor& output) const {
-    const AttentionSpec& spec = group.spec();
-    const Gemm gemm{simd_, type_of(qkv)};
-    const Range heads = group.query_heads();
-    const int64_t end = cache.keys.size(2) - spec.length + token + 1;
-    const int64_t count = spec.window > 0 ? std::min(end, spec.window) : end;
-    HeadArgs args = query_args(spec);
-    args.length = 1;
-    if (args.rope) args.rope += token * args.rope_dim;
-    float* queries = workspace().prepared.reserve(heads.size() * spec.head_dim);
-    for (int64_t i = 0; i < heads.size(); ++i) {
-      simd_.prepare_head(args, group.queries(qkv, heads.begin + i).from(token),
-                         queries + i * spec.head_dim);
-    }
-    float* scores = workspace().scores.reserve(heads.size() * count);
-    gemm.multiply(dense(queries, spec.head_dim),
-                  cached_head(cache.keys, kv_head).from(end - count).t(), dense(scores, count),
-                  {heads.size(), count, spec.head_dim});
-    for (int64_t i = 0; i < heads.size(); ++i) {
-      float* row = scores + i * count;
-      float maximum = 0;
-      const float sum = simd_.exponentiate(row, count, row, Type::fp32, &maximum);
-      simd_.scale(row, Type::fp32, count,
-                  1 / (sum + std::exp(sink_of(spec, heads.begin + i) - maximum)));
-    }
-    const Matrix rows{group.output(output, heads.begin).row(token), gemm.precision, spec.value_dim};
-    gemm.multiply(dense(scores, count), cached_head(cache.values, kv_head).from(end - count), rows,
-                  {heads.size(), spec.value_dim, count});
   }
 
   const Routines& simd_;

@@ -104,6 +104,47 @@ TEST_P(Tuned, TheHeadIsRightForLossesFromAlmostZeroToHundreds) {
   EXPECT_TRUE(actual[2].allclose(expected[2], 2e-2, 2e-3));
 }
 
+TEST_P(Tuned, ACacheFilledInPiecesGivesTheOutputOfOnePass) {
+  at::manual_seed(1);
+  constexpr int64_t length = 150;
+  for (const int64_t heads : {2, 12}) {
+    for (const int64_t window : {0, 37}) {
+      const Tensor angles = at::randn({length, 4});
+      const auto weight = [](int64_t size) { return Weight{at::randn({size}), {}}; };
+      const AttentionSpec whole{.length = length,
+                                .heads = heads,
+                                .kv_heads = 2,
+                                .head_dim = 20,
+                                .rope = at::cat({angles.cos(), angles.sin()}, 1),
+                                .query_norm = weight(20),
+                                .key_norm = weight(20),
+                                .eps = 1e-6F,
+                                .value_dim = 9,
+                                .window = window,
+                                .sinks = window > 0 ? weight(heads) : Weight{}};
+      const Tensor qkv = at::randn({length, whole.qkv_width()});
+      const Tensor expected = reference_kernels().attention->forward(qkv, whole).output;
+      const Tensor keys = at::full({1, 2, length, 20}, NAN).to(device);
+      const Tensor values = at::full({1, 2, length, 9}, NAN).to(device);
+      AttentionSpec spec = whole;
+      for (Weight* own : {&spec.query_norm, &spec.key_norm, &spec.sinks}) {
+        if (own->defined()) own->value = own->value.to(device);
+      }
+      for (int64_t begin = 0; const int64_t end : {3, 4, 90, 91, 150}) {
+        spec.length = end - begin;
+        spec.rope = whole.rope.slice(0, begin, end).to(device);
+        const Tensor fresh = qkv.slice(0, begin, end).to(device);
+        const KeyValueCache cache{keys.slice(2, 0, end), values.slice(2, 0, end)};
+        kernels.attention->append(fresh, spec, cache);
+        const Tensor actual = kernels.attention->attend(fresh, spec, cache).cpu();
+        EXPECT_TRUE(actual.allclose(expected.slice(0, begin, end), 1e-4, 1e-4))
+            << heads << " heads, window " << window << ", up to " << end;
+        begin = end;
+      }
+    }
+  }
+}
+
 TEST_P(Tuned, EqualScoresGoToTheLowestExperts) {
   const Tensor logits = at::zeros({5, 70});
   logits.select(1, 0).fill_(-0.0);

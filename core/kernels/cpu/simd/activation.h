@@ -12,26 +12,31 @@ struct ActivationValue {
   Vec slope;
 };
 
+// Only as exact as a result of this type needs.
+CONCLAVE_PORTABLE Vec sigmoid_for(Type type, Vec x) {
+  return reciprocal_for(type, 1.0F + exp_for(type, x < -87.0F ? splat(87) : -x));
+}
+
 // Evaluates the activation's curve. If it is gated, the caller multiplies that by `factor`.
-CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Vec x) {
+CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Type type, Vec x) {
   if (activation == Activation::relu) {
     return {x < 0.0F ? Vec{} : x, x > 0.0F ? splat(1) : Vec{}};
   }
   if (activation == Activation::swiglu) {
-    const Vec sigmoid = reciprocal(1.0F + exp(-x));
+    const Vec sigmoid = sigmoid_for(type, x);
     const Vec value = x * sigmoid;
     return {value, sigmoid + value * (1.0F - sigmoid)};
   }
   if (activation == Activation::clamped_swiglu) {
     const Vec clamped = x > swiglu_limit ? splat(swiglu_limit) : x;
-    const Vec sigmoid = reciprocal(1.0F + exp(clamped * -swiglu_sharpness));
+    const Vec sigmoid = sigmoid_for(type, clamped * swiglu_sharpness);
     const Vec value = clamped * sigmoid;
     return {value,
             x > swiglu_limit ? Vec{} : sigmoid + value * swiglu_sharpness * (1.0F - sigmoid)};
   }
   // GELU. The normal CDF is accurate to 1e-7: Abramowitz and Stegun, formula 26.2.17.
   const Vec density = exp(x * x * -0.5F) * 0.39894228F;
-  const Vec t = reciprocal(1.0F + 0.2316419F * max(x, -x));
+  const Vec t = reciprocal_for(Type::fp32, 1.0F + 0.2316419F * max(x, -x));
   const Vec series =
       0.319381530F +
       t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
@@ -49,15 +54,14 @@ CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
   return {clamped + 1.0F, clamped == x ? splat(1) : Vec{}};
 }
 
-[[gnu::flatten]] inline void activate(const ActivationArgs& args, float* out) {
-  const Activation activation = args.activation;
-  const Type type = args.hidden.type;
+CONCLAVE_PORTABLE void activate_in(const ActivationArgs args, Activation activation, Type type,
+                                   float* out) {
   const int64_t width = args.width;
   for (int64_t row = 0; row < args.rows; ++row, out += width) {
     const char* hidden = args.hidden.row(row);
     const float gate = args.gates[row];
     for_each_vector(width, [&](int64_t at, int64_t count) {
-      Vec values = curve(activation, load(hidden, type, at, count)).value;
+      Vec values = curve(activation, type, load(hidden, type, at, count)).value;
       if (is_gated(activation))
         values *= factor(activation, load(hidden, type, width + at, count)).value;
       store(out, at, values * gate, count);
@@ -65,10 +69,8 @@ CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
   }
 }
 
-[[gnu::flatten]] inline void activate_backward(const ActivationArgs& args, float* work,
-                                               float* d_gates) {
-  const Activation activation = args.activation;
-  const Type type = args.hidden.type;
+CONCLAVE_PORTABLE void activate_backward_in(const ActivationArgs args, Activation activation,
+                                            Type type, float* work, float* d_gates) {
   const int64_t width = args.width;
   for (int64_t row = 0; row < args.rows; ++row, work += width) {
     char* hidden = args.hidden.row(row);
@@ -76,7 +78,7 @@ CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
     Vec d_gate{};
     for_each_vector(width, [&](int64_t at, int64_t count) {
       const Vec upstream = load(work, at, count);
-      auto [value, slope] = curve(activation, load(hidden, type, at, count));
+      auto [value, slope] = curve(activation, type, load(hidden, type, at, count));
       if (is_gated(activation)) {
         const ActivationValue other = factor(activation, load(hidden, type, width + at, count));
         store(hidden, type, width + at, upstream * gate * value * other.slope, count);
@@ -89,6 +91,26 @@ CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
     });
     d_gates[row] = sum_of(d_gate);
   }
+}
+
+// Calls run(activation, type), with constants for the case that published models use.
+template <class Run>
+CONCLAVE_PORTABLE void with_constants(const ActivationArgs& args, Run run) {
+  args.activation == Activation::swiglu && args.hidden.type == Type::bf16
+      ? run(Activation::swiglu, Type::bf16)
+      : run(args.activation, args.hidden.type);
+}
+
+[[gnu::flatten]] inline void activate(const ActivationArgs& args, float* out) {
+  with_constants(
+      args, [&](Activation activation, Type type) { activate_in(args, activation, type, out); });
+}
+
+[[gnu::flatten]] inline void activate_backward(const ActivationArgs& args, float* work,
+                                               float* d_gates) {
+  with_constants(args, [&](Activation activation, Type type) {
+    activate_backward_in(args, activation, type, work, d_gates);
+  });
 }
 
 }  // namespace

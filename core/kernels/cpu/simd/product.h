@@ -185,21 +185,29 @@ template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
   }
 }
 
+// The first tile of a product.
+template <Type Precision>
+CONCLAVE_PORTABLE Tile first_tile(const Packed& right, const Matrix& addend, const Matrix& out,
+                                  const GemmShape& extent) {
+  return {.right = right.words,
+          .words = words_for<Precision>(extent.depth),
+          .addend = static_cast<const char*>(addend.data),
+          .out = static_cast<char*>(out.data),
+          .addend_stride = addend.stride * size_of(addend.type),
+          .out_stride = out.stride * size_of(out.type),
+          .addend_type = addend.type,
+          .out_type = out.type,
+          .rows = extent.rows,
+          .columns = extent.columns};
+}
+
 // Multiplies one tile's rows of the left operand, starting at `row`, by every panel.
 template <Type Precision, class Left>
-void multiply_strip(const Left& left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    int64_t row, const GemmShape& extent, RowPrefetcher& upcoming,
-                    PrefetchRange& ahead) {
-  Tile tile{.right = right.words,
-            .words = words_for<Precision>(extent.depth),
-            .addend = addend.data ? addend.row(row) : nullptr,
-            .out = out.row(row),
-            .addend_stride = addend.stride * size_of(addend.type),
-            .out_stride = out.stride * size_of(out.type),
-            .addend_type = addend.type,
-            .out_type = out.type,
-            .rows = extent.rows - row,
-            .columns = extent.columns};
+CONCLAVE_PORTABLE void multiply_strip(const Left& left, Tile tile, int64_t panel_stride, int64_t row,
+                                      RowPrefetcher& upcoming, PrefetchRange& ahead) {
+  tile.rows -= row;
+  tile.out += row * tile.out_stride;
+  if (tile.addend) tile.addend += row * tile.addend_stride;
   for (; tile.columns > 0; tile.columns -= panel_width) {
     upcoming.fetch_some();
     if (tile.columns <= lanes) {  // such as an adapter's rank
@@ -211,15 +219,16 @@ void multiply_strip(const Left& left, const Packed& right, const Matrix& addend,
     } else {
       multiply_tile<Precision, tile_rows / 3>(left, tile, ahead);
     }
-    tile.right += right.panel_stride;
-    tile.out += panel_width * size_of(out.type);
-    if (tile.addend) tile.addend += panel_width * size_of(addend.type);
+    tile.right += panel_stride;
+    tile.out += panel_width * size_of(tile.out_type);
+    if (tile.addend) tile.addend += panel_width * size_of(tile.addend_type);
   }
 }
 
 template <Type Precision>
 void multiply_transposed(const Matrix left, const Packed& right, const Matrix& addend,
                          const Matrix& out, const GemmShape extent, PrefetchRange& ahead) {
+  const Tile tile = first_tile<Precision>(right, addend, out, extent);
   const int64_t tiles = group_rows / tile_rows * ceil_div(extent.columns, panel_width);
   alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
   for (int64_t row = 0; row < extent.rows; row += group_rows) {
@@ -238,11 +247,10 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
         using Widened = WidenedRows<1, tile_rows>;
         alignas(cache_line) float widened[2 * Widened::half];
         Widened::widen_words(strip, words_for<Precision>(extent.depth) * tile_rows, widened);
-        multiply_strip<Precision>(Widened{widened}, right, addend, out, row + r, extent, upcoming,
+        multiply_strip<Precision>(Widened{widened}, tile, right.panel_stride, row + r, upcoming,
                                   ahead);
       } else {
-        multiply_strip<Precision>(InterleavedRows{strip}, right, addend, out, row + r, extent,
-                                  upcoming, ahead);
+        multiply_strip<Precision>(InterleavedRows{strip}, tile, right.panel_stride, row + r, upcoming, ahead);
       }
     }
   }
@@ -254,6 +262,7 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
                     const GemmShape extent, PrefetchRange& ahead) {
   if (left.transposed)
     return multiply_transposed<Precision>(left, right, addend, out, extent, ahead);
+  const Tile tile = first_tile<Precision>(right, addend, out, extent);
   const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
   const int64_t rows_per_tile = ceil_div(tile_rows, ceil_div(extent.columns, panel_width));
   alignas(cache_line) float converted[tile_rows][left_stride];
@@ -273,9 +282,9 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
         Widened::widen_words(reinterpret_cast<const float*>(strip.rows[r]),
                              words_for<Precision>(extent.depth), widened + r * left_stride);
       }
-      multiply_strip<Precision>(Widened{widened}, right, addend, out, row, extent, upcoming, ahead);
+      multiply_strip<Precision>(Widened{widened}, tile, right.panel_stride, row, upcoming, ahead);
     } else {
-      multiply_strip<Precision>(strip, right, addend, out, row, extent, upcoming, ahead);
+      multiply_strip<Precision>(strip, tile, right.panel_stride, row, upcoming, ahead);
     }
   }
 }

@@ -78,10 +78,11 @@ CONCLAVE_PORTABLE Vec sqrt(Vec value) {
 #endif
 }
 
-CONCLAVE_PORTABLE Vec reciprocal(Vec value) {
+// 1 / value, for a result that is rounded to `type`.
+CONCLAVE_PORTABLE Vec reciprocal_for([[maybe_unused]] Type type, Vec value) {
 #ifdef __AVX512F__
   const Vec estimate = _mm512_maskz_rcp14_ps(0xffff, value);
-  return estimate + estimate * (1.0F - value * estimate);
+  return type == Type::bf16 ? estimate : estimate + estimate * (1.0F - value * estimate);
 #else
   return 1.0F / value;
 #endif
