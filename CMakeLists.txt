@@ -4,6 +4,7 @@ project(conclave VERSION 0.1.0 LANGUAGES CXX)
 option(CONCLAVE_CUDA "Build the CUDA kernels and the NCCL back end" OFF)
 option(CONCLAVE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(CONCLAVE_SANITIZE "Build with ASan and UBSan, and little optimisation" OFF)
+option(CONCLAVE_UNITY "Compile each folder's sources as one, which makes a full build faster" ON)
 option(CONCLAVE_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -96,6 +97,19 @@ target_precompile_headers(precompiled PRIVATE <ATen/core/Tensor.h> <filesystem> 
 function(use_tensors target)
   target_link_libraries(${target} PUBLIC libtorch OpenMP::OpenMP_CXX)
   target_precompile_headers(${target} REUSE_FROM precompiled)
+endfunction()
+
+# A folder's sources need much the same headers and templates, which take most of a compiler's time.
+# So they are compiled as one, and a name that is private to a file must be unique in its folder.
+# Sources that the simulator replaces at link time are added to their target after this call.
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${CONCLAVE_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${folder}_" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()
 
 add_subdirectory(core)

@@ -140,6 +140,7 @@ add_library(core STATIC
   util/home.cpp
   util/storage_error.cpp
   util/text.cpp)
+compile_by_folder(core)
 use_tensors(core)
 target_link_libraries(core PUBLIC nlohmann_json::nlohmann_json PRIVATE ZLIB::ZLIB)
 

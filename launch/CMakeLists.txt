@@ -11,6 +11,7 @@ add_library(configuration STATIC
   config/settings.cpp
   config/warnings.cpp
   config/yaml_document.cpp)
+compile_by_folder(configuration)
 # yaml-cpp's target has a namespace from version 0.8 on.
 target_link_libraries(configuration PUBLIC core PRIVATE
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
@@ -71,6 +72,7 @@ add_library(launch STATIC
   trial/kept_verdicts.cpp
   trial/kernel_choice.cpp
   trial/trial_process.cpp)
+compile_by_folder(launch)
 target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <filesystem> ../core/util/json.h)
 target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

@@ -11,12 +11,11 @@ add_library(parallel_logic STATIC
   topology/layout.cpp
   train/gathering.cpp
   train/schedule.cpp)
+compile_by_folder(parallel_logic)
 target_link_libraries(parallel_logic PUBLIC core)
 
 add_library(parallel STATIC
   backends/launcher_guard.cpp
-  backends/mpi.cpp
-  backends/mpi_engine.cpp
   comm/collective_check.cpp
   comm/communicator.cpp
   experts/all_to_all_dispatcher.cpp
@@ -36,6 +35,8 @@ add_library(parallel STATIC
   train/stage_link.cpp
   train/step.cpp
   train/trainer.cpp)
+compile_by_folder(parallel)
+target_sources(parallel PRIVATE backends/mpi.cpp backends/mpi_engine.cpp)
 use_tensors(parallel)
 target_link_libraries(parallel PUBLIC parallel_logic PRIVATE MPI::MPI_CXX)
 

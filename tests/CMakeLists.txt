@@ -41,6 +41,7 @@ add_test_objects(other_unit_tests
   parallel/experts/placement_test.cpp
   parallel/topology/layout_test.cpp
   parallel/train/schedule_test.cpp)
+set_target_properties(other_unit_tests PROPERTIES UNITY_BUILD ${CONCLAVE_UNITY} UNITY_BUILD_BATCH_SIZE 12)
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_tests other_unit_tests GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-*OnGpu*)

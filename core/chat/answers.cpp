@@ -13,7 +13,7 @@ struct Answer {
   Span span;
 };
 
-jinja::Value field(const jinja::Value& message, std::string_view key) {
+jinja::Value message_field(const jinja::Value& message, std::string_view key) {
   for (const auto& [name, value] : *message.dict()) {
     if (*name.text() == key) return value;
   }
@@ -21,7 +21,7 @@ jinja::Value field(const jinja::Value& message, std::string_view key) {
 }
 
 bool is_answer(const jinja::Value& message) {
-  return *field(message, "role").text() == "assistant";
+  return *message_field(message, "role").text() == "assistant";
 }
 
 size_t common_size(std::string_view left, std::string_view right) {
@@ -50,7 +50,8 @@ Answer render_answer(Renderer& renderer, const AnswerForm& form, const jinja::Li
   history.pop_back();
   const size_t start = find_start(renderer, history, text);
   if (form.ends_with_next_role)
-    text += field(messages[index], "tool_calls").is_true() ? form.end_before_tool : form.end;
+    text +=
+        message_field(messages[index], "tool_calls").is_true() ? form.end_before_tool : form.end;
   const size_t end =
       text.ends_with(form.tail) ? text.size() - form.tail.size() : jinja::strip_right(text).size();
   if (start > end) {

@@ -8,13 +8,11 @@
 namespace conclave {
 namespace {
 
-using namespace std::chrono;
-
-year_month_day day_of(std::string_view date) {
+std::chrono::year_month_day day_of(std::string_view date) {
   const auto number = [&](size_t at, size_t size) {
     return std::stoi(std::string(date.substr(at, size)));
   };
-  return year(number(0, 4)) / number(5, 2) / number(8, 2);
+  return std::chrono::year(number(0, 4)) / number(5, 2) / number(8, 2);
 }
 
 std::string format_time(const std::tm& time, const std::string& format) {
@@ -38,7 +36,8 @@ bool is_date(std::string_view text) {
 }
 
 std::string format_date(std::string_view date, const std::string& format) {
-  const std::time_t midnight = sys_seconds(sys_days(day_of(date))).time_since_epoch().count();
+  const std::time_t midnight =
+      std::chrono::sys_seconds(std::chrono::sys_days(day_of(date))).time_since_epoch().count();
   std::tm time{};
   gmtime_r(&midnight, &time);
   // Python fills these in itself, for a time with no zone. %s would depend on the host's zone.

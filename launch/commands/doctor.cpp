@@ -144,7 +144,7 @@ Json examine_rank(const Job& job, const Hardware& hardware) {
 }
 
 // Formats one rank's results: every check for rank 0, and only the failed ones for other ranks.
-std::string describe(const Json& rank) {
+std::string describe_rank(const Json& rank) {
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   std::string lines = concat("rank ", rank["rank"], " on ", text(rank["host"]), ": ",
                              text(rank["device"]), "; ", text(rank["kernels"]), " kernels\n ");
@@ -188,7 +188,7 @@ bool doctor(Job& job, const LinkOptions& options) {
   int64_t failures = 0;
   for (const std::string& line : gather_texts(*job.world(), to_line(examine_rank(job, hardware)))) {
     const Json& rank = ranks.emplace_back(Json::parse(line));
-    report += describe(rank);
+    report += describe_rank(rank);
     for (const Json& check : rank["checks"]) failures += check["passed"] ? 0 : 1;
   }
   if (!hardware.link_remark.empty()) report += hardware.link_remark + "\n";

@@ -117,7 +117,7 @@ Json as_json(const Survey& survey, const StoredModel& stored) {
             {"longer_than_context", survey.too_long}}}};
 }
 
-std::string as_text(const Survey& survey, const StoredModel& stored) {
+std::string survey_text(const Survey& survey, const StoredModel& stored) {
   std::string text;
   for (const auto& [where, example] : survey.shown) {
     const std::string body = marked_text(example, stored.tokenizer->vocabulary());
@@ -155,7 +155,7 @@ void inspect_rows(Job& job, const InspectRowsOptions& options) {
   warn_of_unknown_bytes(*stored.tokenizer, survey.unknown_bytes);
   // JSON that is all ASCII has no raw control character either.
   job.print(options.json ? as_json(survey, stored).dump(-1, ' ', true) + "\n"
-                         : as_text(survey, stored));
+                         : survey_text(survey, stored));
 }
 
 }  // namespace conclave

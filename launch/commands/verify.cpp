@@ -45,6 +45,7 @@ class Comparison {
         checkpoints_(config_.output, 1, setup.manifest(), job.world(), [](const SaveReport&) {}) {
     log_summary(config_, job, hardware, trainer_.model(), setup.training, setup.validation);
     trainer_.start_from(*setup.initial_weights);
+    checkpoints_.prepare(trainer_, /*uses_copy=*/config_.checkpoint.every > 0);
     on_leader([&] {
       reference_.emplace(config_,
                          Runtime(config_, device_, alone_, hardware.compute_type(), hardware.gpu),

@@ -12,8 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void make_entry(const Path& entry, const std::vector<Path>& files, const SharedTokenizer& tokenizer,
-                const std::string& date) {
+void make_example_entry(const Path& entry, const std::vector<Path>& files,
+                        const SharedTokenizer& tokenizer, const std::string& date) {
   try {
     const Examples whole(entry);
     return;
@@ -49,7 +49,7 @@ Examples cached_examples(const Job& job, const std::vector<Path>& files,
         hash_text(cache_key(files, *tokenizer), tokenizer->hf_metadata() + (is_dated ? date : ""));
     entry = cache_folder() / "conversations" / concat(std::hex, key);
   });
-  make_on_each_host(job, [&] { make_entry(entry, files, tokenizer, date); });
+  make_on_each_host(job, [&] { make_example_entry(entry, files, tokenizer, date); });
   Examples examples;
   job.run_on_all_ranks([&] { examples = Examples(entry); });
   return examples;

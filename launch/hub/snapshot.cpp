@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int most_tries = 6;
+constexpr int most_download_tries = 6;
 constexpr const char* how_to_log_in = "log in with `hf auth login` or set HF_TOKEN";
 
 // A mistyped path looks like a Hub name, so a name that leads nowhere is reported as both.
@@ -186,7 +186,7 @@ Snapshot fetch_snapshot(const HubName& name, bool with_weights,
       missing = first_missing_file(cache, snapshot.commit, with_weights);
   });
   with_advice(name, missing, [&] {
-    HubClient client(name.repository, most_tries);
+    HubClient client(name.repository, most_download_tries);
     const std::optional<std::string> current =
         missing.empty() ? current_commit(name, snapshot.commit)
                         : client.describe(name.revision, hub_config_file).commit;
@@ -205,7 +205,7 @@ Snapshot fetch_snapshot(const HubName& name, bool with_weights,
 }
 
 Path fetch_same_snapshot(const HubName& name, const Snapshot& snapshot, const std::string& label) {
-  HubClient client(name.repository, most_tries);
+  HubClient client(name.repository, most_download_tries);
   Fetch fetch(name, client, snapshot.commit);
   with_advice(name, "", [&] {
     for (const std::string& file : snapshot.files) fetch.require(file);

@@ -108,7 +108,7 @@ std::string explain_misfit(const Plan& plan) {
   const std::string shortfall =
       best.fits()
           ? concat("No layout fits with parallel.expert=", plan.chosen.knobs.expert, ". ")
-          : concat("No layout fits: the smallest, ", best.shape.expert_group, " x ",
+          : concat("No layout fits: as given, the smallest, ", best.shape.expert_group, " x ",
                    best.shape.replicas(), ", needs ", as_bytes(best.memory.peak() - available),
                    " more than the ", as_bytes(available),
                    " that a rank has, and no setting that was left open makes up for it. ");

@@ -97,7 +97,7 @@ class Child {
   FileHandle output_{nullptr, std::fclose};
 };
 
-Verdict read_verdict(Child& child, double seconds) {
+Verdict await_verdict(Child& child, double seconds) {
   const Stopwatch timer;
   bool has_started = false;
   std::string last_words;
@@ -146,7 +146,7 @@ std::vector<Verdict> try_in_child(const std::vector<Fusable>& operations,
                             {"operations", std::vector(next, operations.end())},
                             {"shape", to_json(shape)}};
       if (!child) child.emplace(to_line(request));
-      verdicts.push_back(read_verdict(*child, seconds));
+      verdicts.push_back(await_verdict(*child, seconds));
     } catch (const std::exception& error) {
       verdicts.push_back({{error.what()}, /*is_conclusive=*/false});
     }

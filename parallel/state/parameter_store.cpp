@@ -12,6 +12,8 @@ ParameterStore::ParameterStore(const Parameters& parameters, const Runtime& runt
   for (const Bucket& bucket : parameters.buckets()) {
     if (!bucket.is_frozen && bucket.value.numel() > 0) shards_.push_back(make_shard(bucket));
   }
+  // Zeros need no gathering. A stage that moves experts before it loads must not start one alone.
+  gathered_ = shards_.size();
 }
 
 Shard ParameterStore::make_shard(const Bucket& bucket) const {

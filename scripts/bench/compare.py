@@ -34,8 +34,8 @@ PEER_SETTINGS = {
 class Timing:
     step_seconds: list[float]
     parameters: int
-    peak_device_bytes: int | None
-    state_bytes: int  # per rank: weights, gradients and optimizer state
+    peak_device_bytes: int | None = None
+    state_bytes: int = 0  # per rank: weights, gradients and optimizer state
 
 
 Forms = dict[str, Callable[[], Timing]]
@@ -67,14 +67,18 @@ def time_conclave(config: Path, steps: int, ranks: int, overrides: list[str]) ->
     return Timing(seconds, result["parameters"], result["peak_device_bytes"], result["state_bytes"])
 
 
-def time_peer(config: Path, steps: int, ranks: int, options: list[str]) -> Timing:
+def time_peer(
+    config: Path, steps: int, ranks: int, options: list[str], script: str = "peer.py"
+) -> Timing:
     command, settings = [sys.executable], dict(PEER_SETTINGS)
     if ranks > 1:
         command += ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
         command += ["--nproc-per-node", str(ranks)]
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         settings |= {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
-    command += [str(HERE / "peer.py"), str(config), f"--warmup={WARMUP}", f"--steps={steps}"]
+    if script == "deepspeed_peer.py":
+        settings |= {"PYTHONPATH": f"{os.environ['PYTHON_EXTRAS']}/deepspeed"}
+    command += [str(HERE / script), str(config), f"--warmup={WARMUP}", f"--steps={steps}"]
     return Timing(**json.loads(output_of(command + options, settings).splitlines()[-1]))
 
 
@@ -114,6 +118,17 @@ def list_forms(config: Path, args: argparse.Namespace) -> tuple[Forms, Forms]:
     return {f"ranks: {n}": partial(ours, n, on_device) for n in sorted({1, ranks})}, peers
 
 
+def deepspeed_forms(config: Path, args: argparse.Namespace) -> Forms:
+    run = partial(time_peer, config, args.steps, args.ranks, script="deepspeed_peer.py")
+    precision = peer_precisions()[-1]
+    return {
+        f"{precision} {products}": partial(
+            run, [f"--precision={precision}", f"--products={products}"]
+        )
+        for products in ("grouped", "looped")
+    }
+
+
 def describe_memory(timing: Timing) -> str:
     if not timing.peak_device_bytes:
         return ""
@@ -136,18 +151,22 @@ def fastest(forms: Forms, side: str) -> str:
 
 
 def compare(shape: str, config: Path, args: argparse.Namespace) -> str:
-    our_forms, peer_forms = list_forms(config, args)
-    names = fastest(our_forms, f"{shape}, Conclave"), fastest(peer_forms, f"{shape}, peer")
-    rounds = [(our_forms[names[0]](), peer_forms[names[1]]()) for _ in range(args.rounds)]
-    if rounds[0][0].parameters != rounds[0][1].parameters:
-        sys.exit(f"error: {config} is not the same model on both sides: {rounds[0]}")
+    sides = dict(zip(("Conclave", "peer"), list_forms(config, args), strict=True))
+    if args.deepspeed:
+        sides["DeepSpeed"] = deepspeed_forms(config, args)
+    names = {side: fastest(forms, f"{shape}, {side}") for side, forms in sides.items()}
+    rounds = [[sides[side][name]() for side, name in names.items()] for _ in range(args.rounds)]
+    if len({timing.parameters for timing in rounds[0]}) > 1:
+        sys.exit(f"error: {config} is not the same model on all sides: {rounds[0]}")
     settings = yaml.safe_load(config.read_text())
     tokens = settings["train"]["batch_size"] * settings["model"]["context_length"]
-    cells, speeds = [], []
-    for name, turns in zip(names, zip(*rounds, strict=True), strict=True):
+    cells, speeds = [shape], []
+    for name, turns in zip(names.values(), zip(*rounds, strict=True), strict=True):
         speeds.append(tokens / statistics.median(s for turn in turns for s in turn.step_seconds))
         cells.append(f"{speeds[-1]:,.0f} ({name}{describe_memory(turns[0])})")
-    return f"| {shape} | {cells[0]} | {cells[1]} | {speeds[0] / speeds[1]:.2f} |"
+        if len(speeds) > 1:
+            cells.append(f"{speeds[0] / speeds[-1]:.2f}")
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -161,13 +180,18 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2, help="tried beside one rank, on the CPU")
     parser.add_argument("--rounds", type=int, default=2, help="turns of each side")
     parser.add_argument("--steps", type=int, default=6, help="timed steps in a turn")
+    parser.add_argument("--deepspeed", action="store_true", help="an expert-parallel peer too")
     args = parser.parse_args()
+    if args.deepspeed and (args.device != "cpu" or args.ranks < 2):
+        parser.error("--deepspeed needs --device cpu and at least 2 ranks")
     if unknown := set(args.shapes) - set(shapes):
         parser.error(f"unknown shape {', '.join(unknown)}; expected {', '.join(shapes)}")
     if min(args.ranks, args.rounds, args.steps) < 1:
         parser.error("--ranks, --rounds and --steps must be at least 1")
     rows = [compare(s, shapes[s], args) for s in args.shapes or ["coarse", "fine", "vocab"]]
-    print("| Shape | Conclave, tokens/s | Peer, tokens/s | Ratio |\n| --- | --- | --- | --- |")
+    columns = ["Shape", "Conclave, tokens/s", "Peer, tokens/s", "Ratio"]
+    columns += ["DeepSpeed, tokens/s", "Ratio"] if args.deepspeed else []
+    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
     print("\n".join(rows))
 
 

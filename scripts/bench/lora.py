@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from steps import conclave
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 RANK, BATCH, LENGTH = 16, 4, 256
@@ -43,7 +45,12 @@ def run(command: list[str], settings: dict[str, str]) -> tuple[dict[str, Any], i
     return json.loads(output), usage.ru_maxrss * 1024
 
 
-def time_conclave(args: argparse.Namespace, text: Path) -> Side:
+def ceiling() -> float:
+    return 1e9 * float(conclave(1, "bench", "matmul", "--device=cpu")["bf16"]["gflops"])
+
+
+def time_conclave(args: argparse.Namespace, text: Path) -> tuple[Side, float]:
+    """Also returns the share of the ceiling, which is the mean of one measured before and after."""
     output = text.with_name("run")
     command = ["conclave", "train", str(ROOT / "configs" / "finetune.yaml"), "--json"]
     command += [f"train.init_from={args.model}", f"data.train={text}", f"output={output}"]
@@ -51,10 +58,13 @@ def time_conclave(args: argparse.Namespace, text: Path) -> Side:
     command += [f"train.batch_size={BATCH}", f"train.micro_batch_size={BATCH}"]
     command += [f"train.steps={1 + args.steps}", "train.epochs=null", "parallel.device=cpu"]
     command += ["data.packing=false", "data.validation_fraction=0", "checkpoint.every=0"]
+    flops = conclave(1, "plan", *command[2:3], *command[4:], "--ranks=1")["flops_per_token"]
+    before = ceiling()
     result, peak = run(command, {})
     lines = (output / "metrics.jsonl").read_text().splitlines()
     seconds = [json.loads(line)["step_seconds"] for line in lines]
-    return Side("Conclave, bf16", seconds, result["trained_parameters"], peak)
+    side = Side("Conclave, bf16", seconds, result["trained_parameters"], peak)
+    return side, side.speed * flops / statistics.mean([before, ceiling()])
 
 
 def time_peer(args: argparse.Namespace, text: Path, precision: str) -> Side:
@@ -78,7 +88,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "manual.txt")
         text.write_text("".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))))
-        ours = time_conclave(args, text)
+        ours, share = time_conclave(args, text)
         peers = [time_peer(args, text, precision) for precision in args.peer_precision]
     if any(peer.trained_parameters != ours.trained_parameters for peer in peers):
         sys.exit(f"error: the two sides train different adapters: {ours}, {peers}")
@@ -89,6 +99,7 @@ def main() -> None:
             f"| {side.name} | {side.speed:.1f} | {side.peak_bytes / 2**30:.1f} |"
             f" {ours.speed / side.speed:.1f} | {ours.peak_bytes / side.peak_bytes:.2f} |"
         )
+    print(f"\nConclave reaches {share:.0%} of the ceiling.")
 
 
 if __name__ == "__main__":

@@ -66,6 +66,16 @@ def test_resumes_across_every_kind_of_layout_give_the_bits_of_one_rank(project, 
     assert result_of("eval", run, ranks=3)["loss"] == pytest.approx(losses[0][-1], 2e-2)
 
 
+def test_a_resume_keeps_experts_that_only_one_end_of_tied_embeddings_has_moved(project):
+    options = ["model.tie_embeddings=true", "model.vocab_size=8192", "parallel.reproducible=true"]
+    options += ["parallel.rebalance_every=1", "parallel.timeout_seconds=20", "train.steps=6"]
+    alone = project.train("alone", *options)
+    project.train("run", *options, *layout(2, 2), "--stop-at-step=4", ranks=4)
+    assert "moved" in project.log
+    assert ", 0 and the head" in project.log
+    assert_same_state(project.train("run", *options, *layout(2, 2), ranks=4), alone)
+
+
 def test_verify_checks_them_and_finds_a_fault_in_a_later_stage(project):
     arguments = ["verify", *project.arguments("v", *DEEP, *layout(2, 1, SHARDED))[1:]]
     result = result_of(*arguments, "--layers=1", ranks=4)

@@ -35,6 +35,7 @@ add_simulator_objects(simulated_device
   libraries/cutlass.cpp
   libraries/products.cpp
   libraries/tensors.cpp)
+compile_by_folder(simulated_device)
 use_tensors(simulated_device)
 
 # The code that has threads, once as it is and once for ThreadSanitizer.

@@ -8,8 +8,6 @@
 namespace conclave::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 class Parser {
  public:
   Parser(const std::vector<Token>& tokens, int& line) : in_(tokens, line), line_(line) {}
@@ -62,18 +60,18 @@ class Parser {
     if (name == "set") return read_set(statement);
     if (name == "macro") return read_macro(statement);
     if (name == "generation") {
-      statement.kind = Kind::scope;
+      statement.kind = Statement::Kind::scope;
       return add_closed_body(statement, "endgeneration");
     }
     if (name.starts_with("end") || name == "else" || name == "elif")
       refuse("did not expect ", name, " here");
     if (name != "break" && name != "continue") refuse("the statement ", name, " is not supported");
     if (!is_in_loop_) refuse(name, " is outside a loop");
-    statement.kind = name == "break" ? Kind::leave : Kind::next;
+    statement.kind = name == "break" ? Statement::Kind::leave : Statement::Kind::next;
   }
 
   void read_condition(Statement& statement) {
-    statement.kind = Kind::condition;
+    statement.kind = Statement::Kind::condition;
     do {
       statement.expressions.push_back(in_.tuple());
       add_body(statement, {"elif", "else", "endif"});
@@ -91,7 +89,7 @@ class Parser {
   }
 
   void read_loop(Statement& statement) {
-    statement.kind = Kind::loop;
+    statement.kind = Statement::Kind::loop;
     read_targets(statement);
     in_.expect("in");
     statement.expressions.push_back(in_.tuple(false));
@@ -105,7 +103,7 @@ class Parser {
   }
 
   void read_set(Statement& statement) {
-    statement.kind = Kind::set;
+    statement.kind = Statement::Kind::set;
     read_targets(statement);
     if (statement.names.size() == 1 && in_.skip(".")) statement.field = in_.take_name();
     if (in_.sees("|")) refuse("a filter on a set block is not supported");
@@ -114,7 +112,7 @@ class Parser {
   }
 
   void read_macro(Statement& statement) {
-    statement.kind = Kind::macro;
+    statement.kind = Statement::Kind::macro;
     statement.names.push_back(in_.take_name());
     in_.expect("(");
     while (!in_.sees(")")) {

@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-enum TokenType : std::uint8_t { normal = 1, unknown, control, user_defined, unused, one_byte };
+enum GgufTokenType : std::uint8_t { normal = 1, unknown, control, user_defined, unused, one_byte };
 
 constexpr const char* o200k_pattern =
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"

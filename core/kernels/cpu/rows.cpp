@@ -7,7 +7,7 @@
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t block_rows = 64;
+constexpr int64_t gathered_rows = 64;
 
 class Rows final : public RowsKernel {
  public:
@@ -19,7 +19,7 @@ class Rows final : public RowsKernel {
     const Matrix target = matrix(result);
     const auto* slot = pointer<int32_t>(slots);
     const int64_t count = slots.size(1);
-    parallel_blocks(slots.size(0), block_rows, [&](Range block) {
+    parallel_blocks(slots.size(0), gathered_rows, [&](Range block) {
       std::vector<const char*> present(count);
       for (int64_t i = block.begin; i < block.end; ++i) {
         int64_t found = 0;

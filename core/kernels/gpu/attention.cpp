@@ -6,7 +6,7 @@
 namespace conclave::gpu {
 namespace {
 
-enum Saved : std::uint8_t {
+enum SavedByAttention : std::uint8_t {
   queries,
   keys,
   values,
@@ -85,7 +85,7 @@ class Attention final : public AttentionKernel {
     Tensor d_qkv = qkv.new_empty(qkv.sizes());
     const std::vector<Tensor> raw = split(qkv, spec);
     const std::vector<Tensor> d_raw = split(d_qkv, spec);
-    const auto unprepare = [&](Saved part, const Weight& norm, const Tensor& rstd) {
+    const auto unprepare = [&](SavedByAttention part, const Weight& norm, const Tensor& rstd) {
       const Tensor upstream = by_token(d_prepared[part]);
       runner_->run(warp::HeadsBackward{arguments(raw[part], norm, rstd, spec), array(upstream),
                                        array(d_raw[part])},

@@ -84,7 +84,7 @@ void ExpertProducts::add_gradient(const Tensor& d_y, const Tensor& x, const Tens
   if (const Tensor addend = grouped(d_y.t(), x, groups.packed_ends); addend.defined()) {
     const int64_t size = grad.size(1) * grad.size(2);
     return runner_->run(warp::AddGroups{size, pointer<int32_t>(groups.packed_indices),
-                                        array(addend), gradient(grad)},
+                                        array(addend), gradient_of(grad)},
                         grad.size(0) * ceil_div(size, warp::AddGroups::span));
   }
   for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {

@@ -10,7 +10,9 @@ namespace conclave::gpu {
 namespace {
 
 // Indices into ExpertOutput::saved: the members of ExpertSort::Sorted, then `hidden`.
+namespace fused {
 enum Saved : std::uint8_t { slots, slot_rows, slot_gates, ends, hidden };
+}  // namespace fused
 
 bool suits(const ExpertWeights& weights) {
   const Tensor& down = weights.down.value;
@@ -24,14 +26,15 @@ class Products {
   Products(const ExpertWeights& weights, const std::vector<Tensor>& saved)
       : weights_(weights),
         saved_(saved),
-        groups_{pointer<int32_t>(saved[ends]), static_cast<int32_t>(saved[ends].numel()),
-                static_cast<int32_t>(saved[slot_gates].numel())} {}
+        groups_{pointer<int32_t>(saved[fused::ends]),
+                static_cast<int32_t>(saved[fused::ends].numel()),
+                static_cast<int32_t>(saved[fused::slot_gates].numel())} {}
 
   // `by_row` is in the batch's order, and is gathered. `work` is [slots, F].
   [[nodiscard]] tile::ActivatedProduct activated(const Tensor& by_row, const Weight& weight,
                                                  const Tensor& work) const {
     return {rows(by_row, gather(), weight, work), weights_.activation,
-            pointer<float>(saved_[slot_gates]), bf16(saved_[hidden]), bf16(work)};
+            pointer<float>(saved_[fused::slot_gates]), bf16(saved_[fused::hidden]), bf16(work)};
   }
 
   template <class Project>
@@ -42,15 +45,17 @@ class Products {
 
   // Weight gradients multiply one operand that is sorted by one that is gathered.
   [[nodiscard]] tile::WeightGradient of_up(const Tensor& x) const {
-    return {groups_, side(saved_[hidden], nullptr), side(x, gather()), gradient(weights_.up.grad)};
+    return {groups_, side(saved_[fused::hidden], nullptr), side(x, gather()),
+            gradient_of(weights_.up.grad)};
   }
 
   [[nodiscard]] tile::WeightGradient of_down(const Tensor& d_output, const Tensor& work) const {
-    return {groups_, side(d_output, gather()), side(work, nullptr), gradient(weights_.down.grad)};
+    return {groups_, side(d_output, gather()), side(work, nullptr),
+            gradient_of(weights_.down.grad)};
   }
 
  private:
-  [[nodiscard]] const int32_t* gather() const { return pointer<int32_t>(saved_[slot_rows]); }
+  [[nodiscard]] const int32_t* gather() const { return pointer<int32_t>(saved_[fused::slot_rows]); }
 
   [[nodiscard]] tile::RowProduct rows(const Tensor& input, const int32_t* indices,
                                       const Weight& weight, const Tensor& result) const {
@@ -114,12 +119,16 @@ class FusedExperts final : public ExpertsKernel {
     }
     // `hidden` now holds its gradient.
     if (weights.up.is_trained()) add_gradient(products.of_up(batch.rows), saved, {batch.rows});
-    ExpertBiases{
-        *runner_, *rows_, weights, {saved[slots], saved[slot_rows], saved[slot_gates], saved[ends]}}
-        .backward(d_output, saved[hidden], d_gate_terms);
+    ExpertBiases{*runner_,
+                 *rows_,
+                 weights,
+                 {saved[fused::slots], saved[fused::slot_rows], saved[fused::slot_gates],
+                  saved[fused::ends]}}
+        .backward(d_output, saved[fused::hidden], d_gate_terms);
     const Tensor d_rows = by_slot(batch, batch.rows.size(1));
-    runner_->run(products.projected<tile::UpBackward>(saved[hidden], weights.up, d_rows));
-    return {combined(d_rows, batch, saved), gate_gradients(*runner_, d_gate_terms, saved[slots])};
+    runner_->run(products.projected<tile::UpBackward>(saved[fused::hidden], weights.up, d_rows));
+    return {combined(d_rows, batch, saved),
+            gate_gradients(*runner_, d_gate_terms, saved[fused::slots])};
   }
 
   HostWait host_wait(const ExpertWeights& weights, int64_t assignments) const override {
@@ -140,7 +149,7 @@ class FusedExperts final : public ExpertsKernel {
 
   [[nodiscard]] Tensor combined(const Tensor& results, const ExpertBatch& batch,
                                 const std::vector<Tensor>& saved) const {
-    return batch.parts.empty() ? rows_->gather_sum(results, saved[slots]) : results;
+    return batch.parts.empty() ? rows_->gather_sum(results, saved[fused::slots]) : results;
   }
 
   SharedRunner runner_;

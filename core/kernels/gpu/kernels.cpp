@@ -135,7 +135,7 @@ class AdamW final : public OnRunner<AdamWKernel> {
     if (is_exact(grad)) {
       using Exact = warp::ExactSquaredNorm;
       const Tensor sums = grad.new_empty({ceil_div(grad.numel(), Exact::span), Exact::levels});
-      runner().run(Exact{grad.numel(), gradient(grad), pointer<double>(sums)}, sums.size(0));
+      runner().run(Exact{grad.numel(), gradient_of(grad), pointer<double>(sums)}, sums.size(0));
       return sums.sum(0);
     }
     const Tensor sums =
@@ -152,7 +152,7 @@ class AdamW final : public OnRunner<AdamWKernel> {
             .spec = spec,
             .step = static_cast<const AdamWStep*>(step.data_ptr()),
             .norm = pointer<float>(norm),
-            .grad = gradient(shard.grad),
+            .grad = gradient_of(shard.grad),
             .value = array(shard.value),
             .low_bits = {reinterpret_cast<uint16_t*>(pointer<int16_t>(shard.low_bits))},
             .first_moment = array(shard.first_moment),
@@ -166,7 +166,7 @@ class AdamW final : public OnRunner<AdamWKernel> {
 }  // namespace
 
 void add_to_gradient(const Runner& runner, const Tensor& terms, const Tensor& grad) {
-  runner.run(warp::AddToGradient{grad.numel(), array(terms), gradient(grad)},
+  runner.run(warp::AddToGradient{grad.numel(), array(terms), gradient_of(grad)},
              ceil_div(grad.numel(), warp::AddToGradient::span));
 }
 

@@ -19,7 +19,7 @@ class Rows final : public RowsKernel {
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     const auto [sorted, order] = indices.sort(std::optional<bool>(true), 0);
     runner_->run(warp::ScatterAdd{rows.size(0), rows.size(1), pointer<int32_t>(sorted),
-                                  pointer<int64_t>(order), array(rows), gradient(target)},
+                                  pointer<int64_t>(order), array(rows), gradient_of(target)},
                  rows.size(0) * ceil_div(rows.size(1), warp::column_span));
   }
 

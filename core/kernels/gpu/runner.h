@@ -49,7 +49,7 @@ inline warp::Array array(const Tensor& tensor) {
   return {tensor.data_ptr(), tensor.scalar_type() == at::kBFloat16};
 }
 
-inline warp::Gradient gradient(const Tensor& grad) {
+inline warp::Gradient gradient_of(const Tensor& grad) {
   return {grad.data_ptr(), grad.scalar_type() == at::kDouble};
 }
 

@@ -8,7 +8,7 @@
 namespace conclave {
 namespace {
 
-Config load(const std::string& yaml) { return resolve(parse_settings(yaml, "run.yaml")); }
+Config resolved(const std::string& yaml) { return resolve(parse_settings(yaml, "run.yaml")); }
 
 TEST(Config, WarnsOfAKeyWithNoValueButNotOfAWrittenNull) {
   using testing::HasSubstr;
@@ -28,10 +28,10 @@ TEST(Config, WarnsOfAKeyWithNoValueButNotOfAWrittenNull) {
               testing::ElementsAre(HasSubstr("default, 0.1.")));
   EXPECT_THAT(warnings("train:\n  steps:", "train.steps=null"), testing::IsEmpty());
   const std::string utf16("\xff\xfeo\0u\0t\0p\0u\0t\0:\0 \0~\0", 20);
-  for (const std::string& yaml :
-       std::vector<std::string>{"\xef\xbb\xbfoutput: NULL", "train:\nmoe:\n  top_k:\n    ~",
-                                "data: {train: [é], weights: null}",
-                                "output: &a null\ntrain: {steps: *a}", to_yaml(load("")), utf16}) {
+  for (const std::string& yaml : std::vector<std::string>{
+           "\xef\xbb\xbfoutput: NULL", "train:\nmoe:\n  top_k:\n    ~",
+           "data: {train: [é], weights: null}", "output: &a null\ntrain: {steps: *a}",
+           to_yaml(resolved("")), utf16}) {
     EXPECT_THAT(warnings(yaml), testing::IsEmpty()) << yaml;
   }
 }
@@ -39,7 +39,7 @@ TEST(Config, WarnsOfAKeyWithNoValueButNotOfAWrittenNull) {
 TEST(Config, WarnsOfAWarmUpThatCrowdsOutTheDecay) {
   using testing::HasSubstr;
   const auto warnings = [](const std::string& optimizer) {
-    return warnings_about_schedule(load("train: {steps: 10}\noptimizer: {" + optimizer + "}"));
+    return warnings_about_schedule(resolved("train: {steps: 10}\noptimizer: {" + optimizer + "}"));
   };
   const auto one_with = [](const auto&... parts) {
     return testing::ElementsAre(testing::AllOf(HasSubstr(parts)...));

@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_deepseek_v3(const ConfigFile& file) {
   // A saved head_dim is only the rotary part.
   Config config = read_common(file.without("head_dim"), {.head_dim = 1});
   ModelConfig& model = config.model;
@@ -28,7 +28,7 @@ Config read(const ConfigFile& file) {
 }
 
 // The least sizes keep the file of a model with no latent attention readable, and so comparable.
-Json write(const Config& config) {
+Json write_deepseek_v3(const Config& config) {
   const ModelConfig& model = config.model;
   const int64_t rotary = std::max<int64_t>(2, model.rope_dim);
   return merged({write_common(config, "deepseek_v3", "DeepseekV3ForCausalLM"),
@@ -66,8 +66,8 @@ Family deepseek_v3_family() {
   const NameRows bias{{"layers.{layer}.moe.selection_bias", "",
                        "model.layers.{layer}.mlp.gate.e_score_correction_bias"}};
   return {.model_type = "deepseek_v3",
-          .read_config = read,
-          .write_config = write,
+          .read_config = read_deepseek_v3,
+          .write_config = write_deepseek_v3,
           .hugging_face = hf_moe_forms(
               joined({hf_attention(), hf_dense_layer(), hf_router(), bias, hf_shared_experts()})),
           .gguf = {.architecture = "deepseek2",

@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_glm4_moe(const ConfigFile& file) {
   Config config = read_common(file, {.norm_eps = 1e-5, .kv_heads = 8, .rotary_share = 0.5});
   config.model.qkv_bias = file.flag("attention_bias", false);
   config.model.qk_norm = file.flag("use_qk_norm", false);
@@ -20,7 +20,7 @@ Config read(const ConfigFile& file) {
   return config;
 }
 
-Json write(const Config& config) {
+Json write_glm4_moe(const Config& config) {
   const ModelConfig& model = config.model;
   const auto size = static_cast<double>(model.head_dim);
   const auto turned = static_cast<double>(model.rope_dim > 0 ? model.rope_dim : model.head_dim);
@@ -40,8 +40,8 @@ Family glm4_moe_family() {
   const NameRows bias{{"layers.{layer}.moe.selection_bias", "",
                        "model.layers.{layer}.mlp.gate.e_score_correction_bias"}};
   return {.model_type = "glm4_moe",
-          .read_config = read,
-          .write_config = write,
+          .read_config = read_glm4_moe,
+          .write_config = write_glm4_moe,
           .hugging_face = hf_moe_forms(
               joined({hf_attention(), hf_dense_layer(), hf_router(), bias, hf_shared_experts()})),
           .gguf = {.architecture = "glm4moe",

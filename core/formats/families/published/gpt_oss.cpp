@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_gpt_oss(const ConfigFile& file) {
   // The class ignores hidden_act and swiglu_limit.
   Config config =
       read_common(file.without("hidden_act"),
@@ -29,7 +29,7 @@ Config read(const ConfigFile& file) {
 }
 
 // The class needs a window even if no layer uses it.
-Json write(const Config& config) {
+Json write_gpt_oss(const Config& config) {
   const ModelConfig& model = config.model;
   return merged({write_common(config, "gpt_oss", "GptOssForCausalLM"),
                  write_layer_types(model),
@@ -65,8 +65,8 @@ NameRows mxfp4_experts() {
 
 Family gpt_oss_family() {
   return {.model_type = "gpt_oss",
-          .read_config = read,
-          .write_config = write,
+          .read_config = read_gpt_oss,
+          .write_config = write_gpt_oss,
           .hugging_face = {hf_names({hf_attention(), router_and_biases(), plain_experts()}),
                            hf_names({hf_attention(), router_and_biases(), mxfp4_experts()})},
           .gguf = {.architecture = "gpt-oss",

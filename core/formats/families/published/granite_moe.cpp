@@ -8,7 +8,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_granite_moe(const ConfigFile& file) {
   Config config = read_common(file, {});
   ModelConfig& model = config.model;
   read_attention_bias(file, false, model);
@@ -21,7 +21,7 @@ Config read(const ConfigFile& file) {
   return config;
 }
 
-Json write(const Config& config) {
+Json write_granite_moe(const Config& config) {
   const ModelConfig& model = config.model;
   return merged({write_common(config, "granitemoe", "GraniteMoeForCausalLM"),
                  write_experts(config.moe, "num_local_experts", "intermediate_size"),
@@ -33,7 +33,7 @@ Json write(const Config& config) {
 }
 
 // clang-format off
-NameRows experts() {
+NameRows granite_experts() {
   return {
       {"layers.{layer}.moe.router",       "scores", "model.layers.{layer}.block_sparse_moe.router.layer.weight"},
       {"layers.{layer}.moe.experts.up",   "",       "model.layers.{layer}.block_sparse_moe.input_linear.weight"},
@@ -45,9 +45,9 @@ NameRows experts() {
 
 Family granite_moe_family() {
   return {.model_type = "granitemoe",
-          .read_config = read,
-          .write_config = write,
-          .hugging_face = {hf_names({hf_attention(), experts()})},
+          .read_config = read_granite_moe,
+          .write_config = write_granite_moe,
+          .hugging_face = {hf_names({hf_attention(), granite_experts()})},
           .gguf = {
               .architecture = "granitemoe",
               .names = gguf_names({gguf_attention(Layout::paired_in_heads), gguf_feed_forward()})}};

@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_llama(const ConfigFile& file) {
   Config config = read_common(file, {});
   read_attention_bias(file, false, config.model);
   config.moe.expert_dim = file.whole("intermediate_size", 1, 1 << 18);
@@ -15,7 +15,7 @@ Config read(const ConfigFile& file) {
   return config;
 }
 
-Json write(const Config& config) {
+Json write_llama(const Config& config) {
   return merged({write_common(config, "llama", "LlamaForCausalLM"),
                  {{"attention_bias", has_attention_bias(config.model)},
                   {"intermediate_size", config.moe.expert_dim},
@@ -27,8 +27,8 @@ Json write(const Config& config) {
 Family llama_family() {
   return {
       .model_type = "llama",
-      .read_config = read,
-      .write_config = write,
+      .read_config = read_llama,
+      .write_config = write_llama,
       .hugging_face = {hf_names({hf_attention(), hf_one_expert()}, /*is_dense=*/true)},
       .gguf = {
           .architecture = "llama",

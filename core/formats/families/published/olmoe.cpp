@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_olmoe(const ConfigFile& file) {
   Config config = read_common(file, {.norm_eps = 1e-5});
   // The class sizes its norms as if there were no head_dim.
   config.model.head_dim = std::max<int64_t>(1, config.model.emb_dim / config.model.num_heads);
@@ -20,7 +20,7 @@ Config read(const ConfigFile& file) {
   return config;
 }
 
-Json write(const Config& config) {
+Json write_olmoe(const Config& config) {
   const ModelConfig& model = config.model;
   return merged({write_common(config, "olmoe", "OlmoeForCausalLM"),
                  write_experts(config.moe, "num_experts", "intermediate_size"),
@@ -33,8 +33,8 @@ Json write(const Config& config) {
 
 Family olmoe_family() {
   return {.model_type = "olmoe",
-          .read_config = read,
-          .write_config = write,
+          .read_config = read_olmoe,
+          .write_config = write_olmoe,
           .hugging_face = hf_moe_forms(joined({hf_attention(), hf_router()})),
           .gguf = {.architecture = "olmoe",
                    .names = gguf_names({gguf_attention(), gguf_feed_forward()}),

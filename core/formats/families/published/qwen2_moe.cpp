@@ -7,7 +7,7 @@
 namespace conclave {
 namespace {
 
-Config read(const ConfigFile& file) {
+Config read_qwen2_moe(const ConfigFile& file) {
   Config config = read_common(file, {.kv_heads = 16});
   config.model.qkv_bias = file.flag("qkv_bias", true);
   const int64_t end = file.whole("max_window_layers", 0, 1 << 30, 28);
@@ -24,7 +24,7 @@ Config read(const ConfigFile& file) {
   return config;
 }
 
-Json write(const Config& config) {
+Json write_qwen2_moe(const Config& config) {
   const MoeConfig& moe = config.moe;
   return merged(
       {write_common(config, "qwen2_moe", "Qwen2MoeForCausalLM"),
@@ -51,8 +51,8 @@ NameRows shared_expert() {
 
 Family qwen2_moe_family() {
   return {.model_type = "qwen2_moe",
-          .read_config = read,
-          .write_config = write,
+          .read_config = read_qwen2_moe,
+          .write_config = write_qwen2_moe,
           .hugging_face = hf_moe_forms(
               joined({hf_attention(), hf_dense_layer(), hf_router(), shared_expert()})),
           .gguf = {.architecture = "qwen2moe",

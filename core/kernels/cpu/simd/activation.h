@@ -96,7 +96,7 @@ CONCLAVE_PORTABLE void activate_backward_in(const ActivationArgs args, Activatio
 // Calls run(activation, type), with constants for the case that published models use.
 template <class Run>
 CONCLAVE_PORTABLE void with_constants(const ActivationArgs& args, Run run) {
-  args.activation == Activation::swiglu && args.hidden.type == Type::bf16
+  args.activation == Activation::swiglu&& args.hidden.type == Type::bf16
       ? run(Activation::swiglu, Type::bf16)
       : run(args.activation, args.hidden.type);
 }

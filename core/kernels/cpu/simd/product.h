@@ -203,8 +203,8 @@ CONCLAVE_PORTABLE Tile first_tile(const Packed& right, const Matrix& addend, con
 
 // Multiplies one tile's rows of the left operand, starting at `row`, by every panel.
 template <Type Precision, class Left>
-CONCLAVE_PORTABLE void multiply_strip(const Left& left, Tile tile, int64_t panel_stride, int64_t row,
-                                      RowPrefetcher& upcoming, PrefetchRange& ahead) {
+CONCLAVE_PORTABLE void multiply_strip(const Left& left, Tile tile, int64_t panel_stride,
+                                      int64_t row, RowPrefetcher& upcoming, PrefetchRange& ahead) {
   tile.rows -= row;
   tile.out += row * tile.out_stride;
   if (tile.addend) tile.addend += row * tile.addend_stride;
@@ -250,7 +250,8 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
         multiply_strip<Precision>(Widened{widened}, tile, right.panel_stride, row + r, upcoming,
                                   ahead);
       } else {
-        multiply_strip<Precision>(InterleavedRows{strip}, tile, right.panel_stride, row + r, upcoming, ahead);
+        multiply_strip<Precision>(InterleavedRows{strip}, tile, right.panel_stride, row + r,
+                                  upcoming, ahead);
       }
     }
   }

@@ -5,7 +5,8 @@
 namespace conclave {
 namespace {
 
-enum Saved : std::uint8_t { result, raw_query_latent, query_latent, raw_kv_latent, kv_latent };
+// Indices into Projected, whose first tensor is the result.
+enum SavedByLatent : std::uint8_t { raw_query_latent = 1, query_latent, raw_kv_latent, kv_latent };
 
 // The projections' outputs, or their gradients. Each is [N, heads, size], with one head of
 // `rotary_keys` standing for all.
