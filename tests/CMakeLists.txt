@@ -33,6 +33,7 @@ add_test_objects(other_unit_tests
   core/optim/lr_schedule_test.cpp
   core/tokenizer/tokenizer_test.cpp
   core/tokenizer/unicode_test.cpp
+  core/util/contention_test.cpp
   core/util/json_test.cpp
   launch/config/resolve_test.cpp
   launch/config/warnings_test.cpp

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/kernels/support/trace.h"
+#include "core/util/contention.h"
 #include "core/util/error.h"
 #include "core/util/stopwatch.h"
 
@@ -19,6 +20,23 @@ constexpr int answer_tag = 1;
 constexpr double spin_seconds = 0.5;
 constexpr double roll_call_seconds = 1.5;
 constexpr int64_t most_ranks_named = 8;
+
+// On a core of its own a rank spins, because a core that has slept computes more slowly afterwards.
+// On a busy core it sleeps: there a yield gives up a whole time slice, while a sleeper is let back
+// in when it wakes. Its naps grow with the wait, so that many sleepers cost little. If the
+// other work is the job's own ranks, a yield is just what they need.
+void pause_polling(double idle_seconds, bool is_oversubscribed) {
+  static const Stopwatch clock;
+  thread_local Contention contention;
+  const double start = clock.seconds();
+  if (idle_seconds > spin_seconds || (contention.is_high(start) && !is_oversubscribed)) {
+    const double nap = std::clamp(idle_seconds / 4, 1e-5, 5e-4);
+    return std::this_thread::sleep_for(std::chrono::duration<double>(nap));
+  }
+  std::this_thread::yield();
+  const double end = clock.seconds();
+  contention.note_delay(end, end - start);
+}
 
 // Sends a ping or its answer: an empty message that nobody waits for. If the send fails, the rank
 // simply appears not to answer.
@@ -142,6 +160,7 @@ MpiEngine::MpiEngine() {
       MPI_Allgather(&own, sizeof own, MPI_BYTE, names.data(), sizeof own, MPI_BYTE, ping_comm_),
       "MPI_Allgather");
   for (const Name& name : names) hosts_.emplace_back(name.data());
+  is_oversubscribed_ = std::ranges::count(names, own) > std::thread::hardware_concurrency();
   thread_ = std::jthread([this](const std::stop_token& stop) { progress_loop(stop); });
 }
 
@@ -173,9 +192,7 @@ void MpiEngine::wait_for(const Exchange& exchange) {
       fail(explain_stall(exchange.name, limit, awaited));
     }
     held.unlock();
-    // Spin before sleeping, because a core that has slept computes more slowly afterwards. Yielding
-    // lets a rank that shares the core run.
-    idle.seconds() > spin_seconds ? std::this_thread::sleep_for(10us) : std::this_thread::yield();
+    pause_polling(idle.seconds(), is_oversubscribed_);
   }
 }
 

@@ -78,6 +78,7 @@ class MpiEngine {
 
   MPI_Comm ping_comm_{};
   std::vector<std::string> hosts_;  // by rank
+  bool is_oversubscribed_ = false;  // this host has more ranks than cores
   std::atomic<int64_t> step_ = 0;
   std::mutex calling_the_roll_;
 

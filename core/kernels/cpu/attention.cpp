@@ -23,9 +23,9 @@ std::vector<int64_t> starts_of(const AttentionSpec& spec, int64_t tokens) {
 // One thread's working memory.
 struct Workspace {
   Scratch prepared, keys, values, transposed;  // for a whole sequence, as are the gradients
-  Scratch d_queries, d_keys, d_values;
-  Scratch queries_t, queries, d_output_t, d_output, sums_t;  // for a block of queries
-  Scratch scores, d_weights, weights, d_scores, packed;      // for a block of keys
+  Scratch d_keys, d_values;
+  Scratch queries_t, queries, d_output_t, d_output, sums_t, d_queries;  // for a block of queries
+  Scratch scores, d_weights, weights, d_scores, packed;                 // for a block of keys
 };
 
 Workspace& workspace() {
@@ -52,8 +52,13 @@ class Attention final : public AttentionKernel {
     const int64_t sequences = std::ssize(starts) - 1;
     AttentionOutput attended{qkv.new_empty({qkv.size(0), spec.heads * spec.value_dim}),
                              {allocate(qkv, {qkv.size(0) * spec.heads}, at::kFloat)}};
-    parallel_tasks(sequences * spec.kv_heads,
-                   [&](int64_t task) { forward_group({spec, starts, task}, qkv, attended); });
+    // With few heads for the threads, several tasks share a head's blocks of queries.
+    const int64_t groups = sequences * spec.kv_heads;
+    const int64_t parts = std::min(ceil_div(4 * (available_threads() - 1) + 1, groups),
+                                   ceil_div(spec.length, 4 * query_block));
+    parallel_tasks(groups * parts, [&](int64_t task) {
+      forward_group({spec, starts, task / parts}, task % parts, parts, qkv, attended);
+    });
     return attended;
   }
 
@@ -94,9 +99,10 @@ class Attention final : public AttentionKernel {
     Tensor sinks;  // [sequences, H]
   };
 
-  Matrix prepare(const HeadArgs& args, const Matrix& head) const {
-    float* prepared = workspace().prepared.reserve(args.length * args.head_dim);
-    simd_.prepare_head(args, head, prepared);
+  // The result lasts until this thread's next call.
+  Matrix prepare(const HeadArgs& args, Range rows, const Matrix& head) const {
+    float* prepared = workspace().prepared.reserve(rows.size() * args.head_dim);
+    simd_.prepare_head(args, rows, head, prepared);
     return dense(prepared, args.head_dim);
   }
 
@@ -115,15 +121,17 @@ class Attention final : public AttentionKernel {
             key_block / values_per_word(type) * simd_.panel_width, type};
   }
 
-  void forward_group(const HeadGroup& group, const Tensor& qkv,
+  // Takes the blocks of queries whose number is `part`, modulo `parts`.
+  void forward_group(const HeadGroup& group, int64_t part, int64_t parts, const Tensor& qkv,
                      const AttentionOutput& attended) const {
     const AttentionSpec& spec = group.spec();
     const Type type = type_of(qkv);
     const Gemm gemm{simd_, type};
     const int64_t dim = spec.head_dim;
     Workspace& memory = workspace();
-    const Matrix keys = compact(prepare(head_args(spec, spec.key_norm, 1), group.keys(qkv)),
-                                spec.length, dim, type, memory.keys);
+    const Matrix keys =
+        compact(prepare(head_args(spec, spec.key_norm, 1), {0, spec.length}, group.keys(qkv)),
+                spec.length, dim, type, memory.keys);
     const Matrix values_t =
         compact(group.values(qkv).t(), spec.value_dim, spec.length, type, memory.transposed);
     float* scores = memory.scores.reserve(key_block * query_block);
@@ -134,12 +142,11 @@ class Attention final : public AttentionKernel {
     std::array<float, query_block> factors{};
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
-      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head));
       float* log_sums = group.log_sums(attended.saved[0], head);
-      for (int64_t begin = 0; begin < spec.length; begin += query_block) {
+      for (int64_t begin = part * query_block; begin < spec.length; begin += parts * query_block) {
         const Range block{begin, std::min(spec.length, begin + query_block)};
-        const Packed queries_t =
-            gemm.pack(queries.from(begin).t(), dim, block.size(), memory.queries_t);
+        const Matrix queries = prepare(query_args(spec), block, group.queries(qkv, head));
+        const Packed queries_t = gemm.pack(queries.t(), dim, block.size(), memory.queries_t);
         // A maximum stays finite even while a query has seen no key.
         maxima.fill(std::max(sink_of(spec, head), -1e30F));
         sums.fill(spec.sinks.defined() ? 1 : 0);
@@ -233,8 +240,8 @@ class Attention final : public AttentionKernel {
     const int64_t value_dim = spec.value_dim;
     Workspace& memory = workspace();
     const HeadArgs key_args = head_args(spec, spec.key_norm, 1);
-    const Matrix keys = prepare(key_args, group.keys(qkv));
-    float* d_queries = memory.d_queries.reserve(length * dim);
+    const Matrix keys = prepare(key_args, {0, length}, group.keys(qkv));
+    float* d_queries = memory.d_queries.reserve(query_block * dim);
     float* d_keys = memory.d_keys.reserve(length * dim);
     float* d_values = memory.d_values.reserve(length * value_dim);
     std::fill_n(d_keys, length * dim, 0.0F);
@@ -246,30 +253,30 @@ class Attention final : public AttentionKernel {
     std::array<float, query_block> means{};
 
     for (int64_t head = group.query_heads().begin; head < group.query_heads().end; ++head) {
-      const Matrix queries = prepare(query_args(spec), group.queries(qkv, head));
       for (int64_t begin = 0; begin < length; begin += query_block) {
         const Range block{begin, std::min(length, begin + query_block)};
         const Matrix d_output = group.output(gradients.output, head).from(begin);
         const float* log_sums = group.log_sums(attended.saved[0], head) + begin;
         simd_.dot_rows(d_output, group.output(attended.output, head).from(begin), block.size(),
                        value_dim, means.data());
+        const Matrix queries = prepare(query_args(spec), block, group.queries(qkv, head));
         backward_block(spec, shared,
-                       {block, queries.from(begin), d_output, log_sums, means.data(),
-                        dense(d_queries, dim).from(begin)});
+                       {block, queries, d_output, log_sums, means.data(), dense(d_queries, dim)});
+        simd_.prepare_head_backward(query_args(spec), block, group.queries(qkv, head), d_queries,
+                                    group.queries(gradients.qkv, head),
+                                    pointer<float>(gradients.query_norms) + task * dim);
         for (int64_t i = 0; spec.sinks.is_trained() && i < block.size(); ++i) {
           group.d_sink(gradients.sinks, head) -=
               std::exp(sink_of(spec, head) - log_sums[i]) * means[i];
         }
       }
-      simd_.prepare_head_backward(query_args(spec), group.queries(qkv, head), d_queries,
-                                  group.queries(gradients.qkv, head),
-                                  pointer<float>(gradients.query_norms) + task * dim);
     }
-    simd_.prepare_head_backward(key_args, group.keys(qkv), d_keys, group.keys(gradients.qkv),
+    simd_.prepare_head_backward(key_args, {0, length}, group.keys(qkv), d_keys,
+                                group.keys(gradients.qkv),
                                 pointer<float>(gradients.key_norms) + task * dim);
     const HeadArgs unchanged{length, value_dim, nullptr, nullptr, 0, 1, 0};
-    simd_.prepare_head_backward(unchanged, group.values(qkv), d_values, group.values(gradients.qkv),
-                                nullptr);
+    simd_.prepare_head_backward(unchanged, {0, length}, group.values(qkv), d_values,
+                                group.values(gradients.qkv), nullptr);
   }
 
   const Routines& simd_;

@@ -23,15 +23,12 @@ void attend_token(const Gemm& gemm, const HeadGroup& group, int64_t token, const
                   const Tensor& qkv, const Tensor& output) {
   const AttentionSpec& spec = group.spec();
   const Range heads = group.query_heads();
-  HeadArgs args = query_args(spec);
-  args.length = 1;
-  if (args.rope) args.rope += token * args.rope_dim;
   thread_local Scratch storage;
   float* queries = storage.reserve(heads.size() * (spec.head_dim + seen.count));
   float* scores = queries + heads.size() * spec.head_dim;
   for (int64_t i = 0; i < heads.size(); ++i) {
-    gemm.simd.prepare_head(args, group.queries(qkv, heads.begin + i).from(token),
-                           queries + i * spec.head_dim);
+    gemm.simd.prepare_head(query_args(spec), {token, token + 1},
+                           group.queries(qkv, heads.begin + i), queries + i * spec.head_dim);
   }
   gemm.multiply(dense(queries, spec.head_dim), seen.keys.t(), dense(scores, seen.count),
                 {heads.size(), seen.count, spec.head_dim});
@@ -57,7 +54,7 @@ void append_to_cache(const Routines& simd, const Tensor& qkv, const AttentionSpe
   float* keys = storage.reserve(spec.length * spec.head_dim);
   for (int64_t head = 0; head < spec.kv_heads; ++head) {
     const HeadGroup group(spec, starts, head);
-    simd.prepare_head(head_args(spec, spec.key_norm, 1), group.keys(qkv), keys);
+    simd.prepare_head(head_args(spec, spec.key_norm, 1), {0, spec.length}, group.keys(qkv), keys);
     simd.copy(dense(keys, spec.head_dim), cached_head(cache.keys, head).from(first), spec.length,
               spec.head_dim);
     simd.copy(group.values(qkv), cached_head(cache.values, head).from(first), spec.length,

@@ -105,10 +105,10 @@ PrefetchRange prefetch_range(const Tensor& weights, int64_t expert) {
   return all.end - all.next <= most_lookahead_bytes ? all : PrefetchRange{};
 }
 
-// Returns this thread's fp32 scratch matrix, [rows, F], for the activation or its gradient.
-Matrix work_matrix(int64_t rows, int64_t width) {
+// Returns this thread's scratch matrix, [rows, F], for the activation or its gradient.
+Matrix work_matrix(int64_t rows, int64_t width, Type type) {
   thread_local Scratch memory;
-  return dense(memory.reserve(rows * width), width);
+  return {memory.reserve(rows * width), type, width};
 }
 
 struct Operand {
@@ -150,7 +150,7 @@ class Experts final : public ExpertsKernel {
     sorted.for_each_chunk([&](int64_t expert, Range slots) {
       const int64_t rows = slots.size();
       const Matrix hidden = matrix(hiddens).from(slots.begin);
-      const Matrix work = work_matrix(rows, width);
+      const Matrix work = work_matrix(rows, width, gemm.precision);
       const Matrix input = matrix(batch.rows).rows(&sorted.rows[slots.begin]);
       const ChunkAdapter up{gemm, weights.up_adapter, narrow_up, expert, slots};
       const ChunkAdapter down{gemm, weights.down_adapter, narrow_down, expert, slots};
@@ -161,7 +161,7 @@ class Experts final : public ExpertsKernel {
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
-                       static_cast<float*>(work.from(block.begin).data));
+                       work.from(block.begin));
       });
       const Matrix output = matrix(outputs).from(slots.begin);
       const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
@@ -191,7 +191,8 @@ class Experts final : public ExpertsKernel {
       const Matrix input = matrix(batch.rows).rows(&sorted.rows[slots.begin]);
       const Matrix upstream = matrix(d_output).rows(&sorted.rows[slots.begin]);
       const Matrix hidden = matrix(saved[0]).from(slots.begin);
-      const Matrix work = defers ? matrix(works).from(slots.begin) : work_matrix(rows, width);
+      const Matrix work =
+          defers ? matrix(works).from(slots.begin) : work_matrix(rows, width, Type::fp32);
       const ChunkAdapter up{gemm, weights.up_adapter, saved[1], expert, slots};
       const ChunkAdapter down{gemm, weights.down_adapter, saved[2], expert, slots};
       gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},

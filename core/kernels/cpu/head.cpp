@@ -11,8 +11,7 @@ namespace {
 constexpr int64_t chunk_tokens = 1024;
 constexpr int64_t block_tokens = 96;  // whose logits are still in the cache when exponentiated
 constexpr int64_t tile_width = 256;
-// Tiles are dealt to this many partial sums of d_x, however many threads there are.
-constexpr int64_t most_partial_sums = 16;
+constexpr int64_t most_group_tiles = 64;  // bounds the packed copy of the weight
 
 struct Tiles {
   Tiles(const Tensor& x, int64_t vocabulary)
@@ -61,15 +60,14 @@ class Head final : public HeadKernel {
   HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
                  const Tensor& scale) const override {
     HeadResult result{.losses = allocate(x, {x.size(0)}, at::kFloat)};
-    if (scale.defined()) result.d_x = x.new_zeros(x.sizes(), at::kFloat);
+    if (scale.defined()) result.d_x = x.new_empty(x.sizes(), at::kFloat);
     Tiles tiles(x, weight.value.size(0));
     for (int64_t begin = 0; begin < x.size(0); begin += chunk_tokens) {
       const Chunk chunk{matrix(x).from(begin), std::min(chunk_tokens, x.size(0) - begin),
                         pointer<int32_t>(targets) + begin, pointer<float>(result.losses) + begin};
       forward(chunk, weight.value, tiles);
       if (scale.defined()) {
-        backward(chunk, weight, tiles, *pointer<float>(scale),
-                 result.d_x.narrow(0, begin, chunk.tokens));
+        backward(chunk, weight, tiles, *pointer<float>(scale), matrix(result.d_x).from(begin));
       }
     }
     if (scale.defined()) result.d_x = result.d_x.to(x.dtype());
@@ -119,43 +117,64 @@ class Head final : public HeadKernel {
     });
   }
 
+  // Turns one tile's powers into the gradient of its logits.
+  void differentiate(const Chunk& chunk, const Tiles& tiles, int64_t index, float scale) const {
+    const Range words = tiles.words(index);
+    const Matrix d_logits = tiles.tile(index);
+    for (int64_t token = 0; token < chunk.tokens; ++token) {
+      const float maximum = tiles.maxima[index * tiles.tokens + token];
+      simd_.scale(d_logits.row(token), d_logits.type, words.size(),
+                  scale * std::exp(maximum - tiles.log_sums[token]));
+      const int64_t target = chunk.targets[token] - words.begin;
+      if (target < 0 || target >= words.size()) continue;
+      // From the loss, since a rounded probability near 1 would leave nothing of p - 1.
+      set(d_logits.from(token, target), scale * std::expm1(-chunk.losses[token]));
+    }
+  }
+
+  // Takes a group of tiles at a time. Threads share out its tiles for the weight's gradient, and
+  // then the tokens for `d_x`, which gets the tiles' terms in order whatever the group's size.
   void backward(const Chunk& chunk, const Weight& weight, const Tiles& tiles, float scale,
-                const Tensor& d_x) const {
+                const Matrix& d_x) const {
     const Gemm gemm{simd_, type_of(weight.value)};
-    const int64_t dim = d_x.size(1);
-    const int64_t parts = std::min(most_partial_sums, tiles.count);
-    const Tensor partial_sums = d_x.new_empty({parts, chunk.tokens * dim});
+    const int64_t dim = d_x.stride;
     thread_local Scratch storage;
     const Packed x = weight.is_trained() ? gemm.pack(chunk.x, chunk.tokens, dim, storage)
                                          : Packed{.precision = gemm.precision};
-    std::vector<int64_t> work(parts);
-    for (int64_t i = 0; i < tiles.count; ++i) work[i % parts] += tiles.words(i).size();
-    parallel_uneven(work, [&](int64_t part) {
-      const Matrix sum = dense(pointer<float>(partial_sums) + part * chunk.tokens * dim, dim);
-      for (int64_t index = part; index < tiles.count; index += parts) {
-        const Range words = tiles.words(index);
-        const Matrix d_logits = tiles.tile(index);
-        for (int64_t token = 0; token < chunk.tokens; ++token) {
-          const float maximum = tiles.maxima[index * tiles.tokens + token];
-          simd_.scale(d_logits.row(token), d_logits.type, words.size(),
-                      scale * std::exp(maximum - tiles.log_sums[token]));
-          const int64_t target = chunk.targets[token] - words.begin;
-          if (target < 0 || target >= words.size()) continue;
-          // From the loss, since a rounded probability near 1 would leave nothing of p - 1.
-          set(d_logits.from(token, target), scale * std::expm1(-chunk.losses[token]));
-        }
+    const int64_t group = std::min(most_group_tiles, 4 * available_threads());
+    thread_local std::vector<Scratch> own_storage;
+    own_storage.resize(group);
+    const std::span<Scratch> weight_storage = own_storage;
+    std::vector<Packed> weights(group);
+    for (int64_t first = 0; first < tiles.count; first += group) {
+      const int64_t count = std::min(group, tiles.count - first);
+      std::vector<int64_t> work(count);
+      for (int64_t i = 0; i < count; ++i) work[i] = tiles.words(first + i).size();
+      parallel_uneven(work, [&](int64_t i) {
+        const Range words = tiles.words(first + i);
+        differentiate(chunk, tiles, first + i, scale);
         parallel_blocks(weight.is_trained() ? words.size() : 0,
                         ceil_div(words.size(), available_threads()), [&](Range block) {
-                          gemm.multiply(d_logits.t().from(block.begin), x,
+                          gemm.multiply(tiles.tile(first + i).t().from(block.begin), x,
                                         matrix(weight.grad).from(words.begin + block.begin),
                                         {block.size(), dim, chunk.tokens}, Write::add);
                         });
-        gemm.multiply(d_logits, matrix(weight.value).from(words.begin), sum,
-                      {chunk.tokens, dim, words.size()},
-                      index == part ? Write::replace : Write::add);
-      }
-    });
-    add_rows(simd_, partial_sums, d_x);
+        weights[i] =
+            gemm.pack(matrix(weight.value).from(words.begin), words.size(), dim, weight_storage[i]);
+      });
+      const int64_t across = ceil_div(dim, block_columns);
+      parallel_tasks(ceil_div(chunk.tokens, block_tokens) * across, [&](int64_t task) {
+        const int64_t token = task / across * block_tokens;
+        const int64_t column = task % across * block_columns;
+        for (int64_t i = 0; i < count; ++i) {
+          gemm.multiply(tiles.tile(first + i).from(token), gemm.from(weights[i], 0, column),
+                        d_x.from(token, column),
+                        {std::min(block_tokens, chunk.tokens - token),
+                         std::min(block_columns, dim - column), tiles.words(first + i).size()},
+                        first + i == 0 ? Write::replace : Write::add);
+        }
+      });
+    }
   }
 
   const Routines& simd_;

@@ -5,8 +5,6 @@
 namespace conclave::cpu {
 namespace {
 
-// A packed block of this many columns and max_depth_words is 256 KiB, and stays in the L2 cache.
-constexpr int64_t block_columns = 256;
 // The cost of packing a block is amortised over the rows, so this limits how finely they are split.
 constexpr int64_t fewest_rows = 48;
 

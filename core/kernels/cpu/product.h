@@ -5,6 +5,9 @@
 
 namespace conclave::cpu {
 
+// A packed block of this many columns and max_depth_words is 256 KiB, and stays in the L2 cache.
+constexpr int64_t block_columns = 256;
+
 enum class Write : std::uint8_t { replace, add };
 
 // The CPU GEMM. Operands are rounded to `precision`, and accumulation is in fp32.

@@ -108,10 +108,10 @@ struct Routines {
                                 const float* sum, float* d_sum, const Matrix& d_branch,
                                 float* d_gamma);
 
-  // Applies QK norm, RoPE and the scale. `out` and `d_out` are contiguous fp32, and the backward
-  // pass overwrites `d_out`.
-  void (*prepare_head)(const HeadArgs& args, const Matrix& in, float* out);
-  void (*prepare_head_backward)(const HeadArgs& args, const Matrix& in, float* d_out,
+  // Applies QK norm, RoPE and the scale to some positions. `out` and `d_out` are contiguous fp32
+  // and hold only those. The backward pass overwrites `d_out`.
+  void (*prepare_head)(const HeadArgs& args, Range rows, const Matrix& in, float* out);
+  void (*prepare_head_backward)(const HeadArgs& args, Range rows, const Matrix& in, float* d_out,
                                 const Matrix& d_in, float* d_gamma);
 
   // Takes one more block into a causal softmax, and packs exp(score - maximum) with the keys as
@@ -125,10 +125,10 @@ struct Routines {
   // Converts the type. `from` may be transposed.
   void (*copy)(const Matrix& from, const Matrix& to, int64_t rows, int64_t columns);
 
-  // out = gate · activation(hidden), as contiguous fp32.
-  void (*activate)(const ActivationArgs& args, float* out);
-  // On entry `work` holds the gradient of `activate`'s output, and on return that output,
-  // recomputed. `hidden` is overwritten with its gradient.
+  // out = gate · activation(hidden), in the type of `hidden`.
+  void (*activate)(const ActivationArgs& args, const Matrix& out);
+  // On entry `work`, contiguous fp32, holds the gradient of `activate`'s output, and on return that
+  // output, recomputed. `hidden` is overwritten with its gradient.
   void (*activate_backward)(const ActivationArgs& args, float* work, float* d_gates);
 
   void (*route)(const warp::RouterForward& stage, int64_t block);

@@ -19,9 +19,15 @@ class Rows final : public RowsKernel {
     const Matrix target = matrix(result);
     const auto* slot = pointer<int32_t>(slots);
     const int64_t count = slots.size(1);
+    // The hardware prefetches the rest of a long row.
+    const int64_t prefetched = std::min<int64_t>(512, source.stride * size_of(source.type));
     parallel_blocks(slots.size(0), gathered_rows, [&](Range block) {
       std::vector<const char*> present(count);
       for (int64_t i = block.begin; i < block.end; ++i) {
+        for (int64_t j = (i + 2) * count; j < std::min(i + 3, block.end) * count; ++j) {
+          const char* upcoming = source.row(std::max(slot[j], 0));
+          for (int64_t at = 0; at < prefetched; at += 64) __builtin_prefetch(upcoming + at, 0, 2);
+        }
         int64_t found = 0;
         for (int64_t j = i * count; j < (i + 1) * count; ++j) {  // branchless: -1 is unpredictable
           present[found] = source.row(std::max(slot[j], 0));

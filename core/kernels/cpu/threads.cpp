@@ -6,6 +6,9 @@
 #include <numeric>
 #include <vector>
 
+#include "core/util/contention.h"
+#include "core/util/stopwatch.h"
+
 namespace conclave::cpu {
 
 // Large buffers use huge pages, in which a packed block maps evenly onto the cache sets. With small
@@ -23,13 +26,29 @@ void Scratch::grow(int64_t count) {
 
 int64_t available_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
+// A parallel loop ends only when every thread has come to it. On busy cores that takes a time
+// slice, so there the caller starts alone, and calls on the others only if the loop proves long.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
-  if (count == 1 || available_threads() == 1) {
+  if (count <= 1 || available_threads() == 1) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
   }
-#pragma omp parallel for schedule(dynamic) default(none) shared(count, task)
-  for (int64_t i = 0; i < count; ++i) task(i);
+  constexpr double seconds_alone = 2e-3;
+  static const Stopwatch clock;
+  thread_local Contention contention;
+  int64_t first = 0;
+  if (const double start = clock.seconds(); contention.is_high(start)) {
+    while (first < count && clock.seconds() < start + seconds_alone) task(first++);
+    if (first == count) return;
+  }
+  double finished = 0;
+#pragma omp parallel for schedule(dynamic) reduction(max : finished)
+  for (int64_t i = first; i < count; ++i) {
+    task(i);
+    finished = clock.seconds();
+  }
+  const double end = clock.seconds();
+  contention.note_delay(end, end - finished);
 }
 
 void parallel_blocks(int64_t size, int64_t block, const std::function<void(Range)>& task) {

@@ -55,16 +55,17 @@ CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
 }
 
 CONCLAVE_PORTABLE void activate_in(const ActivationArgs args, Activation activation, Type type,
-                                   float* out) {
+                                   const Matrix out) {
   const int64_t width = args.width;
-  for (int64_t row = 0; row < args.rows; ++row, out += width) {
+  for (int64_t row = 0; row < args.rows; ++row) {
+    char* target = out.row(row);
     const char* hidden = args.hidden.row(row);
     const float gate = args.gates[row];
     for_each_vector(width, [&](int64_t at, int64_t count) {
       Vec values = curve(activation, type, load(hidden, type, at, count)).value;
       if (is_gated(activation))
         values *= factor(activation, load(hidden, type, width + at, count)).value;
-      store(out, at, values * gate, count);
+      store(target, type, at, values * gate, count);
     });
   }
 }
@@ -101,7 +102,7 @@ CONCLAVE_PORTABLE void with_constants(const ActivationArgs& args, Run run) {
       : run(args.activation, args.hidden.type);
 }
 
-[[gnu::flatten]] inline void activate(const ActivationArgs& args, float* out) {
+[[gnu::flatten]] inline void activate(const ActivationArgs& args, const Matrix& out) {
   with_constants(
       args, [&](Activation activation, Type type) { activate_in(args, activation, type, out); });
 }

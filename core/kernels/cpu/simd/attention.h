@@ -134,6 +134,8 @@ CONCLAVE_PORTABLE void softmax_backward_in(const ScoreBlock block, const Softmax
 [[gnu::flatten]] inline void dot_rows(const Matrix& a, const Matrix& b, int64_t rows, int64_t width,
                                       float* out) {
   for (int64_t row = 0; row < rows; ++row) {
+    prefetch_ahead(a, row, rows, width);
+    prefetch_ahead(b, row, rows, width);
     Vec sum{};
     for_each_vector(width, [&](int64_t at, int64_t count) {
       sum += load(a.row(row), a.type, at, count) * load(b.row(row), b.type, at, count);
@@ -148,6 +150,7 @@ CONCLAVE_PORTABLE void softmax_backward_in(const ScoreBlock block, const Softmax
   const Matrix target = to;
   if (!source.transposed) {
     for (int64_t row = 0; row < rows; ++row) {
+      prefetch_ahead(source, row, rows, columns);
       for_each_vector(columns, [&](int64_t at, int64_t count) {
         store(target.row(row), target.type, at, load(source.row(row), source.type, at, count),
               count);
@@ -156,8 +159,11 @@ CONCLAVE_PORTABLE void softmax_backward_in(const ScoreBlock block, const Softmax
     return;
   }
   for_each_vector(columns, [&](int64_t column, int64_t across) {
+    for (int64_t i = 0; i < lanes; ++i) prefetch_ahead(source, column + i, columns, rows);
     for_each_vector(rows, [&](int64_t row, int64_t down) {
       Vec block[lanes];
+      for (int64_t i = 0; column == 0 && i < down; ++i)
+        prefetch_ahead(target, row + i, rows, smaller(columns, 128));
 #pragma GCC unroll 16
       for (int64_t i = 0; i < lanes; ++i)
         block[i] = load(source.row(column + smaller(i, across - 1)), source.type, row, down);

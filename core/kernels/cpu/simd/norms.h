@@ -8,6 +8,8 @@
 namespace conclave::cpu {
 namespace {
 
+constexpr int64_t rows_ahead = 2;  // of the residual stream, to prefetch
+
 CONCLAVE_PORTABLE float inverse_rms(Vec squares, int64_t width, float eps) {
   return 1.0F / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + eps);
 }
@@ -48,13 +50,18 @@ CONCLAVE_PORTABLE void norm_backward(const void* x, Type x_type, const void* d_y
   });
 }
 
-[[gnu::flatten]] inline void add_and_norm(const NormArgs& args, Range rows, const float* residual,
+[[gnu::flatten]] inline void add_and_norm(const NormArgs& shared, Range rows, const float* residual,
                                           const Matrix& branch, float* sum, const Matrix& out) {
+  const NormArgs args = shared;  // a copy, which the stores cannot alias
   const Type type = out.type;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t start = row * args.width;
     const char* source = branch.row(row);
     char* target = out.row(row);
+    if (const int64_t next = row + rows_ahead; next < rows.end) {
+      prefetch(branch.row(next), args.width * size_of(type));
+      if (residual) prefetch(residual + next * args.width, args.width * size_of(Type::fp32));
+    }
     Vec squares{};
     for_each_vector(args.width, [&](int64_t at, int64_t count) {
       Vec values = drop(args, row, at, load(source, type, at, count));
@@ -70,14 +77,20 @@ CONCLAVE_PORTABLE void norm_backward(const void* x, Type x_type, const void* d_y
   }
 }
 
-[[gnu::flatten]] inline void add_and_norm_backward(const NormArgs& args, Range rows,
+[[gnu::flatten]] inline void add_and_norm_backward(const NormArgs& shared, Range rows,
                                                    const Matrix& d_out, const float* sum,
                                                    float* d_sum, const Matrix& d_branch,
                                                    float* d_gamma) {
+  const NormArgs args = shared;
   const Type type = d_out.type;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t start = row * args.width;
     char* target = d_branch.row(row);
+    if (const int64_t next = row + rows_ahead; next < rows.end) {
+      prefetch(d_out.row(next), args.width * size_of(type));
+      prefetch(sum + next * args.width, args.width * size_of(Type::fp32));
+      prefetch(d_sum + next * args.width, args.width * size_of(Type::fp32));
+    }
     norm_backward(sum + start, Type::fp32, d_out.row(row), type, args.gamma, args.width, args.eps,
                   d_gamma, [&](int64_t at, int64_t count, Vec share) {
                     const Vec total = load(d_sum, start + at, count) + share;
@@ -103,11 +116,24 @@ CONCLAVE_PORTABLE void rotate(const HeadArgs& args, int64_t position, float dire
   });
 }
 
-[[gnu::flatten]] inline void prepare_head(const HeadArgs& args, const Matrix& in, float* out) {
-  const Type type = in.type;
-  for (int64_t position = 0; position < args.length; ++position, out += args.head_dim) {
+// Calls run(args, type). For the usual heads both are constants, so that a row's loops unroll.
+template <class Run>
+CONCLAVE_PORTABLE void with_head_constants(HeadArgs args, Type type, Run run) {
+  const bool is_usual = type == Type::bf16 && (!args.rope || args.rope_dim == args.head_dim);
+  const auto with_size = [&](int64_t size) {
+    args.head_dim = args.rope_dim = size;
+    run(args, Type::bf16);
+  };
+  if (is_usual && args.head_dim == 64) return with_size(64);
+  if (is_usual && args.head_dim == 128) return with_size(128);
+  run(args, type);
+}
+
+CONCLAVE_PORTABLE void prepare_rows(const HeadArgs args, Type type, Range rows, const Matrix in,
+                                    float* out) {
+  for (int64_t position = rows.begin; position < rows.end; ++position, out += args.head_dim) {
     const char* source = in.row(position);
-    prefetch(in.row(smaller(position + 8, args.length - 1)), args.head_dim * size_of(type));
+    prefetch_ahead(in, position, args.length, args.head_dim);
     float factor = args.scale;
     if (args.gamma) {
       Vec squares{};
@@ -125,13 +151,13 @@ CONCLAVE_PORTABLE void rotate(const HeadArgs& args, int64_t position, float dire
   }
 }
 
-[[gnu::flatten]] inline void prepare_head_backward(const HeadArgs& args, const Matrix& in,
-                                                   float* d_out, const Matrix& d_in,
-                                                   float* d_gamma) {
-  const Type type = in.type;
-  for (int64_t position = 0; position < args.length; ++position, d_out += args.head_dim) {
+CONCLAVE_PORTABLE void prepare_rows_backward(const HeadArgs args, Type type, Range rows,
+                                             const Matrix in, float* d_out, const Matrix d_in,
+                                             float* d_gamma) {
+  for (int64_t position = rows.begin; position < rows.end; ++position, d_out += args.head_dim) {
     char* target = d_in.row(position);
-    prefetch(d_in.row(smaller(position + 8, args.length - 1)), args.head_dim * size_of(type));
+    prefetch_ahead(d_in, position, args.length, args.head_dim);
+    if (args.gamma) prefetch_ahead(in, position, args.length, args.head_dim);
     const auto emit = [&](int64_t at, int64_t count, Vec values) {
       store(target, type, at, values, count);
     };
@@ -145,6 +171,21 @@ CONCLAVE_PORTABLE void rotate(const HeadArgs& args, int64_t position, float dire
                     d_gamma, emit);
     }
   }
+}
+
+[[gnu::flatten]] inline void prepare_head(const HeadArgs& args, Range rows, const Matrix& in,
+                                          float* out) {
+  with_head_constants(args, in.type, [&](const HeadArgs& known, Type type) {
+    prepare_rows(known, type, rows, in, out);
+  });
+}
+
+[[gnu::flatten]] inline void prepare_head_backward(const HeadArgs& args, Range rows,
+                                                   const Matrix& in, float* d_out,
+                                                   const Matrix& d_in, float* d_gamma) {
+  with_head_constants(args, in.type, [&](const HeadArgs& known, Type type) {
+    prepare_rows_backward(known, type, rows, in, d_out, d_in, d_gamma);
+  });
 }
 
 }  // namespace

@@ -119,36 +119,31 @@ template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
   const float* right = tile.right;
   const float* const end = right + tile.words * panel_width;
 
-  // While accumulating, prefetch the lookahead range, or if that is empty the addend or output
-  // tile.
-  constexpr int64_t lookahead_per_word = 2 * cache_line;
+  // Every few words, it prefetches a row of the addend or output tile, and some of the lookahead
+  // range. There is only one loop that accumulates, or GCC would copy the sums between registers.
+  constexpr int64_t run = 4;
+  constexpr int64_t lookahead_per_run = 2 * cache_line * run;
   const char* wanted = tile.addend ? tile.addend : tile.out;
   const int64_t wanted_stride = tile.addend ? tile.addend_stride : tile.out_stride;
-  constexpr int64_t lines = panel_width * sizeof(float) / cache_line + (lanes == 4);
-  if (ahead.next < ahead.end) {
-    const char* next = ahead.next;
-    const char* const last = ahead.end;
-    for (; right != end && next < last; left.advance(), right += panel_width) {
-      prefetch(next, lookahead_per_word);
-      next += lookahead_per_word;
+  int64_t wanted_rows = Rows;
+  while (right != end) {
+    int64_t words = run;
+    if (ahead.next < ahead.end) {
+      prefetch(ahead.next, lookahead_per_run);
+      ahead.next += lookahead_per_run;
+    } else if (wanted_rows-- > 0) {
+      for (int64_t at = 0; at < Vectors * int64_t{sizeof(Vec)}; at += cache_line)
+        __builtin_prefetch(wanted + at, 1);
+      wanted += wanted_stride;
+    } else {
+      words = max_depth_words;
+    }
+    const float* const stop = right + smaller(words * panel_width, end - right);
+    do {
       accumulate<Precision>(sums, left, right);
-    }
-    ahead.next = next;
-  } else if (tile.words >= Rows * lines * 2) {
-    for (int r = 0; r < Rows; ++r, wanted += wanted_stride) {
-#pragma GCC unroll 1
-      for (int64_t line = 0; line < lines; ++line) {
-        __builtin_prefetch(wanted + line * cache_line, 1);
-#pragma GCC unroll 2
-        for (int i = 0; i < 2; ++i, left.advance(), right += panel_width) {
-          accumulate<Precision>(sums, left, right);
-        }
-      }
-    }
-  }
-#pragma GCC unroll 2
-  for (; right != end; left.advance(), right += panel_width) {
-    accumulate<Precision>(sums, left, right);
+      left.advance();
+      right += panel_width;
+    } while (right != stop);
   }
 
   const auto finish = [&](int64_t rows, int64_t columns, Type addend_type,
@@ -267,14 +262,19 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
   const bool in_place = left.type == Precision && extent.depth % values_per_word(Precision) == 0;
   const int64_t rows_per_tile = ceil_div(tile_rows, ceil_div(extent.columns, panel_width));
   alignas(cache_line) float converted[tile_rows][left_stride];
+  // The hardware prefetches rows that follow each other with no gap.
+  const int64_t prefetched_rows = !left.gather && left.stride == extent.depth ? 0 : extent.rows;
   for (int64_t row = 0; row < extent.rows; row += tile_rows) {
     ScatteredRows strip;
+#pragma GCC unroll 6
     for (int64_t r = 0; r < tile_rows; ++r) {
-      const char* source = left.row(smaller(row + r, extent.rows - 1));
-      strip.rows[r] = in_place ? source : reinterpret_cast<const char*>(converted[r]);
-      if (!in_place) convert_row<Precision>(source, left.type, extent.depth, converted[r]);
+      strip.rows[r] = left.row(smaller(row + r, extent.rows - 1));
     }
-    RowPrefetcher upcoming{left, row + tile_rows, smaller(extent.rows, row + 2 * tile_rows),
+    for (int64_t r = 0; !in_place && r < tile_rows; ++r) {
+      convert_row<Precision>(strip.rows[r], left.type, extent.depth, converted[r]);
+      strip.rows[r] = reinterpret_cast<const char*>(converted[r]);
+    }
+    RowPrefetcher upcoming{left, row + tile_rows, smaller(prefetched_rows, row + 2 * tile_rows),
                            0,    extent.depth,    rows_per_tile};
     if constexpr (Precision == Type::bf16 && !multiplies_bf16) {
       using Widened = WidenedRows<left_stride, 1>;

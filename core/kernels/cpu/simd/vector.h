@@ -91,8 +91,17 @@ CONCLAVE_PORTABLE Vec reciprocal_for([[maybe_unused]] Type type, Vec value) {
 constexpr int64_t cache_line = 64;
 
 // Prefetches a range of memory into the L2 cache.
-CONCLAVE_PORTABLE void prefetch(const char* start, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += cache_line) __builtin_prefetch(start + at, 0, 2);
+CONCLAVE_PORTABLE void prefetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += cache_line)
+    __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
+}
+
+// Prefetches the row that a loop over `rows` rows will need some steps after `row`. The hardware
+// does not do that for short rows that lie far apart, such as one head's.
+CONCLAVE_PORTABLE void prefetch_ahead(const Matrix& matrix, int64_t row, int64_t rows,
+                                      int64_t columns) {
+  constexpr int64_t distance = 16;
+  prefetch(matrix.row(smaller(row + distance, rows - 1)), columns * size_of(matrix.type));
 }
 
 // Reads up to `bytes` bytes into a vector and zeroes the rest. `bytes` may be any number, even
