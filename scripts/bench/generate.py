@@ -1,18 +1,20 @@
 """Times `conclave generate` beside llama.cpp, and prints a Markdown table.
 
-Both run the same bf16 weights on all cores, alternately, and neither counts loading. Conclave
-continues a prompt in a new process. llama-bench times a prompt of the same length after a warm-up
-run, and then as many new tokens after it.
+Both run the same bf16 weights on all cores, alternately, and neither counts loading. llama.cpp is
+compiled for this CPU, through its Python binding, because conda-forge's build uses only SSE. It is
+timed after a warm-up run, and draws no tokens. Conclave is timed as it starts.
 """
 
 import argparse
-import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
+from llama_cpp import Llama
 from steps import CONFIGS, conclave
 from transformers import AutoTokenizer
 
@@ -25,14 +27,30 @@ def time_conclave(model: str, prompt: str, count: int) -> Speeds:
     return result["prompt_tokens_per_second"], result["tokens_per_second"]
 
 
-def time_llama(model: Path, length: int, count: int, attention: str) -> Speeds:
-    def speed(*sizes: object) -> float:
-        command = [f"{os.environ['LLAMA_BIN']}/llama-bench", "-m", model, "-r", 1, "-o", "json"]
-        command += ["-t", len(os.sched_getaffinity(0)), "-fa", attention, *sizes]
-        done = subprocess.run(list(map(str, command)), capture_output=True, check=True)
-        return float(json.loads(done.stdout)[0]["avg_ts"])
+def time_llama(gguf: str, prompt: list[int], count: int, flash_attention: bool) -> Speeds:
+    threads = len(os.sched_getaffinity(0))
+    model = Llama(
+        gguf,
+        n_ctx=len(prompt) + count,
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=flash_attention,
+        verbose=False,
+    )
+    model.eval(prompt[::-1])
+    model.reset()
+    start = time.perf_counter()
+    model.eval(prompt)
+    middle = time.perf_counter()
+    for index in range(count):
+        model.eval([prompt[index % len(prompt)]])
+    return len(prompt) / (middle - start), count / (time.perf_counter() - middle)
 
-    return speed("-p", length, "-n", 0), speed("-p", 0, "-n", count, "-d", length)
+
+def time_llama_apart(*arguments: object) -> Speeds:
+    """In a process of its own, so that its threads are gone when Conclave runs."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(time_llama, arguments)
 
 
 def main() -> None:
@@ -45,16 +63,16 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     text = (CONFIGS.parent / "docs" / "architecture.md").read_text()
     prompt = str(tokenizer.decode(tokenizer.encode(text)[: args.prompt_tokens]))
-    sizes = len(tokenizer.encode(prompt)), args.new_tokens
     with tempfile.TemporaryDirectory() as folder:
-        gguf = Path(folder, "model.gguf")
+        gguf = str(Path(folder, "model.gguf"))
         export = ["conclave", "export", args.model, "--format=gguf", "--dtype=bf16"]
         subprocess.run([*export, f"--output={gguf}"], check=True)
+        same = gguf, tokenizer.encode(prompt), args.new_tokens
         rounds = [
             (
                 time_conclave(args.model, prompt, args.new_tokens),
-                time_llama(gguf, *sizes, attention="0"),
-                time_llama(gguf, *sizes, attention="1"),
+                time_llama_apart(*same, False),
+                time_llama_apart(*same, True),
             )
             for _ in range(args.rounds)
         ]

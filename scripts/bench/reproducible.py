@@ -7,6 +7,7 @@ from pathlib import Path
 
 from steps import CONFIGS, SHAPES, conclave, speed_ratio
 
+SHARDED = "parallel.shard_weights=true"
 SETTINGS = [
     *["parallel.reproducible=true", "parallel.device=cpu", "parallel.rebalance_every=30"],
     *["train.steps=200", "train.batch_size=11", "train.micro_batch_size=1"],
@@ -41,11 +42,8 @@ def check_digests() -> None:
     runs.append(
         [
             (4, "--stop-at-step=50 parallel.pipeline=2"),
-            (3, "--stop-at-step=100 parallel.shard_weights=true"),
-            (
-                8,
-                "--stop-at-step=150 parallel.pipeline=2 parallel.expert=2 parallel.shard_weights=true",
-            ),
+            (3, f"--stop-at-step=100 {SHARDED}"),
+            (8, f"--stop-at-step=150 parallel.pipeline=2 parallel.expert=2 {SHARDED}"),
             (1, "--stop-at-step=200"),
         ]
     )
