@@ -1,7 +1,8 @@
 """Runs clang-tidy on every C++ source of the given build folders, and keeps a record of clean runs.
 
-A source is checked with the flags of the first build that has it. It is checked again only when it,
-a project header that it includes, its flags or the settings have changed.
+Sources that are compiled as one are checked as one, with the flags of the first build that has them.
+They are checked again only when they, a project header that they include, their flags or the
+settings have changed.
 """
 
 import hashlib
@@ -42,6 +43,12 @@ def project_files(source: Path, found: set[Path]) -> set[Path]:
     return found
 
 
+def own_sources(unit: Path) -> set[Path]:
+    """Returns the project's .cpp files in a translation unit, which may be a unity file."""
+    files = project_files(unit, set()) if unit.suffix == ".cxx" else {unit}
+    return {file for file in files if file.suffix == ".cpp" and not file.is_relative_to(ROOT / "build")}
+
+
 def check(source: Path, flags: list[str]) -> bool:
     inputs = project_files(source, set()) | {ROOT / ".clang-tidy", ROOT / "tests" / ".clang-tidy"}
     text = "".join([*flags, *(path.read_text() for path in sorted(inputs))])
@@ -60,10 +67,12 @@ def check(source: Path, flags: list[str]) -> bool:
 def main() -> None:
     CLEAN.mkdir(parents=True, exist_ok=True)
     flags: dict[Path, list[str]] = {}
-    for database in (Path(build, "compile_commands.json") for build in reversed(sys.argv[1:])):
+    covered: set[Path] = set()
+    for database in (Path(build, "compile_commands.json") for build in sys.argv[1:]):
         for entry in json.loads(database.read_text()) if database.exists() else []:
             source = Path(entry["file"])
-            if source.suffix == ".cpp" and not source.is_relative_to(ROOT / "build"):
+            if not own_sources(source) <= covered:
+                covered |= own_sources(source)
                 flags[source] = clang_flags(entry["command"])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(check, flags, flags.values()))
