@@ -20,6 +20,8 @@ add_library(core STATIC
   chat/jinja/value.cpp
   chat/renderer.cpp
   chat/row_shapes.cpp
+  data/choices/choice_rows.cpp
+  data/choices/scoring.cpp
   data/examples/example_file.cpp
   data/examples/packed_examples.cpp
   data/text/decompress.cpp
@@ -72,6 +74,7 @@ add_library(core STATIC
   kernels/cpu/head.cpp
   kernels/cpu/instruction_sets.cpp
   kernels/cpu/kernels.cpp
+  kernels/cpu/muon.cpp
   kernels/cpu/product.cpp
   kernels/cpu/rows.cpp
   kernels/ops/attention.cpp

@@ -102,6 +102,9 @@ struct DataConfig {
   TokenType token_type = TokenType::automatic;
   bool packing = false;
   std::string date;  // today for chat templates, as YYYY-MM-DD; empty: the run's first day
+  std::vector<std::string>
+      validation_names;              // of the entries of `validation`; empty: it is one set
+  std::vector<std::string> choices;  // files of multiple-choice questions
 };
 
 struct LoraConfig {
@@ -139,9 +142,11 @@ struct TrainConfig {
   // Unless they are 0, either of these decides `steps`.
   double epochs = 0;
   int64_t tokens = 0;
+  std::string branch_from;  // a checkpoint that a new run goes on from
 };
 
 struct OptimizerConfig {
+  OptimizerName name = OptimizerName::adamw;
   double lr = 6e-4;
   double min_lr = 6e-5;
   LrSchedule schedule = LrSchedule::cosine;
@@ -171,6 +176,13 @@ struct ParallelConfig {
 struct CheckpointConfig {
   int64_t every = 500;
   int64_t keep = 3;
+  int64_t keep_every = 0;        // 0: none
+  std::vector<int64_t> keep_at;  // sorted
+
+  // Whether a checkpoint is saved at this step, and never removed.
+  [[nodiscard]] bool is_milestone(int64_t step) const {
+    return (keep_every > 0 && step % keep_every == 0) || std::ranges::binary_search(keep_at, step);
+  }
 };
 
 struct Config {

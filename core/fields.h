@@ -29,7 +29,8 @@ using Names = std::vector<std::string_view>;  // of an enumeration's values, in 
 // Whether the key holds a path, or a list of them.
 inline bool is_path_key(std::string_view key) {
   return key == "output" || key == "data.train" || key == "data.validation" ||
-         key == "data.tokenizer" || key == "train.init_from";
+         key == "data.tokenizer" || key == "data.choices" || key == "train.init_from" ||
+         key == "train.branch_from";
 }
 
 // What a key decides. A key of `model` or `moe` is taken to affect inference unless fields.cpp says
@@ -125,6 +126,8 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("data.train", c.data.train);
   visit("data.weights", c.data.weights, positive);
   visit("data.validation", c.data.validation);
+  visit("data.validation_names", c.data.validation_names);
+  visit("data.choices", c.data.choices);
   visit("data.validation_fraction", c.data.validation_fraction, fraction);
   visit("data.tokenizer", c.data.tokenizer);
   visit("data.shuffle", c.data.shuffle);
@@ -147,11 +150,13 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("train.recompute", c.train.recompute);
   visit("train.cuda_graph", c.train.cuda_graph);
   visit("train.init_from", c.train.init_from);
+  visit("train.branch_from", c.train.branch_from);
   visit("train.log_every", c.train.log_every, Whole{1, INT64_MAX});
   visit("train.eval_every", c.train.eval_every, Whole{0, INT64_MAX});
   visit("train.eval_tokens", c.train.eval_tokens, Whole{0, INT64_MAX});
   visit("train.stop_after_skips", c.train.stop_after_skips, Whole{1, INT64_MAX});
 
+  visit("optimizer.name", c.optimizer.name, Names{"adamw", "muon"});
   visit("optimizer.lr", c.optimizer.lr, weight);
   visit("optimizer.min_lr", c.optimizer.min_lr, weight);
   visit("optimizer.schedule", c.optimizer.schedule, Names{"cosine", "wsd", "constant"});
@@ -177,6 +182,8 @@ void for_each_field(AnyConfig& c, Visit visit) {
 
   visit("checkpoint.every", c.checkpoint.every, Whole{0, INT64_MAX});
   visit("checkpoint.keep", c.checkpoint.keep, Whole{1, INT64_MAX});
+  visit("checkpoint.keep_every", c.checkpoint.keep_every, Whole{0, INT64_MAX});
+  visit("checkpoint.keep_at", c.checkpoint.keep_at, Whole{1, most_steps});
 }
 
 }  // namespace conclave

@@ -24,6 +24,7 @@ add_library(launch STATIC
   commands/doctor.cpp
   commands/eval.cpp
   commands/export.cpp
+  commands/fit.cpp
   commands/generate.cpp
   commands/inspect.cpp
   commands/inspect_rows.cpp
@@ -38,12 +39,16 @@ add_library(launch STATIC
   data/example_cache.cpp
   data/text_cache.cpp
   data/tokenizer_choice.cpp
-  experiments/charts.cpp
-  experiments/child.cpp
-  experiments/report_page.cpp
+  experiments/children.cpp
+  experiments/csv.cpp
+  experiments/observations.cpp
   experiments/run_record.cpp
+  experiments/scaling_law.cpp
+  experiments/sweep_branches.cpp
   experiments/sweep_file.cpp
   experiments/sweep_results.cpp
+  experiments/sweep_runner.cpp
+  experiments/sweep_slots.cpp
   hub/hub.cpp
   hub/hub_cache.cpp
   hub/hub_client.cpp
@@ -62,8 +67,15 @@ add_library(launch STATIC
   metrics/reporter.cpp
   plan/machine.cpp
   plan/plan_report.cpp
+  report/charts.cpp
+  report/experts_section.cpp
+  report/law_section.cpp
+  report/page.cpp
+  report/report_page.cpp
+  report/tables.cpp
   run/adapter_base.cpp
   run/decoder.cpp
+  run/routing_record.cpp
   run/run_changes.cpp
   run/run_folder.cpp
   run/run_setup.cpp

@@ -126,9 +126,15 @@ void add_verify(CLI::App& app, Job& job) {
 
 void add_eval(CLI::App& app, Job& job) {
   const auto options = std::make_shared<EvalOptions>();
-  CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss");
+  CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss, or its score on a task");
   add_model_options(command, options->model);
-  command.add_option("--data", options->data, "Files or folders; default: the validation set");
+  CLI::Option* data =
+      command.add_option("--data", options->data, "Files or folders; default: the validation set");
+  command
+      .add_option("--names", options->names, "A name for each path of --data, to report them apart")
+      ->needs(data);
+  command.add_option("--choices", options->choices, "A file of multiple-choice questions to score")
+      ->transform(as_path);
   command.add_flag("--packing,!--no-packing", options->packing,
                    "As data.packing; default: the run's");
   command
@@ -334,6 +340,21 @@ void add_sweep(CLI::App& app, Job& job, int& status) {
   command.callback([&job, &status, options] { status = sweep(job, *options) ? 0 : 1; });
 }
 
+void add_fit(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<FitOptions>();
+  CLI::App& command = *app.add_subcommand("fit", "Fit a scaling law to the losses of many runs");
+  command
+      .add_option("SWEEP_OR_CSV", options->inputs,
+                  "Sweep folders, or CSV files with parameters, tokens and val_loss")
+      ->transform(as_path)
+      ->required();
+  command
+      .add_option("--flops", options->flops, "Find the best size and token count for this budget")
+      ->check(number_between(1, 1e100, "a number from 1 to 1e100"));
+  add_json_flag(command, options->json);
+  command.callback([&job, options] { fit(job, *options); });
+}
+
 void add_report(CLI::App& app, Job& job) {
   const auto options = std::make_shared<ReportOptions>();
   CLI::App& command = *app.add_subcommand("report", "Compare runs on one HTML page");
@@ -371,6 +392,7 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_bench_all_to_all(bench, job);
   add_plan(app, job);
   add_sweep(app, job, status);
+  add_fit(app, job);
   add_report(app, job);
   app.add_subcommand("trial")
       ->group("")

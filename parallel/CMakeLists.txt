@@ -23,12 +23,14 @@ add_library(parallel STATIC
   state/checkpoint_writer.cpp
   state/gathered_units.cpp
   state/optimizer.cpp
+  state/orthogonalise.cpp
   state/parameter_store.cpp
   state/shard.cpp
   state/shard_comparison.cpp
   topology/host.cpp
   topology/mesh.cpp
   train/batch_loader.cpp
+  train/evaluation.cpp
   train/run_schedule.cpp
   train/sharded_model.cpp
   train/sharded_moe.cpp

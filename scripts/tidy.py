@@ -46,7 +46,9 @@ def project_files(source: Path, found: set[Path]) -> set[Path]:
 def own_sources(unit: Path) -> set[Path]:
     """Returns the project's .cpp files in a translation unit, which may be a unity file."""
     files = project_files(unit, set()) if unit.suffix == ".cxx" else {unit}
-    return {file for file in files if file.suffix == ".cpp" and not file.is_relative_to(ROOT / "build")}
+    return {
+        file for file in files if file.suffix == ".cpp" and not file.is_relative_to(ROOT / "build")
+    }
 
 
 def check(source: Path, flags: list[str]) -> bool:

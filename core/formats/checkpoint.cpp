@@ -7,7 +7,7 @@
 #include <climits>
 #include <iomanip>
 
-#include "core/optim/adamw_state.h"
+#include "core/optim/optimizer_state.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "core/util/json.h"
 #include "core/util/random.h"
@@ -277,10 +277,16 @@ Checkpoint::Checkpoint(Path folder)
   for (auto& [tensor, pieces] : pieces_) {
     std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.slice.start; });
   }
+  const bool is_of_muon =
+      with_json(manifest_.config_json, folder_.string(), [](const auto& config) {
+        return config.value(nlohmann::json::json_pointer("/optimizer/name"), "") == "muon";
+      });
   for (const auto& [name, shape] : manifest_.shapes) {
     const int64_t size = StoredTensor{name, shape}.size();
     check_coverage(name, size);
-    for (const char* prefix : adamw_state_prefixes) check_coverage(prefix + name, size);
+    const bool is_orthogonalised = is_of_muon && !holds(adamw_state_prefixes.back() + name);
+    for (const char* prefix : state_prefixes(is_orthogonalised))
+      check_coverage(prefix + name, size);
   }
 }
 
@@ -339,7 +345,13 @@ Path checkpoint_folder(const Path& run, int64_t step) {
 
 Path draft_of(const Path& checkpoint) { return checkpoint.string() + draft_extension; }
 
-std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest, int64_t keep) {
+int64_t step_of(const Path& checkpoint) {
+  return std::stoll(checkpoint.filename().string().substr(5));
+}
+
+std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest,
+                                           const CheckpointConfig& kept) {
+  int64_t keep = kept.keep;
   std::vector<std::string> warnings;
   const auto check = [&](const Path& path, std::error_code error) {
     if (!error) return;
@@ -350,7 +362,7 @@ std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest, 
   try {
     // Renamed first, so that a half-removed folder is never taken for a checkpoint.
     for (const Path& checkpoint : list_checkpoints(run)) {
-      if (checkpoint >= newest || --keep > 0) continue;
+      if (checkpoint >= newest || --keep > 0 || kept.is_milestone(step_of(checkpoint))) continue;
       fs::rename(checkpoint, draft_of(checkpoint), error);
       check(checkpoint, error);
     }

@@ -98,6 +98,7 @@ class Checkpoint final : public TensorSource {
   void verify(const CheckpointFile& file) const;
 
   void read(const std::string& name, int64_t start, std::span<float> out) const override;
+  [[nodiscard]] bool holds(const std::string& tensor) const { return pieces_.contains(tensor); }
 
  private:
   struct Piece {
@@ -118,11 +119,14 @@ Path checkpoint_folder(const Path& run, int64_t step);
 // What a checkpoint's folder is called while it is being written or removed.
 Path draft_of(const Path& checkpoint);
 
-// Removes the checkpoints before `newest` that are not among the last `keep` up to it, and what
-// interrupted saves have left behind. Only for the holder of the run's lock. It does what it can,
-// and returns a warning for each failure.
+// The step in the name of a folder that `list_checkpoints` gives.
+int64_t step_of(const Path& checkpoint);
+
+// Removes the checkpoints before `newest` that are neither milestones nor among the last `keep` up
+// to it, and what interrupted saves have left behind. Only for the holder of the run's lock. It
+// does what it can, and returns a warning for each failure.
 std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest = {},
-                                           int64_t keep = INT64_MAX);
+                                           const CheckpointConfig& kept = {});
 
 // The finished checkpoints of a run, newest first. Their contents are not looked at.
 std::vector<Path> list_checkpoints(const Path& run);

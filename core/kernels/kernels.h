@@ -7,6 +7,7 @@
 #include "core/kernels/ops/experts.h"
 #include "core/kernels/ops/head.h"
 #include "core/kernels/ops/linear.h"
+#include "core/kernels/ops/muon.h"
 #include "core/kernels/ops/norm.h"
 #include "core/kernels/ops/router.h"
 #include "core/kernels/ops/rows.h"
@@ -24,6 +25,7 @@ struct Kernels {
   std::shared_ptr<const RowsKernel> rows;
   std::shared_ptr<const HeadKernel> head;
   std::shared_ptr<const AdamWKernel> adamw;
+  std::shared_ptr<const MuonKernel> muon;
 };
 
 // Plain ATen on any device, differentiated by autograd: the oracle for the tuned forms.

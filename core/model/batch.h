@@ -24,6 +24,8 @@ struct Batch {
   Tensor trained_tokens;  // [M, 1] int32: the token of each target
   Tensor target_slots;    // [N, 1] int32: each token's target, or -1
 
+  Tensor losses;  // [M] fp32; if it is defined, an evaluation writes each target's loss here
+
   // The rest is for training. Without a step key there is no dropout, router noise or capacity.
   Tensor loss_scale;  // fp32 scalar: 1 / the number of the step's targets on all ranks
   const int64_t* step_key = nullptr;  // seeds the step's random numbers; in device memory

@@ -16,7 +16,7 @@ constexpr int64_t alignment = 64;  // elements
 
 // Appends the local part of a parameter at `offset`, and returns its size.
 int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage, Bucket& bucket) {
-  View& view = bucket.views.emplace_back(View{info.name, offset, info.shape});
+  View& view = bucket.views.emplace_back(View{info.name, offset, info.shape, info.projections});
   if (info.kind != ParameterKind::expert) {
     bucket.segments.push_back({info.name, 0, offset, info.size()});
     return info.size();
@@ -32,6 +32,10 @@ int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage,
     }
   }
   return each * std::ssize(experts);
+}
+
+BucketKey key_of(const ParameterInfo& info) {
+  return {info.unit, info.kind, info.is_frozen, info.spans_stages, !info.projections.empty()};
 }
 
 void load_bucket(const TensorSource& source, const Bucket& bucket) {
@@ -62,32 +66,28 @@ std::vector<Segment> Bucket::segments_in(int64_t begin, int64_t count) const {
 
 Parameters::Parameters(Catalogue catalogue, Storage storage)
     : catalogue_(std::move(catalogue)), storage_(std::move(storage)) {
-  std::set<std::tuple<int64_t, ParameterKind, bool, bool>> groups;
-  for (const ParameterInfo& info : catalogue_)
-    groups.emplace(info.unit, info.kind, info.is_frozen, info.spans_stages);
-  for (const auto& [unit, kind, is_frozen, spans_stages] : groups)
-    buckets_.push_back(allocate_bucket(unit, kind, is_frozen, spans_stages));
+  std::set<BucketKey> keys;
+  for (const ParameterInfo& info : catalogue_) keys.insert(key_of(info));
+  for (const BucketKey& key : keys) buckets_.push_back(allocate_bucket(key));
 }
 
-Bucket Parameters::allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen,
-                                   bool spans_stages) {
-  Bucket bucket{.unit = unit, .kind = kind, .is_frozen = is_frozen, .spans_stages = spans_stages};
+Bucket Parameters::allocate_bucket(const BucketKey& key) {
+  Bucket bucket{key};
   for (const ParameterInfo& info : catalogue_) {
-    if (std::tie(info.unit, info.kind, info.is_frozen, info.spans_stages) !=
-        std::tie(unit, kind, is_frozen, spans_stages))
-      continue;
-    bucket.size += round_up(place(info, bucket.size, storage_, bucket), alignment);
+    if (key_of(info) == key)
+      bucket.size += round_up(place(info, bucket.size, storage_, bucket), alignment);
   }
+  const ParameterKind kind = key.kind;
   bucket.size = round_up(bucket.size, alignment * storage_.divisible_by);
   const bool narrow = kind == ParameterKind::matrix || kind == ParameterKind::expert;
-  const BucketSlice slice = !narrow || spans_stages         ? BucketSlice{}
+  const BucketSlice slice = !narrow || key.spans_stages     ? BucketSlice{}
                             : kind == ParameterKind::expert ? storage_.of_experts
                                                             : storage_.of_matrices;
   const int64_t kept = bucket.size / slice.count;
   bucket.start = slice.index * kept;
   const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
   bucket.value = at::zeros({kept}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
-  if (storage_.trainable && !is_frozen) {
+  if (storage_.trainable && !key.is_frozen) {
     bucket.grad = at::zeros({kept}, storage_.has_exact_gradients ? fp32.dtype(at::kDouble) : fp32);
   }
   bind(bucket, &Weight::value, bucket.is_sharded() ? Tensor() : bucket.value);
@@ -108,8 +108,7 @@ void Parameters::replace_experts(int64_t layer, std::vector<int64_t> experts,
   storage_.experts[layer] = std::move(experts);
   for (Bucket& bucket : buckets_) {
     if (bucket.unit != layer_unit(layer) || bucket.kind != ParameterKind::expert) continue;
-    const Bucket old = std::exchange(
-        bucket, allocate_bucket(bucket.unit, bucket.kind, bucket.is_frozen, bucket.spans_stages));
+    const Bucket old = std::exchange(bucket, allocate_bucket(bucket));
     fill(old, bucket);
   }
 }

@@ -20,18 +20,26 @@ struct View {
   std::string name;
   int64_t offset;
   std::vector<int64_t> shape;
+  std::vector<int64_t> projections;  // as in ParameterInfo
 
   // The parameter as a view of `flat`, which is laid out like its bucket. Undefined if `flat` is.
   [[nodiscard]] Tensor in(const Tensor& flat) const;
 };
 
-// All frozen or all other parameters of one unit and kind, in one flat buffer. The padding that
-// aligns them stays zero. Of a sharded bucket, the rank keeps only a slice.
-struct Bucket {
+// What the parameters of one bucket have in common.
+struct BucketKey {
   int64_t unit;
   ParameterKind kind;
   bool is_frozen;
   bool spans_stages;
+  bool is_orthogonalised;  // Muon updates them
+
+  auto operator<=>(const BucketKey&) const = default;
+};
+
+// Parameters in one flat buffer. The padding that aligns them stays zero. Of a sharded bucket, the
+// rank keeps only a slice.
+struct Bucket : BucketKey {
   int64_t size;   // of the whole bucket
   int64_t start;  // of `value` and `grad` within it
   Tensor value;
@@ -93,7 +101,7 @@ class Parameters {
                        const std::function<void(const Bucket& old, const Bucket& fresh)>& fill);
 
  private:
-  Bucket allocate_bucket(int64_t unit, ParameterKind kind, bool is_frozen, bool spans_stages);
+  Bucket allocate_bucket(const BucketKey& key);
 
   Catalogue catalogue_;
   Storage storage_;

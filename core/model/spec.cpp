@@ -54,6 +54,24 @@ void declare_block(const BlockSpec& block, int64_t layer, int64_t width, Catalog
       block.feed_forward);
 }
 
+// Muon takes the blocks' matrices, and their adapters. Parts that recur for each head are one
+// projection, as in published models.
+void list_projections(int64_t lora_rank, Catalogue& parameters) {
+  for (ParameterInfo& info : parameters) {
+    const bool is_a = info.name.ends_with(a_suffix);
+    const bool is_adapter = is_a || info.name.ends_with(b_suffix);
+    if (info.is_frozen || (info.lora_target == LoraTarget::none && !is_adapter)) continue;
+    const int64_t rows = info.shape[info.shape.size() - 2];
+    if (is_a) {
+      info.projections.assign(rows / lora_rank, lora_rank);
+    } else if (std::ranges::count(info.parts, info.parts[0].name, &ParameterPart::name) > 1) {
+      info.projections = {rows};
+    } else {
+      for (const ParameterPart& part : info.parts) info.projections.push_back(part.rows);
+    }
+  }
+}
+
 }  // namespace
 
 BlockNames::BlockNames(int64_t layer)
@@ -77,6 +95,7 @@ ModelSpec::ModelSpec(const Config& config) : model(config.model), lora(config.lo
   head.vector("final_norm", model.emb_dim, 1);
   if (!model.tie_embeddings) head.matrix("head", {model.vocab_size, model.emb_dim});
   if (lora.rank > 0) add_adapters(lora, parameters);
+  if (config.optimizer.name == OptimizerName::muon) list_projections(lora.rank, parameters);
 }
 
 LayerCost ModelSpec::block_cost(int64_t layer, bool on_gpu) const {

@@ -1,11 +1,28 @@
 #include "core/model/totals.h"
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
 #include "core/kernels/support/gradients.h"
 #include "core/kernels/support/trace.h"
 
 namespace conclave {
+
+TokenRouting::TokenRouting(std::vector<int32_t> tokens, const Config& config, at::Device device)
+    : watched(std::move(tokens)),
+      slots(at::full({config.model.vocab_size}, std::ssize(watched), at::kLong)),
+      counts(at::zeros({config.model.num_layers, std::ssize(watched) + 1, config.moe.num_experts},
+                       at::device(device).dtype(at::kDouble))) {
+  for (int64_t slot = 0; const int32_t token : watched) pointer<int64_t>(slots)[token] = slot++;
+  slots = slots.to(device);
+}
+
+void TokenRouting::add(int64_t layer, const Tensor& inputs, const Tensor& experts) const {
+  if (!experts.defined() || experts.numel() == 0) return;
+  const Tensor rows = slots.index_select(0, inputs.flatten()).unsqueeze(1);
+  const Tensor cells = rows.mul(counts.size(2)).add(experts).flatten();
+  counts[layer].flatten().index_add_(0, cells, counts.new_ones(cells.sizes()));
+}
 
 Totals::Totals(int64_t layers, int64_t experts, at::Device device)
     : all(at::zeros({2 + layers * (3 + experts)}, at::device(device).dtype(at::kDouble))),

@@ -4,6 +4,18 @@
 
 namespace conclave {
 
+// How often some tokens have gone to each expert, on the device.
+struct TokenRouting {
+  TokenRouting(std::vector<int32_t> tokens, const Config& config, at::Device device);
+
+  // `inputs` has N tokens, and `experts` is [N, k].
+  void add(int64_t layer, const Tensor& inputs, const Tensor& experts) const;
+
+  std::vector<int32_t> watched;
+  Tensor slots;   // [V] int64: each token's place in `watched`, or the size of that
+  Tensor counts;  // [layers, watched + 1, E] fp64
+};
+
 // Losses and counts, summed over micro-batches on the device. They are views of one fp64 tensor, so
 // one all-reduce sums them over the ranks. The sums do not depend on the order of their terms.
 struct Totals {
@@ -19,10 +31,11 @@ struct Totals {
   [[nodiscard]] std::vector<std::vector<int64_t>> read_expert_tokens() const;
 
   Tensor all;
-  Tensor cross_entropy;  // scalar, summed over tokens
-  Tensor dropped;        // scalar: the choices past their expert's capacity
-  Tensor router_losses;  // [layers, 3]: as Routing::losses
-  Tensor expert_tokens;  // [layers, E]
+  Tensor cross_entropy;                    // scalar, summed over tokens
+  Tensor dropped;                          // scalar: the choices past their expert's capacity
+  Tensor router_losses;                    // [layers, 3]: as Routing::losses
+  Tensor expert_tokens;                    // [layers, E]
+  const TokenRouting* by_token = nullptr;  // if set, routings are added to it too
 };
 
 }  // namespace conclave

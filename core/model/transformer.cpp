@@ -44,7 +44,10 @@ void Transformer::expect_stream(MicroBatchState& state) const {
 void Transformer::start(int64_t layer, MicroBatchState& state, const Totals* totals) const {
   const LayerRange range(layer);
   block(layer).start(std::exchange(state.stream, {}), state.batch, state.saved[layer]);
-  if (totals) totals->add_routing(layer, state.saved[layer].feed_forward, *kernels_.router);
+  if (!totals) return;
+  const FeedForwardLayer::Saved& routed = state.saved[layer].feed_forward;
+  totals->add_routing(layer, routed, *kernels_.router);
+  if (totals->by_token) totals->by_token->add(layer, state.batch.inputs, routed.routing.experts);
 }
 
 void Transformer::dispatch(int64_t layer, MicroBatchState& state) const {
@@ -136,7 +139,9 @@ void Transformer::loss_alone(MicroBatchState& state, const Totals& totals) const
   ResidualStream stream = std::exchange(state.stream, {});
   if (stream.branch.size(0) == 0) return;
   const Tensor x = head_input(std::exchange(stream, {})).output;
-  totals.add_losses(run_head(x, state.batch).losses);
+  const Tensor losses = run_head(x, state.batch).losses;
+  totals.add_losses(losses);
+  if (state.batch.losses.defined()) state.batch.losses.copy_(losses);
 }
 
 Tensor Transformer::logits(const Tensor& inputs) const {

@@ -54,6 +54,8 @@ struct ModelOptions {
 struct EvalOptions {
   ModelOptions model;
   std::vector<std::string> data;
+  std::vector<std::string> names;  // of the entries of `data`
+  std::optional<std::string> choices;
   std::optional<bool> packing;          // default: the run's data.packing
   std::optional<TokenType> token_type;  // default: the run's data.token_type
 };
@@ -177,6 +179,14 @@ struct SweepOptions {
 
 // Returns false if any point failed.
 bool sweep(Job& job, const SweepOptions& options);
+
+struct FitOptions {
+  std::vector<std::string> inputs;
+  std::optional<double> flops;
+  bool json = false;
+};
+
+void fit(Job& job, const FitOptions& options);
 
 struct ReportOptions {
   std::vector<std::string> runs;

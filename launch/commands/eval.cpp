@@ -1,47 +1,100 @@
 #include "core/chat/date.h"
-#include "core/util/json.h"
 #include "launch/data/datasets.h"
 #include "launch/run/inference_model.h"
 #include "launch/run/stored_model.h"
+#include "launch/run/validation.h"
 
 namespace conclave {
+namespace {
 
-void eval(Job& job, const EvalOptions& options) {
-  const StoredModel stored = open_model(job, options.model);
+std::vector<ValidationSet> open_sets(const Job& job, const EvalOptions& options,
+                                     const StoredModel& stored, const ModelConfig& read_as) {
   const Config& config = stored.config;
+  if (!options.names.empty() &&
+      (options.names.size() != options.data.size() || std::ranges::count(options.names, "") > 0)) {
+    throw AgreedError(
+        concat("--names needs one name for each of the ", options.data.size(), " paths of --data"));
+  }
   DataConfig source = config.data;
-  if (!options.data.empty()) source = {.validation = options.data};
+  if (!options.data.empty())
+    source = {.validation = options.data, .validation_names = options.names};
   source.token_type = options.token_type.value_or(config.data.token_type);
   source.packing = options.packing.value_or(config.data.packing);
   source.date = config.data.date.empty() ? broadcast_text(*job.world(), today()) : config.data.date;
   if (!source.validation.empty()) source.train.clear();
   Datasets datasets(job, source, stored.tokenizer,
                     options.data.empty() ? "data.validation" : "--data");
-  ModelConfig read_as = config.model;
-  read_as.context_length = options.model.context_length.value_or(read_as.context_length);
-  std::optional<Sequences> data;
+  std::vector<ValidationSet> sets;
   job.run_on_all_ranks([&] {
-    data =
-        datasets.validation_sequences(read_as, options.data.empty() ? config.train.eval_tokens : 0);
+    sets = datasets.validation_sets(read_as, options.data.empty() ? config.train.eval_tokens : 0);
   });
-  if (!data) throw AgreedError(options.model.path + " has no validation set; name one with --data");
+  if (sets.empty())
+    throw AgreedError(options.model.path + " has no validation set; name one with --data");
+  return sets;
+}
 
-  const InferenceModel loaded(job, config, *stored.weights(config));
-  const Evaluation result = loaded.model.evaluate(*data);
+std::string loss_in_words(const Evaluation& result) {
+  const Json bits = bits_per_byte(result);
+  return concat("loss ", fixed(result.loss, 6), ", perplexity ", fixed(std::exp(result.loss), 3),
+                ", over ", plural(result.tokens, "token"),
+                bits.is_null() ? "" : concat(", ", fixed(bits, 4), " bits per byte"), "\n");
+}
 
-  if (options.model.json) {
-    job.print(to_line({{"loss", result.loss},
-                       {"val_loss", result.loss},
-                       {"perplexity", std::exp(result.loss)},
-                       {"tokens", result.tokens},
-                       {"step", stored.step},
-                       {"expert_tokens", result.expert_tokens}}) +
-              "\n");
-  } else {
-    job.print(concat("loss ", fixed(result.loss, 6), ", perplexity ",
-                     fixed(std::exp(result.loss), 3), ", over ", plural(result.tokens, "token"),
-                     "\n"));
+// These two add to the JSON result, and return the same in words.
+
+std::string measure_loss(const ShardedModel& model, const std::vector<ValidationSet>& sets,
+                         Json& result) {
+  std::vector<Evaluation> each;
+  Evaluation all;
+  std::string text;
+  for (const ValidationSet& set : sets) {
+    all.add(each.emplace_back(evaluate(model, set.sequences, set.token_bytes)));
+    if (!set.name.empty()) text += concat(set.name, ": ", loss_in_words(each.back()));
   }
+  result.update({{"loss", all.loss},
+                 {"val_loss", all.loss},
+                 {"perplexity", std::exp(all.loss)},
+                 {"bits_per_byte", bits_per_byte(all)},
+                 {"tokens", all.tokens},
+                 {"expert_tokens", all.expert_tokens}});
+  if (!text.empty()) result["validation"] = describe_sets(sets, each);
+  return loss_in_words(all) + text;
+}
+
+std::string measure_choices(const ShardedModel& model, const ChoiceTask& task, Json& result) {
+  ProgressLines progress("scoring");
+  const std::vector<double> values = log_likelihoods(model, task.documents, [&](double done) {
+    progress.note(done);
+    return true;
+  });
+  result.update(task.score(values));
+  result["log_likelihoods"] = task.by_question(values);
+  std::string text;
+  for (const std::string key : {"acc", "acc_norm"}) {
+    const Json& error = result[key + "_stderr"];
+    text += concat(key, " ", fixed(result[key], 4), error.is_null() ? "" : " ± " + fixed(error, 4),
+                   ", ");
+  }
+  return concat(text, "over ", plural(result["rows"], "question"), "\n");
+}
+
+}  // namespace
+
+void eval(Job& job, const EvalOptions& options) {
+  const StoredModel stored = open_model(job, options.model);
+  ModelConfig read_as = stored.config.model;
+  read_as.context_length = options.model.context_length.value_or(read_as.context_length);
+  std::vector<ValidationSet> sets;
+  std::vector<ChoiceTask> tasks;
+  if (!options.choices || !options.data.empty()) sets = open_sets(job, options, stored, read_as);
+  if (options.choices) tasks = read_tasks(job, {*options.choices}, stored.tokenizer, read_as);
+
+  const InferenceModel loaded(job, stored.config, *stored.weights(stored.config));
+  Json result = {{"step", stored.step}};
+  std::string text;
+  if (!sets.empty()) text += measure_loss(loaded.model, sets, result);
+  if (!tasks.empty()) text += measure_choices(loaded.model, tasks[0], result);
+  job.print(options.model.json ? to_line(result) + "\n" : text);
 }
 
 }  // namespace conclave

@@ -1,6 +1,6 @@
 #include "launch/commands/commands.h"
-#include "launch/experiments/report_page.h"
 #include "launch/job/job.h"
+#include "launch/report/report_page.h"
 #include "launch/run/run_changes.h"
 
 namespace conclave {

@@ -1,11 +1,10 @@
-#include <fstream>
 #include <set>
 
+#include "core/fields.h"
 #include "launch/config/print.h"
 #include "launch/config/warnings.h"
-#include "launch/experiments/child.h"
-#include "launch/experiments/sweep_file.h"
 #include "launch/experiments/sweep_results.h"
+#include "launch/experiments/sweep_runner.h"
 #include "launch/job/log.h"
 #include "launch/run/run_setup.h"
 
@@ -16,11 +15,12 @@ namespace fs = std::filesystem;
 
 double flops_per_step(const Config& config) {
   return static_cast<double>(config.train.batch_size * config.model.context_length) *
-         RunRecord{config}.token_flops();
+         RunRecord{.config = config}.token_flops();
 }
 
-// Builds each point's entry in the results. A point with an invalid config is marked as failed.
-Json plan_points(const Job& job, const Sweep& sweep) {
+// Builds each point's entry in the results. A point with an invalid config is marked as failed,
+// and the others go into `valid`.
+Json plan_points(const Job& job, const Sweep& sweep, std::map<size_t, ValidPoint>& valid) {
   const Settings base = read_settings(sweep.config);
   Json points = Json::array();
   std::optional<double> budget;
@@ -31,6 +31,11 @@ Json plan_points(const Job& job, const Sweep& sweep) {
                                            {"status", "pending"},
                                            {"ranks", point.ranks},
                                            {"overrides", Json::array()}});
+    Json swept = Json::object();
+    for (const std::string& key : sweep.swept_keys) swept[key] = nullptr;
+    for (const Assignment& one : point.assignments) {
+      if (swept.contains(one.key)) swept[one.key] = one.value;
+    }
     Settings settings = base;
     const auto assign = [&](const Assignment& one) {
       entry["overrides"].push_back(one.text());
@@ -51,12 +56,16 @@ Json plan_points(const Job& job, const Sweep& sweep) {
       }
       const Config adjusted = resolve_run_config(job, settings);
       entry.update({{"seed", config.seed}, {"config", Json::parse(to_json(adjusted))}});
+      valid[points.size() - 1] = {adjusted, point.ranks};
+      const Json values = values_by_key(adjusted);
+      for (const std::string& key : sweep.swept_keys) swept[key] = values.at(key);
       for (const std::string& warning : warnings_about_schedule(adjusted)) {
         if (warned.insert(warning).second) log::warn(concat(point.label, ": ", warning));
       }
     } catch (const InputError& error) {
       entry.update({{"status", "failed"}, {"error", error.what()}});
     }
+    entry["swept"] = swept;
   }
   if (std::ranges::none_of(points,
                            [](const Json& entry) { return entry["status"] == "pending"; })) {
@@ -85,13 +94,6 @@ void keep_finished(const Path& folder, Json& points) {
   }
 }
 
-std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point) {
-  std::vector<std::string> overrides = point["overrides"];
-  overrides.push_back("output=" +
-                      to_line((sweep.output / point["folder"].get<std::string>()).string()));
-  return overrides;
-}
-
 // Rejects resuming a point with changed settings or data, since its result would be a mix of both.
 void check_unfinished(Job& job, const Sweep& sweep, const Json& point) {
   const Path run = sweep.output / point["folder"].get<std::string>();
@@ -109,75 +111,30 @@ void check_unfinished(Job& job, const Sweep& sweep, const Json& point) {
          "; remove it, or choose another output");
 }
 
-std::string describe_failure(const Path& log, int status) {
-  if (status == 127) return "cannot start mpirun; put it on the PATH, as scripts/env does";
-  std::ifstream input(log);
-  for (std::string line; std::getline(input, line);) {
-    if (const size_t at = line.find("error: "); at != std::string::npos) return line.substr(at + 7);
-  }
-  return concat("the job ended with status ", status, "; see ", log.string());
-}
-
-// Returns whether a signal has asked the sweep to stop.
-bool train_point(const Sweep& sweep, Json& point) {
-  const Path folder = sweep.output / point["folder"].get<std::string>();
-  std::vector<std::string> command{"mpirun", "-n", concat(point["ranks"])};
-  if (sweep.threads)
-    command.insert(command.end(), {"-x", concat("OMP_NUM_THREADS=", *sweep.threads)});
-  std::ranges::copy(sweep.mpirun_options, std::back_inserter(command));
-  command.insert(command.end(),
-                 {fs::read_symlink("/proc/self/exe"), "train", fs::absolute(sweep.config)});
-  std::ranges::move(overrides_of(sweep, point), std::back_inserter(command));
-  fs::create_directories(folder);
-  const auto [status, was_signalled] = run_child(command, folder / "train.log");
-  if (status == 0) {
-    const RunRecord run = read_run(folder);
-    if (run.step >= point["config"]["train"]["steps"] && !run.awaits_validation)
-      point["status"] = "finished";
-  } else if (!was_signalled) {
-    point.update({{"status", "failed"}, {"error", describe_failure(folder / "train.log", status)}});
-  }
-  return was_signalled;
-}
-
 }  // namespace
 
 bool sweep(Job& job, const SweepOptions& options) {
   if (job.world()->size() > 1)
     throw AgreedError("sweep starts mpirun for each point; run it without mpirun");
   const Sweep sweep = read_sweep(options.file, options.overrides);
-  Json points = plan_points(job, sweep);
+  std::map<size_t, ValidPoint> valid;
+  Json points = plan_points(job, sweep, valid);
   const FileHandle lock = lock_folder(sweep.output);
   keep_finished(sweep.output, points);
   for (const Json& point : points) check_unfinished(job, sweep, point);
+  const auto branches = find_branches(valid, [&](size_t i) -> int64_t {
+    try {
+      return set_up_run(job, sweep.config, overrides_of(sweep, points[i])).config.train.steps;
+    } catch (const InputError&) {
+      return 0;  // the point will fail for the same reason, and that will be recorded
+    }
+  });
 
-  std::vector<Variant> finished;
-  Json results = write_results(sweep.output, points, finished);
-  bool is_stopping = false;
-  for (size_t i = 0; i < points.size(); ++i) {
-    Json& point = points[i];
-    const std::string name =
-        concat("point ", i + 1, "/", points.size(), ", ", sweep.points[i].folder);
-    if (point["status"] == "pending" && is_stopping) continue;
-    if (point["status"] == "pending") {
-      log::info(name);
-      is_stopping = train_point(sweep, point) || point["status"] == "pending";
-      if (is_stopping) log::info(name + ", saved and stopped; the same command goes on from there");
-      if (point["status"] == "pending") continue;
-    }
-    if (point["status"] == "failed") {
-      log::warn(concat(name, ", failed: ", point["error"].get<std::string>()));
-    } else {
-      RunRecord run = read_run(sweep.output / sweep.points[i].folder);
-      add_measurements(run, point);
-      add_run(finished, sweep.points[i].label, std::move(run));
-    }
-    results = write_results(sweep.output, points, finished);
-  }
+  const Json results = train_points(sweep, job.host(), points, valid, branches);
   job.print(options.json ? to_line(results) + "\n" : tabulate_results(results));
   log::info(
       concat("the results are in ", (sweep.output / "results.csv").string(), " and results.json"));
-  return std::ranges::none_of(points,
+  return std::ranges::none_of(results["points"],
                               [](const Json& point) { return point["status"] == "failed"; });
 }
 

@@ -27,32 +27,45 @@ void log_save(const SaveReport& report) {
 // record changes only once a step has run.
 void open_record(const RunSetup& setup, int64_t step, bool will_step) {
   for (const Change& change : setup.changes()) {
+    if (setup.starts_branch && change.remark.empty()) {  // to differ is the point of a branch
+      log::info(change.text());
+      continue;
+    }
     log::warn(concat(change.text(),
                      will_step ? concat(", and holds from step ", step + 1)
                                : ", but no step is taken, so the run's record stays as it is",
                      will_step && !change.remark.empty() ? ". " + change.remark : ""));
   }
   setup.folder->tidy();
-  if (step == 0) {
+  if (step == 0 || setup.starts_branch) {
     setup.folder->begin(setup.config, step, {}, {});
   } else if (!will_step && !setup.folder->has_record()) {
     setup.folder->begin(config_of(*setup.checkpoints.found), step, {}, {});
   }
 }
 
+std::optional<ValidationResult> validate_now(Trainer& trainer, const RunSetup& setup,
+                                             const StopRequest& stop) {
+  trainer.gather_weights();
+  return validate(trainer.model(), setup.validation, trainer.progress().step, stop);
+}
+
 // Repeats the validation that a signal cut short before the checkpoint was saved, if there was one,
 // and gives its line of metrics. Returns false if a signal cuts it short again.
 bool catch_up_on_validation(const Job& job, const RunSetup& setup, const StopRequest& stop,
                             Trainer& trainer, Json& line) {
-  if (!setup.checkpoints.found || !setup.validation) return true;
+  if (!setup.checkpoints.found || setup.starts_branch || setup.validation.is_empty()) return true;
   Json awaiting;
   if (setup.folder && setup.changes().empty())
     awaiting = setup.folder->line_awaiting_validation(trainer.progress().step);
   if (!on_any_rank(*job.world(), !awaiting.is_null())) return true;
-  const std::optional<double> loss = validate(trainer, setup.config.train, *setup.validation, stop);
+  const std::optional<ValidationResult> result = validate_now(trainer, setup, stop);
   if (setup.folder) line = awaiting;
-  if (setup.folder && loss) setup.folder->complete_validation(line, *loss);
-  return loss.has_value();
+  if (setup.folder && result) {
+    setup.folder->write_routing(result->routing);
+    setup.folder->complete_validation(line, result->fields);
+  }
+  return result.has_value();
 }
 
 [[noreturn]] void give_up_on_skips(int64_t step, int64_t skips) {
@@ -93,7 +106,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
   const Config& config = setup.config;
   const Device& device = *hardware.device;
   RunFolder* folder = setup.folder.get();
-  CheckpointWriter checkpoints(config.output, config.checkpoint.keep, setup.manifest(), job.world(),
+  CheckpointWriter checkpoints(config.output, config.checkpoint, setup.manifest(), job.world(),
                                log_save);
   const int64_t start = trainer.progress().step;
   bool stopping = start >= config.train.steps || stop.has_passed(start);
@@ -116,13 +129,14 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
     const bool timing = (last || is_multiple(step, steps_between_timings(config.train))) &&
                         !config.train.cuda_graph && !trace.is_recording();
     const Json phases = take_step(job, device, trainer, timing);
-    if (folder && start > 0 && step == start + 1)
+    if (folder && start > 0 && step == start + 1 && !setup.starts_branch)
       folder->begin(config, start, setup.checkpoints.damaged, setup.changes());
     stopping = stop.is_due(step);
-    const bool validating = setup.validation && is_validated(config.train, step);
+    const bool validating = !setup.validation.is_empty() && is_validated(config.train, step);
     const bool logging =
         step == 1 || last || stopping || validating || is_multiple(step, config.train.log_every);
-    const bool saving = is_multiple(step, config.checkpoint.every);
+    const bool saving =
+        is_multiple(step, config.checkpoint.every) || config.checkpoint.is_milestone(step);
     // Looking at every step would keep the host from running ahead of a GPU.
     const int64_t skips =
         logging || saving || device.location().is_cpu() ? trainer.skips().in_a_row : 0;
@@ -131,14 +145,15 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
     if (logging || skips > 0) {
       line = reporter.measure(trainer);
       if (timing) line["phase_seconds"] = phases;
-      if (const auto loss = validating ? validate(trainer, config.train, *setup.validation, stop)
-                                       : std::nullopt) {
-        line["val_loss"] = *loss;
+      const auto validated = validating ? validate_now(trainer, setup, stop) : std::nullopt;
+      if (validated) {
+        line.update(validated->fields);
       } else if (validating) {
         line["validation_interrupted"] = true;
         stopping = stopping || stop.is_due(step);
       }
       if (folder) folder->append_metrics(line);
+      if (folder && validated) folder->write_routing(validated->routing);
       reporter.announce(line);
     }
     if (skips >= config.train.stop_after_skips) {
@@ -230,14 +245,17 @@ void train(Job& job, const TrainOptions& options) {
 
   warn_if_too_large(config, hardware);
   const bool has_record = hardware.shape.on_gpu && setup.checkpoints.found;
-  choose_gpu_kernels(
-      job, config, hardware,
-      {.earlier = has_record ? read_kernel_choices(job, config.output) : std::nullopt});
+  // A branch keeps the kernels of the run that its checkpoint is in.
+  const Path recorded =
+      setup.starts_branch ? setup.checkpoints.found->folder() / "../.." : Path(config.output);
+  choose_gpu_kernels(job, config, hardware,
+                     {.earlier = has_record ? read_kernel_choices(job, recorded) : std::nullopt});
   Trainer trainer(config, hardware.runtime(config), setup.training);
-  log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation);
-  if (setup.validation) warn_of_long_validation(config, *setup.validation);
+  log_summary(config, job, hardware, trainer.model(), setup.training, setup.validation.tokens());
+  warn_of_long_validation(config, setup.validation);
   if (const auto& checkpoint = setup.checkpoints.found) {
-    log::info("resuming from " + checkpoint->folder().string());
+    log::info((setup.starts_branch ? "branching from " : "resuming from ") +
+              checkpoint->folder().string());
     trainer.resume_from(*checkpoint);
     trainer.load_frozen(*setup.initial_weights);
   } else {

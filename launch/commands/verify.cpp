@@ -42,8 +42,10 @@ class Comparison {
         config_(setup.config),
         device_(*hardware.device),
         trainer_(config_, hardware.runtime(config_), setup.training),
-        checkpoints_(config_.output, 1, setup.manifest(), job.world(), [](const SaveReport&) {}) {
-    log_summary(config_, job, hardware, trainer_.model(), setup.training, setup.validation);
+        checkpoints_(config_.output, {.keep = 1}, setup.manifest(), job.world(),
+                     [](const SaveReport&) {}) {
+    log_summary(config_, job, hardware, trainer_.model(), setup.training,
+                setup.validation.tokens());
     trainer_.start_from(*setup.initial_weights);
     checkpoints_.prepare(trainer_, /*uses_copy=*/config_.checkpoint.every > 0);
     on_leader([&] {

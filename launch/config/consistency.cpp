@@ -152,6 +152,11 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "data.weights", "needs one number for each of the ",
              config.data.train.size(), " entries of data.train, but it has ", count);
   }
+  if (const size_t count = config.data.validation_names.size();
+      count > 0 && count != config.data.validation.size()) {
+    conflict(settings, "data.validation_names", "needs one name for each of the ",
+             config.data.validation.size(), " entries of data.validation, but it has ", count);
+  }
   if (config.parallel.reproducible && config.train.kernels == KernelChoice::reference) {
     conflict(settings, "parallel.reproducible", "needs train.kernels: tuned, since the order of ",
              "LibTorch's own sums changes with the layout");

@@ -32,7 +32,8 @@ class Reader {
   void read(std::string& field) const { field = text("a single value"); }
 
   void read(std::vector<std::string>& field) const {
-    if (std::ranges::count(setting_.values, "") > 0) expected("a path");
+    if (std::ranges::count(setting_.values, "") > 0)
+      expected(is_path_key(key_) ? "a path" : "a name");
     field = setting_.values;
   }
 
@@ -168,7 +169,8 @@ Config resolve(const Settings& settings) {
     }
   });
   // The data's paths may be patterns, and keep their ~ until they are looked up.
-  for (std::string* path : {&config.output, &config.data.tokenizer, &config.train.init_from})
+  for (std::string* path :
+       {&config.output, &config.data.tokenizer, &config.train.init_from, &config.train.branch_from})
     *path = expand_home(*path);
   config.model.family = lower_case(config.model.family);
   derive_defaults(config, settings);

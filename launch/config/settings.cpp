@@ -51,6 +51,27 @@ std::string suggestion_for(const std::string& key) {
   return best.empty() ? "" : concat("; did you mean ", best, "?");
 }
 
+// `data.validation: {NAME: PATHS}` is short for a list of paths and a list of their names.
+void store_named_sets(Settings& settings, const YAML::Node& sets, const std::string& origin) {
+  Setting paths{{}, true, origin};
+  Setting names = paths;
+  for (const auto& entry : sets) {
+    const YAML::Node& given = entry.second;
+    for (const YAML::Node& path : given.IsSequence()
+                                      ? std::vector<YAML::Node>(given.begin(), given.end())
+                                      : std::vector{given}) {
+      if (!entry.first.IsScalar() || !path.IsScalar())
+        reject(origin,
+               ": each entry of data.validation must be a name with a path or a list of paths");
+      paths.values.push_back(path.Scalar());
+      names.values.push_back(entry.first.Scalar());
+    }
+  }
+  names.is_implied = true;
+  settings["data.validation"] = paths;
+  settings["data.validation_names"] = names;
+}
+
 void store(Settings& settings, const std::string& key, const YAML::Node& value,
            const std::string& origin) {
   if (is_section(key)) reject(origin, ": ", key, " is a section; it holds keys, not a value");
@@ -60,6 +81,10 @@ void store(Settings& settings, const std::string& key, const YAML::Node& value,
   }
   settings.erase(key);
   settings.blank.erase(key);
+  if (key == "data.validation") {
+    std::erase_if(settings, [](const auto& entry) { return entry.second.is_implied; });
+    if (value.IsMap()) return store_named_sets(settings, value, origin);
+  }
   if (is_blank(value)) settings.blank[key] = origin;
   if (value.IsNull()) return;
   Setting& setting = settings[key] = {{}, value.IsSequence(), origin};
@@ -148,7 +173,10 @@ void apply_override(Settings& settings, const std::string& assignment,
   }
   const std::string key = lower_case(assignment.substr(0, equals));
   const std::string value = assignment.substr(equals + 1);
-  store(settings, key, is_path_key(key) ? load_path(value) : load_yaml(value), origin);
+  const bool names_sets = key == "data.validation" && value.starts_with('{') &&
+                          value.ends_with('}') && value.find(": ") != std::string::npos;
+  store(settings, key, is_path_key(key) && !names_sets ? load_path(value) : load_yaml(value),
+        origin);
   // These are three ways to say one thing, so one replaces the others.
   const std::array<std::string, 3> lengths{"train.steps", "train.epochs", "train.tokens"};
   if (!settings.contains(key) || std::ranges::count(lengths, key) == 0) return;

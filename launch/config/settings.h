@@ -14,7 +14,8 @@ namespace conclave {
 struct Setting {
   std::vector<std::string> values;  // one item, unless `is_list`
   bool is_list = false;
-  std::string origin;  // "run.yaml:12"
+  std::string origin;       // "run.yaml:12"
+  bool is_implied = false;  // it came with another key's value, and goes when that is replaced
 };
 
 // A key whose value is null or blank is left out of the map, and so takes its default.

@@ -75,8 +75,16 @@ Datasets::Datasets(const Job& job, const DataConfig& config, SharedTokenizer tok
     training_.back().corpus.append(corpus);
     add_conversations(entry.examples, config, splits);
   }
-  for (const std::string& path : config.validation) {
-    const Entry entry = open(job, path, validation_key_);
+  for (size_t i = 0; i < config.validation.size(); ++i) {
+    const Entry entry = open(job, config.validation[i], validation_key_);
+    if (!config.validation_names.empty()) {
+      const std::string& name = config.validation_names[i];
+      const auto found = std::ranges::find(named_sets_, name, &NamedSet::name);
+      NamedSet& set =
+          found == named_sets_.end() ? named_sets_.emplace_back(NamedSet{name}) : *found;
+      set.corpus.append(entry.to_validate);
+      set.examples.append(entry.examples);
+    }
     validation_->append(entry.to_validate);
     validation_examples_.append(entry.examples);
     std::ranges::copy(entry.files_to_validate, std::back_inserter(validation_files_));
@@ -249,23 +257,46 @@ Sequences Datasets::training_sequences(const Config& config, const DataRecord& r
   return sequences;
 }
 
-std::optional<Sequences> Datasets::validation_sequences(const ModelConfig& model,
-                                                        int64_t most_tokens) {
+std::vector<ValidationSet> Datasets::validation_sets(const ModelConfig& model,
+                                                     int64_t most_tokens) {
   if (!validation_) return {};
+  std::vector<int64_t> token_bytes;
+  if (implied_vocab_size()) {
+    const Vocabulary& vocabulary = tokenizer_->vocabulary();
+    for (const std::string& text : vocabulary.tokens) token_bytes.push_back(std::ssize(text));
+    for (const AddedToken& token : vocabulary.added) {
+      if (token.is_special) token_bytes.at(token.id) = 0;
+    }
+    if (vocabulary.end_of_text >= 0) token_bytes.at(vocabulary.end_of_text) = 0;
+  }
+  if (named_sets_.empty()) named_sets_.push_back({"", *validation_, validation_examples_});
+  std::vector<ValidationSet> sets;
+  for (const NamedSet& set : named_sets_) {
+    if (const auto sequences = sequences_of(set, model, most_tokens))
+      sets.push_back({set.name, *sequences, token_bytes});
+  }
+  return sets;
+}
+
+std::optional<Sequences> Datasets::sequences_of(const NamedSet& set, const ModelConfig& model,
+                                                int64_t most_tokens) {
+  const std::string key =
+      set.name.empty() ? validation_key_ : concat(validation_key_, " (", set.name, ")");
   std::vector<WeightedCorpus> sources;
   int64_t length = model.context_length;
-  if (validation_->size() >= 2) {
-    check_ids(*validation_, model);
+  if (set.corpus.size() >= 2) {
+    check_ids(set.corpus, model);
     if (most_tokens > 0) length = std::min(length, most_tokens);
-    sources.push_back({*validation_});
-  } else if (!has_conversations()) {
-    reject(validation_key_, " gives ", plural(validation_->size(), "token"),
+    sources.push_back({set.corpus});
+  } else if (set.name.empty() ? !has_conversations() : set.examples.size() == 0) {
+    reject(key, " gives ", plural(set.corpus.size(), "token"),
            " to evaluate on; it takes at least 2");
   }
-  if (validation_examples_.size() > 0) {
-    const auto packed = pack_examples(validation_examples_, model,
-                                      packs_ ? Packing::best_fit : Packing::none, validation_key_);
-    validation_examples_identity_ = packed->summary().identity;
+  if (set.examples.size() > 0) {
+    const auto packed =
+        pack_examples(set.examples, model, packs_ ? Packing::best_fit : Packing::none, key);
+    validation_examples_identity_.tokens += packed->summary().identity.tokens;
+    validation_examples_identity_.checksum += packed->summary().identity.checksum;
     sources.push_back({.examples = packed});
   }
   if (sources.empty()) return {};  // too few conversations to hold one out

@@ -6,6 +6,7 @@
 #include "core/data/tokens/data_record.h"
 #include "core/data/tokens/sequences.h"
 #include "core/tokenizer/tokenizer.h"
+#include "launch/data/validation_set.h"
 #include "launch/job/job.h"
 
 namespace conclave {
@@ -31,9 +32,9 @@ class Datasets {
   // These two reject data that is too short or has ids outside the vocabulary. They also pack the
   // conversations, so call them before `identify` and `training_sequences`.
   void prepare_training(const Config& config);
-  // `most_tokens` caps the tokens evaluated, like train.eval_tokens: 0 means all of them.
-  [[nodiscard]] std::optional<Sequences> validation_sequences(const ModelConfig& model,
-                                                              int64_t most_tokens);
+  // `most_tokens` caps the tokens of each set, like train.eval_tokens: 0 means all of them.
+  [[nodiscard]] std::vector<ValidationSet> validation_sets(const ModelConfig& model,
+                                                           int64_t most_tokens);
 
   // Collective. The DataRecord for a new run on this data. Rejects data that differs between ranks.
   [[nodiscard]] DataRecord identify(const Job& job, const DataConfig& config) const;
@@ -53,6 +54,14 @@ class Datasets {
     Examples examples;  // a path has these or tokens, and never both
   };
 
+  struct NamedSet {
+    std::string name;
+    Corpus corpus;
+    Examples examples;
+  };
+
+  std::optional<Sequences> sequences_of(const NamedSet& set, const ModelConfig& model,
+                                        int64_t most_tokens);
   void add_conversations(const Examples& examples, const DataConfig& config, bool splits);
   Entry open(const Job& job, const std::string& path, const std::string& key);
   [[nodiscard]] std::string name_of_source(const DataConfig& config, size_t index) const;
@@ -68,6 +77,7 @@ class Datasets {
   std::vector<Examples> training_examples_;  // by source; empty for one of tokens
   std::optional<Corpus> validation_;
   Examples validation_examples_;
+  std::vector<NamedSet> named_sets_;  // the same data, by data.validation_names
   DataIdentity validation_examples_identity_;
   std::vector<Entry> training_entries_;
   std::vector<Path> validation_files_;

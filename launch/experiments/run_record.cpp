@@ -26,8 +26,20 @@ void take_line(const Json& line, RunRecord& run) {
   const bool is_first = std::exchange(run.step, whole_number(line.at("step"))) == 0;
   run.tokens[run.step] = tokens;
   run.awaits_validation = line.contains("validation_interrupted");
-  for (const auto& [key, curve] : {std::pair{"loss", &run.loss}, {"val_loss", &run.val_loss}}) {
+  for (const auto& [key, curve] : {std::pair{"loss", &run.loss},
+                                   {"val_loss", &run.val_loss},
+                                   {"lr", &run.lr},
+                                   {"grad_norm", &run.grad_norm},
+                                   {"val_bits_per_byte", &run.bits_per_byte}}) {
     if (line.value(key, Json()).is_number()) (*curve)[run.step] = line[key];
+  }
+  for (const auto& [group, key, curves] : {std::tuple{"validation", "loss", &run.set_losses},
+                                           {"validation", "bits_per_byte", &run.set_bits},
+                                           {"choices", "acc_norm", &run.accuracies}}) {
+    if (!line.contains(group)) continue;
+    for (const auto& [name, fields] : line[group].items()) {
+      if (fields.value(key, Json()).is_number()) (*curves)[name][run.step] = fields[key];
+    }
   }
   if (std::exchange(run.ranks, whole_number(line.at("ranks"))) != run.ranks) {
     run.speeds.clear();
@@ -63,7 +75,7 @@ RunRecord read_run(const Path& folder) {
   const Path file = folder / "metrics.jsonl";
   if (!std::filesystem::exists(file))
     reject(folder.string(), ": found no metrics.jsonl; expected a run folder or a sweep folder");
-  RunRecord run{.changes = read_changes(folder)};
+  RunRecord run{.folder = folder, .changes = read_changes(folder)};
   run.config = resolve(read_settings(folder / "config.yaml"));
   std::istringstream input(read_file(file, INT64_MAX));
   std::string text;

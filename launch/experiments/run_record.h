@@ -12,13 +12,21 @@ namespace conclave {
 using Curve = std::map<int64_t, double>;  // by step
 
 struct RunRecord {
+  Path folder;
   Config config;
   int64_t step = 0;  // the last that was logged
   Curve loss;
   Curve val_loss;
-  Curve tokens;                    // trained on so far
-  Json changes;                    // as read_changes gives them
-  bool awaits_validation = false;  // a signal cut that of the last step short
+  Curve lr;
+  Curve grad_norm;
+  Curve bits_per_byte;
+  // By a validation set's or a task's name.
+  std::map<std::string, Curve> set_losses;
+  std::map<std::string, Curve> set_bits;
+  std::map<std::string, Curve> accuracies;  // acc_norm
+  Curve tokens;                             // trained on so far
+  Json changes;                             // as read_changes gives them
+  bool awaits_validation = false;           // a signal cut that of the last step short
   // These describe the last rank count that the run had.
   int64_t ranks = 1;
   bool is_oversubscribed = false;

@@ -237,6 +237,11 @@ void make_points(const Choice& common, const Axis& choices, const Path& file, Sw
   std::set<std::pair<std::string, std::string>> seen;
   for (const Choice& own : choices) {
     const SweepPoint& point = sweep.points.emplace_back(make_point(common, own));
+    for (const Assignment& one : own) {
+      if (one.key.find('.') != std::string::npos &&
+          std::ranges::count(sweep.swept_keys, one.key) == 0)
+        sweep.swept_keys.push_back(one.key);
+    }
     if (!seen.emplace(point.label, point.folder).second)
       reject(file.string(), ": two points are both \"", point.label, "\"");
   }
@@ -260,6 +265,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
       sweep.kind = read_kind(reader.text(value, key), where);
     } else if (key == "threads") {
       sweep.threads = read_count({key, reader.text(value, key), where});
+    } else if (key == "slots") {
+      sweep.slots = read_count({key, reader.text(value, key), where});
     } else if (key == "mpirun") {
       for (const YAML::Node& item : reader.items(value, key))
         sweep.mpirun_options.push_back(reader.text(item, "each item of mpirun"));
@@ -278,7 +285,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
         points.push_back(reader.choice(point, "a point"));
     } else {
       reject(where, ": unknown key ", key,
-             "; a sweep has config, output, compare, ranks, threads, mpirun, set, grid, points and "
+             "; a sweep has config, output, compare, ranks, threads, slots, mpirun, set, grid, "
+             "points and "
              "seeds");
     }
   };
@@ -289,6 +297,10 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
       reject("command line: expected key=value, but got \"", text, "\"");
     const Assignment given{lower_case(text.substr(0, equals)), text.substr(equals + 1),
                            "command line"};
+    if (given.key == "slots" || given.key == "threads") {
+      (given.key == "slots" ? sweep.slots : sweep.threads) = read_count(given);
+      continue;
+    }
     if (given.key == "output") {
       sweep.output = as_path(given.value);
       continue;

@@ -31,7 +31,10 @@ struct Sweep {
   Path output;
   SweepKind kind = SweepKind::settings;
   std::optional<int64_t> threads;
+  std::optional<int64_t> slots;  // how many points run at a time
   std::vector<std::string> mpirun_options;
+  std::vector<std::string>
+      swept_keys;  // those of the configuration that the points set, but `seed`
   std::vector<SweepPoint> points;
 };
 

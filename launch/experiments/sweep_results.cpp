@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "core/model/spec.h"
+#include "launch/experiments/csv.h"
 
 namespace conclave {
 namespace {
@@ -25,23 +26,16 @@ constexpr std::array columns{"label",
                              "overrides",
                              "error"};
 
-// A spreadsheet would run text that starts like a formula.
-std::string csv_cell(const Json& value) {
-  if (value.is_null() || to_line(value) == "null") return "";
-  if (value.is_primitive() && !value.is_string()) return to_line(value);
-  std::string text;
-  for (const Json& part : value) text += concat(text.empty() ? "" : " ", part.get<std::string>());
-  const size_t first = text.find_first_not_of(' ');
-  const bool is_formula = first != std::string::npos && text.find_first_of("=+-@\t\r") == first;
-  return concat(std::quoted(is_formula ? "'" + text : text, '"', '"'));
-}
-
+// The swept keys follow the fixed columns.
 std::string to_csv(const Json& points) {
   std::string text;
-  for (const char* column : columns) text += concat(column, column == columns.back() ? "\n" : ",");
+  for (const char* column : columns) text += concat(column, ",");
+  for (const auto& [key, value] : points.at(0).at("swept").items()) text += key + ",";
+  text.back() = '\n';
   for (const Json& point : points) {
-    for (const char* column : columns)
-      text += csv_cell(point.value(column, Json())) + (column == columns.back() ? "\n" : ",");
+    for (const char* column : columns) text += csv_cell(point.value(column, Json())) + ",";
+    for (const Json& value : point.at("swept")) text += csv_cell(value) + ",";
+    text.back() = '\n';
   }
   return text;
 }
@@ -62,6 +56,7 @@ void add_measurements(const RunRecord& run, Json& point) {
                 {"loss", last(run.loss)},
                 {"val_loss", last(run.val_loss)},
                 {"tokens_per_second", median_of(run.speeds)}});
+  if (!run.config.train.branch_from.empty()) point["branched_from"] = run.config.train.branch_from;
 }
 
 Json write_results(const Path& folder, const Json& points, std::vector<Variant> finished) {

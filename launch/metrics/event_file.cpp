@@ -63,7 +63,12 @@ void EventFile::append(const Json& line) {
   for (const auto& [name, value] : line.items()) {
     if (name != "step") add(name, value);
     if (!value.is_structured()) continue;
-    for (const auto& [part, inner] : value.items()) add(concat(name, "/", part), inner);
+    for (const auto& [part, inner] : value.items()) {
+      add(concat(name, "/", part), inner);
+      if (!inner.is_object()) continue;
+      for (const auto& [leaf, number] : inner.items())
+        add(concat(name, "/", part, "/", leaf), number);
+    }
   }
   write_event(line["step"], field(5, summary));
 }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "launch/job/log.h"
+#include "launch/plan/machine.h"
 
 namespace conclave {
 namespace {
@@ -46,11 +47,23 @@ std::string describe_stages(const std::vector<ModelPart>& stages) {
   return text;
 }
 
+void log_evaluations(const Json& line) {
+  const Json sets = line.value("validation", Json::object());
+  for (const auto& [name, set] : sets.items()) {
+    const Json& bits = set["bits_per_byte"];
+    log::info(concat("  ", name, ": val_loss ", fixed(set["loss"], 4),
+                     bits.is_null() ? "" : concat(", ", fixed(bits, 4), " bits per byte")));
+  }
+  const Json tasks = line.value("choices", Json::object());
+  for (const auto& [name, task] : tasks.items())
+    log::info(concat("  ", name, ": acc ", fixed(task["acc"], 4), ", acc_norm ",
+                     fixed(task["acc_norm"], 4)));
+}
+
 }  // namespace
 
 void log_summary(const Config& config, const Job& job, const Hardware& hardware,
-                 const ShardedModel& model, const Sequences& training,
-                 const std::optional<Sequences>& validation) {
+                 const ShardedModel& model, const Sequences& training, int64_t validation_tokens) {
   const ParameterCounts counts = model.spec().counts();
   log::info(concat("model   ", with_commas(counts.total), " parameters, ",
                    with_commas(counts.active), " active; ",
@@ -62,7 +75,7 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                      config.lora.rank));
   }
   log::info(concat("data    ", with_commas(training.epoch_tokens().inputs), " training tokens, ",
-                   validation ? with_commas(validation->epoch_tokens().inputs) : "none",
+                   validation_tokens > 0 ? with_commas(validation_tokens) : "none",
                    " for validation; ", plural(config.train.steps, "step"), " of ",
                    config.train.batch_size, " x ", training.length()));
 
@@ -120,6 +133,9 @@ void warn_if_too_large(const Config& config, const Hardware& hardware) {
 Reporter::Reporter(const Config& config, const Hardware& hardware, const Progress& start)
     : hardware_(hardware),
       moe_layers_(ModelSpec(config).moe_layers),
+      token_flops_(static_cast<double>(ModelSpec(config).flops_per_token().total())),
+      peak_flops_(peak_flops(*hardware.device, hardware.compute_type()) *
+                  static_cast<double>(hardware.shape.ranks)),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
       context_length_(config.model.context_length),
@@ -170,12 +186,16 @@ Json Reporter::measure(const Trainer& trainer) {
 void Reporter::announce(const Json& line) {
   const int64_t step = line["step"];
   const double left = line["step_seconds"].get<double>() * static_cast<double>(total_steps_ - step);
+  const double flops = line["tokens_per_second"].get<double>() * token_flops_;
   log::info(concat(
       "step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4), "  ",
       with_commas(std::llround(line["tokens_per_second"].get<double>())), " tokens/s  imbalance ",
-      fixed(line["imbalance"], 2), "  ", as_duration(left), " left",
+      fixed(line["imbalance"], 2), "  ",
+      peak_flops_ > 0 ? fixed(100 * flops / peak_flops_, 0) + "% of peak  " : "",
+      as_bytes(hardware_.device->peak_bytes()), "  ", as_duration(left), " left",
       has_capacity_ ? "  dropped " + fixed(100 * line["dropped_share"].get<double>(), 1) + "%" : "",
       line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
+  log_evaluations(line);
   if (line.contains("skipped_updates")) {
     log::warn(concat("skipped ", plural(line["skipped_updates"], "update"),
                      " for a loss or gradient that was not finite; optimizer.lr may be too high"));

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <optional>
-
+#include "core/data/tokens/sequences.h"
 #include "core/util/json.h"
 #include "core/util/stopwatch.h"
 #include "launch/job/job.h"
@@ -11,8 +10,7 @@ namespace conclave {
 
 // The opening lines: model, data, layout and device.
 void log_summary(const Config& config, const Job& job, const Hardware& hardware,
-                 const ShardedModel& model, const Sequences& training,
-                 const std::optional<Sequences>& validation);
+                 const ShardedModel& model, const Sequences& training, int64_t validation_tokens);
 
 // Collective. Refuses a model whose weights alone exceed a device's memory, with the swap of a CPU.
 void check_fits(const Config& config, const Job& job, const Hardware& hardware);
@@ -33,6 +31,8 @@ class Reporter {
  private:
   const Hardware& hardware_;
   std::vector<int64_t> moe_layers_;
+  double token_flops_;
+  double peak_flops_;  // of all ranks together; 0 if it is not known
   bool has_capacity_;
   int64_t total_steps_;
   int64_t context_length_;

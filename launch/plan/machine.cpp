@@ -1,5 +1,9 @@
 #include "launch/plan/machine.h"
 
+#include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
+
+#include "core/util/stopwatch.h"
 #include "parallel/topology/host.h"
 
 namespace conclave {
@@ -153,6 +157,26 @@ Machine describe_machine(const PlanOptions& options, const Config& config) {
   if (machine.ranks_per_host == 1 && !machine.within_host)
     machine.within_host = machine.between_hosts;
   return machine;
+}
+
+double peak_flops(const Device& device, at::ScalarType type) {
+  if (!device.location().is_cpu()) {
+    const std::string name = lower_case(device.description());
+    const auto* gpu = std::ranges::find_if(
+        gpus, [&](const Gpu& one) { return name.find(one.name) != std::string::npos; });
+    return gpu == gpus.end() ? 0 : type == at::kFloat ? gpu->fp32_flops : gpu->bf16_flops;
+  }
+  constexpr int64_t side = 256;
+  const Tensor x = at::ones({4 * side, side}, type);
+  const Tensor weight = at::ones({side * at::get_num_threads(), side}, type);
+  const std::shared_ptr<const LinearKernel> linear = device.tuned_kernels({}).linear;
+  double least = INFINITY;
+  for (int round = 0; round < 8; ++round) {
+    const Stopwatch watch;
+    std::ignore = linear->forward(x, weight, {});
+    least = std::min(least, watch.seconds());
+  }
+  return 2.0 * static_cast<double>(x.size(0) * weight.numel()) / least;
 }
 
 Json describe_rates(const ComputeRates& rates) {

@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "core/kernels/device.h"
 #include "core/util/json.h"
 #include "launch/commands/commands.h"
 #include "parallel/estimate/step_time.h"
@@ -32,6 +33,10 @@ struct Machine {
 
 // Measured rates (--rates) override those of a named GPU or link.
 Machine describe_machine(const PlanOptions& options, const Config& config);
+
+// One rank's highest FLOP/s. For a GPU it is the advertised figure, or 0 if that is not known. For
+// the CPU it is measured, in a few milliseconds, on a matrix product that fits the caches.
+double peak_flops(const Device& device, at::ScalarType type);
 
 // The rates as the JSON object that `bench step` prints.
 Json describe_rates(const ComputeRates& rates);

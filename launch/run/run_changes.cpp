@@ -11,9 +11,9 @@ namespace {
 // Paths and data.token_type are excluded, because find_changes compares the data by its contents.
 bool can_change_result(const std::string& key) {
   const std::set<std::string> harmless{
-      "data.token_type",   "model.family",     "train.kernels",
-      "train.gpu_kernels", "train.recompute",  "train.cuda_graph",
-      "train.log_every",   "train.eval_every", "train.stop_after_skips"};
+      "data.validation_names", "data.token_type",       "model.family",     "train.kernels",
+      "train.gpu_kernels",     "train.recompute",       "train.cuda_graph", "train.log_every",
+      "train.eval_every",      "train.stop_after_skips"};
   if (key.starts_with("parallel.")) return key == "parallel.reproducible";
   return !is_path_key(key) && !key.starts_with("checkpoint.") && !harmless.contains(key);
 }
@@ -67,6 +67,10 @@ std::vector<Change> find_changes(const Config& before, const DataRecord& data_be
     if (can_change_result(key) && old_values[at] != new_values[at])
       changes.push_back({key, old_values[at], new_values[at]});
   });
+  for (Change& change : changes) {
+    if (change.key == "optimizer.name" && after.optimizer.name == OptimizerName::adamw)
+      change.remark = "AdamW's moments start from zero for the matrices that Muon updated";
+  }
 
   const std::vector<DataIdentity> trained = training_data(data_before);
   if (trained.empty() || trained[0].tokens == 0) {

@@ -237,13 +237,19 @@ Json RunFolder::line_awaiting_validation(int64_t step) const {
   return found;
 }
 
-void RunFolder::complete_validation(Json& line, double loss) const {
+void RunFolder::complete_validation(Json& line, const Json& fields) const {
   const int64_t step = line["step"];
   line.erase("validation_interrupted");
-  line["val_loss"] = loss;
+  line.update(fields);
   const Path file = path_ / "metrics.jsonl";
   write_file(file, metrics_up_to(file, step - 1) + to_line(line) + "\n");
-  EventFile(path_ / "tensorboard", step).append({{"step", step}, {"val_loss", loss}});
+  Json event = fields;
+  event["step"] = step;
+  EventFile(path_ / "tensorboard", step).append(event);
+}
+
+void RunFolder::write_routing(const Json& record) const {
+  if (!record.is_null()) write_file(path_ / "routing.json", to_line(record) + "\n");
 }
 
 void check_shared(const Job& job, const Path& run) {

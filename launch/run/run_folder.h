@@ -32,8 +32,11 @@ class RunFolder {
   // Call these two before `begin`.
   // Returns the metrics line of `step` if a signal interrupted its validation, or else null.
   [[nodiscard]] Json line_awaiting_validation(int64_t step) const;
-  // Adds the validation loss to that line, both in `line` and on disk.
-  void complete_validation(Json& line, double loss) const;
+  // Adds the validation's fields to that line, both in `line` and on disk.
+  void complete_validation(Json& line, const Json& fields) const;
+
+  // Writes routing.json, unless `record` is null.
+  void write_routing(const Json& record) const;
 
  private:
   void replace_metrics(const std::string& text);

@@ -69,6 +69,46 @@ std::optional<StoredModel> open_start(const Job& job, const CheckpointSearch& ch
   return with_base(job, resumed, has_moved ? init_from : "", "train.init_from");
 }
 
+// Collective. `path` is one checkpoint, or a run folder, which stands for its newest.
+std::shared_ptr<const Checkpoint> open_branch_point(const Job& job, const Path& path) {
+  std::shared_ptr<const Checkpoint> found;
+  job.run_with_heartbeat([&] {
+    if (fs::exists(path / "manifest.json"))
+      found = open_checked(*job.world(), path, Needed::everything);
+  });
+  if (!on_any_rank(*job.world(), !found)) return found;
+  found = newest_whole_checkpoint(job, path, Needed::everything).found;
+  if (found) return found;
+  throw AgreedError(
+      concat("train.branch_from: ", path.string(), " is neither a checkpoint nor a run ",
+             "folder with a whole one. To start from weights alone, use train.init_from"));
+}
+
+// Collective. A branch that has a checkpoint of its own resumes from that, as any run does.
+void settle_branch_point(const Job& job, const Checkpoint& checkpoint, bool starts_branch,
+                         Config& config) {
+  std::string& given = config.train.branch_from;
+  make_absolute(given);
+  given = broadcast_text(*job.world(), given);
+  const int64_t step = checkpoint.manifest().progress.step;
+  if (starts_branch && step >= config.train.steps) {
+    throw AgreedError(
+        concat("train.steps is ", config.train.steps, ", but train.branch_from is at step ", step,
+               " already. A branch counts its steps from the start of the first run"));
+  }
+  if (starts_branch) return;
+  const std::string own = config_of(checkpoint).train.branch_from;
+  if (!given.empty() && own.empty()) {
+    throw AgreedError(
+        concat("output: ", config.output, " holds a run that is not a branch. Give the ",
+               "branch a folder of its own, or leave out train.branch_from to resume"));
+  }
+  if (!given.empty() && given != own)
+    log::warn(
+        concat("train.branch_from has no effect: this run has branched from ", own, " already"));
+  given = own;
+}
+
 // Collective. A run keeps its first day, so that a template renders alike after a resume.
 std::string date_of_run(const Job& job, const Config& config,
                         const std::optional<StoredModel>& start) {
@@ -113,9 +153,15 @@ Manifest RunSetup::manifest() const {
 
 Config resolve_run_config(const Job& job, Settings settings) {
   Config config;
-  job.run_on_all_ranks([&] { config = resolve_only(settings, "train.init_from"); });
-  if (!config.train.init_from.empty()) {
-    const StoredModel base = open_model(job, config.train.init_from, HubFiles::settings);
+  std::string branch_from;
+  job.run_on_all_ranks([&] {
+    config = resolve_only(settings, "train.init_from");
+    branch_from = resolve_only(settings, "train.branch_from").train.branch_from;
+  });
+  if (!config.train.init_from.empty() || !branch_from.empty()) {
+    const StoredModel base =
+        branch_from.empty() ? open_model(job, config.train.init_from, HubFiles::settings)
+                            : stored_model(open_branch_point(job, branch_from), Origin::same_run);
     job.run_on_all_ranks(
         [&] { inherit_model(settings, base.config, base.path.string(), base.origin); });
   }
@@ -143,6 +189,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   Settings settings;
   std::string output;
   std::string init_from;
+  std::string branch_from;
   double timeout = 0;
   std::unique_ptr<RunFolder> folder;
   job.run_on_all_ranks([&] {
@@ -150,6 +197,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
     settings.try_emplace("output", Setting{{"runs/" + config_file.stem().string()}});
     output = resolve_only(settings, "output").output + suffix;
     init_from = resolve_only(settings, "train.init_from").train.init_from;
+    branch_from = resolve_only(settings, "train.branch_from").train.branch_from;
     timeout = resolve_only(settings, "parallel.timeout_seconds").parallel.timeout_seconds;
     if (!job.is_leader()) return;
     bool is_there = false;
@@ -160,14 +208,16 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   job.expect_same(as_written(settings));
 
   // Once the run has a checkpoint, that supplies the model's shape, and init_from may be gone.
-  const CheckpointSearch checkpoints = newest_whole_checkpoint(job, output, Needed::everything);
+  CheckpointSearch checkpoints = newest_whole_checkpoint(job, output, Needed::everything);
   if (!checkpoints.found && !checkpoints.damaged.empty()) {
     throw AgreedError(concat("output: no checkpoint in ", output, " is whole. Restore one, or ",
                              "remove ", (Path(output) / "checkpoints").string(),
                              " to start again at step 0"));
   }
+  const bool starts_branch = !checkpoints.found && !branch_from.empty();
+  if (starts_branch) checkpoints.found = open_branch_point(job, branch_from);
   const std::optional<StoredModel> base = open_start(job, checkpoints, init_from);
-  if (!init_from.empty()) {
+  if (!init_from.empty() || !branch_from.empty()) {
     job.run_on_all_ranks(
         [&] { inherit_model(settings, base->config, base->path.string(), base->origin); });
   }
@@ -192,14 +242,15 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
 
   warn(warnings_about_settings(settings, config));
 
-  std::optional<Sequences> validation;
+  Validation validation{.tokenizer = tokenizer};
   job.run_on_all_ranks([&] {
     if (base) check_same_model(config, base->config, base->path.string(), base->origin);
     data.prepare_training(config);
-    validation = data.validation_sequences(config.model, config.train.eval_tokens);
+    validation.sets = data.validation_sets(config.model, config.train.eval_tokens);
     if (job.is_leader())
       data.warn_of_split(config.data, settings.contains("data.validation_fraction"));
   });
+  validation.tasks = read_tasks(job, config.data.choices, tokenizer, config.model);
   DataRecord record = data.identify(job, config.data);
   for (SourceRecord& source : record.sources) {
     make_absolute(source.path);
@@ -210,6 +261,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   }
   const Sequences training = data.training_sequences(config, record);
   set_length(config.train, training);
+  if (checkpoints.found) settle_branch_point(job, *checkpoints.found, starts_branch, config);
   if (suffix.empty()) warn(warnings_about_schedule(config));
 
   const auto fresh = std::make_shared<RandomWeights>(initial_weights(config));
@@ -221,9 +273,10 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   }
   std::ranges::for_each(config.data.train, make_absolute);
   std::ranges::for_each(config.data.validation, make_absolute);
+  std::ranges::for_each(config.data.choices, make_absolute);
   if (!is_on_hub(config.train.init_from)) make_absolute(config.train.init_from);
   return {config,      tokenizer, training, validation, std::move(folder),
-          checkpoints, weights,   record,   frozen};
+          checkpoints, weights,   record,   frozen,     starts_branch};
 }
 
 }  // namespace conclave

@@ -4,6 +4,7 @@
 #include "launch/data/datasets.h"
 #include "launch/run/run_folder.h"
 #include "launch/run/stored_model.h"
+#include "launch/run/validation.h"
 
 namespace conclave {
 
@@ -12,13 +13,14 @@ struct RunSetup {
   Config config;
   SharedTokenizer tokenizer;
   Sequences training;
-  std::optional<Sequences> validation;
+  Validation validation;
   std::unique_ptr<RunFolder> folder;  // on the leader, if the folder was there already
   CheckpointSearch checkpoints;
   std::shared_ptr<const TensorSource>
       initial_weights;  // with a checkpoint, only for its frozen ones
   DataRecord data;
   BaseRecord base;
+  bool starts_branch = false;  // the checkpoint is that of train.branch_from, and not the run's own
 
   // The settings and data that differ from those of the checkpoint that is resumed, if any is.
   [[nodiscard]] std::vector<Change> changes() const;
@@ -27,8 +29,8 @@ struct RunSetup {
   [[nodiscard]] Manifest manifest() const;
 };
 
-// Collective. The configuration that a new run would have, with the shape of `train.init_from` and
-// the vocabulary of its tokenizer. It needs no data.
+// Collective. The configuration that a new run would have, with the shape of `train.init_from` or
+// `train.branch_from`, and the vocabulary of its tokenizer. It needs no data.
 Config resolve_run_config(const Job& job, Settings settings);
 
 // Collective. `suffix` is added to the run folder's name.

@@ -1,22 +1,60 @@
 #include "launch/run/validation.h"
 
+#include <numbers>
+#include <set>
+
+#include "core/util/home.h"
 #include "core/util/portable.h"
 #include "launch/job/log.h"
+#include "launch/job/stop_request.h"
+#include "launch/run/routing_record.h"
 
 namespace conclave {
 
 // Evaluating this many tokens takes about as long as training on one.
 constexpr int64_t evaluated_per_trained = 3;
 
+int64_t Validation::tokens() const {
+  int64_t sum = 0;
+  for (const ValidationSet& set : sets) sum += set.sequences.epoch_tokens().inputs;
+  return sum;
+}
+
+std::vector<ChoiceTask> read_tasks(const Job& job, const std::vector<std::string>& files,
+                                   const SharedTokenizer& tokenizer, const ModelConfig& model) {
+  std::vector<ChoiceTask> tasks;
+  if (files.empty()) return tasks;
+  job.run_with_heartbeat([&] {
+    for (const std::string& file : files) tasks.emplace_back(expand_home(file), tokenizer, model);
+  });
+  std::set<std::string> names;
+  std::map<std::string, std::string> facts;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    // Published files are often all named like validation-00000-of-00001.parquet.
+    if (!names.insert(tasks[i].name).second) {
+      throw AgreedError(
+          concat("data.choices: results go by a file's name, and two files are named ",
+                 tasks[i].name, ". Rename or link ", files[i]));
+    }
+    facts[files[i]] = plural(std::ssize(tasks[i].documents.inputs), "token");
+    if (tasks[i].cut_short == 0) continue;
+    log::warn(concat(files[i], ": the start of ", plural(tasks[i].cut_short, "question"),
+                     " is left out, to fit the context of ",
+                     plural(model.context_length, "token")));
+  }
+  job.expect_same(facts);
+  return tasks;
+}
+
 bool is_validated(const TrainConfig& train, int64_t step) {
   return step == train.steps || (train.eval_every > 0 && step % train.eval_every == 0);
 }
 
-void warn_of_long_validation(const Config& config, const Sequences& validation) {
+void warn_of_long_validation(const Config& config, const Validation& validation) {
   constexpr int64_t negligible_tokens = 10'000;
   const TrainConfig& train = config.train;
   const int64_t times = train.eval_every > 0 ? ceil_div(train.steps, train.eval_every) : 1;
-  const int64_t each_time = validation.epoch_tokens().inputs;
+  const int64_t each_time = validation.tokens();
   const int64_t each_step = train.batch_size * config.model.context_length;
   const double trained = static_cast<double>(train.steps) * each_step;
   if (each_time <= negligible_tokens ||
@@ -28,26 +66,67 @@ void warn_of_long_validation(const Config& config, const Sequences& validation) 
                    with_commas(each_step), ". Set train.eval_tokens to evaluate on fewer"));
 }
 
+Json bits_per_byte(const Evaluation& evaluation) {
+  if (evaluation.bytes == 0) return {};
+  return evaluation.loss / std::numbers::ln2 * static_cast<double>(evaluation.tokens) /
+         static_cast<double>(evaluation.bytes);
+}
+
+Json describe_sets(const std::vector<ValidationSet>& sets, const std::vector<Evaluation>& results) {
+  Json described;
+  for (size_t i = 0; i < sets.size(); ++i) {
+    described[sets[i].name] = {{"loss", results[i].loss},
+                               {"bits_per_byte", bits_per_byte(results[i])},
+                               {"tokens", results[i].tokens}};
+  }
+  return described;
+}
+
+void ProgressLines::note(double share_done) {
+  if (silence_.seconds() < 10) return;
+  log::info(concat(activity_, ": ", static_cast<int>(100 * share_done), "%"));
+  silence_ = {};
+}
+
 // Evaluates in parts that each take about as long as a training step, and checks for a stop signal
 // between them. The part size does not depend on the parallel layout, so the sum does not either.
-std::optional<double> validate(Trainer& trainer, const TrainConfig& train, const Sequences& data,
-                               const StopRequest& stop) {
-  constexpr double seconds_between_lines = 10;
+std::optional<ValidationResult> validate(const ShardedModel& model, const Validation& validation,
+                                         int64_t step, const StopRequest& stop) {
+  const TrainConfig& train = model.config().train;
   const int64_t part = evaluated_per_trained * round_up(train.batch_size, train.micro_batch_size);
-  const int64_t total = data.per_epoch();
-  const auto targets = static_cast<double>(data.epoch_tokens().trained);
-  double loss = 0;
-  Stopwatch silence;
-  for (int64_t first = 0; first < total; first += part) {
-    if (first > 0 && stop.is_signalled()) return {};
-    if (silence.seconds() > seconds_between_lines) {
-      log::info(concat("validating: ", 100 * first / total, "%"));
-      silence = {};
+  std::optional<TokenRouting> routing;
+  if (step == train.steps && !validation.sets.empty() && model.config().moe.num_experts > 1)
+    routing = watch_frequent_tokens(model, validation.sets);
+  ProgressLines progress("validating");
+  const auto goes_on = [&](double share_done) {
+    progress.note(share_done);
+    return share_done == 0 || !stop.is_signalled();
+  };
+
+  std::vector<Evaluation> results;
+  Evaluation all;
+  for (const auto& [name, data, token_bytes] : validation.sets) {
+    Evaluation& result = results.emplace_back();
+    const int64_t total = data.per_epoch();
+    for (int64_t first = 0; first < total; first += part) {
+      if (!goes_on(static_cast<double>(first) / static_cast<double>(total))) return {};
+      result.add(evaluate(model, data.part(first, std::min(part, total - first)), token_bytes,
+                          routing ? &*routing : nullptr));
     }
-    const Evaluation found = trainer.evaluate(data.part(first, std::min(part, total - first)));
-    loss += found.loss * (static_cast<double>(found.tokens) / targets);
+    all.add(result);
   }
-  return loss;
+  Json fields = Json::object();
+  if (!results.empty()) fields["val_loss"] = all.loss;
+  if (all.bytes > 0) fields["val_bits_per_byte"] = bits_per_byte(all);
+  if (!results.empty() && !validation.sets[0].name.empty())
+    fields["validation"] = describe_sets(validation.sets, results);
+  for (const ChoiceTask& task : validation.tasks) {
+    const std::vector<double> values = log_likelihoods(model, task.documents, goes_on);
+    if (values.empty()) return {};
+    fields["choices"][task.name] = task.score(values);
+  }
+  return ValidationResult{
+      fields, routing ? describe_routing(model, validation, results, *routing, step) : Json()};
 }
 
 }  // namespace conclave

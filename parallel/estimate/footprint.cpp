@@ -2,7 +2,8 @@
 
 #include <utility>
 
-#include "core/optim/adamw_state.h"
+#include "core/kernels/ops/muon_spec.h"
+#include "core/optim/optimizer_state.h"
 
 namespace conclave {
 namespace {
@@ -113,6 +114,15 @@ double gathered_bytes(const Config& config, const JobShape& job, const Workload&
   return most;
 }
 
+// Muon's directions, whole copies of the dense ones, and a GPU's batched products. They take the
+// place of the activations.
+double muon_bytes(const JobShape& job, const RankShare& share) {
+  const Tally& updated = share.muon.parameters;
+  const double layer = updated.total() / std::max(1.0, share.layers());
+  const double batch = job.on_gpu ? std::min<double>(layer, muon_batch_elements) : 0;
+  return 2 * (std::max(layer, job.stage_ranks() > 1 ? 2 * updated.matrices : 0) + 4 * batch);
+}
+
 Memory memory_of_stage(const Config& config, const JobShape& job, const Workload& workload,
                        const RankShare& share) {
   const ModelConfig& model = config.model;
@@ -126,8 +136,9 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
   const double moments = std::ssize(adamw_state_prefixes);
   const double moment = config.optimizer.state_precision == StatePrecision::bf16 ? 2 : 4;
   const double large = share.optimized.matrices + share.optimized.experts;
-  const double optimizer =
-      large * (moments * moment + 4 - element) + share.optimized.small * moments * 4;
+  const double optimizer = large * (moments * moment + 4 - element) +
+                           share.optimized.small * moments * 4 -
+                           share.muon.parameters.total() * moment;
 
   const BlockBytes blocks = count_blocks(config, job, workload, share);
   const double stream = share.micro_batch_tokens * model.emb_dim * (element + 4);
@@ -136,13 +147,15 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
                           ? chunk * (element * model.vocab_size + 64.0 * model.emb_dim)
                           : 0;
   const double between_stages = job.stages > 1 ? 2 * fronts(share) * stream : 0;
+  const double activations = activation_bytes(share, blocks, stream);
   return {
       .weights = whole_bytes(kept(share.held, share.tied.held) * element + share.held.small * 4),
       .gradients = whole_bytes((kept(share.trained, share.tied.trained) + share.trained.small) *
                                gradient_bytes(config)),
       .optimizer = whole_bytes(optimizer),
-      .activations = whole_bytes(activation_bytes(share, blocks, stream)),
+      .activations = whole_bytes(activations),
       .buffers = whole_bytes(head + blocks.workspace +
+                             std::max(0.0, muon_bytes(job, share) - activations) +
                              fronts(share) * (4 * blocks.received + 3 * stream) + between_stages +
                              (is_sharded ? gathered_bytes(config, job, workload, share) : 0)),
       .checkpoint = whole_bytes(job.on_gpu || config.checkpoint.every == 0

@@ -10,6 +10,10 @@ void add_parameters(const JobShape& job, const Workload& workload, RankShare& sh
   const auto add = [&](const UnitLoad& load) {
     share.held += load.held;
     share.trained += load.trained;
+    for (const auto field : {&MuonLoad::parameters, &MuonLoad::flops}) {
+      share.muon.*field += {(load.muon.*field).matrices / job.stage_ranks(),
+                            (load.muon.*field).experts * share.expert_share / job.replicas()};
+    }
     share.flops += load.cost.flops;
     share.moe_layers += load.is_moe ? 1 : 0;
   };

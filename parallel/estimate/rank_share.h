@@ -32,6 +32,7 @@ struct RankShare {
   Tally trained;
   UnitLoad tied;
   Tally optimized;  // those whose optimizer state it holds
+  MuonLoad muon;    // its part of them
   Flops flops;      // for one token
   double moe_layers = 0;
   double micro_batch_tokens;

@@ -54,6 +54,10 @@ Traffic estimate_traffic(const Config& config, const JobShape& job, const RankSh
   add_ring(0, share.trained.small, 4, false, job.stage_ranks(), per_host);
   add_ring(0, share.tied.trained.matrices, element, false, 2 * job.stage_ranks(),
            job.ranks > per_host ? std::min(per_host, job.stage_ranks()) : per_host);
+  // At most, each of Muon's dense directions goes to another rank and back, in bf16.
+  const double directions = 4 * share.muon.parameters.matrices * (1 - 1.0 / job.stage_ranks());
+  all.gradients += directions;
+  if (job.stage_ranks() > per_host) all.crossing += directions;
 
   const double neighbours =
       (schedule.part.has_embedding() ? 0 : 1) + (schedule.part.has_head ? 0 : 1);

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/kernels/ops/muon_spec.h"
 #include "core/model/spec.h"
 
 namespace conclave {
@@ -43,6 +44,11 @@ Workload::Workload(const Config& config, bool on_gpu) {
                                                            : &Tally::small;
     load.held.*kind += info.size();
     if (!info.is_frozen) load.trained.*kind += info.size();
+    for (const int64_t rows : info.projections) {
+      const double count = info.kind == ParameterKind::expert ? info.shape[0] : 1;
+      load.muon.parameters.*kind += count * rows * info.shape.back();
+      load.muon.flops.*kind += count * newton_schulz_flops(rows, info.shape.back());
+    }
   }
 }
 
@@ -57,8 +63,8 @@ std::vector<ModelPart> split_into_stages(const Config& config, const Workload& w
     const double again = is_block && config.train.recompute ? 4.0 / 3 : 1;
     const double updated =
         load.trained.total() + (is_block ? 0 : workload.tied.trained.total() / 2);
-    costs[std::max<int64_t>(0, unit - 1)] +=
-        tokens * again * load.cost.flops.total() + flops_per_update * updated;
+    costs[std::max<int64_t>(0, unit - 1)] += tokens * again * load.cost.flops.total() +
+                                             flops_per_update * updated + load.muon.flops.total();
   }
   double too_little = std::ranges::max(costs);
   double enough = 2 * std::reduce(costs.begin(), costs.end());

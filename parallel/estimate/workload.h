@@ -25,14 +25,21 @@ struct Tally {
   }
 };
 
+// What Muon updates, and the FLOPs of orthogonalising it once.
+struct MuonLoad {
+  Tally parameters;
+  Tally flops;
+};
+
 struct UnitLoad {
   Tally held;
   Tally trained;  // the part that is not frozen
+  MuonLoad muon;
   LayerCost cost;
   bool is_moe = false;
 };
 
-// It depends on the `model`, `moe` and `lora` sections alone.
+// It depends on the `model`, `moe` and `lora` sections and on optimizer.name alone.
 struct Workload {
   Workload(const Config& config, bool on_gpu);
 

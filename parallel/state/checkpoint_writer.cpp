@@ -49,11 +49,11 @@ std::string put_in_place(const Path& checkpoint, const Manifest& manifest) {
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Path run, int64_t keep, Manifest description,
+CheckpointWriter::CheckpointWriter(Path run, CheckpointConfig kept, Manifest description,
                                    std::shared_ptr<Communicator> world,
                                    std::function<void(const SaveReport&)> on_saved)
     : run_(std::move(run)),
-      keep_(keep),
+      kept_(std::move(kept)),
       manifest_(std::move(description)),
       world_(std::move(world)),
       on_saved_(std::move(on_saved)) {}
@@ -111,7 +111,8 @@ void CheckpointWriter::save(const Trainer& trainer) {
   size_t used = 0;
   for (const Shard& shard : trainer.store().shards()) {
     const auto source = std::make_shared<Shard>(uses_copy_ ? copy_of(shard, used) : shard);
-    const std::vector<std::string> prefixes = trainer.store().stored_prefixes(shard.bucket.kind);
+    const std::vector<std::string> prefixes =
+        ParameterStore::stored_prefixes(shard.bucket.is_orthogonalised);
     for (size_t stored = 0; stored < prefixes.size(); ++stored) {
       Contents& contents = stored == 0 ? weights : optimizer;
       for (const Segment& segment : shard.segments) {
@@ -204,10 +205,12 @@ void CheckpointWriter::publish() {
   for (const std::string& list : lists) {
     std::ranges::move(decode_files(list), std::back_inserter(manifest_.files));
   }
-  publishing_ = std::async(std::launch::async, [this, keep = keeps_all_ ? INT64_MAX : keep_] {
+  CheckpointConfig kept = kept_;
+  if (keeps_all_) kept.keep = INT64_MAX;
+  publishing_ = std::async(std::launch::async, [this, kept] {
     const Stopwatch writing;
     std::string vanished = put_in_place(report_.checkpoint, manifest_);
-    if (vanished.empty()) report_.warnings = prune_checkpoints(run_, report_.checkpoint, keep);
+    if (vanished.empty()) report_.warnings = prune_checkpoints(run_, report_.checkpoint, kept);
     report_.writing_seconds += writing.seconds();
     return vanished;
   });

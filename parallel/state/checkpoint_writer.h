@@ -24,7 +24,7 @@ class CheckpointWriter {
  public:
   // `description` gives the manifest's fields other than progress, placement and files.
   // `world` takes host tensors. `on_saved` is called on rank 0, from `poll` or `finish`.
-  CheckpointWriter(Path run, int64_t keep, Manifest description,
+  CheckpointWriter(Path run, CheckpointConfig kept, Manifest description,
                    std::shared_ptr<Communicator> world,
                    std::function<void(const SaveReport&)> on_saved);
 
@@ -58,7 +58,7 @@ class CheckpointWriter {
   void conclude();
 
   Path run_;
-  int64_t keep_;
+  CheckpointConfig kept_;
   bool keeps_all_ = false;
   bool uses_copy_ = false;
   Manifest manifest_;

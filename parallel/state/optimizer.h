@@ -5,27 +5,35 @@
 
 namespace conclave {
 
-// An update rule. The ParameterStore keeps its state, and checkpoints save it.
+// The update rule: Muon for the buckets that are orthogonalised, and AdamW for all others. The
+// ParameterStore keeps its state, which core/optim/optimizer_state.h names and which starts at
+// zero.
 class Optimizer {
  public:
-  virtual ~Optimizer() = default;
+  // The runtime must outlive it.
+  Optimizer(const Config& config, const Runtime& runtime);
 
-  // It keeps one tensor per prefix for each parameter of this kind, starting at zero. The last is
-  // never negative, since a Shard uses its sign. Checkpoints hold them in fp32, as prefix +
-  // parameter.
-  [[nodiscard]] virtual std::span<const char* const> state_prefixes(ParameterKind kind) const = 0;
-  [[nodiscard]] virtual at::ScalarType state_type(ParameterKind kind) const = 0;
+  [[nodiscard]] at::ScalarType state_type(ParameterKind kind) const;
 
   // Uploads what depends on the step, such as the learning rate, to a fixed address on the device.
   // Steps count from 1.
-  virtual void begin_step(int64_t step) = 0;
+  void begin_step(int64_t step);
 
-  // Clips and applies the shard's gradient, refreshes `value`, and zeroes `grad`. `norm` is the
-  // global gradient norm, an fp32 scalar on the device. If it is not finite, only `grad` changes.
-  virtual void update(const Shard& shard, const Tensor& norm) const = 0;
+  // Collective. Clips and applies each shard's gradient, refreshes `value`, and zeroes `grad`.
+  // `norm` is the global gradient norm, an fp32 scalar on the device. If it is not finite, only
+  // `grad` changes.
+  void update(std::span<const Shard> shards, const Tensor& norm) const;
+
+ private:
+  void adamw(const Shard& shard, const Tensor& norm) const;
+  // The shards must have the same replicas.
+  void muon(const std::vector<const Shard*>& shards, const Tensor& norm) const;
+
+  OptimizerConfig config_;
+  int64_t total_steps_;
+  uint64_t rounding_key_;
+  const Runtime& runtime_;
+  Tensor step_;  // an AdamWStep
 };
-
-// The optimizer that the configuration asks for. The runtime's device must outlive it.
-std::unique_ptr<Optimizer> make_optimizer(const Config& config, const Runtime& runtime);
 
 }  // namespace conclave

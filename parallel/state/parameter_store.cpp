@@ -2,6 +2,7 @@
 
 #include "core/kernels/support/gradients.h"
 #include "core/kernels/support/trace.h"
+#include "core/optim/optimizer_state.h"
 #include "parallel/experts/expert_move.h"
 
 namespace conclave {
@@ -28,15 +29,15 @@ Shard ParameterStore::make_shard(const Bucket& bucket) const {
               .low_bits = value.scalar_type() == at::kFloat ? Tensor()
                                                             : value.new_zeros({size}, at::kShort),
               .segments = bucket.segments_in(begin, size)};
-  shard.state.resize(optimizer_.state_prefixes(bucket.kind).size());
+  shard.state.resize(state_prefixes(bucket.is_orthogonalised).size());
   for (Tensor& state : shard.state)
     state = value.new_zeros({size}, optimizer_.state_type(bucket.kind));
   return shard;
 }
 
-std::vector<std::string> ParameterStore::stored_prefixes(ParameterKind kind) const {
+std::vector<std::string> ParameterStore::stored_prefixes(bool is_orthogonalised) {
   std::vector<std::string> prefixes{""};
-  std::ranges::copy(optimizer_.state_prefixes(kind), std::back_inserter(prefixes));
+  std::ranges::copy(state_prefixes(is_orthogonalised), std::back_inserter(prefixes));
   return prefixes;
 }
 
@@ -51,8 +52,8 @@ int64_t ParameterStore::bytes() const {
   return static_cast<int64_t>(bytes);
 }
 
-void ParameterStore::load(const TensorSource& source, const Shard& shard, size_t stored) const {
-  read_segments(source, stored_prefixes(shard.bucket.kind)[stored], shard.segments,
+void ParameterStore::load(const TensorSource& source, const Shard& shard, size_t stored) {
+  read_segments(source, stored_prefixes(shard.bucket.is_orthogonalised)[stored], shard.segments,
                 [&](int64_t offset, const Tensor& piece) {
                   shard.write(stored, offset, std::span(pointer<float>(piece), piece.numel()));
                 });
@@ -64,9 +65,14 @@ void ParameterStore::load_weights(const TensorSource& source) {
   gather();
 }
 
-void ParameterStore::load_optimizer_state(const TensorSource& source) const {
+void ParameterStore::load_optimizer_state(const Checkpoint& source) const {
   for (const Shard& shard : shards_) {
-    for (size_t stored = 1; stored <= shard.state.size(); ++stored) load(source, shard, stored);
+    Shard stored_part = shard;
+    std::erase_if(stored_part.segments, [&](const Segment& segment) {
+      return !source.holds(state_prefixes(shard.bucket.is_orthogonalised).back() + segment.name);
+    });
+    for (size_t stored = 1; stored <= shard.state.size(); ++stored)
+      load(source, stored_part, stored);
   }
 }
 
@@ -97,16 +103,18 @@ Tensor ParameterStore::finish_reduction(const Tensor& loss) {
 void ParameterStore::update(const Tensor& norm) {
   const TraceRange range(Phase::optimizer);
   gathered_ = 0;
+  // The next forward pass needs unit 0 first, so it is gathered while the rest is updated.
+  const auto rest =
+      std::ranges::find_if(shards_, [](const Shard& one) { return one.bucket.unit > 0; });
+  optimizer_.update({shards_.begin(), rest}, norm);
+  start_gathering(0);
+  optimizer_.update({rest, shards_.end()}, norm);
   for (const Shard& shard : shards_) {
-    // The next forward pass needs unit 0 first, so it is gathered while the rest is updated.
-    if (shard.bucket.unit > 0) start_gathering(0);
-    optimizer_.update(shard, norm);
     // The optimizer has zeroed this rank's slice of the gradient, but not the other ranks' slices.
     const int64_t size = shard.grad.numel();
     shard.bucket.grad.slice(0, 0, shard.group->rank() * size).zero_();
     shard.bucket.grad.slice(0, (shard.group->rank() + 1) * size).zero_();
   }
-  start_gathering(0);
   finish_gathering(0);
 }
 
@@ -150,9 +158,8 @@ void ParameterStore::move_experts(const Bucket& stale, const Bucket& fresh, cons
   };
   carry(stale.value, fresh.value);
   if (fresh.is_frozen) return;
-  Shard& shard = *std::ranges::find_if(shards_, [&](const Shard& other) {
-    return other.bucket.unit == fresh.unit && other.bucket.kind == fresh.kind;
-  });
+  Shard& shard =
+      *std::ranges::find_if(shards_, [&](const Shard& other) { return other.bucket == fresh; });
   const Shard old = std::exchange(shard, make_shard(fresh));
   if (old.low_bits.defined()) carry(old.low_bits, shard.low_bits);
   for (size_t i = 0; i < old.state.size(); ++i) carry(old.state[i], shard.state[i]);

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "core/formats/checkpoint.h"
 #include "parallel/state/optimizer.h"
 
 namespace conclave {
@@ -22,14 +23,16 @@ class ParameterStore {
   [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
 
   // What checkpoints put before a parameter's name, for each of Shard::read's `stored` tensors.
-  [[nodiscard]] std::vector<std::string> stored_prefixes(ParameterKind kind) const;
+  [[nodiscard]] static std::vector<std::string> stored_prefixes(bool is_orthogonalised);
 
   // The bytes of this rank's weights, gradients and optimizer state.
   [[nodiscard]] int64_t bytes() const;
 
   // Each rank reads only its own shards. The weights are then gathered.
   void load_weights(const TensorSource& source);
-  void load_optimizer_state(const TensorSource& source) const;
+  // Muon takes AdamW's first moment as its momentum. AdamW cannot use a first moment without a
+  // second, so it starts from zero where the checkpoint has only Muon's.
+  void load_optimizer_state(const Checkpoint& source) const;
 
   // Waits for the weights of the units up to `unit`, and starts to gather those of the next.
   void gather(int64_t unit = INT32_MAX);
@@ -52,7 +55,7 @@ class ParameterStore {
 
  private:
   [[nodiscard]] Shard make_shard(const Bucket& bucket) const;
-  void load(const TensorSource& source, const Shard& shard, size_t stored) const;
+  static void load(const TensorSource& source, const Shard& shard, size_t stored);
   void start_gathering(int64_t unit);
   void finish_gathering(int64_t unit);
 

@@ -48,12 +48,15 @@ std::vector<Tensor> Shard::kept() const {
 
 void Shard::read(size_t stored, int64_t offset, std::span<float> out) const {
   Words words = load(stored == 0 ? value : state[stored - 1], offset, out.size());
-  if (low_bits.defined() && stored == 0) {
+  if (has_marks() && stored == 0) {
     const Words low = load(low_bits, offset, out.size());
     const Words marked = load(state.back(), offset, out.size());
     for (size_t i = 0; i < out.size(); ++i)
       words[i] = join_weight(words[i], low[i] >> 16, marked[i]);
-  } else if (low_bits.defined() && stored == state.size()) {
+  } else if (low_bits.defined() && stored == 0) {
+    const Words low = load(low_bits, offset, out.size());
+    for (size_t i = 0; i < out.size(); ++i) words[i] = join_unmarked(words[i], low[i] >> 16);
+  } else if (has_marks() && stored == state.size()) {
     for (uint32_t& word : words) word &= ~sign_bit;
   }
   std::memcpy(out.data(), words.data(), out.size_bytes());
@@ -63,7 +66,7 @@ void Shard::write(size_t stored, int64_t offset, std::span<const float> values) 
   const Tensor& target = stored == 0 ? value : state[stored - 1];
   Words words(values.size());
   std::memcpy(words.data(), values.data(), values.size_bytes());
-  if (low_bits.defined() && stored == 0) {
+  if (has_marks() && stored == 0) {
     Words low(words.size());
     Words marked = load(state.back(), offset, words.size());
     for (size_t i = 0; i < words.size(); ++i) {
@@ -73,11 +76,15 @@ void Shard::write(size_t stored, int64_t offset, std::span<const float> values) 
     }
     store(low, low_bits, offset);
     store(marked, state.back(), offset);
+  } else if (low_bits.defined() && stored == 0) {
+    Words low = words;
+    for (uint32_t& word : low) word = split_unmarked(word).low << 16;
+    store(low, low_bits, offset);
   }
   if (target.element_size() == 2) {
     for (uint32_t& word : words) word = split_weight(word).rounded;
   }
-  if (low_bits.defined() && stored == state.size()) {
+  if (has_marks() && stored == state.size()) {
     const Words marked = load(target, offset, words.size());
     for (size_t i = 0; i < words.size(); ++i)
       words[i] = (words[i] & ~sign_bit) | (marked[i] & sign_bit);

@@ -14,10 +14,12 @@ struct Shard {
   Tensor value;     // a view of bucket.value
   Tensor grad;      // a view of bucket.grad
   Tensor low_bits;  // if `value` is bf16: the rest of the master weights (compact_state.h)
-  // In the order of Optimizer::state_prefixes. With `low_bits`, the sign of the last one is a part
-  // of the master weights too.
+  // In the order of state_prefixes. With `low_bits`, the sign of AdamW's second moment is a part of
+  // the master weights too.
   std::vector<Tensor> state;
   std::vector<Segment> segments;  // which parameters the slice holds
+
+  [[nodiscard]] bool has_marks() const { return low_bits.defined() && state.size() == 2; }
 
   // What lasts from step to step: `value`, any `low_bits`, and `state`.
   [[nodiscard]] std::vector<Tensor> kept() const;

@@ -1,30 +1,11 @@
 #include "parallel/train/sharded_model.h"
 
-#include <ATen/ops/empty.h>
-
 #include "core/kernels/ops/experts_in_pieces.h"
 #include "core/util/error.h"
 #include "parallel/estimate/workload.h"
 #include "parallel/experts/all_to_all_dispatcher.h"
-#include "parallel/train/run_schedule.h"
 
 namespace conclave {
-namespace {
-
-int64_t micro_batch_tokens(const Config& config) {
-  return std::min(config.train.micro_batch_size, config.train.batch_size) *
-         config.model.context_length;
-}
-
-Batch read_batch(const Sequences& data, const MicroBatch& range, const Device& device) {
-  if (data.is_ragged()) return Batch::of(data.read_documents(range.first, range.size), device);
-  Tensor tokens = at::empty({2, range.size, data.length()}, at::kInt);
-  data.read(range.first, range.size, pointer<int32_t>(tokens[0]), pointer<int32_t>(tokens[1]));
-  tokens = tokens.to(device.location());
-  return {.inputs = tokens[0], .targets = tokens[1]};
-}
-
-}  // namespace
 
 ShardedModel::ShardedModel(const Config& config, const Runtime& runtime, Use use)
     : config_(config),
@@ -45,8 +26,7 @@ ShardedModel::ShardedModel(const Config& config, const Runtime& runtime, Use use
                    part()) {
   Kernels& kernels = runtime_.kernels;
   if (runtime.mesh.expert_group->size() > 1) {
-    kernels.experts =
-        experts_in_pieces(kernels.experts, micro_batch_tokens(config) * config.moe.top_k);
+    kernels.experts = experts_in_pieces(kernels.experts, micro_batch_tokens() * config.moe.top_k);
   }
   kernels_description_ = concat(is_tuned() ? "tuned " : "", kernels.name, " kernels");
   if (use == Use::inference) return;
@@ -103,8 +83,7 @@ std::vector<SharedDispatcher> ShardedModel::make_dispatchers() const {
 
 HostWait ShardedModel::host_wait() const {
   for (int64_t layer = part().first_layer; layer < part().end_layer; ++layer) {
-    const HostWait wait =
-        transformer_.block(layer).feed_forward().host_wait(micro_batch_tokens(config_));
+    const HostWait wait = transformer_.block(layer).feed_forward().host_wait(micro_batch_tokens());
     if (wait != HostWait::none) return wait;
   }
   return HostWait::none;
@@ -118,7 +97,7 @@ std::string ShardedModel::choose_gpu_paths(bool is_ragged) const {
   for (auto block = first; block != spec_.blocks.begin() + part().end_layer; ++block) {
     if (std::ranges::find(first, block, block->attention, &BlockSpec::attention) != block) continue;
     const AttentionLayer& layer = transformer_.block(block - spec_.blocks.begin()).attention();
-    const std::string name = layer.choose_back_end(micro_batch_tokens(config_), is_ragged);
+    const std::string name = layer.choose_back_end(micro_batch_tokens(), is_ragged);
     if (back_ends.find(name) == std::string::npos)
       back_ends += (back_ends.empty() ? "" : " and ") + name;
   }
@@ -145,24 +124,9 @@ Totals ShardedModel::make_totals() const {
   return {std::ssize(spec_.blocks), config_.moe.num_experts, runtime_.device.location()};
 }
 
-Evaluation ShardedModel::evaluate(const Sequences& data) const {
-  constexpr int64_t most_at_once = 64;  // micro-batches
-  const Mesh& mesh = runtime_.mesh;
-  const Totals totals = make_totals();
-  const std::vector<MicroBatch> share = share_of_batch(
-      data.per_epoch(), config_.train.micro_batch_size, mesh.stage->rank(), mesh.stage->size());
-  std::vector<Batch> batches;
-  for (const MicroBatch& range : share) {
-    batches.push_back(read_batch(data, range, runtime_.device));
-    if (std::ssize(batches) < most_at_once && &range != &share.back()) continue;
-    run_schedule(schedule(std::ssize(batches), /*is_training=*/false), *this, nullptr, batches,
-                 totals);
-    batches.clear();
-  }
-  mesh.world->all_reduce(totals.all)->wait();
-  const int64_t tokens = data.epoch_tokens().trained;
-  return {totals.cross_entropy.item<double>() / static_cast<double>(tokens), tokens,
-          spec_.of_moe_layers(totals.read_expert_tokens())};
+int64_t ShardedModel::micro_batch_tokens() const {
+  return std::min(config_.train.micro_batch_size, config_.train.batch_size) *
+         config_.model.context_length;
 }
 
 }  // namespace conclave

@@ -1,17 +1,10 @@
 #pragma once
 
-#include "core/data/tokens/sequences.h"
 #include "core/model/transformer.h"
 #include "parallel/state/gathered_units.h"
 #include "parallel/train/schedule.h"
 
 namespace conclave {
-
-struct Evaluation {
-  double loss;     // mean cross-entropy, in nats
-  int64_t tokens;  // that were predicted
-  std::vector<std::vector<int64_t>> expert_tokens;
-};
 
 // One rank's part of the model: its stage's dense weights, and its own experts of that stage. Every
 // command and the library assemble their model here. The weights start at zero.
@@ -23,6 +16,7 @@ class ShardedModel {
   ShardedModel(const ShardedModel&) = delete;
   ShardedModel& operator=(const ShardedModel&) = delete;
 
+  [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const ModelSpec& spec() const { return spec_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
@@ -48,8 +42,7 @@ class ShardedModel {
 
   [[nodiscard]] std::vector<Action> schedule(int64_t micro_batches, bool is_training) const;
 
-  // Collective. Every sequence of one epoch counts once.
-  [[nodiscard]] Evaluation evaluate(const Sequences& data) const;
+  [[nodiscard]] int64_t micro_batch_tokens() const;
 
   // Zeroed totals that fit this model.
   [[nodiscard]] Totals make_totals() const;

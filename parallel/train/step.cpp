@@ -22,7 +22,7 @@ void Trainer::begin_step() {
   progress_.sequences += config_.train.batch_size;
   progress_.unfilled +=
       config_.train.batch_size * config_.model.context_length - loader_.step_tokens().inputs;
-  optimizer_->begin_step(progress_.step);
+  optimizer_.begin_step(progress_.step);
 }
 
 void Trainer::forward_and_backward() {

@@ -38,8 +38,8 @@ Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource
       mesh_(runtime.mesh),
       model_(config, runtime,
              data.is_ragged() ? ShardedModel::Use::ragged_training : ShardedModel::Use::training),
-      optimizer_(make_optimizer(config, runtime)),
-      store_(model_.parameters(), model_.runtime(), *optimizer_),
+      optimizer_(config, model_.runtime()),
+      store_(model_.parameters(), model_.runtime(), optimizer_),
       loader_(config, runtime, data, 1.0F / static_cast<float>(router_calls())),
       schedule_(model_.schedule(std::ssize(loader_.micro_batches()), /*is_training=*/true)),
       totals_(model_.make_totals()),
@@ -76,11 +76,6 @@ void Trainer::resume_from(const Checkpoint& checkpoint) {
   store_.load_weights(checkpoint);
   store_.load_optimizer_state(checkpoint);
   progress_ = checkpoint.manifest().progress;
-}
-
-Evaluation Trainer::evaluate(const Sequences& data) {
-  store_.gather();
-  return model_.evaluate(data);
 }
 
 // It uses one step's load, not a running average, so that a resumed run makes the same moves.

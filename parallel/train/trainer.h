@@ -48,10 +48,9 @@ class Trainer {
   void compute_gradients();
   void apply_gradients();
 
-  // After a step most weights are gathered only when the next one needs them. This gathers all.
+  // After a step most weights are gathered only when the next one needs them. This gathers all, as
+  // an evaluation of the model needs.
   void gather_weights() { store_.gather(); }
-
-  [[nodiscard]] Evaluation evaluate(const Sequences& data);
 
   // Moves experts between ranks to even out the last step's load, if that gains enough. Returns
   // whether any moved.
@@ -77,7 +76,7 @@ class Trainer {
   Config config_;
   const Mesh& mesh_;
   ShardedModel model_;
-  std::unique_ptr<Optimizer> optimizer_;
+  Optimizer optimizer_;
   ParameterStore store_;
   BatchLoader loader_;
   std::vector<Action> schedule_;

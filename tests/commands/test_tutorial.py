@@ -18,6 +18,7 @@ VARYING = [
     r"^\d\d:\d\d:\d\d",
     r"[\d,]+ tokens/s",
     r"imbalance \d\.\d\d",
+    r"\d+% of peak  [\d.]+ [MG]iB",
     r"(\d+[hms] ?)+left",
     r"\d+\.\d{3} s",
     r"cpu, \d+ threads?",

@@ -158,7 +158,8 @@ Kernels make_kernels(const Routines& simd) {
           .experts = make_experts(simd, rows),
           .rows = rows,
           .head = make_head(simd),
-          .adamw = std::make_shared<AdamW>(simd)};
+          .adamw = std::make_shared<AdamW>(simd),
+          .muon = make_muon(simd)};
 }
 
 }  // namespace conclave::cpu

@@ -13,6 +13,7 @@ std::shared_ptr<const ExpertsKernel> make_experts(const Routines& simd,
                                                   std::shared_ptr<const RowsKernel> rows);
 std::shared_ptr<const RowsKernel> make_rows(const Routines& simd);
 std::shared_ptr<const HeadKernel> make_head(const Routines& simd);
+std::shared_ptr<const MuonKernel> make_muon(const Routines& simd);
 
 inline Type type_of(const Tensor& tensor) { return static_cast<Type>(tensor.element_size()); }
 

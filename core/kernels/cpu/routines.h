@@ -90,6 +90,7 @@ struct Routines {
   const char* name;
   int64_t tile_rows;
   int64_t panel_width;
+  bool multiplies_bf16;  // if not, a product in bf16 is slower than one in fp32
 
   void (*pack)(const Matrix& right, int64_t depth, int64_t columns, const Packed& target);
   // out = addend + left·right, for a depth of at most max_depth_words. `addend.data` may be null.
@@ -137,6 +138,8 @@ struct Routines {
   // out = exp(row - max(row)). Stores that maximum, and returns the sum of `out`.
   float (*exponentiate)(const float* row, int64_t size, void* out, Type type, float* maximum);
   void (*scale)(void* row, Type type, int64_t size, float factor);
+  // own = kept · own + added · other, where `own` is bf16.
+  void (*blend)(void* own, float kept, const float* other, float added, int64_t size);
   // target = the sum of `count` rows, in order.
   void (*gather_sum)(const char* const* rows, int64_t count, Type type, int64_t width,
                      void* target);

@@ -3,7 +3,9 @@
 #include "core/kernels/gpu/kernels.h"
 
 #include "core/kernels/ops/experts_in_pieces.h"
+#include "core/kernels/reference/formulas.h"
 #include "core/kernels/support/gradients.h"
+#include "core/kernels/warp/muon_kernel.h"
 #include "core/kernels/warp/router_kernel.h"
 
 namespace conclave::gpu {
@@ -163,6 +165,29 @@ class AdamW final : public OnRunner<AdamWKernel> {
   }
 };
 
+// Its products are cuBLAS's batched ones, through LibTorch.
+class Muon final : public OnRunner<warp::MuonPasses> {
+ public:
+  using OnRunner::OnRunner;
+
+  void orthogonalise(const std::vector<Tensor>& stacks) const override {
+    for (const Tensor& stack : stacks) {
+      const int64_t batch = std::max<int64_t>(1, muon_batch_elements / stack[0].numel());
+      // The copy is aligned, so the order of sums does not depend on where the stack is.
+      for (const Tensor& part : stack.split(batch))
+        part.copy_(reference::newton_schulz(part.clone()));
+    }
+  }
+
+ private:
+  void run(const warp::MuonAdvance& kernel, int64_t warps) const override {
+    runner().run(kernel, warps);
+  }
+  void run(const warp::MuonApply& kernel, int64_t warps) const override {
+    runner().run(kernel, warps);
+  }
+};
+
 }  // namespace
 
 void add_to_gradient(const Runner& runner, const Tensor& terms, const Tensor& grad) {
@@ -202,7 +227,8 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner,
           .experts = experts_part_by_part(experts),
           .rows = rows,
           .head = make_head(runner, options.fuses(Fusable::head)),
-          .adamw = std::make_shared<AdamW>(runner)};
+          .adamw = std::make_shared<AdamW>(runner),
+          .muon = std::make_shared<Muon>(runner)};
 }
 
 }  // namespace conclave::gpu

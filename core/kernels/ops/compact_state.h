@@ -6,7 +6,7 @@
 // In bf16 a master weight is not stored. It follows from the bf16 weight that it rounds to, its own
 // low 16 bits, and whether that rounding went away from zero. Ties go to even, so the low bits
 // alone do not tell. That last bit is the sign of the second moment, which is otherwise never
-// negative.
+// negative. Muon has no such moment, so it avoids the ties that would need the mark.
 
 #include "core/util/portable.h"
 
@@ -32,6 +32,16 @@ CONCLAVE_PORTABLE SplitWeight<Word> split_weight(Word master) {
 template <class Word>
 CONCLAVE_PORTABLE Word join_weight(Word rounded, Word low, Word marked_moment) {
   return (rounded - ((marked_moment & sign_bit) >> 15)) | low;
+}
+
+// Moves a master weight that is a tie, and rounds away from zero, by one unit in its last place.
+// Low bits above one half then mean that the rounding went away from zero.
+CONCLAVE_PORTABLE SplitWeight<uint32_t> split_unmarked(uint32_t master) {
+  return split_weight<uint32_t>(master + ((master & 0x1ffff) == 0x18000 ? 1 : 0));
+}
+
+CONCLAVE_PORTABLE uint32_t join_unmarked(uint32_t rounded, uint32_t low) {
+  return join_weight<uint32_t>(rounded, low, low > 0x8000 ? sign_bit : 0);
 }
 
 // 32 random bits for the element of a parameter that has this index, modulo 2^32. The mixing is

@@ -151,4 +151,28 @@ void set_master(const AdamWShard& shard, const Tensor& master) {
   shard.second_moment.copy_(square.neg().where(shard.value.abs().gt(master.abs()), square));
 }
 
+Tensor master_of(const MuonShard& shard) {
+  if (!shard.low_bits.defined()) return shard.value;
+  const Tensor low = shard.low_bits.to(at::kInt).bitwise_and(0xffff);
+  const Tensor rounded = shard.value.to(at::kFloat).view(at::kInt);
+  return rounded.sub(low.gt(0x8000).to(at::kInt), 0x10000).bitwise_or(low).view(at::kFloat);
+}
+
+void set_master(const MuonShard& shard, const Tensor& master) {
+  shard.value.copy_(master);
+  if (!shard.low_bits.defined()) return;
+  const Tensor bits = master.view(at::kInt);
+  shard.low_bits.copy_(bits.add(bits.bitwise_and(0x1ffff).eq(0x18000)));
+}
+
+Tensor newton_schulz(const Tensor& stack) {
+  if (stack.size(1) > stack.size(2)) return newton_schulz(stack.mT()).mT();
+  Tensor x = stack.div(stack.norm(2, {1, 2}, /*keepdim=*/true).clamp_min(NewtonSchulz::least_norm));
+  for (int step = 0; step < NewtonSchulz::steps; ++step) {
+    const Tensor gram = x.bmm(x.mT());
+    x = x.baddbmm(gram.baddbmm(gram, gram, NewtonSchulz::b, NewtonSchulz::c), x, NewtonSchulz::a);
+  }
+  return x.mul_(muon_scale(stack.size(1), stack.size(2)));
+}
+
 }  // namespace conclave::reference

@@ -45,5 +45,10 @@ Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& target
 Tensor master_of(const AdamWShard& shard);
 // Stores them. It keeps the magnitude of the second moment.
 void set_master(const AdamWShard& shard, const Tensor& master);
+Tensor master_of(const MuonShard& shard);
+void set_master(const MuonShard& shard, const Tensor& master);
+
+// Muon's orthogonalisation of each matrix of a stack, as MuonKernel::orthogonalise describes it.
+Tensor newton_schulz(const Tensor& stack);
 
 }  // namespace conclave::reference

@@ -186,7 +186,8 @@ class Head final : public HeadKernel {
 };
 
 // Each element's rounding_noise, as int32.
-Tensor noise_for(const AdamWShard& shard, uint32_t step_key) {
+Tensor noise_for(const auto& shard, const Tensor& step) {
+  const auto step_key = same_bits<uint32_t>(step.view(at::kInt)[3].item<int32_t>());
   const Tensor noise =
       shard.grad.new_empty(shard.grad.sizes(), at::device(at::kCPU).dtype(at::kInt));
   auto* bits = pointer<int32_t>(noise);
@@ -215,8 +216,7 @@ class AdamW final : public AdamWKernel {
                                 .mul(1 - lr * spec.weight_decay)
                                 .sub_(lr * step[1] * mean / (square.sqrt() * step[2] + spec.eps));
       if (shard.first_moment.scalar_type() == at::kBFloat16) {
-        const Tensor noise =
-            noise_for(shard, same_bits<uint32_t>(step.view(at::kInt)[3].item<int32_t>()));
+        const Tensor noise = noise_for(shard, step);
         mean.view(at::kInt).add_(noise.bitwise_and(0xffff)).bitwise_and_(~0xffff);
         square.view(at::kInt)
             .add_(noise.bitwise_right_shift(16).bitwise_and_(0xffff))
@@ -227,6 +227,34 @@ class AdamW final : public AdamWKernel {
       set_master(shard, master);
     }
     shard.grad.zero_();
+  }
+};
+
+class Muon final : public MuonKernel {
+  void advance(const MuonShard& shard, float clip_norm, const Tensor& step,
+               const Tensor& norm) const override {
+    shard.direction.zero_();
+    if (is_usable(norm.item<float>())) {
+      const Tensor grad = shard.grad.to(at::kFloat) * clip_factor(norm.item<float>(), clip_norm);
+      const Tensor mean = shard.momentum.to(at::kFloat).lerp(grad, muon_new_share);
+      shard.direction.copy_(mean.lerp(grad, muon_new_share));
+      if (shard.momentum.scalar_type() == at::kBFloat16)
+        mean.view(at::kInt).add_(noise_for(shard, step).bitwise_and(0xffff)).bitwise_and_(~0xffff);
+      shard.momentum.copy_(mean);
+    }
+    shard.grad.zero_();
+  }
+
+  void orthogonalise(const std::vector<Tensor>& stacks) const override {
+    for (const Tensor& stack : stacks) stack.copy_(newton_schulz(stack));
+  }
+
+  void apply(const MuonShard& shard, float weight_decay, const Tensor& step,
+             const Tensor& norm) const override {
+    if (!is_usable(norm.item<float>())) return;
+    const Tensor lr = step[0];
+    set_master(shard,
+               master_of(shard) * (1 - lr * weight_decay) - shard.direction.to(at::kFloat) * lr);
   }
 };
 
@@ -242,7 +270,8 @@ Kernels reference_kernels() {
           .experts = std::make_shared<reference::Experts>(),
           .rows = std::make_shared<reference::Rows>(),
           .head = std::make_shared<reference::Head>(),
-          .adamw = std::make_shared<reference::AdamW>()};
+          .adamw = std::make_shared<reference::AdamW>(),
+          .muon = std::make_shared<reference::Muon>()};
 }
 
 }  // namespace conclave

@@ -238,6 +238,35 @@ class Trial {
         {has_bf16_moments ? "second moment" : "exact second moment", shard.second_moment.abs()}};
   }
 
+  // Each pass has inputs of its own, so that one's rounding does not reach the next.
+  Outputs muon() {
+    const int64_t size = tokens_ * sizes_.width + 1;
+    const bool has_bf16_momentum = rounding_ == at::kBFloat16 && sizes_.seed % 2 == 1;
+    const Tensor master = floats({size});
+    MuonShard shard{allocate(master, {size}, type_),
+                    gradient({size}),
+                    type_ == at::kBFloat16 ? allocate(master, {size}, at::kShort) : Tensor(),
+                    floats({size}).to(has_bf16_momentum ? at::kBFloat16 : at::kFloat),
+                    allocate(master, {size}, at::kBFloat16),
+                    {.key = 7, .first_index = UINT32_MAX - 99}};
+    reference::set_master(shard, master);
+    const Tensor step = at::tensor({0.1F, 1.5F, 2.5F, 3.5F}, at::kFloat).to(device_);
+    const Tensor norm = allocate(master, {}, at::kFloat).fill_(3);
+    kernels_.muon->advance(shard, sizes_.bias ? 2.0F : 0.0F, step, norm);
+    const Tensor direction = std::exchange(shard.direction, floats({size}).to(at::kBFloat16));
+    kernels_.muon->apply(shard, 0.1F, step, norm);
+    const int64_t side = 16 + sizes_.width % 16;
+    const Tensor stacks = floats({2, 4 * side, 2 * side}).to(at::kBFloat16);
+    kernels_.muon->orthogonalise(
+        {stacks.narrow(1, 0, side), stacks[1].slice(0, side).view({1, -1, side})});
+    return {{"bf16 direction", direction},
+            {"exact grad", shard.grad},
+            {has_bf16_momentum ? "momentum" : "exact momentum", shard.momentum},
+            {"exact master", reference::master_of(shard)},
+            {"bf16 wide", stacks.narrow(1, 0, side)},
+            {"bf16 tall", stacks[1].slice(0, side)}};
+  }
+
  private:
   static constexpr float eps = 1e-2F;  // large enough to matter
 
@@ -289,7 +318,8 @@ class Trial {
   Tensor step_key_;
 };
 
-// An output whose name starts with "exact" is held to fp32's tolerance in bf16 too.
+// An output whose name starts with "exact" is held to fp32's tolerance in bf16 too. One that starts
+// with "bf16" has that type whatever the compute type.
 Deviation worst_of(const std::string& operation, const Outputs& actual, const Outputs& expected,
                    at::ScalarType type) {
   Deviation worst{operation, "", 0, 1};
@@ -300,8 +330,9 @@ Deviation worst_of(const std::string& operation, const Outputs& actual, const Ou
         actual.at(name).cpu().to(at::kDouble).sub(wanted).abs().nan_to_num(1e30);
     // Inputs are of size 1, so an output far below that is what is left of a cancellation.
     const double size = std::max(wanted.abs().max().item<double>(), 0.1);
+    const bool is_fp32 = type == at::kFloat ? !name.starts_with("bf16") : name.starts_with("exact");
     const Deviation found{operation, name, difference.max().item<double>() / size,
-                          type == at::kFloat || name.starts_with("exact") ? 2e-5 : 3e-2};
+                          is_fp32 ? 2e-5 : 3e-2};
     if (found.error / found.tolerance >= worst.error / worst.tolerance) worst = found;
   }
   return worst;
@@ -396,6 +427,7 @@ std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device
   compare("rows", &Trial::rows);
   compare("head", &Trial::head);
   compare("adamw", &Trial::adamw);
+  compare("muon", &Trial::muon);
   return deviations;
 }
 

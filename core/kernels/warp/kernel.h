@@ -6,6 +6,7 @@
 #include "core/kernels/warp/expert_bias.h"
 #include "core/kernels/warp/experts.h"
 #include "core/kernels/warp/heads.h"
+#include "core/kernels/warp/muon.h"
 #include "core/kernels/warp/norm.h"
 #include "core/kernels/warp/odds.h"
 #include "core/kernels/warp/router_backward.h"
@@ -24,6 +25,6 @@ using Kernel =
                  HeadsForward, HeadsBackward, SortCount, PackGroups, SortPlace, Activate,
                  ActivateBackward, GateGradients, AddExpertBias, BiasToGateGradient, ExpertBiasSums,
                  AddGroups, AddToGradient, CrossEntropy, TargetLogits, OddsLoss, ScaleRows,
-                 SquaredNorm, ExactSquaredNorm, AdamWUpdate>;
+                 SquaredNorm, ExactSquaredNorm, AdamWUpdate, MuonAdvance, MuonApply>;
 
 }  // namespace conclave::warp

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include "parallel/train/evaluation.h"
 #include "tests/support/files.h"
 #include "tests/support/ranks.h"
 #include "tests/support/tiny_model.h"
@@ -235,10 +236,10 @@ TEST(Layouts, KeepReplicasIdenticalWhenExpertsIdleOnSome) {
 TEST(Layouts, CountEachValidationSequenceOnce) {
   const Config config = tiny_config(false);
   for_each_layout(config, [&](Training& job, Training& alone) {
-    const Evaluation result = job.trainer.model().evaluate(make_data(config, 5));
+    const Evaluation result = evaluate(job.trainer.model(), make_data(config, 5));
     EXPECT_EQ(result.tokens, 45);
     EXPECT_EQ(std::reduce(result.expert_tokens[0].begin(), result.expert_tokens[0].end()), 90);
-    EXPECT_NEAR(result.loss, alone.trainer.model().evaluate(make_data(config, 5)).loss, 1e-6);
+    EXPECT_NEAR(result.loss, evaluate(alone.trainer.model(), make_data(config, 5)).loss, 1e-6);
   });
 }
 
@@ -276,8 +277,10 @@ TEST(Splits, GiveOneRanksBitsWhileExpertsMoveAndInValidation) {
       moves += job.trainer.rebalance() ? 1 : 0;
     }
     EXPECT_EQ(moves > 0, job.mesh.expert_group->size() > 1);
-    EXPECT_EQ(job.trainer.evaluate(make_data(config, 5)).loss,
-              alone.trainer.evaluate(make_data(config, 5)).loss);
+    job.trainer.gather_weights();
+    alone.trainer.gather_weights();
+    EXPECT_EQ(evaluate(job.trainer.model(), make_data(config, 5)).loss,
+              evaluate(alone.trainer.model(), make_data(config, 5)).loss);
     expect_same_gradients(job, alone);
   });
 }

@@ -50,6 +50,13 @@ namespace {
   });
 }
 
+[[gnu::flatten]] void blend(void* own, float kept, const float* other, float added, int64_t size) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const Vec sum = load(own, Type::bf16, at, count) * kept + load(other, at, count) * added;
+    store(own, Type::bf16, at, sum, count);
+  });
+}
+
 [[gnu::flatten]] void sum_of_squares(const Matrix& values, int64_t size, double* sums) {
   if (values.type == Type::exact)
     return add_exact_squares(static_cast<double*>(values.data), size, sums);
@@ -70,6 +77,7 @@ extern const Routines CONCLAVE_ISA;
 constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .tile_rows = tile_rows,
                                          .panel_width = panel_width,
+                                         .multiplies_bf16 = multiplies_bf16,
                                          .pack = pack,
                                          .multiply = multiply,
                                          .multiply_few = multiply_few,
@@ -88,6 +96,7 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .route_backward = route,
                                          .exponentiate = exponentiate,
                                          .scale = scale,
+                                         .blend = blend,
                                          .gather_sum = gather_sum,
                                          .add = add,
                                          .sum_of_squares = sum_of_squares,

@@ -1,11 +1,11 @@
-#include "launch/experiments/child.h"
+#include "launch/experiments/children.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstring>
@@ -17,19 +17,31 @@ namespace conclave {
 namespace {
 
 constexpr std::array forwarded{SIGINT, SIGTERM, SIGUSR1};
-std::atomic<pid_t> running_child = 0;
+std::array<std::atomic<pid_t>, most_slots> running_children;  // 0 in a free slot
 std::atomic<time_t> signalled_at = 0;
 
 // Some programs send a signal twice, so a SIGINT is escalated to SIGTERM only if it comes over a
 // second after the first signal.
 void forward_signal(int number) {
   if (signalled_at == 0) signalled_at = time(nullptr);
-  kill(running_child, number == SIGINT && time(nullptr) > signalled_at + 1 ? SIGTERM : SIGUSR1);
+  const int sent = number == SIGINT && time(nullptr) > signalled_at + 1 ? SIGTERM : SIGUSR1;
+  for (const pid_t child : running_children) {
+    if (child > 0) kill(child, sent);
+  }
 }
 
 }  // namespace
 
-ChildResult run_child(std::vector<std::string> command, const Path& log) {
+Children::Children() {
+  for (size_t i = 0; i < forwarded.size(); ++i)
+    earlier_handlers_[i] = std::signal(forwarded[i], forward_signal);
+}
+
+Children::~Children() {
+  for (size_t i = 0; i < forwarded.size(); ++i) std::signal(forwarded[i], earlier_handlers_[i]);
+}
+
+void Children::start(int64_t slot, std::vector<std::string> command, const Path& log) {
   std::vector<char*> arguments(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
   const FileHandle output(std::fopen(log.c_str(), "we"), std::fclose);
@@ -46,16 +58,22 @@ ChildResult run_child(std::vector<std::string> command, const Path& log) {
     _exit(127);
   }
   if (child < 0) fail("cannot run ", command[0], ": ", std::strerror(errno));
-  running_child = child;
-  signalled_at = 0;
-  std::array<void (*)(int), forwarded.size()> handlers{};
-  for (size_t i = 0; i < forwarded.size(); ++i)
-    handlers[i] = std::signal(forwarded[i], forward_signal);
-  int status = 0;
-  if (waitpid(child, &status, 0) < 0)
-    fail("cannot wait for ", command[0], ": ", std::strerror(errno));
-  for (size_t i = 0; i < forwarded.size(); ++i) std::signal(forwarded[i], handlers[i]);
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), signalled_at != 0};
+  running_children.at(slot) = child;
+  if (was_signalled()) kill(child, SIGUSR1);  // the signal came while it was being started
 }
+
+Children::Ended Children::wait_for_one() {
+  for (int status = 0;;) {
+    const pid_t child = waitpid(-1, &status, 0);
+    if (child < 0) fail("cannot wait for mpirun: ", std::strerror(errno));
+    for (int64_t slot = 0; slot < most_slots; ++slot) {
+      if (running_children[slot] != child) continue;
+      running_children[slot] = 0;
+      return {slot, WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status)};
+    }
+  }
+}
+
+bool Children::was_signalled() { return signalled_at != 0; }
 
 }  // namespace conclave

@@ -1,0 +1,152 @@
+#include "launch/experiments/sweep_runner.h"
+
+#include <fstream>
+
+#include "core/formats/checkpoint.h"
+#include "launch/experiments/children.h"
+#include "launch/experiments/sweep_results.h"
+#include "launch/experiments/sweep_slots.h"
+#include "launch/job/log.h"
+
+namespace conclave {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string describe_failure(const Path& log, int status) {
+  if (status == 127) return "cannot start mpirun; put it on the PATH, as scripts/env does";
+  std::ifstream input(log);
+  for (std::string line; std::getline(input, line);) {
+    if (const size_t at = line.find("error: "); at != std::string::npos) return line.substr(at + 7);
+  }
+  return concat("the job ended with status ", status, "; see ", log.string());
+}
+
+class SweepRunner {
+ public:
+  SweepRunner(const Sweep& sweep, Json points, const std::map<size_t, ValidPoint>& valid,
+              const std::map<size_t, Branch>& branches)
+      : sweep_(sweep), points_(std::move(points)), valid_(valid), branches_(branches) {}
+
+  // Returns the results.
+  Json run(const Host& host) {
+    std::vector<Config> unblocked;
+    for (size_t i = 0; i < points_.size(); ++i) {
+      is_pending(i) ? waiting_.push_back(i) : take_result(i);
+    }
+    for (const size_t i : waiting_) {
+      if (is_ready(i)) unblocked.push_back(valid_.at(i).config);
+    }
+    const auto slots = divide_host(sweep_, host, unblocked);
+    if (slots.size() > 1 && waiting_.size() > 1)
+      log::info(concat("running up to ", slots.size(), " points side by side"));
+    Json results = write();
+    const Children children;
+    bool is_stopping = false;
+    while (true) {
+      for (int64_t slot = 0; slot < std::ssize(slots) && !is_stopping && !Children::was_signalled();
+           ++slot) {
+        const auto next = std::ranges::find_if(waiting_, [&](size_t i) { return is_ready(i); });
+        if (running_.contains(slot) || next == waiting_.end()) continue;
+        start(running_[slot] = *next, slot, slots[slot]);
+        waiting_.erase(next);
+      }
+      if (running_.empty()) return results;
+      const auto [slot, status] = Children::wait_for_one();
+      const size_t ended = running_.extract(slot).mapped();
+      conclude(ended, status);
+      is_stopping |= is_pending(ended);
+      results = write();
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_pending(size_t i) const { return points_[i]["status"] == "pending"; }
+  [[nodiscard]] bool is_ready(size_t i) const {
+    return !branches_.contains(i) || !is_pending(branches_.at(i).trunk);
+  }
+  [[nodiscard]] Path folder_of(size_t i) const { return sweep_.output / sweep_.points[i].folder; }
+  [[nodiscard]] std::string name_of(size_t i) const {
+    return concat("point ", i + 1, "/", points_.size(), ", ", sweep_.points[i].folder);
+  }
+
+  // Branching changes no result, so these overrides are not among the point's settings.
+  [[nodiscard]] std::vector<std::string> branching_overrides(size_t i) const {
+    if (branches_.contains(i)) {
+      const Path from = branch_point(folder_of(branches_.at(i).trunk), branches_.at(i).step);
+      if (from.empty() || !list_checkpoints(folder_of(i)).empty()) return {};
+      log::info(concat("  branches from ", from.string()));
+      return {"train.branch_from=" + to_line(fs::absolute(from).string())};
+    }
+    std::vector<int64_t> kept = valid_.at(i).config.checkpoint.keep_at;
+    for (const auto& [other, branch] : branches_) {
+      if (branch.trunk == i) kept.push_back(branch.step);
+    }
+    return kept.empty() ? std::vector<std::string>()
+                        : std::vector{"checkpoint.keep_at=" + to_line(kept)};
+  }
+
+  void start(size_t i, int64_t slot, const std::vector<std::string>& slot_options) const {
+    log::info(name_of(i));
+    std::vector<std::string> command{"mpirun", "-n", concat(sweep_.points[i].ranks)};
+    const std::vector<std::string> train{fs::read_symlink("/proc/self/exe"), "train",
+                                         fs::absolute(sweep_.config)};
+    for (const auto& part : {slot_options, sweep_.mpirun_options, train,
+                             overrides_of(sweep_, points_[i]), branching_overrides(i)})
+      std::ranges::copy(part, std::back_inserter(command));
+    fs::create_directories(folder_of(i));
+    Children::start(slot, command, folder_of(i) / "train.log");
+  }
+
+  void conclude(size_t i, int status) {
+    if (status == 0) {
+      const RunRecord run = read_run(folder_of(i));
+      if (run.step >= run.config.train.steps && !run.awaits_validation)
+        points_[i]["status"] = "finished";
+    } else if (!Children::was_signalled()) {
+      points_[i].update(
+          {{"status", "failed"}, {"error", describe_failure(folder_of(i) / "train.log", status)}});
+    }
+    if (!is_pending(i)) return take_result(i);
+    log::info(name_of(i) + ", saved and stopped; the same command goes on from there");
+  }
+
+  void take_result(size_t i) {
+    if (points_[i]["status"] == "failed") {
+      log::warn(concat(name_of(i), ", failed: ", points_[i]["error"].get<std::string>()));
+    } else {
+      add_measurements(finished_[i] = read_run(folder_of(i)), points_[i]);
+    }
+  }
+
+  [[nodiscard]] Json write() const {
+    std::vector<Variant> variants;
+    for (const auto& [i, run] : finished_) add_run(variants, sweep_.points[i].label, run);
+    return write_results(sweep_.output, points_, std::move(variants));
+  }
+
+  const Sweep& sweep_;
+  Json points_;  // its entries, and the maps below, go by a point's number
+  const std::map<size_t, ValidPoint>& valid_;
+  const std::map<size_t, Branch>& branches_;
+  std::map<size_t, RunRecord> finished_;
+  std::vector<size_t> waiting_;
+  std::map<int64_t, size_t> running_;  // by slot
+};
+
+}  // namespace
+
+std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point) {
+  std::vector<std::string> overrides = point["overrides"];
+  overrides.push_back("output=" +
+                      to_line((sweep.output / point["folder"].get<std::string>()).string()));
+  return overrides;
+}
+
+Json train_points(const Sweep& sweep, const Host& host, Json points,
+                  const std::map<size_t, ValidPoint>& valid,
+                  const std::map<size_t, Branch>& branches) {
+  return SweepRunner(sweep, std::move(points), valid, branches).run(host);
+}
+
+}  // namespace conclave
