@@ -95,9 +95,10 @@ std::string fit_in_words(const Json& result) {
     text += concat(std::left, std::setw(7), name, std::setw(11), number(result[name]), range(ends),
                    "\n");
   if (const Json& held_out = result["held_out"]; !held_out.is_null()) {
-    text += concat("\nA fit without the largest ", plural(std::ssize(held_out["runs"]), "run"),
-                   " is off there by ", percent(held_out["mean_error"]),
-                   " on average, and by at most ", percent(held_out["worst_error"]), ".\n");
+    text += concat("\nHeld out: ", plural(std::ssize(held_out["runs"]), "run"),
+                   " with the most FLOPs. A fit to the rest is off there by ",
+                   percent(held_out["mean_error"]), " on average, and by at most ",
+                   percent(held_out["worst_error"]), ".\n");
   }
   for (const Json& best : result.value("optima", Json::array())) {
     text += concat("\nThe best run for ", number(best["flops"]), " FLOPs",

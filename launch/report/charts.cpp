@@ -133,15 +133,16 @@ std::string draw_series(const Series& series, size_t index, const Scale& x, cons
   const auto at = [&](double across, double up) {
     return concat("L", fixed(x(across), 1), " ", fixed(y(up), 1));
   };
-  const size_t stride = series.style == Series::Style::markers ? 1 : series.points.size() / 10 + 1;
+  const double gap = series.style == Series::Style::markers ? 0 : 48;  // between markers
   std::string line;
   std::string band;
   std::string marks;
-  for (size_t j = index; const ChartPoint& point : series.points) {
+  for (double next = 0; const ChartPoint& point : series.points) {
     line += at(point.x, point.y);
     band = concat(at(point.x, point.low), band, at(point.x, point.high));
-    if (j++ % stride == 0 && series.style != Series::Style::line)
-      marks += marker(index, x(point.x), y(point.y));
+    if (series.style == Series::Style::line || x(point.x) < next) continue;
+    marks += marker(index, x(point.x), y(point.y));
+    if (gap > 0) next = x(point.x) + gap;
   }
   if (series.style == Series::Style::markers) return marks;
   const bool has_band = std::ranges::any_of(

@@ -50,9 +50,9 @@ void add_fit(const LawFit& fitted, ReportPage& page) {
   page.table(rows);
   if (!fitted.held_out.empty()) {
     const Observation& run = fitted.held_out[0];
-    page.paragraph(concat("A fit without the largest ", plural(std::ssize(fitted.held_out), "run"),
-                          " predicts ", fixed(fitted.without_held_out(run), 4), " for ", run.label,
-                          ", which reached ", fixed(run.loss, 4), "."));
+    page.paragraph(concat("A fit that leaves out the largest runs (", fitted.held_out.size(),
+                          " of them)", " predicts ", fixed(fitted.without_held_out(run), 4),
+                          " for ", run.label, ", which reached ", fixed(run.loss, 4), "."));
   }
   for (const std::string& warning : fitted.warnings) page.paragraph("Note: " + warning + ".");
   std::vector<Series> best_sizes{{"runs", {}, Series::Style::markers}};

@@ -13,6 +13,7 @@ figure { display: inline-block; vertical-align: top; margin: 0 1em 1em 0; max-wi
 figure > svg { max-width: 100%; height: auto }
 figcaption { font-weight: bold; overflow-wrap: anywhere; max-width: 560px }
 p, summary { overflow-wrap: anywhere }
+details details { margin-left: 1.2em }
 summary { cursor: pointer; margin: .3em 0 }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .8em; border-bottom: 1px solid #ccc; text-align: right }

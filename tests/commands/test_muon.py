@@ -157,5 +157,7 @@ def test_plan_counts_its_one_moment_and_its_products(project):
     ]
     saved = 4 * 2 * (4 * 256 * 256 + 5 * 2 * 24 * 256)
     assert runs[0]["state_bytes"] - runs[1]["state_bytes"] == saved
-    assert plans[0]["memory"]["optimizer"] - plans[1]["memory"]["optimizer"] == saved
-    assert plans[1]["step_seconds"] > plans[0]["step_seconds"]
+    assert (
+        plans[0]["bytes_per_rank"]["optimizer"] - plans[1]["bytes_per_rank"]["optimizer"] == saved
+    )
+    assert plans[1]["estimated_step_seconds"] > plans[0]["estimated_step_seconds"]

@@ -104,6 +104,13 @@ CONCLAVE_PORTABLE void prefetch_ahead(const Matrix& matrix, int64_t row, int64_t
   prefetch(matrix.row(smaller(row + distance, rows - 1)), columns * size_of(matrix.type));
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// AVX2 can mask whole words only.
+CONCLAVE_PORTABLE __m256i word_mask(int64_t bytes) {
+  return __builtin_bit_cast(__m256i, lane_numbers() < static_cast<int>(bytes / 4));
+}
+#endif
+
 // Reads up to `bytes` bytes into a vector and zeroes the rest. `bytes` may be any number, even
 // negative.
 template <class Vector>
@@ -120,6 +127,14 @@ CONCLAVE_PORTABLE Vector read(const void* source, int64_t bytes) {
       return __builtin_bit_cast(Vector, _mm256_maskz_loadu_epi8(mask, source));
     }
 #else
+#ifdef __AVX2__
+    if (bytes % 4 == 0) {
+      const __m256i words =
+          _mm256_maskload_epi32(static_cast<const int*>(source), word_mask(bytes));
+      std::memcpy(&value, &words, sizeof value);
+      return value;
+    }
+#endif
     Vector partial{};  // a separate variable, so that `value` stays in a register
     std::memcpy(&partial, source, bytes);
     return partial;
@@ -141,6 +156,13 @@ CONCLAVE_PORTABLE void write(void* target, Vector value, int64_t bytes) {
       _mm256_mask_storeu_epi8(target, mask, __builtin_bit_cast(__m256i, value));
     }
 #else
+#ifdef __AVX2__
+    if (bytes % 4 == 0) {
+      __m256i words{};
+      std::memcpy(&words, &value, sizeof value);
+      return _mm256_maskstore_epi32(static_cast<int*>(target), word_mask(bytes), words);
+    }
+#endif
     const Vector partial = value;
     std::memcpy(target, &partial, bytes);
 #endif
