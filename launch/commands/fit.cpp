@@ -57,7 +57,10 @@ Json describe_fit(const FitOptions& options) {
   std::vector<std::string> warnings;
   std::vector<Observation> runs;
   for (const std::string& path : options.inputs) {
-    std::ranges::move(read_observations(path, warnings), std::back_inserter(runs));
+    for (Observation& run : read_observations(path, warnings)) {
+      if (!run.label.empty()) run.label += concat(" in ", path);  // two sweeps may use one label
+      runs.push_back(std::move(run));
+    }
     if (std::ssize(runs) > most_observations)
       reject("a fit takes at most ", with_commas(most_observations), " runs");
   }

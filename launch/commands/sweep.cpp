@@ -122,15 +122,17 @@ bool sweep(Job& job, const SweepOptions& options) {
   const FileHandle lock = lock_folder(sweep.output);
   keep_finished(sweep.output, points);
   for (const Json& point : points) check_unfinished(job, sweep, point);
-  const auto branches = find_branches(valid, [&](size_t i) -> int64_t {
+  const auto steps_of = [&](size_t i) -> int64_t {
     try {
       return set_up_run(job, sweep.config, overrides_of(sweep, points[i])).config.train.steps;
     } catch (const InputError&) {
       return 0;  // the point will fail for the same reason, and that will be recorded
     }
-  });
+  };
+  const auto branches =
+      sweep.has_branches ? find_branches(valid, steps_of) : std::map<size_t, Branch>();
 
-  const Json results = train_points(sweep, job.host(), points, valid, branches);
+  const Json results = train_points(job, sweep, points, valid, branches);
   job.print(options.json ? to_line(results) + "\n" : tabulate_results(results));
   log::info(
       concat("the results are in ", (sweep.output / "results.csv").string(), " and results.json"));

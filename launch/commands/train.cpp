@@ -27,7 +27,7 @@ void log_save(const SaveReport& report) {
 // record changes only once a step has run.
 void open_record(const RunSetup& setup, int64_t step, bool will_step) {
   for (const Change& change : setup.changes()) {
-    if (setup.starts_branch && change.remark.empty()) {  // to differ is the point of a branch
+    if (setup.starts_branch && change.is_of_length()) {
       log::info(change.text());
       continue;
     }
@@ -38,7 +38,7 @@ void open_record(const RunSetup& setup, int64_t step, bool will_step) {
   }
   setup.folder->tidy();
   if (step == 0 || setup.starts_branch) {
-    setup.folder->begin(setup.config, step, {}, {});
+    setup.folder->begin(setup.config, 0, {}, {});
   } else if (!will_step && !setup.folder->has_record()) {
     setup.folder->begin(config_of(*setup.checkpoints.found), step, {}, {});
   }
@@ -122,6 +122,10 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
   Json line = Json::object();
   StopRequest::catch_interrupts();
   if (!catch_up_on_validation(job, setup, stop, trainer, line)) stopping = true;
+  // Otherwise a milestone would be the newest checkpoint, and stand for the finished run.
+  const bool saves_last = config.checkpoint.every > 0 || config.checkpoint.keep_every > 0 ||
+                          !config.checkpoint.keep_at.empty();
+  const int64_t first_step = setup.starts_branch ? start + 1 : 1;
   Reporter reporter(config, hardware, trainer.progress());
   for (int64_t step = start + 1; !stopping && step <= config.train.steps; ++step) {
     job.note_step(step);
@@ -133,8 +137,8 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
       folder->begin(config, start, setup.checkpoints.damaged, setup.changes());
     stopping = stop.is_due(step);
     const bool validating = !setup.validation.is_empty() && is_validated(config.train, step);
-    const bool logging =
-        step == 1 || last || stopping || validating || is_multiple(step, config.train.log_every);
+    const bool logging = step == first_step || last || stopping || validating ||
+                         is_multiple(step, config.train.log_every);
     const bool saving =
         is_multiple(step, config.checkpoint.every) || config.checkpoint.is_milestone(step);
     // Looking at every step would keep the host from running ahead of a GPU.
@@ -165,7 +169,7 @@ Json run_steps(const Job& job, const RunSetup& setup, const StopRequest& stop,
       log::info("moved experts between ranks, to even out their load");
     }
     checkpoints.poll();
-    if (stopping || (saving && skips == 0) || (last && config.checkpoint.every > 0)) {
+    if (stopping || (saving && skips == 0) || (last && saves_last)) {
       if (folder) folder->sync_metrics();
       checkpoints.save(trainer);
     }

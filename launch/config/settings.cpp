@@ -82,7 +82,11 @@ void store(Settings& settings, const std::string& key, const YAML::Node& value,
   settings.erase(key);
   settings.blank.erase(key);
   if (key == "data.validation") {
-    std::erase_if(settings, [](const auto& entry) { return entry.second.is_implied; });
+    // An override's paths do not take the names that the file has for other paths.
+    const auto names = settings.find("data.validation_names");
+    if (names != settings.end() &&
+        (names->second.is_implied || (origin == "command line" && names->second.origin != origin)))
+      settings.erase(names);
     if (value.IsMap()) return store_named_sets(settings, value, origin);
   }
   if (is_blank(value)) settings.blank[key] = origin;

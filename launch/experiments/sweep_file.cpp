@@ -60,7 +60,8 @@ class Reader {
   void for_each_setting(const YAML::Node& map, const std::string& what, const auto& visit) const {
     for_each_entry(map, what,
                    [&](const std::string& key, const YAML::Node& value, const std::string& where) {
-                     if (!value.IsMap()) return visit(key, value, where);
+                     if (!value.IsMap() || key == "data.validation")
+                       return visit(key, value, where);
                      for_each_entry(value, key, [&](const std::string& inner, const auto&... rest) {
                        visit(concat(key, ".", inner), rest...);
                      });
@@ -84,7 +85,11 @@ class Reader {
     if (key == "name" || key == "ranks") return {key, text(value, key), where};
     if (key == "output") reject(where, ": the sweep chooses each point's output");
     YAML::Emitter written;
-    if (value.IsSequence()) {
+    if (key == "data.validation" && value.IsMap()) {
+      YAML::Node sets = YAML::Clone(value);
+      sets.SetStyle(YAML::EmitterStyle::Flow);
+      written << sets;
+    } else if (value.IsSequence()) {
       written << YAML::Flow << YAML::BeginSeq;
       for (const YAML::Node& item : value) written << text(item, "each item of " + key);
       written << YAML::EndSeq;
@@ -265,6 +270,9 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
       sweep.kind = read_kind(reader.text(value, key), where);
     } else if (key == "threads") {
       sweep.threads = read_count({key, reader.text(value, key), where});
+    } else if (key == "branches") {
+      if (!YAML::convert<bool>::decode(value, sweep.has_branches))
+        reject(where, ": branches must be true or false");
     } else if (key == "slots") {
       sweep.slots = read_count({key, reader.text(value, key), where});
     } else if (key == "mpirun") {
@@ -285,7 +293,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
         points.push_back(reader.choice(point, "a point"));
     } else {
       reject(where, ": unknown key ", key,
-             "; a sweep has config, output, compare, ranks, threads, slots, mpirun, set, grid, "
+             "; a sweep has config, output, compare, ranks, threads, slots, branches, mpirun, set, "
+             "grid, "
              "points and "
              "seeds");
     }

@@ -32,6 +32,7 @@ struct Sweep {
   SweepKind kind = SweepKind::settings;
   std::optional<int64_t> threads;
   std::optional<int64_t> slots;  // how many points run at a time
+  bool has_branches = true;
   std::vector<std::string> mpirun_options;
   std::vector<std::string>
       swept_keys;  // those of the configuration that the points set, but `seed`

@@ -7,6 +7,7 @@
 #include "launch/experiments/sweep_results.h"
 #include "launch/experiments/sweep_slots.h"
 #include "launch/job/log.h"
+#include "launch/run/run_setup.h"
 
 namespace conclave {
 namespace {
@@ -24,12 +25,12 @@ std::string describe_failure(const Path& log, int status) {
 
 class SweepRunner {
  public:
-  SweepRunner(const Sweep& sweep, Json points, const std::map<size_t, ValidPoint>& valid,
+  SweepRunner(Job& job, const Sweep& sweep, Json points, const std::map<size_t, ValidPoint>& valid,
               const std::map<size_t, Branch>& branches)
-      : sweep_(sweep), points_(std::move(points)), valid_(valid), branches_(branches) {}
+      : job_(job), sweep_(sweep), points_(std::move(points)), valid_(valid), branches_(branches) {}
 
   // Returns the results.
-  Json run(const Host& host) {
+  Json run() {
     std::vector<Config> unblocked;
     for (size_t i = 0; i < points_.size(); ++i) {
       is_pending(i) ? waiting_.push_back(i) : take_result(i);
@@ -37,7 +38,7 @@ class SweepRunner {
     for (const size_t i : waiting_) {
       if (is_ready(i)) unblocked.push_back(valid_.at(i).config);
     }
-    const auto slots = divide_host(sweep_, host, unblocked);
+    const auto slots = divide_host(sweep_, job_.host(), unblocked);
     if (slots.size() > 1 && waiting_.size() > 1)
       log::info(concat("running up to ", slots.size(), " points side by side"));
     Json results = write();
@@ -70,13 +71,32 @@ class SweepRunner {
     return concat("point ", i + 1, "/", points_.size(), ", ", sweep_.points[i].folder);
   }
 
+  // The data may have changed since the trunk was trained, and its checkpoint may be damaged.
+  [[nodiscard]] bool differs_only_in_length(size_t i, const std::string& source) const {
+    std::vector<std::string> overrides = overrides_of(sweep_, points_[i]);
+    overrides.push_back(source);
+    std::string obstacle;
+    try {
+      for (const Change& change : set_up_run(job_, sweep_.config, overrides).changes()) {
+        if (!change.is_of_length()) obstacle = change.text();
+      }
+    } catch (const InputError& error) {
+      obstacle = error.what();
+    }
+    if (!obstacle.empty())
+      log::warn(concat(name_of(i), ", cannot branch from its trunk: ", obstacle));
+    return obstacle.empty();
+  }
+
   // Branching changes no result, so these overrides are not among the point's settings.
   [[nodiscard]] std::vector<std::string> branching_overrides(size_t i) const {
     if (branches_.contains(i)) {
       const Path from = branch_point(folder_of(branches_.at(i).trunk), branches_.at(i).step);
       if (from.empty() || !list_checkpoints(folder_of(i)).empty()) return {};
+      const std::string source = "train.branch_from=" + to_line(fs::absolute(from).string());
+      if (!differs_only_in_length(i, source)) return {};
       log::info(concat("  branches from ", from.string()));
-      return {"train.branch_from=" + to_line(fs::absolute(from).string())};
+      return {source};
     }
     std::vector<int64_t> kept = valid_.at(i).config.checkpoint.keep_at;
     for (const auto& [other, branch] : branches_) {
@@ -125,6 +145,7 @@ class SweepRunner {
     return write_results(sweep_.output, points_, std::move(variants));
   }
 
+  Job& job_;
   const Sweep& sweep_;
   Json points_;  // its entries, and the maps below, go by a point's number
   const std::map<size_t, ValidPoint>& valid_;
@@ -143,10 +164,10 @@ std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point) {
   return overrides;
 }
 
-Json train_points(const Sweep& sweep, const Host& host, Json points,
+Json train_points(Job& job, const Sweep& sweep, Json points,
                   const std::map<size_t, ValidPoint>& valid,
                   const std::map<size_t, Branch>& branches) {
-  return SweepRunner(sweep, std::move(points), valid, branches).run(host);
+  return SweepRunner(job, sweep, std::move(points), valid, branches).run();
 }
 
 }  // namespace conclave

@@ -3,7 +3,7 @@
 #include "core/util/json.h"
 #include "launch/experiments/sweep_branches.h"
 #include "launch/experiments/sweep_file.h"
-#include "parallel/topology/host.h"
+#include "launch/job/job.h"
 
 namespace conclave {
 
@@ -12,7 +12,7 @@ std::vector<std::string> overrides_of(const Sweep& sweep, const Json& point);
 
 // Trains the pending points, as many at a time as there are slots. A branch waits for its trunk. It
 // writes the results after each point, and returns the last.
-Json train_points(const Sweep& sweep, const Host& host, Json points,
+Json train_points(Job& job, const Sweep& sweep, Json points,
                   const std::map<size_t, ValidPoint>& valid,
                   const std::map<size_t, Branch>& branches);
 

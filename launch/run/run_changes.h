@@ -14,6 +14,9 @@ struct Change {
   Json after;
   std::string remark;  // extra text for the warning
 
+  [[nodiscard]] bool is_of_length() const {
+    return key == "train.steps" || key == "train.tokens" || key == "train.epochs";
+  }
   [[nodiscard]] std::string text() const;  // "optimizer.lr changed from 0.01 to 0.02"
 };
 

@@ -144,6 +144,8 @@ void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path
   }
   replace_metrics(metrics_up_to(metrics, step));
   events_ = std::make_unique<EventFile>(path_ / "tensorboard", step);
+  std::error_code ignored;
+  fs::remove(path_ / "routing.json", ignored);  // it describes an earlier last step
 
   std::erase_if(changes_.get_ref<Json::array_t&>(),
                 [&](const Json& change) { return change["step"] > step; });

@@ -19,8 +19,9 @@ class RunFolder {
   // Whether the folder has a config.yaml, which `begin` writes.
   [[nodiscard]] bool has_record() const;
 
-  // Starts or resumes the run after `step`. Moves the `damaged` checkpoints aside, drops the
-  // metrics and changes of later steps, and writes the config and the new `changes`.
+  // Resumes the run after `step`, which is 0 for a new run or branch. Moves the `damaged`
+  // checkpoints aside, drops the metrics and changes of later steps, and writes the config and the
+  // new `changes`.
   void begin(const Config& config, int64_t step, const std::vector<Path>& damaged,
              const std::vector<Change>& changes);
 

@@ -109,6 +109,19 @@ void settle_branch_point(const Job& job, const Checkpoint& checkpoint, bool star
   given = own;
 }
 
+// The milestones that a run has saved stay milestones, whatever the keys are when it resumes.
+void keep_milestones(const Checkpoint& resumed, Config& config) {
+  const CheckpointConfig before = config_of(resumed).checkpoint;
+  CheckpointConfig& now = config.checkpoint;
+  if (before.keep_every == 0 && before.keep_at.empty()) return;
+  for (const Path& checkpoint : list_checkpoints(config.output)) {
+    const int64_t step = step_of(checkpoint);
+    if (step <= resumed.manifest().progress.step && before.is_milestone(step) &&
+        !now.is_milestone(step))
+      now.keep_at.insert(std::ranges::lower_bound(now.keep_at, step), step);
+  }
+}
+
 // Collective. A run keeps its first day, so that a template renders alike after a resume.
 std::string date_of_run(const Job& job, const Config& config,
                         const std::optional<StoredModel>& start) {
@@ -262,6 +275,8 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   const Sequences training = data.training_sequences(config, record);
   set_length(config.train, training);
   if (checkpoints.found) settle_branch_point(job, *checkpoints.found, starts_branch, config);
+  if (checkpoints.found && !starts_branch && job.is_leader())
+    keep_milestones(*checkpoints.found, config);
   if (suffix.empty()) warn(warnings_about_schedule(config));
 
   const auto fresh = std::make_shared<RandomWeights>(initial_weights(config));

@@ -27,6 +27,12 @@ std::vector<ChoiceTask> read_tasks(const Job& job, const std::vector<std::string
   job.run_with_heartbeat([&] {
     for (const std::string& file : files) tasks.emplace_back(expand_home(file), tokenizer, model);
   });
+  if (tokenizer->is_bytes() && tokenizer->size() != model.vocab_size) {
+    log::warn(concat("the questions are read as bytes, but the model has ",
+                     plural(model.vocab_size, "token"),
+                     ". If it was trained with another tokenizer, its scores mean nothing; name "
+                     "that in data.tokenizer"));
+  }
   std::set<std::string> names;
   std::map<std::string, std::string> facts;
   for (size_t i = 0; i < tasks.size(); ++i) {

@@ -60,6 +60,36 @@ def test_a_branch_takes_its_model_from_the_checkpoint_and_refuses_what_cannot_wo
     assert not any((project.folder / name).exists() for name in ("short", "wide", "lost"))
 
 
+def test_milestones_outlive_their_keys_and_never_stand_for_a_finished_run(project):
+    run = project.train("run", "checkpoint.every=0", "checkpoint.keep_every=4")
+    assert steps_kept(run) == [4, 8, 10]
+    for steps in (12, 13):
+        project.train("run", f"train.steps={steps}", "checkpoint.keep=1")
+        assert steps_kept(run) == [4, 8, steps]
+
+
+def test_a_branch_keeps_nothing_of_an_earlier_run_in_its_folder(project):
+    trunk = project.train("trunk", "--stop-at-step=6")
+    old = metrics(project.train("run", "checkpoint.every=0", "seed=2"))
+    options = [f"train.branch_from={trunk}", "train.log_every=5", "optimizer.lr=0.5"]
+    run = project.train("run", *options, "--stop-at-step=9")
+    assert "warning: optimizer.lr changed" in project.log
+    assert metrics(run, "step") == [7, 9] and not (run / "routing.json").exists()
+    assert len((run / "metrics.jsonl.old").read_text().splitlines()) == len(old)
+
+
+def test_a_sweep_does_not_branch_across_other_data_or_when_told_not_to(project):
+    sets = f"set: {{data.validation: {{a: {project.text}}}}}\n"
+    conclave("sweep", write_sweep(project, sets + "grid: {train.steps: [5, 10]}\n"), *WSD)
+    more = "branches: false\ngrid: {train.steps: [5, 10, 7]}\n"
+    assert "branches from" not in conclave("sweep", write_sweep(project, sets + more), *WSD).stderr
+    project.text.write_text(project.text.read_text()[::-1])
+    file = write_sweep(project, sets + "grid: {train.steps: [5, 10, 8]}\n")
+    assert "cannot branch from its trunk: data." in conclave("sweep", file, *WSD).stderr
+    lines = metrics(project.folder / "out" / "run-steps-8")
+    assert lines[0]["step"] == 1 and list(lines[-1]["validation"]) == ["a"]
+
+
 @pytest.mark.parametrize("key", ["train.steps: [10, 20, 15]", "train.tokens: [960, 1920, 1440]"])
 def test_a_sweep_branches_points_that_differ_only_in_length(project, key):
     file = write_sweep(project, f"grid: {{optimizer.lr: [0.01, 0.02], {key}}}\n")

@@ -174,6 +174,10 @@ def test_sets_and_tasks_are_reported_apart_during_training(trained):
         result["loss"] * result["tokens"] / size / math.log(2)
     )
 
+    plain = ["train", run / "config.yaml", f"output={run}-plain", f"data.validation={prose}"]
+    conclave(*plain, "parallel.pipeline=1", "parallel.expert=1", "train.steps=1")
+    assert "validation" not in metrics(run.with_name("named-plain"))[-1]
+
     record = json.loads((run / "routing.json").read_text())
     assert (record["version"], record["step"], record["layers"]) == (1, 10, [0, 1])
     assert {one["name"]: one["expert_tokens"] for one in record["sets"]} == {
