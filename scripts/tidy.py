@@ -1,7 +1,7 @@
 """Runs clang-tidy on every C++ source of the given build folders, and keeps a record of clean runs.
 
-Sources that are compiled as one are checked as one, with the flags of the first build that has them.
-They are checked again only when they, a project header that they include, their flags or the
+Sources that are compiled as one are checked as one, with the flags of the first build that has
+them. They are checked again only when they, a project header that they include, their flags or the
 settings have changed.
 """
 
@@ -57,7 +57,10 @@ def check(source: Path, flags: list[str]) -> bool:
     record = CLEAN / hashlib.sha256(text.encode()).hexdigest()
     if record.exists():
         return True
-    command = ["clang-tidy", "--quiet", str(source), "--", *flags]
+    # A unity file lies under build/, where the tests' settings would not be found.
+    is_of_tests = any(file.is_relative_to(ROOT / "tests") for file in own_sources(source))
+    settings = [f"--config-file={ROOT}/tests/.clang-tidy"] if is_of_tests else []
+    command = ["clang-tidy", "--quiet", *settings, str(source), "--", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode == 0:
         record.touch()

@@ -75,7 +75,9 @@ RunRecord read_run(const Path& folder) {
   const Path file = folder / "metrics.jsonl";
   if (!std::filesystem::exists(file))
     reject(folder.string(), ": found no metrics.jsonl; expected a run folder or a sweep folder");
-  RunRecord run{.folder = folder, .changes = read_changes(folder)};
+  RunRecord run;  // not braced: if an initializer threw, GCC 14 would free a list of `config` twice
+  run.folder = folder;
+  run.changes = read_changes(folder);
   run.config = resolve(read_settings(folder / "config.yaml"));
   std::istringstream input(read_file(file, INT64_MAX));
   std::string text;

@@ -167,11 +167,11 @@ double peak_flops(const Device& device, at::ScalarType type) {
     return gpu == gpus.end() ? 0 : type == at::kFloat ? gpu->fp32_flops : gpu->bf16_flops;
   }
   constexpr int64_t side = 256;
-  const Tensor x = at::ones({4 * side, side}, type);
+  const Tensor x = at::ones({2 * side, side}, type);
   const Tensor weight = at::ones({side * at::get_num_threads(), side}, type);
   const std::shared_ptr<const LinearKernel> linear = device.tuned_kernels({}).linear;
   double least = INFINITY;
-  for (int round = 0; round < 8; ++round) {
+  for (const Stopwatch all; std::isinf(least) || all.seconds() < 0.01;) {
     const Stopwatch watch;
     std::ignore = linear->forward(x, weight, {});
     least = std::min(least, watch.seconds());

@@ -27,7 +27,8 @@ Series mean_curve(const Variant& variant, const CurveOf& curve_of, double per_to
     const auto [low, high] = std::ranges::minmax(values);
     const std::array point{per_token * variant.runs[0].tokens_at(step), mean_of(values), low, high};
     for (size_t i = 0; i < group.size(); ++i) group[i].push_back(point[i]);
-    if (++seen < by_step.size() && group[0].size() <= std::min(seen / 8, by_step.size() / 150))
+    ++seen;
+    if (seen < by_step.size() && group[0].size() <= std::min(seen / 8, by_step.size() / 150))
       continue;
     series.points.push_back({mean_of(group[0]), mean_of(group[1]), mean_of(group[2]),
                              mean_of(group[3]), group[0].size() == 1 ? concat("step ", step) : ""});

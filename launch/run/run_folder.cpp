@@ -145,6 +145,7 @@ void RunFolder::begin(const Config& config, int64_t step, const std::vector<Path
   replace_metrics(metrics_up_to(metrics, step));
   events_ = std::make_unique<EventFile>(path_ / "tensorboard", step);
   std::error_code ignored;
+  routing_.clear();
   fs::remove(path_ / "routing.json", ignored);  // it describes an earlier last step
 
   std::erase_if(changes_.get_ref<Json::array_t&>(),
@@ -220,6 +221,7 @@ void RunFolder::restore_if_deleted() {
       lock_ = lock_folder(path_);
     }
     write_settings();
+    if (!routing_.empty()) write_file(path_ / "routing.json", routing_);
     if (lost_metrics || lost_lock) replace_metrics(metrics);
     if (!lost_events) return;
     events_ = std::make_unique<EventFile>(path_ / "tensorboard", 0);
@@ -250,8 +252,10 @@ void RunFolder::complete_validation(Json& line, const Json& fields) const {
   EventFile(path_ / "tensorboard", step).append(event);
 }
 
-void RunFolder::write_routing(const Json& record) const {
-  if (!record.is_null()) write_file(path_ / "routing.json", to_line(record) + "\n");
+void RunFolder::write_routing(const Json& record) {
+  if (record.is_null()) return;
+  routing_ = to_line(record) + "\n";
+  write_file(path_ / "routing.json", routing_);
 }
 
 void check_shared(const Job& job, const Path& run) {

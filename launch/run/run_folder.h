@@ -37,7 +37,7 @@ class RunFolder {
   void complete_validation(Json& line, const Json& fields) const;
 
   // Writes routing.json, unless `record` is null.
-  void write_routing(const Json& record) const;
+  void write_routing(const Json& record);
 
  private:
   void replace_metrics(const std::string& text);
@@ -48,6 +48,7 @@ class RunFolder {
   FileHandle lock_;
   Json changes_;
   std::string config_;
+  std::string routing_;
   std::unique_ptr<OutputFile> metrics_;
   std::unique_ptr<InputFile> metrics_reader_;  // can still read metrics.jsonl after it is deleted
   int64_t metrics_bytes_ = 0;

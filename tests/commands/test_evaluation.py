@@ -1,5 +1,6 @@
 """Named validation sets, bits per byte, multiple-choice tasks and routing.json."""
 
+import itertools
 import json
 import math
 import statistics
@@ -56,7 +57,7 @@ def test_choices_score_as_in_transformers_on_any_ranks_and_device(trained):
     assert result["log_likelihoods"] == [pytest.approx(row, abs=1e-4) for row in expected] * 9
     for key, weight in [("acc", lambda choice: 1), ("acc_norm", len)]:
         right = [
-            max(range(len(values)), key=lambda i: values[i] / weight(row["choices"][i]))  # noqa: B023
+            max(range(len(values)), key=lambda i: values[i] / weight(row["choices"][i]))
             == row["gold"]
             for row, values in zip(PLAIN, expected, strict=True)
         ] * 9
@@ -105,8 +106,8 @@ def test_published_rows_are_worded_as_the_harness_words_them(trained):
         (
             {"question": " Who? ", "subject": "home_pets", "choices": ["x", "y"], "answer": 0},
             {
-                "query": "The following are multiple choice questions (with answers) about home pets."
-                "\n\nWho?\nA. x\nB. y\nAnswer:",
+                "query": "The following are multiple choice questions (with answers) about home "
+                "pets.\n\nWho?\nA. x\nB. y\nAnswer:",
                 "choices": ["A", "B"],
                 "gold": 0,
             },
@@ -196,6 +197,6 @@ def test_each_experts_favourite_tokens_add_up_to_its_load(project):
     assert record["layers"] == [1]
     assert [sum(token["count"] for token in tokens) for tokens in experts] == loads
     shares = {}
-    for token in sum(experts, []):
+    for token in itertools.chain(*experts):
         shares[token["text"]] = shares.get(token["text"], 0) + token["share"]
     assert shares == pytest.approx(dict.fromkeys(["a", "b", "c", "\\xc3", "\\xa9"], 2))

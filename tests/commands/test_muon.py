@@ -9,7 +9,6 @@ from conftest import (
     QWEN3,
     assert_same_state,
     metrics,
-    newest_checkpoint,
     read_checkpoint,
     result_of,
 )
@@ -40,7 +39,9 @@ def test_each_step_is_that_of_pytorchs_muon(project, ranks, kernels):
     weights = {name: w for name, w in state_at(start, 1).items() if "_moment." not in name}
     ours = [name for name in weights if name.endswith(PROJECTIONS)]
     views = {name: [m.detach() for m in matrices_of(name, weights[name])] for name in ours}
-    muon = torch.optim.Muon(sum(views.values(), []), adjust_lr_fn="match_rms_adamw")
+    muon = torch.optim.Muon(
+        [m for name in ours for m in views[name]], adjust_lr_fn="match_rms_adamw"
+    )
     others = [w for name, w in weights.items() if name not in ours]
     groups = [{"params": [w], "weight_decay": 0.1 * (w.dim() > 1)} for w in others]
     adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
@@ -130,7 +131,7 @@ def test_adapters_are_orthogonalised_one_by_one(project):
     # B starts at zero, so it is the first update.
     for update in state_at(run, 1)["layers.0.attention.qkv.lora_b"].chunk(3):
         values = torch.linalg.svdvals(update) / (0.005 * 0.2 * 32**0.5)
-        assert 0.6 < values.min() and values.max() < 1.25
+        assert values.min() > 0.6 and values.max() < 1.25
 
 
 def test_simulated_gpus_follow_the_cpu_and_a_graph_replays_it(project):
