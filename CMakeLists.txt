@@ -24,6 +24,7 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 include(GNUInstallDirs)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi>")
@@ -120,7 +121,6 @@ if(CONCLAVE_TESTS)
   add_subdirectory(tests)
 endif()
 
-install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/conclave)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md TYPE DOC)
 if(PROJECT_IS_TOP_LEVEL)

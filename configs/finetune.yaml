@@ -1,20 +1,29 @@
-# Fine-tunes a published model on conversations. Without lora.rank, every weight is trained, and the
-# learning rate should be about a tenth of this one.
-#   conclave train configs/finetune.yaml train.init_from=OWNER/NAME data.train=chats.jsonl lora.rank=16
-model:
-  context_length: 1024
+# Fine-tunes a published model on conversations, with LoRA. Set train.init_from and data.train here,
+# or after this file's name:
+#   conclave launch --ranks 2 FILE train.init_from=OWNER/NAME data.train=chats.jsonl
+# The same command resumes a run that was stopped. docs/configuration.md has every key.
+
+output: null                # the run's folder; by default runs/NAME, for a file NAME.yaml
+model:                      # the shape and the tokenizer come from the published model
+  context_length: 1024      # longer conversations are cut
   dropout: 0
 moe:
   # A pretrained router is already balanced, and a narrow data set should not be spread evenly.
   balance_loss: none
   bias_rate: 0
+lora:
+  rank: 16                  # 0 trains every weight, which wants about a tenth of this optimizer.lr
 data:
-  packing: true
+  # Rows such as {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}.
+  # `conclave inspect chats.jsonl --model OWNER/NAME` shows which tokens are trained.
+  train: null
+  packing: true             # short conversations share a sequence, and cannot see each other
   validation_fraction: 0.02
 train:
+  init_from: null           # a Hub name, a Hugging Face folder or an earlier run
   epochs: 1
-  batch_size: 4
-  micro_batch_size: 1
+  batch_size: 4             # sequences in a step, over all ranks
+  micro_batch_size: 1       # sequences that a rank holds at a time
   log_every: 1
   eval_every: 100
 optimizer:

@@ -200,6 +200,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma)
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_instruction_set(neon -DCONCLAVE_NEON)
+  add_instruction_set(neon_bf16 -DCONCLAVE_NEON -DCONCLAVE_NEON_BF16 -march=armv8.2-a+bf16)
 endif()
 
 # The tiled products are built for fixed architectures: wgmma exists only in 90a. SM86 and SM89 run

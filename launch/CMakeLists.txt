@@ -26,8 +26,10 @@ add_library(launch STATIC
   commands/export.cpp
   commands/fit.cpp
   commands/generate.cpp
+  commands/init.cpp
   commands/inspect.cpp
   commands/inspect_rows.cpp
+  commands/launch.cpp
   commands/plan.cpp
   commands/prepare.cpp
   commands/report.cpp
@@ -39,7 +41,6 @@ add_library(launch STATIC
   data/example_cache.cpp
   data/text_cache.cpp
   data/tokenizer_choice.cpp
-  experiments/children.cpp
   experiments/csv.cpp
   experiments/observations.cpp
   experiments/run_record.cpp
@@ -58,7 +59,10 @@ add_library(launch STATIC
   hub/model_files.cpp
   hub/progress_bar.cpp
   hub/snapshot.cpp
+  job/children.cpp
+  job/installation.cpp
   job/job.cpp
+  job/mpirun.cpp
   job/signals.cpp
   job/stop_request.cpp
   metrics/chrome_trace.cpp
@@ -97,12 +101,30 @@ else()
   target_sources(launch PRIVATE hub/download_absent.cpp)
 endif()
 
-add_library(command_line OBJECT main.cpp)
+add_library(command_line OBJECT cli/completion.cpp cli/main.cpp)
+compile_by_folder(command_line)
 target_compile_definitions(command_line PRIVATE CONCLAVE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(command_line PUBLIC launch PRIVATE CLI11::CLI11)
 add_executable(conclave)
 target_link_libraries(conclave PRIVATE command_line)
 install(TARGETS conclave)
+
+# The program finds these in ../share, both when it is installed and in the build folder.
+function(ship source name)
+  cmake_path(GET name PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/${folder})
+  file(CREATE_LINK ${source} ${PROJECT_BINARY_DIR}/share/${name} SYMBOLIC)
+  cmake_path(SET target NORMALIZE ${CMAKE_INSTALL_BINDIR}/../share/${folder})
+  cmake_path(GET name FILENAME name)
+  if(IS_DIRECTORY ${source})
+    install(DIRECTORY ${source}/ DESTINATION ${target}/${name})
+  else()
+    install(FILES ${source} DESTINATION ${target} RENAME ${name})
+  endif()
+endfunction()
+ship(${PROJECT_SOURCE_DIR}/configs conclave/configs)
+ship(${CMAKE_CURRENT_SOURCE_DIR}/cli/completions/conclave.bash bash-completion/completions/conclave)
+ship(${CMAKE_CURRENT_SOURCE_DIR}/cli/completions/conclave.zsh zsh/site-functions/_conclave)
 add_subdirectory(library)
 
 # Parsing and bookkeeping gain little from full optimisation. With none at all, the linker would

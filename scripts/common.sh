@@ -21,11 +21,19 @@ default_flavour() {
   fi
 }
 
+# Prints the packages of some lists in scripts/environments, which are written for x86-64, with the
+# names that they have on this machine.
+packages_in() {
+  local renames=''
+  [[ $(uname -m) != aarch64 ]] || renames='s/linux-64/linux-aarch64/; s/_mkl/_generic/'
+  sed -e '/^#/d' -e "$renames" "$@"
+}
+
 # Creates the named conda-forge environment, unless it exists with the same list of packages.
 ensure_environment() {
   local prefix=$environments/$1 lists=("$root/scripts/environments/$1.txt") packages tool
   if [[ $1 == cpu || $1 == cuda ]]; then lists+=("$root/scripts/environments/native.txt"); fi
-  mapfile -t packages < <(grep -hv '^#' "${lists[@]}")
+  mapfile -t packages < <(packages_in "${lists[@]}")
   if [[ -f $prefix/.packages && $(<"$prefix/.packages") == "${packages[*]}" ]]; then return; fi
 
   tool=$(type -P micromamba mamba conda | head -n 1) || true
@@ -110,7 +118,8 @@ configure() (
   [[ ! $root/build/$flavour/build.ninja -nt $newest ]] || return 0
   enter_environment "$flavour"
   cd "$root" || exit
-  local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++ pinned=ON
+  local compiler pinned=ON
+  compiler=$prefix/bin/$(uname -m)-conda-linux-gnu-g++
   if [[ -e $prefix/pyvenv.cfg ]]; then
     compiler=/usr/bin/g++ pinned=OFF prefix=$(echo "$prefix"/lib/python3*/site-packages/torch)
   fi

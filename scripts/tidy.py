@@ -8,6 +8,7 @@ settings have changed.
 import hashlib
 import json
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -25,7 +26,7 @@ def clang_flags(command: str) -> list[str]:
         re.sub(r" -(include|o|c) \S+| -Winvalid-pch| --param\S+| -Wno-maybe-\S+", "", command)
     )
     prefix = Path(compiler).parents[1]
-    sysroot = prefix / "x86_64-conda-linux-gnu" / "sysroot"
+    sysroot = prefix / f"{platform.machine()}-conda-linux-gnu" / "sysroot"
     return [
         *flags,
         f"--gcc-toolchain={prefix}",

@@ -19,6 +19,26 @@ class Job;
 // exception is logged and becomes the exit status of all ranks.
 int run_job(const std::string& version, const std::function<int(Job&, bool)>& command);
 
+// Refuses a launch of several processes that are each a job of one rank.
+void check_launch(const Job& job);
+
+// `kind` is pretrain, finetune or slurm. With no `output`, it prints the file.
+void init(Job& job, const std::string& kind, const std::string& output);
+
+// `shell` is bash or zsh.
+void print_completion_script(Job& job, const std::string& shell);
+
+struct LaunchOptions {
+  std::string hostfile;
+  std::optional<int64_t> ranks;
+  int64_t restarts = 3;
+  bool requeue = false;
+  std::vector<std::string> train_arguments;
+};
+
+// Runs `train` through mpirun, and returns its exit status.
+int launch(Job& job, const LaunchOptions& options);
+
 struct TrainOptions {
   std::string config;
   std::vector<std::string> overrides;

@@ -12,13 +12,6 @@ namespace {
 
 constexpr int64_t largest_file = int64_t{4} << 20;
 
-std::vector<std::string> known_keys() {
-  std::vector<std::string> keys;
-  const Config defaults;
-  for_each_field(defaults, [&](const char* key, const auto&...) { keys.emplace_back(key); });
-  return keys;
-}
-
 std::string section_of(const std::string& key) { return key.substr(0, key.find('.')); }
 std::string leaf_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
@@ -153,6 +146,13 @@ YAML::Node load_path(std::string text) {
 }
 
 }  // namespace
+
+std::vector<std::string> known_keys() {
+  std::vector<std::string> keys;
+  const Config defaults;
+  for_each_field(defaults, [&](const char* key, const auto&...) { keys.emplace_back(key); });
+  return keys;
+}
 
 Settings read_settings(const Path& file, const std::vector<std::string>& overrides) {
   Settings settings = parse_settings(read_file(file, largest_file), file.string());

@@ -24,6 +24,8 @@ struct Settings : std::map<std::string, Setting> {
   std::map<std::string, std::string> blank;  // the origin of each key whose value was left blank
 };
 
+std::vector<std::string> known_keys();
+
 // An unknown or repeated key is an InputError that gives its line.
 Settings read_settings(const Path& file, const std::vector<std::string>& overrides = {});
 Settings parse_settings(const std::string& yaml, const std::string& source);

@@ -11,6 +11,7 @@
 #include "core/util/random.h"
 #include "launch/config/yaml_document.h"
 #include "launch/experiments/run_record.h"
+#include "launch/job/installation.h"
 #include "launch/job/log.h"
 
 namespace conclave {
@@ -263,7 +264,8 @@ Sweep read_sweep(const Path& file, const std::vector<std::string>& overrides) {
   Axis seeds{{}};
   const auto read = [&](const std::string& key, const YAML::Node& value, const std::string& where) {
     if (key == "config") {
-      sweep.config = file.parent_path() / as_path(reader.text(value, key));
+      const Path name = as_path(reader.text(value, key));
+      sweep.config = config_file(file.parent_path() / name, name);
     } else if (key == "output") {
       sweep.output = as_path(reader.text(value, key));
     } else if (key == "compare") {

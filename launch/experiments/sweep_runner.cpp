@@ -3,10 +3,12 @@
 #include <fstream>
 
 #include "core/formats/checkpoint.h"
-#include "launch/experiments/children.h"
 #include "launch/experiments/sweep_results.h"
 #include "launch/experiments/sweep_slots.h"
+#include "launch/job/children.h"
+#include "launch/job/installation.h"
 #include "launch/job/log.h"
+#include "launch/job/mpirun.h"
 #include "launch/run/run_setup.h"
 
 namespace conclave {
@@ -15,7 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string describe_failure(const Path& log, int status) {
-  if (status == 127) return "cannot start mpirun; put it on the PATH, as scripts/env does";
   std::ifstream input(log);
   for (std::string line; std::getline(input, line);) {
     if (const size_t at = line.find("error: "); at != std::string::npos) return line.substr(at + 7);
@@ -108,9 +109,9 @@ class SweepRunner {
 
   void start(size_t i, int64_t slot, const std::vector<std::string>& slot_options) const {
     log::info(name_of(i));
-    std::vector<std::string> command{"mpirun", "-n", concat(sweep_.points[i].ranks)};
-    const std::vector<std::string> train{fs::read_symlink("/proc/self/exe"), "train",
-                                         fs::absolute(sweep_.config)};
+    std::vector<std::string> command{prepare_mpirun(!sweep_.mpirun_options.empty()), "-n",
+                                     concat(sweep_.points[i].ranks)};
+    const std::vector<std::string> train{this_program(), "train", fs::absolute(sweep_.config)};
     for (const auto& part : {slot_options, sweep_.mpirun_options, train,
                              overrides_of(sweep_, points_[i]), branching_overrides(i)})
       std::ranges::copy(part, std::back_inserter(command));

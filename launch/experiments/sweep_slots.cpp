@@ -1,7 +1,7 @@
 #include "launch/experiments/sweep_slots.h"
 
 #include "core/util/text.h"
-#include "launch/experiments/children.h"
+#include "launch/job/children.h"
 
 namespace conclave {
 namespace {

@@ -121,13 +121,14 @@ void Job::print(const std::string& text) const {
   check_standard_output();
 }
 
+void check_launch(const Job& job) { job.session().check_launch(); }
+
 int run_job(const std::string& version, const std::function<int(Job&, bool)>& command) {
   cpu::reuse_tensor_buffers();
   MpiSession session;
   Job job(session);
   log::start(job.is_leader());
   handle_fatal_signals();
-  if (const std::string warning = session.launch_warning(); !warning.empty()) log::warn(warning);
   // The other ranks may be waiting for this one, so the only way out is to end them all.
   const auto give_up = [&](const std::string& message, int status) {
     const bool alone = job.world()->size() == 1;

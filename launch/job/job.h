@@ -48,6 +48,7 @@ class Job {
 
   // All ranks, for tensors in host memory.
   [[nodiscard]] const std::shared_ptr<Communicator>& world() const { return world_; }
+  [[nodiscard]] const MpiSession& session() const { return session_; }
   [[nodiscard]] const Host& host() const { return host_; }
   [[nodiscard]] bool is_leader() const { return world_->rank() == 0; }
 

@@ -17,6 +17,7 @@ include(CMakePackageConfigHelpers)
 write_basic_package_version_file(conclaveConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 configure_file(conclaveConfig.cmake.in conclaveConfig.cmake @ONLY)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/conclave)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 install(TARGETS library EXPORT conclave FILE_SET HEADERS)
 install(EXPORT conclave NAMESPACE conclave:: FILE targets.cmake DESTINATION ${package_folder})
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/conclaveConfig.cmake

@@ -212,14 +212,20 @@ void MpiSession::note_step(int64_t step) const {
   if (engine_) engine_->note_step(step);
 }
 
-std::string MpiSession::launch_warning() const {
-  // Under mpirun, the step's tasks are its daemons.
-  const char* text = std::getenv("SLURM_STEP_NUM_TASKS");
-  const int64_t tasks = text ? std::strtoll(text, nullptr, 10) : 1;
-  if (tasks < 2 || std::getenv("OMPI_COMM_WORLD_SIZE") || (engine_ && engine_->ranks() > 1))
-    return "";
-  return concat("Slurm started ", tasks, " tasks, but MPI has one rank, so each is a job of its ",
-                "own. To make them one job, use `srun --mpi=pmix`, or scripts/launch");
+void MpiSession::check_launch() const {
+  if (engine_ && engine_->ranks() > 1) return;
+  // The innermost launcher counts: under mpirun, the tasks of Slurm's step are its daemons.
+  for (const std::string name : {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"}) {
+    const char* text = std::getenv(name.c_str());
+    const bool is_slurm = name.starts_with("SLURM");
+    // The shell of `srun --pty` is the only one of the step's tasks that runs commands.
+    if (!text || (is_slurm && std::getenv("SLURM_PTY_PORT"))) continue;
+    if (std::strtoll(text, nullptr, 10) < 2) return;
+    reject(is_slurm ? "Slurm" : "the launcher", " started ", text, " tasks that MPI has not ",
+           "joined, so each would be a separate job of one rank. To make them one job, use ",
+           is_slurm ? "`srun --mpi=pmix`" : "the mpirun of " + library_version(),
+           ", or `conclave launch`, as scripts/launch does. For separate jobs, unset ", name);
+  }
 }
 
 std::string MpiSession::library_version() {

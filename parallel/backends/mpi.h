@@ -28,8 +28,8 @@ class MpiSession {
   // Records the current step, which the message about a missed deadline names.
   void note_step(int64_t step) const;
 
-  // A warning if Slurm has started several tasks that MPI has not joined, or else nothing.
-  [[nodiscard]] std::string launch_warning() const;
+  // Throws an InputError if a launcher has started several processes that MPI has not joined.
+  void check_launch() const;
 
   static std::string library_version();
 

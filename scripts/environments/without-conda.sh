@@ -1,21 +1,26 @@
 # shellcheck shell=bash disable=SC2154 # common.sh sets $environments
 # Stands in for the conda environments, with Debian's or Ubuntu's packages and pip's PyTorch.
 
-install_system_packages() {
+# Usage: install_with_apt PACKAGE...
+install_with_apt() {
   local package missing=() as_root=()
-  command -v apt-get >/dev/null || die "found no micromamba, mamba, conda or apt-get. Install one \
-of the first three, or build with plain CMake as docs/building.md describes"
-  for package in ccache cmake g++ ninja-build python3-venv openmpi-bin libopenmpi-dev libcli11-dev \
-    libcurl4-openssl-dev libgmock-dev libgtest-dev libpcre2-dev libspdlog-dev libutf8proc-dev \
-    libyaml-cpp-dev libzstd-dev nlohmann-json3-dev zlib1g-dev; do
+  for package in "$@"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]} > 0)) || return 0
-  echo "There is no conda tool, so installing with apt-get: ${missing[*]}" >&2
+  echo "Installing with apt-get: ${missing[*]}" >&2
   ((EUID == 0)) || as_root=(sudo)
   { "${as_root[@]}" apt-get -qq update &&
-    "${as_root[@]}" apt-get -qq --no-install-recommends install "${missing[@]}"; } >&2 ||
-    die "could not install those packages; ask an administrator to, or install micromamba"
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends install "${missing[@]}"; } >&2 ||
+    die "could not install those packages; ask an administrator to${ALTERNATIVE:-}"
+}
+
+install_system_packages() {
+  command -v apt-get >/dev/null || die "found no micromamba, mamba, conda or apt-get. Install one \
+of the first three, or build with plain CMake as docs/building.md describes"
+  ALTERNATIVE=', or install micromamba' install_with_apt ccache cmake g++ ninja-build python3-venv \
+    openmpi-bin libopenmpi-dev libcli11-dev libcurl4-openssl-dev libgmock-dev libgtest-dev \
+    libpcre2-dev libspdlog-dev libutf8proc-dev libyaml-cpp-dev libzstd-dev nlohmann-json3-dev zlib1g-dev
 }
 
 # Usage: install_without_conda NAME

@@ -1,9 +1,11 @@
 """Runs the real program, alone or under mpirun, always with a time limit."""
 
+import importlib
 import json
 import os
 import random
 import re
+import shutil
 import signal
 import struct
 import subprocess
@@ -23,6 +25,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data"
+TWO_HOSTS = ROOT / "scripts" / "two-hosts"
+BUILD = Path(shutil.which("conclave")).parents[1]
 
 CLASSIC = {
     "model": {"context_length": 16, "emb_dim": 32, "num_layers": 2, "num_heads": 4},
@@ -157,3 +161,20 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def two_hosts():
+    probe = subprocess.run([TWO_HOSTS, "true"], capture_output=True, text=True)
+    if probe.returncode == 77:
+        pytest.skip(probe.stderr.strip())
+    return [TWO_HOSTS, "bash", "-c"]
+
+
+@pytest.fixture
+def arrow(monkeypatch):
+    if not (BUILD / "lib/conclave/parquet.so").exists():
+        pytest.skip("this build has no Apache Arrow")
+    monkeypatch.syspath_prepend(Path(os.environ["PYTHON_EXTRAS"]) / "pyarrow")
+    importlib.import_module("pyarrow.parquet")
+    return importlib.import_module("pyarrow")

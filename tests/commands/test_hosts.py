@@ -20,13 +20,13 @@ from conftest import (
     metrics,
     newest_checkpoint,
     read_checkpoint,
+    refusal,
     result_of,
     write_tokens,
 )
 from faults import with_shim
 from safetensors.torch import load_file, save_file
 
-TWO_HOSTS = ROOT / "scripts" / "two-hosts"
 MPIRUN = "mpirun -x OMP_NUM_THREADS=1 --host host-a:2,host-b:2"
 # Long enough to be interrupted, and slow to drift with the layout.
 LONG_RUN = ["train.steps=300", "optimizer.lr=1e-4", "optimizer.eps=1e-3", "checkpoint.every=5"]
@@ -35,14 +35,6 @@ FORWARDED = {"NCCL_DEBUG": "warn", "HF_TOKEN": "hush", "CONCLAVE_X": "y", "OMP_N
 KILL_AND_REPORT_LATE = """
     daemon=$(ps -o ppid= $last)
     kill -STOP $daemon; kill -KILL $last; sleep 0.2; kill -CONT $daemon"""
-
-
-@pytest.fixture
-def two_hosts():
-    probe = subprocess.run([TWO_HOSTS, "true"], capture_output=True, text=True)
-    if probe.returncode == 77:
-        pytest.skip(probe.stderr.strip())
-    return [TWO_HOSTS, "bash", "-c"]
 
 
 def run(command, status=0):
@@ -279,7 +271,7 @@ def test_launch_gives_up_after_its_restarts_and_at_once_on_bad_input(project):
     assert run([*launch, "moe.topk=1"], status=2).count("did you mean") == 1
 
 
-@pytest.mark.parametrize("way", ["env", "sweep", "killed env"])
+@pytest.mark.parametrize("way", ["env", "sweep", "launch", "killed env", "killed launch"])
 def test_ctrl_c_waits_for_a_slow_save(project, way):
     """The save takes longer than the second that mpirun would allow."""
     run_folder = project.folder / ("out/run-base" if way == "sweep" else "run")
@@ -289,6 +281,8 @@ def test_ctrl_c_waits_for_a_slow_save(project, way):
     command = [ROOT / "scripts/env", *command_line(*train, ranks=2)]
     if way == "sweep":
         command = command_line("sweep", "sweep.yaml", "output=out", *long)
+    if "launch" in way:
+        command = command_line("launch", "--ranks=2", *train[1:])
     slow = with_shim(path="weights-00000", calls="open", at=1, command="sleep 2")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     job = subprocess.Popen(command, cwd=project.folder, env=slow, process_group=0, **pipes)
@@ -296,9 +290,9 @@ def test_ctrl_c_waits_for_a_slow_save(project, way):
     while job.poll() is None and not (lines.exists() and lines.stat().st_size):
         time.sleep(0.05)
     # A terminal signals the whole process group.
-    os.killpg(job.pid, signal.SIGKILL if way == "killed env" else signal.SIGINT)
+    os.killpg(job.pid, signal.SIGKILL if "killed" in way else signal.SIGINT)
     log = finish(job)
-    assert job.returncode == (-signal.SIGKILL if way == "killed env" else 0), log
+    assert job.returncode == (-signal.SIGKILL if "killed" in way else 0), log
     assert newest_checkpoint(run_folder).name == f"step-{metrics(run_folder, 'step')[-1]:08}"
 
 
@@ -322,11 +316,33 @@ def test_launch_forwards_variables_by_name(project, two_hosts):
     assert [line for line in lines if "hush" in line] == ["HF_TOKEN=hush"]
 
 
-def test_tasks_of_slurm_that_mpi_has_not_joined_are_told_so(project):
-    slurm = os.environ | {"SLURM_STEP_NUM_TASKS": "2"}
-    project.train("alone", env=slurm)
-    assert re.search("Slurm started 2 tasks.*--mpi=pmix.*scripts/launch", project.log)
-    assert "Slurm" not in conclave("--version", ranks=2, env=slurm).stderr
+@pytest.mark.parametrize(
+    ("variable", "cure"),
+    [("SLURM_STEP_NUM_TASKS", "--mpi=pmix.*scripts/launch"), ("PMI_SIZE", "mpirun of Open MPI")],
+)
+def test_tasks_that_mpi_has_not_joined_are_refused(project, variable, cure):
+    tasks = os.environ | {variable: "2"}
+    assert re.search(f"started 2 tasks.*{cure}.*{variable}", project.refusal("run", env=tasks))
+    assert not (project.folder / "run").exists()
+    conclave("--version", env=tasks)
+    project.train("joined", ranks=2, env=tasks)
+
+
+def test_the_shell_of_an_interactive_slurm_step_may_run_one_rank(project):
+    project.train("run", env=os.environ | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PTY_PORT": "1"})
+
+
+def test_launch_hands_trains_options_on_and_needs_no_settings_for_mpi(project):
+    plain = {
+        name: value for name, value in os.environ.items() if not name.startswith(("OMPI", "PRTE"))
+    }
+    arguments = project.arguments("run #1")[1:]
+    done = result_of("launch", "--ranks", 3, *arguments, "--stop-at-step", 2, env=plain)
+    assert (done["step"], done["finished"]) == (2, False)
+    assert "without mpirun" in refusal("launch", *arguments, ranks=2)
+    assert "within a Slurm job" in refusal("launch", "--requeue", *arguments)
+    assert "cannot read absent" in refusal("launch", "--hostfile", "absent", *arguments)
+    assert "names no host" in refusal("launch", "--hostfile", "/dev/null", *arguments)
 
 
 def test_a_trace_has_a_row_for_each_rank(project):

@@ -184,7 +184,7 @@ def test_plan_fits_lora_on_qwen3_30b_in_one_h100():
     options = ["plan", ROOT / "configs" / "finetune.yaml", model, "model.context_length=4096"]
     options += ["train.recompute=true"]
     machine = ["--ranks", 1, "--gpu", "h100"]
-    lora, full = result_of(*options, "lora.rank=16", *machine), result_of(*options, *machine)
+    lora, full = result_of(*options, *machine), result_of(*options, "lora.rank=0", *machine)
     assert lora["fits"] and not full["fits"]
     assert lora["parameters"] == 30_532_122_624
     attention, expert = 3 * 2048 + 4096 + 2 * 512 + 4096 + 2048, 2048 + 2 * 768 + 768 + 2048

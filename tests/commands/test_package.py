@@ -1,15 +1,11 @@
 """The quick start, the installed program, and another project that uses the installed library."""
 
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-from conftest import DEEPSEEK, ROOT, conclave, result_of
-
-BUILD = Path(shutil.which("conclave")).parents[1]
+from conftest import BUILD, DEEPSEEK, ROOT, conclave, result_of
 
 
 def run(*command, **options):
@@ -20,7 +16,7 @@ def run(*command, **options):
     return done.stdout
 
 
-def test_the_archive_trains_outside_the_checkout(project):
+def test_cpacks_archive_trains_outside_the_checkout(project):
     run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", project.folder)
     (archive,) = project.folder.glob("conclave-*.tar.gz")
     run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=project.folder)

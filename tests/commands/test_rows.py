@@ -1,13 +1,11 @@
 """Plain text in Parquet and in JSON arrays gives the tokens that it gives in JSON Lines."""
 
 import gzip
-import importlib
 import json
 import os
 import shutil
 from pathlib import Path
 
-import pytest
 from conftest import conclave, metrics, refusal, result_of, sample_text
 from conversations import Chats
 from test_data import prepare, zstd
@@ -16,15 +14,6 @@ from test_inputs import ids_of
 PROGRAM = Path(shutil.which("conclave"))
 TEXTS = ['"\\],}\r\n\t\0\x1f語😀', "", *(sample_text(12, seed) for seed in range(300))]
 CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
-
-
-@pytest.fixture
-def arrow(monkeypatch):
-    if not (PROGRAM.parents[1] / "lib/conclave/parquet.so").exists():
-        pytest.skip("this build has no Apache Arrow")
-    monkeypatch.syspath_prepend(Path(os.environ["PYTHON_EXTRAS"]) / "pyarrow")
-    importlib.import_module("pyarrow.parquet")
-    return importlib.import_module("pyarrow")
 
 
 def write_parquet(arrow, file, columns, **options):

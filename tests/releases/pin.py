@@ -112,7 +112,8 @@ def fields(value):
 
 def flags(command=""):
     """The flags of a command and of all below it, as `train --json`."""
-    options, _, below = run(f"{command} --help", HERE).upper().partition("SUBCOMMANDS:")
+    usage = run(f"{command} --help", HERE).partition("Example:")[0]
+    options, _, below = usage.upper().partition("SUBCOMMANDS:")
     found = [f"{command} {flag}".strip() for flag in re.findall(r"--[a-z-]+", options.lower())]
     for name in re.findall(r"^  (\S+)", below.lower(), re.MULTILINE):
         found += flags(f"{command} {name}".strip())

@@ -56,9 +56,10 @@ function(add_simulated_program target name threads)
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated/bin)
 endfunction()
 
-# Programs look for the Parquet module in ../lib.
+# Programs look for the Parquet module in ../lib, and for the shipped files in ../share.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/simulated)
 file(CREATE_LINK ../lib ${PROJECT_BINARY_DIR}/simulated/lib SYMBOLIC)
+file(CREATE_LINK ../share ${PROJECT_BINARY_DIR}/simulated/share SYMBOLIC)
 
 add_simulated_program(simulated_conclave conclave simulated_nccl command_line)
 add_simulated_program(watched_conclave conclave-tsan watched_threads command_line)

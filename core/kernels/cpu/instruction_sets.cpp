@@ -1,5 +1,14 @@
 #include "core/kernels/cpu/instruction_sets.h"
 
+#ifdef __aarch64__
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+
+#ifndef HWCAP2_BF16  // the headers of Linux before 5.6 lack it
+#define HWCAP2_BF16 (1 << 14)
+#endif
+#endif
+
 namespace conclave::cpu {
 
 extern const Routines portable;
@@ -30,6 +39,18 @@ std::vector<const Routines*> supported_routines() {
   if (has_avx2()) found.push_back(&avx2);
   found.push_back(&portable);
   return found;
+}
+
+#elif defined(__aarch64__)
+
+extern const Routines neon;
+extern const Routines neon_bf16;
+
+bool has_bf16_instructions() { return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0; }
+
+std::vector<const Routines*> supported_routines() {
+  if (has_bf16_instructions()) return {&neon_bf16, &neon, &portable};
+  return {&neon, &portable};
 }
 
 #else

@@ -11,7 +11,7 @@ int gpu_count() { return 0; }
 
 std::unique_ptr<Device> open_gpu(int /*index*/) {
   reject("parallel.device is cuda, but this build has no CUDA support. Build it with ",
-         "`scripts/build cuda`, or set parallel.device to cpu or auto");
+         "`scripts/build cuda`, install the CUDA package, or set parallel.device to cpu or auto");
 }
 
 bool has_cuda() { return false; }

@@ -10,8 +10,8 @@ namespace {
 template <Type Precision>
 CONCLAVE_PORTABLE Vec add_products(Vec sum, Vec a, Vec b) {
   if constexpr (Precision == Type::fp32) return sum + a * b;
-#ifdef __AVX512BF16__
-  return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+#ifdef CONCLAVE_MULTIPLIES_BF16
+  return add_pair_products(sum, a, b);
 #else
   return (sum + upper_values(a) * upper_values(b)) + lower_values(a) * lower_values(b);
 #endif
@@ -20,7 +20,7 @@ CONCLAVE_PORTABLE Vec add_products(Vec sum, Vec a, Vec b) {
 template <Type Precision, int Rows>
 void multiply_rows(const Matrix left, const Matrix right, const Matrix addend, const Matrix out,
                    const GemmShape extent) {
-  constexpr int group = lanes == 16 ? 4 : 2;  // of columns
+  constexpr int group = registers / 8;  // of columns
   constexpr int64_t bytes_ahead = 8 << 10;
   const int64_t bytes = extent.depth * size_of(Precision);
   const int64_t ahead =

@@ -8,7 +8,7 @@ namespace conclave::cpu {
 namespace {
 
 constexpr int tile_rows = 6;
-constexpr int tile_vectors = lanes == 16 ? 4 : 2;
+constexpr int tile_vectors = registers / 8;
 constexpr int panel_width = tile_vectors * lanes;
 constexpr int left_stride = max_depth_words + 16;  // not a power of two, to avoid cache conflicts
 

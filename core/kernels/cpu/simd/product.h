@@ -9,7 +9,7 @@
 namespace conclave::cpu {
 namespace {
 
-#ifdef __AVX512BF16__
+#ifdef CONCLAVE_MULTIPLIES_BF16
 constexpr bool multiplies_bf16 = true;
 #else
 constexpr bool multiplies_bf16 = false;
@@ -38,12 +38,9 @@ CONCLAVE_PORTABLE void accumulate(Vec (&sums)[Rows][Vectors], const Left& left,
   if constexpr (Precision == Type::fp32) {
     pass([&](int64_t r) { return splat(left.word(r)); }, whole, fused);
   } else {
-#ifdef __AVX512BF16__
+#ifdef CONCLAVE_MULTIPLIES_BF16
     pass([&](int64_t r) { return splat(left.word(r)); }, whole,
-         [](Vec sum, Vec a, Vec b) {
-           return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a),
-                                   __builtin_bit_cast(__m512bh, b));
-         });
+         [](Vec sum, Vec a, Vec b) { return add_pair_products(sum, a, b); });
 #else
     pass([&](int64_t r) { return splat(left.upper(r)); },
          [](Vec words) { return upper_values(words); }, fused);

@@ -10,6 +10,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(CONCLAVE_NEON)
+#include <arm_neon.h>
 #endif
 
 namespace conclave::cpu {
@@ -21,6 +23,12 @@ constexpr int lanes = 16;
 constexpr int lanes = 8;
 #else
 constexpr int lanes = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(CONCLAVE_NEON)
+constexpr int registers = 32;
+#else
+constexpr int registers = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * lanes)));
@@ -60,7 +68,11 @@ CONCLAVE_PORTABLE float fold(Vec value, Combine combine) {
 }
 
 CONCLAVE_PORTABLE float sum_of(Vec value) {
+#ifdef CONCLAVE_NEON
+  return vaddvq_f32(value);
+#else
   return fold(value, [](Vec a, Vec b) { return a + b; });
+#endif
 }
 
 CONCLAVE_PORTABLE float max_of(Vec value) {
@@ -72,6 +84,8 @@ CONCLAVE_PORTABLE Vec sqrt(Vec value) {
   return _mm512_maskz_sqrt_ps(0xffff, value);
 #elif defined(__AVX2__)
   return _mm256_sqrt_ps(value);
+#elif defined(CONCLAVE_NEON)
+  return vsqrtq_f32(value);
 #else
   for (int lane = 0; lane < lanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
   return value;
@@ -178,8 +192,12 @@ CONCLAVE_PORTABLE Bits round_to_bf16(Vec value) {
 }
 
 CONCLAVE_PORTABLE Halves narrow(Vec value) {
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__)
   return __builtin_bit_cast(Halves, _mm512_cvtneps_pbh(value));
+#elif defined(CONCLAVE_NEON_BF16)
+  return __builtin_bit_cast(Halves, vcvt_bf16_f32(value));
+#elif defined(CONCLAVE_NEON)
+  return vshrn_n_u32(round_to_bf16(value), 16);
 #else
   return __builtin_convertvector(round_to_bf16(value) >> 16, Halves);
 #endif
@@ -187,8 +205,12 @@ CONCLAVE_PORTABLE Halves narrow(Vec value) {
 
 // Converts `low` and then `high` to bf16, packed two to a word in one vector.
 CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__)
   return __builtin_bit_cast(Vec, _mm512_cvtne2ps_pbh(high, low));
+#elif defined(CONCLAVE_NEON_BF16)
+  return __builtin_bit_cast(Vec, vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high));
+#elif defined(CONCLAVE_NEON)
+  return __builtin_bit_cast(Vec, vcombine_u16(narrow(low), narrow(high)));
 #else
   const Halves halves[2] = {narrow(low), narrow(high)};
   return read<Vec>(halves, sizeof halves);
@@ -197,15 +219,30 @@ CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
 
 // Converts both to bf16. Word i has even[i] in its lower half, and odd[i] in its upper.
 CONCLAVE_PORTABLE Vec interleave(Vec even, Vec odd) {
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__)
   const Ints sources = lane_numbers() | (lane_numbers() + lanes) << 16;
   return __builtin_bit_cast(
       Vec, _mm512_maskz_permutexvar_epi16(0xffffffff, __builtin_bit_cast(__m512i, sources),
                                           __builtin_bit_cast(__m512i, narrow(even, odd))));
+#elif defined(CONCLAVE_NEON)
+  return floats_of(vsliq_n_u32(vmovl_u16(narrow(even)), vmovl_u16(narrow(odd)), 16));
 #else
   return floats_of(round_to_bf16(even) >> 16 | (round_to_bf16(odd) & 0xffff0000));
 #endif
 }
+
+#if defined(__AVX512BF16__) || defined(CONCLAVE_NEON_BF16)
+#define CONCLAVE_MULTIPLIES_BF16
+
+// Adds to each lane of `sum` the dot product of the two bf16 values in that word of `a` and of `b`.
+CONCLAVE_PORTABLE Vec add_pair_products(Vec sum, Vec a, Vec b) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+#else
+  return vbfdotq_f32(sum, __builtin_bit_cast(bfloat16x8_t, a), __builtin_bit_cast(bfloat16x8_t, b));
+#endif
+}
+#endif
 
 // Zero-extends each 16-bit value to a word. It uses intrinsics, because GCC would convert half a
 // vector at a time.
@@ -215,6 +252,8 @@ CONCLAVE_PORTABLE Bits widen(Halves halves) {
       Bits, _mm512_maskz_cvtepu16_epi32(0xffff, __builtin_bit_cast(__m256i, halves)));
 #elif defined(__AVX2__)
   return __builtin_bit_cast(Bits, _mm256_cvtepu16_epi32(__builtin_bit_cast(__m128i, halves)));
+#elif defined(CONCLAVE_NEON)
+  return vmovl_u16(halves);
 #else
   return __builtin_convertvector(halves, Bits);
 #endif

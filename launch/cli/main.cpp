@@ -1,118 +1,64 @@
-#include <CLI/CLI.hpp>
-
-#include "core/util/home.h"
-#include "launch/commands/commands.h"
-#include "launch/job/log.h"
+#include "launch/cli/completion.h"
+#include "launch/cli/options.h"
 
 namespace conclave {
 namespace {
 
-// A range check. CLI11's own would read 010 as octal, and would accept NaN.
-CLI::Validator number_between(double least, double most, const std::string& wanted) {
-  const auto check = [=](const std::string& text) -> std::string {
-    double value = 0;
-    const bool padded = text.size() > 1 && text[0] == '0' && text[1] != '.';
-    const bool good = CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
-    return good && !padded ? "" : "expected " + wanted + ", but got \"" + text + "\"";
-  };
-  return {check, ""};
-}
-
-CLI::Validator at_least(int least) {
-  return number_between(least, 9e18, "a number of at least " + std::to_string(least));
-}
-
-// Expands ~, which a shell does not do in --output=~/x or within quotes.
-std::string as_path(const std::string& text) {
-  if (const std::string warning = home_warning(text); !warning.empty()) log::warn(warning);
-  return expand_home(text);
-}
-
-// Adds an option that takes one of `names`, which must be in the order of Enum's values.
-template <class Enum, class Target>
-void add_choice(CLI::App& command, const std::string& name, Target& target,
-                const std::vector<std::string>& names, const std::string& help) {
-  const auto store = [&target, names](const std::string& text) {
-    target = static_cast<Enum>(std::ranges::find(names, text) - names.begin());
-  };
-  command.add_option_function<std::string>(name, store, help)
-      ->transform(CLI::IsMember(names, CLI::ignore_case));
-}
-
-constexpr const char* model_help =
-    "A run folder, one checkpoint, a Hugging Face folder, or a Hub name: OWNER/NAME[@REVISION]";
-constexpr const char* base_help = "Where a LoRA run's base model is, if it has moved";
-constexpr const char* tokenizer_help = "bytes, a tokenizer's file or folder, or a Hub name";
-
-void add_json_flag(CLI::App& command, bool& json) {
-  command.add_flag("--json", json, "Print the result as JSON");
-}
-
-void add_model_options(CLI::App& command, ModelOptions& options) {
-  command.add_option("MODEL", options.path, model_help)->transform(as_path)->required();
-  command.add_option("--device", options.device, "auto, cpu or cuda");
-  command.add_option("--precision", options.precision, "auto, fp32 or bf16; default: the run's");
-  command.add_option("--base", options.base, base_help)->transform(as_path);
-  add_json_flag(command, options.json);
-}
-
-void add_sampling_options(CLI::App& command, int64_t& max_tokens, SamplingOptions& sampling) {
-  command.add_option("--max-tokens", max_tokens, "Stop after this many")->check(at_least(0));
-  command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
-      ->check(at_least(0));
-  command.add_option("--top-k", sampling.top_k, "Draw from this many tokens; 0 for all")
-      ->check(at_least(0));
-  command.add_option("--top-p", sampling.top_p, "Draw from the tokens that cover this probability")
-      ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
-  command.add_option("--seed", sampling.seed, "The same seed gives the same text")
-      ->check(at_least(0));
-}
-
-void add_link_options(CLI::App& command, LinkOptions& options) {
-  command.add_option("--device", options.device, "auto, cpu or cuda");
-  command.add_option("--backend", options.backend, "auto, mpi or nccl");
-  add_json_flag(command, options.json);
-}
-
-void add_config_options(CLI::App& command, std::string& file, std::vector<std::string>& overrides) {
-  command.add_option("CONFIG", file, "A YAML file")->transform(as_path)->required();
-  command.add_option("OVERRIDES", overrides, "key=value, such as moe.top_k=4");
-}
-
-void add_corpus_options(CLI::App& command, CorpusOptions& options) {
-  command.option_defaults()->always_capture_default();
-  command.add_option("INPUT", options.inputs, "Text, JSON or Parquet: files, folders or patterns")
-      ->required();
-  command.add_option("--output", options.output, "A new folder")->transform(as_path)->required();
-  add_choice<DocumentFormat>(command, "--format", options.documents.format,
-                             {"auto", "text", "jsonl"}, "Of every file; auto goes by its name");
-  command.add_option("--field", options.documents.field, "The text's field in each row");
-  command.add_flag("--skip-malformed", options.documents.skips_malformed_lines,
-                   "Leave out bad rows");
-  command.add_option("--threads", options.documents.threads, "0: one for each core")
-      ->check(number_between(0, 1024, "a number from 0 to 1024"));
-  add_json_flag(command, options.json);
-}
-
 // Each function below adds a subcommand, whose callback owns its options.
+
+void add_init(CLI::App& app, Job& job) {
+  const auto options = std::make_shared<std::pair<std::string, std::string>>();
+  CLI::App& command =
+      add_command(app, "init", "Write a commented configuration or Slurm batch script",
+                  "conclave init finetune --output my-run.yaml");
+  command.add_option("KIND", options->first)
+      ->required()
+      ->transform(CLI::IsMember({"pretrain", "finetune", "slurm"}, CLI::ignore_case));
+  command.add_option("--output", options->second, "A new file; default: the standard output")
+      ->transform(as_path);
+  command.callback([&job, options] { init(job, options->first, options->second); });
+}
 
 void add_train(CLI::App& app, Job& job) {
   const auto options = std::make_shared<TrainOptions>();
-  CLI::App& command = *app.add_subcommand("train", "Train a model, or resume its run");
-  add_config_options(command, options->config, options->overrides);
-  command.add_option("--stop-at-step", options->stop_at_step, "Save and exit after this step")
-      ->check(at_least(1));
-  command.add_option("--time-limit", options->time_limit, "Save and exit after, say, 4h or 30m");
-  command.add_option("--trace", options->trace, "Write a Chrome trace of the first 10 steps here")
-      ->transform(as_path);
-  add_json_flag(command, options->json);
+  CLI::App& command =
+      add_command(app, "train", "Train a model, or resume its run",
+                  "mpirun -n 2 conclave train quickstart data.train=texts output=runs/first");
+  add_train_options(command, *options);
   command.callback([&job, options] { train(job, *options); });
+}
+
+void add_launch(CLI::App& app, Job& job, int& status) {
+  const auto options = std::make_shared<std::pair<LaunchOptions, TrainOptions>>();
+  LaunchOptions& own = options->first;
+  CLI::App& command =
+      add_command(app, "launch", "Train through mpirun, and restart a job that fails",
+                  "conclave launch --ranks 2 quickstart data.train=texts output=runs/first");
+  add_train_options(command, options->second);
+  std::vector<CLI::Option*> of_train = command.get_options();
+  command.add_option("--hostfile", own.hostfile, "Default: Slurm's allocation, or else this host")
+      ->transform(as_path);
+  command.add_option("--ranks", own.ranks, "Default: one for each slot of those hosts, or else 1")
+      ->check(number_between(1, 999'999, "a number from 1 to 999999"));
+  command.add_option("--restarts", own.restarts, "How often to restart from the checkpoint")
+      ->capture_default_str()
+      ->check(number_between(0, 999'999, "a number from 0 to 999999"));
+  command.add_flag("--requeue", own.requeue, "After SIGUSR1, put the Slurm job back in the queue");
+  command.callback([&job, &status, options, of_train] {
+    std::vector<std::string>& arguments = options->first.train_arguments;
+    for (const CLI::Option* option : of_train) {
+      for (const std::string& value : option->results())
+        arguments.push_back(option->get_positional() ? value : option->get_name() + "=" + value);
+    }
+    status = launch(job, options->first);
+  });
 }
 
 void add_verify(CLI::App& app, Job& job) {
   const auto options = std::make_shared<VerifyOptions>();
   CLI::App& command =
-      *app.add_subcommand("verify", "Compare a few steps in this layout with one rank's");
+      add_command(app, "verify", "Compare a few steps in this layout with one rank's",
+                  "mpirun -n 4 conclave verify quickstart data.train=texts --steps 2");
   command.option_defaults()->always_capture_default();
   add_config_options(command, options->config, options->overrides);
   command.add_option("--steps", options->steps, "How many to compare")->check(at_least(1));
@@ -126,7 +72,8 @@ void add_verify(CLI::App& app, Job& job) {
 
 void add_eval(CLI::App& app, Job& job) {
   const auto options = std::make_shared<EvalOptions>();
-  CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss, or its score on a task");
+  CLI::App& command = add_command(app, "eval", "Measure a model's loss, or its score on a task",
+                                  "conclave eval runs/first --data held-out.txt");
   add_model_options(command, options->model);
   CLI::Option* data =
       command.add_option("--data", options->data, "Files or folders; default: the validation set");
@@ -148,7 +95,9 @@ void add_eval(CLI::App& app, Job& job) {
 
 void add_generate(CLI::App& app, Job& job) {
   const auto options = std::make_shared<GenerateOptions>();
-  CLI::App& command = *app.add_subcommand("generate", "Continue a prompt");
+  CLI::App& command =
+      add_command(app, "generate", "Continue a prompt",
+                  "conclave generate runs/first --prompt \"Once upon a time\" --max-tokens 50");
   command.option_defaults()->always_capture_default();
   add_model_options(command, options->model);
   command.add_option("--prompt", options->prompt, "The text to continue")->required();
@@ -160,7 +109,9 @@ void add_generate(CLI::App& app, Job& job) {
 
 void add_chat(CLI::App& app, Job& job) {
   const auto options = std::make_shared<ChatOptions>();
-  CLI::App& command = *app.add_subcommand("chat", "Talk to a model: a turn for each line of input");
+  CLI::App& command =
+      add_command(app, "chat", "Talk to a model: a turn for each line of input",
+                  "conclave chat runs/finetune --system \"Answer in one sentence.\"");
   command.option_defaults()->always_capture_default();
   add_model_options(command, options->model);
   command.add_option("--system", options->system, "The system message; default: the template's");
@@ -170,7 +121,9 @@ void add_chat(CLI::App& app, Job& job) {
 
 void add_export(CLI::App& app, Job& job) {
   const auto options = std::make_shared<ExportOptions>();
-  CLI::App& command = *app.add_subcommand("export", "Write a model for transformers or llama.cpp");
+  CLI::App& command =
+      add_command(app, "export", "Write a model for transformers or llama.cpp",
+                  "conclave export runs/first --format gguf --dtype bf16 --output first.gguf");
   command.option_defaults()->always_capture_default();
   command.add_option("MODEL", options->model, model_help)->transform(as_path)->required();
   command.add_option("--format", options->format)
@@ -194,8 +147,10 @@ void add_export(CLI::App& app, Job& job) {
 
 void add_inspect(CLI::App& app, Job& job, int& status) {
   const auto options = std::make_shared<InspectRowsOptions>();
-  CLI::App& command = *app.add_subcommand(
-      "inspect", "Describe and check a run, checkpoint or export, or show a file's conversations");
+  CLI::App& command =
+      add_command(app, "inspect",
+                  "Describe and check a run, checkpoint or export, or show a file's conversations",
+                  "conclave inspect chats.jsonl --model runs/finetune --rows 2");
   command.add_option("PATH", options->file)->transform(as_path)->required();
   CLI::Option* model =
       command.add_option("--model", options->model, "Show PATH's rows as this model will see them")
@@ -215,7 +170,9 @@ void add_inspect(CLI::App& app, Job& job, int& status) {
 
 void add_prepare(CLI::App& app, Job& job) {
   const auto options = std::make_shared<PrepareOptions>();
-  CLI::App& command = *app.add_subcommand("prepare", "Turn documents into token shards");
+  CLI::App& command =
+      add_command(app, "prepare", "Turn documents into token shards",
+                  "conclave prepare 'corpus/*.jsonl.zst' --tokenizer gpt2 --output tokens");
   add_corpus_options(command, options->corpus);
   command.add_option("--tokenizer", options->tokenizer, tokenizer_help)
       ->transform(as_path)
@@ -238,15 +195,20 @@ void add_tokenizer(CLI::App& app, Job& job) {
   };
   const auto options = std::make_shared<Options>();
   CLI::App& group =
-      *app.add_subcommand("tokenizer", "Train or use a tokenizer")->require_subcommand(1);
-  CLI::App& train = *group.add_subcommand("train", "Learn a byte-level BPE vocabulary");
+      add_command(app, "tokenizer", "Train or use a tokenizer",
+                  "conclave tokenizer train texts --vocab-size 4096 --output tokenizer");
+  group.require_subcommand(1);
+  CLI::App& train =
+      add_command(group, "train", "Learn a byte-level BPE vocabulary",
+                  "conclave tokenizer train texts --vocab-size 4096 --output tokenizer");
   train.add_option("--vocab-size", options->vocab_size, "With the 256 bytes and end-of-text")
       ->required()
       ->check(number_between(257, 1 << 24, "a number from 257 to 16777216"));
   add_corpus_options(train, options->corpus);
   train.callback([&job, options] { train_tokenizer(job, options->corpus, options->vocab_size); });
 
-  CLI::App& encode = *group.add_subcommand("encode", "Print a file's ids");
+  CLI::App& encode = add_command(group, "encode", "Print a file's ids",
+                                 "conclave tokenizer encode gpt2 letter.txt");
   encode.add_option("TOKENIZER", options->tokenizer, tokenizer_help)
       ->transform(as_path)
       ->required();
@@ -259,14 +221,16 @@ void add_tokenizer(CLI::App& app, Job& job) {
 
 void add_doctor(CLI::App& app, Job& job, int& status) {
   const auto options = std::make_shared<LinkOptions>();
-  CLI::App& command = *app.add_subcommand("doctor", "Check the kernels and collectives here");
+  CLI::App& command = add_command(app, "doctor", "Check the kernels and collectives here",
+                                  "mpirun -n 2 conclave doctor");
   add_link_options(command, *options);
   command.callback([&job, &status, options] { status = doctor(job, *options) ? 0 : 1; });
 }
 
 void add_bench_step(CLI::App& bench, Job& job) {
   const auto options = std::make_shared<BenchStepOptions>();
-  CLI::App& command = *bench.add_subcommand("step", "Training steps on random tokens, by phase");
+  CLI::App& command = add_command(bench, "step", "Training steps on random tokens, by phase",
+                                  "conclave bench step bench-coarse moe.top_k=4 --steps 5");
   command.option_defaults()->always_capture_default();
   add_config_options(command, options->config, options->overrides);
   command.add_option("--steps", options->steps, "How many to time")->check(at_least(1));
@@ -276,30 +240,33 @@ void add_bench_step(CLI::App& bench, Job& job) {
 
 void add_bench_matmul(CLI::App& bench, Job& job) {
   const auto options = std::make_shared<ModelOptions>();
-  CLI::App& command = *bench.add_subcommand("matmul", "The ceiling: one large matrix product");
-  command.add_option("--device", options->device, "auto, cpu or cuda");
+  CLI::App& command = add_command(bench, "matmul", "The ceiling: one large matrix product",
+                                  "conclave bench matmul --device cpu");
+  command.add_option("--device", options->device)->type_name("{auto,cpu,cuda}");
   add_json_flag(command, options->json);
   command.callback([&job, options] { bench_matmul(job, options->device, options->json); });
 }
 
 void add_bench_moe(CLI::App& bench, Job& job) {
   const auto options = std::make_shared<BenchMoeOptions>();
-  CLI::App& command = *bench.add_subcommand("moe", "One SwiGLU MoE layer, forward and backward");
+  CLI::App& command = add_command(bench, "moe", "One SwiGLU MoE layer, forward and backward",
+                                  "conclave bench moe --shape 4096,512,256,32,4");
   command
       .add_option("--shape", options->shapes,
                   "TOKENS,WIDTH,EXPERT_WIDTH,EXPERTS,K; may be repeated")
       ->delimiter(',')
       ->check(at_least(1));
-  command.add_option("--device", options->device, "auto, cpu or cuda");
-  command.add_option("--precision", options->precision, "auto, fp32 or bf16");
-  command.add_option("--gpu-kernels", options->gpu_kernels, "auto, cutlass or library");
+  command.add_option("--device", options->device)->type_name("{auto,cpu,cuda}");
+  command.add_option("--precision", options->precision)->type_name("{auto,fp32,bf16}");
+  command.add_option("--gpu-kernels", options->gpu_kernels)->type_name("{auto,cutlass,library}");
   add_json_flag(command, options->json);
   command.callback([&job, options] { bench_moe(job, *options); });
 }
 
 void add_bench_all_to_all(CLI::App& bench, Job& job) {
   const auto options = std::make_shared<std::pair<LinkOptions, int64_t>>(LinkOptions{}, 1 << 24);
-  CLI::App& command = *bench.add_subcommand("all-to-all", "The link's latency and bandwidth");
+  CLI::App& command = add_command(bench, "all-to-all", "The link's latency and bandwidth",
+                                  "mpirun -n 2 conclave bench all-to-all --bytes 1048576");
   command.option_defaults()->always_capture_default();
   add_link_options(command, options->first);
   command.add_option("--bytes", options->second, "Each rank's buffer in the largest exchange")
@@ -310,8 +277,13 @@ void add_bench_all_to_all(CLI::App& bench, Job& job) {
 void add_plan(CLI::App& app, Job& job) {
   const auto options = std::make_shared<PlanOptions>();
   const CLI::Validator rank_count = number_between(1, 1 << 20, "a number from 1 to 1048576");
-  CLI::App& command = *app.add_subcommand("plan", "Estimate memory, traffic and time by layout");
-  add_config_options(command, options->config, options->overrides);
+  CLI::App& command =
+      add_command(app, "plan", "Estimate memory, traffic and time by layout",
+                  "conclave plan qwen3-multinode --ranks 32 --gpu h100 --link ib-400");
+  add_config_options(command, options->config, options->overrides, [](const std::string& text) {
+    std::error_code ignored;  // a folder is a model
+    return std::filesystem::is_directory(text, ignored) ? as_path(text) : as_config(text);
+  });
   command.add_option("--ranks", options->ranks, "The size of the job")
       ->required()
       ->check(rank_count);
@@ -331,9 +303,11 @@ void add_plan(CLI::App& app, Job& job) {
 
 void add_sweep(CLI::App& app, Job& job, int& status) {
   const auto options = std::make_shared<SweepOptions>();
-  CLI::App& command =
-      *app.add_subcommand("sweep", "Train a grid or list of settings, or resume it");
-  command.add_option("SWEEP", options->file, "A YAML file")->transform(as_path)->required();
+  CLI::App& command = add_command(app, "sweep", "Train a grid or list of settings, or resume it",
+                                  "conclave sweep sweeps/balance data.train=input.txt");
+  command.add_option("SWEEP", options->file, "A YAML file, or the name of a shipped one")
+      ->transform(as_config)
+      ->required();
   command.add_option("OVERRIDES", options->overrides,
                      "key=value for every point; output is the sweep's folder");
   add_json_flag(command, options->json);
@@ -342,7 +316,8 @@ void add_sweep(CLI::App& app, Job& job, int& status) {
 
 void add_fit(CLI::App& app, Job& job) {
   const auto options = std::make_shared<FitOptions>();
-  CLI::App& command = *app.add_subcommand("fit", "Fit a scaling law to the losses of many runs");
+  CLI::App& command = add_command(app, "fit", "Fit a scaling law to the losses of many runs",
+                                  "conclave fit runs/scaling --flops 1e20");
   command
       .add_option("SWEEP_OR_CSV", options->inputs,
                   "Sweep folders, or CSV files with parameters, tokens and val_loss")
@@ -357,7 +332,8 @@ void add_fit(CLI::App& app, Job& job) {
 
 void add_report(CLI::App& app, Job& job) {
   const auto options = std::make_shared<ReportOptions>();
-  CLI::App& command = *app.add_subcommand("report", "Compare runs on one HTML page");
+  CLI::App& command = add_command(app, "report", "Compare runs on one HTML page",
+                                  "conclave report runs/first runs/second --output report.html");
   command.add_option("RUN", options->runs, "Run folders or sweep folders")
       ->transform(as_path)
       ->required();
@@ -368,24 +344,43 @@ void add_report(CLI::App& app, Job& job) {
   command.callback([&job, options] { report(job, *options); });
 }
 
+void add_completion(CLI::App& app, Job& job) {
+  add_command(app, "completion", "Print the script that completes commands in a shell",
+              "source <(conclave completion bash)")
+      .add_option_function<std::string>(
+          "SHELL", [&job](const std::string& shell) { print_completion_script(job, shell); })
+      ->required()
+      ->transform(CLI::IsMember({"bash", "zsh"}, CLI::ignore_case));
+  const auto words = std::make_shared<std::vector<std::string>>();
+  CLI::App& hidden = *app.add_subcommand("complete")->group("");
+  hidden.add_option("WORDS", *words);
+  hidden.callback([&app, words] { std::cout << complete(app, *words); });
+}
+
 int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   CLI::App app("Trains Mixture-of-Experts language models, alone or under mpirun.", "conclave");
   app.set_version_flag("--version",
                        [] { return "conclave " CONCLAVE_VERSION "\n" + describe_build(); });
   app.require_subcommand(1);
+  app.footer("Example:\nconclave launch --ranks 2 quickstart data.train=texts output=runs/first");
+  // This runs before a command does, and not for --help or --version.
+  app.parse_complete_callback([&job] { check_launch(job); });
+  int status = 0;
+  add_init(app, job);
   add_train(app, job);
+  add_launch(app, job, status);
   add_verify(app, job);
   add_eval(app, job);
   add_generate(app, job);
   add_chat(app, job);
-  int status = 0;
   add_export(app, job);
   add_inspect(app, job, status);
   add_prepare(app, job);
   add_tokenizer(app, job);
   add_doctor(app, job, status);
-  CLI::App& bench =
-      *app.add_subcommand("bench", "Time the trainer, or a part of it")->require_subcommand(1);
+  CLI::App& bench = add_command(app, "bench", "Time the trainer, or a part of it",
+                                "conclave bench step bench-coarse");
+  bench.require_subcommand(1);
   add_bench_step(bench, job);
   add_bench_moe(bench, job);
   add_bench_matmul(bench, job);
@@ -394,6 +389,7 @@ int run_command_line(Job& job, bool is_leader, int argc, char** argv) {
   add_sweep(app, job, status);
   add_fit(app, job);
   add_report(app, job);
+  add_completion(app, job);
   app.add_subcommand("trial")
       ->group("")
       ->add_option_function<std::string>("REQUEST", trial)

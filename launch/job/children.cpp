@@ -1,4 +1,4 @@
-#include "launch/experiments/children.h"
+#include "launch/job/children.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -16,25 +16,30 @@
 namespace conclave {
 namespace {
 
-constexpr std::array forwarded{SIGINT, SIGTERM, SIGUSR1};
+constexpr std::array forwarded{SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1};
 std::array<std::atomic<pid_t>, most_slots> running_children;  // 0 in a free slot
 std::atomic<time_t> signalled_at = 0;
+std::atomic<int> received_signal = 0;
 
 // Some programs send a signal twice, so a SIGINT is escalated to SIGTERM only if it comes over a
 // second after the first signal.
 void forward_signal(int number) {
   if (signalled_at == 0) signalled_at = time(nullptr);
-  const int sent = number == SIGINT && time(nullptr) > signalled_at + 1 ? SIGTERM : SIGUSR1;
+  received_signal = number;
+  const bool insists = number == SIGQUIT || (number == SIGINT && time(nullptr) > signalled_at + 1);
   for (const pid_t child : running_children) {
-    if (child > 0) kill(child, sent);
+    if (child > 0) kill(child, insists ? SIGTERM : SIGUSR1);
   }
 }
 
 }  // namespace
 
 Children::Children() {
-  for (size_t i = 0; i < forwarded.size(); ++i)
+  for (size_t i = 0; i < forwarded.size(); ++i) {
     earlier_handlers_[i] = std::signal(forwarded[i], forward_signal);
+    if (forwarded[i] == SIGHUP && earlier_handlers_[i] == SIG_IGN)
+      std::signal(SIGHUP, SIG_IGN);  // as nohup asks
+  }
 }
 
 Children::~Children() {
@@ -44,17 +49,18 @@ Children::~Children() {
 void Children::start(int64_t slot, std::vector<std::string> command, const Path& log) {
   std::vector<char*> arguments(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
-  const FileHandle output(std::fopen(log.c_str(), "we"), std::fclose);
-  if (!output) fail("cannot write ", log.string(), ": ", std::strerror(errno));
-  const int descriptor = fileno(output.get());
+  const FileHandle output(log.empty() ? nullptr : std::fopen(log.c_str(), "we"), std::fclose);
+  if (!output && !log.empty()) fail("cannot write ", log.string(), ": ", std::strerror(errno));
   const pid_t child = fork();
   if (child == 0) {
     setsid();  // otherwise Ctrl-C would reach mpirun, which would kill its ranks
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    prctl(PR_SET_PDEATHSIG, SIGUSR1);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(descriptor, STDOUT_FILENO);
-    dup2(descriptor, STDERR_FILENO);
-    execvp(arguments[0], arguments.data());
+    if (output) {
+      dup2(fileno(output.get()), STDOUT_FILENO);
+      dup2(fileno(output.get()), STDERR_FILENO);
+    }
+    execv(arguments[0], arguments.data());
     _exit(127);
   }
   if (child < 0) fail("cannot run ", command[0], ": ", std::strerror(errno));
@@ -74,6 +80,6 @@ Children::Ended Children::wait_for_one() {
   }
 }
 
-bool Children::was_signalled() { return signalled_at != 0; }
+int Children::last_signal() { return received_signal; }
 
 }  // namespace conclave
