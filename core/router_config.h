@@ -10,7 +10,7 @@ namespace conclave {
 
 // How a token's scores become its affinities for the experts. The names are in the same order.
 enum class Scoring : std::uint8_t { softmax, sigmoid };
-constexpr std::array scoring_names{"softmax", "sigmoid"};
+inline constexpr std::array scoring_names{"softmax", "sigmoid"};
 
 enum class BalanceLoss : std::uint8_t { switch_loss, importance_load, none };
 enum class BalanceCounts : std::uint8_t { micro_batch, previous_step };

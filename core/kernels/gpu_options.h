@@ -8,7 +8,7 @@ namespace conclave {
 // The operations that a GPU has two routes for: our fused products on CUTLASS, or library GEMMs
 // with separate kernels between them.
 enum class Fusable : std::uint8_t { experts, head };
-constexpr std::array fusable_names{"experts", "head"};
+inline constexpr std::array fusable_names{"experts", "head"};
 
 // How a GPU's tuned kernels are put together. A CPU ignores it.
 struct GpuOptions {

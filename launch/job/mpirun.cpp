@@ -1,5 +1,6 @@
 #include "launch/job/mpirun.h"
 
+#include <pwd.h>
 #include <unistd.h>
 
 #include "core/util/error.h"
@@ -37,6 +38,7 @@ Path prepare_mpirun(bool names_hosts) {
       "none");
   set_default("OMPI_ALLOW_RUN_AS_ROOT", "1");
   set_default("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+  if (const passwd* user = getpwuid(getuid())) set_default("HOME", user->pw_dir);  // it needs one
   const bool has_scheduler =
       std::getenv("SLURM_JOB_ID") || std::getenv("PBS_JOBID") || std::getenv("LSB_JOBID");
   if (!names_hosts && !has_scheduler) {  // shared memory alone, with no probing of the network

@@ -25,7 +25,7 @@ WRAPPED = {"bin/conclave", "bin/mpirun", "bin/mpiexec", "bin/ompi_info", "bin/pr
 RUN_BY_MPIRUN = {"bin/prte", "bin/prterun"}
 HEADER_ONLY = {"cli11", "nlohmann_json", "cutlass"}
 UNUSED = re.compile(
-    r"(.*/)?(include|cmake|pkgconfig|terminfo)/|s?bin/|etc/conda/|share/(doc|man|info|locale|gdb)/"
+    r"(.*/)?(include|cmake|pkgconfig|terminfo)(/|$)|s?bin/|etc/conda/|share/(doc|man|info|locale|gdb)/"
     r"|.*\.(a|mod|bak)$"
 )
 

@@ -8,6 +8,8 @@ prefix=${self%/bin/*}
 export OPAL_PREFIX="$prefix" PRTE_PREFIX="$prefix" PMIX_PREFIX="$prefix"
 export SSL_CERT_FILE="${SSL_CERT_FILE:-$prefix/ssl/cacert.pem}"
 export PATH="$prefix/bin:$PATH"
+# Open MPI does not start without a home folder.
+export HOME="${HOME:-$(command -p getent passwd "$(command -p id -u)" | command -p cut -d: -f6)}"
 
 # mpirun's defaults are those of `conclave launch`, which launch/job/mpirun.cpp explains.
 export PRTE_MCA_rmaps_default_mapping_policy="${PRTE_MCA_rmaps_default_mapping_policy:-slot:oversubscribe}"

@@ -15,7 +15,7 @@ REPRODUCIBLE = "parallel.reproducible=true"
 def on_slurm(project, script):
     """Runs a script on the first node, in the project's folder, and returns all that it prints."""
     done = subprocess.run(
-        [TWO_HOSTS, "--slurm", "timeout", "200", "bash", "-e", "-c", script],
+        [TWO_HOSTS, "--slurm", "timeout", "150", "bash", "-e", "-c", script],
         cwd=project.folder,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
@@ -26,7 +26,7 @@ def on_slurm(project, script):
     if done.returncode == 77:
         pytest.skip(done.stdout.strip())
     logs = "".join(path.read_text() for path in project.folder.glob("slurm-*.out"))
-    assert done.returncode == 0, done.stdout + logs
+    assert done.returncode == 0, done.stdout + logs[-3000:]
     return done.stdout + logs
 
 
@@ -72,7 +72,8 @@ def test_a_job_saves_before_its_time_limit_and_goes_on_after_each_requeue(projec
         await 'saved step' 1
         scontrol update job=1 TimeLimit=5
         await "back in Slurm's queue" 1
-        until scontrol update job=1 TimeLimit=60 StartTime=now 2>/dev/null; do sleep 0.1; done
+        until [[ $(squeue --noheader --states=pending) ]]; do sleep 0.1; done
+        scontrol update job=1 TimeLimit=60
         await 'resuming from' 1
         scontrol requeue 1
         await 'resuming from' 2

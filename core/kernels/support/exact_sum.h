@@ -32,6 +32,6 @@ constexpr double loss_unit = 0x1p-22;
 CONCLAVE_PORTABLE constexpr double square_unit(int level) {
   return level == 0 ? 0x1p-31 : level == 1 ? 0x1p-45 : 0x1p-59;
 }
-constexpr std::array square_units{square_unit(0), square_unit(1), square_unit(2)};
+inline constexpr std::array square_units{square_unit(0), square_unit(1), square_unit(2)};
 
 }  // namespace conclave

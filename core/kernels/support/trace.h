@@ -22,8 +22,9 @@ enum class Phase : std::uint8_t {
   step,
 };
 
-constexpr std::array phase_names{"attention", "router",        "dispatch",  "experts", "combine",
-                                 "head",      "gradient_sync", "optimizer", "waiting", "step"};
+inline constexpr std::array phase_names{"attention", "router", "dispatch",      "experts",
+                                        "combine",   "head",   "gradient_sync", "optimizer",
+                                        "waiting",   "step"};
 
 // While it exists, it records every TraceRange of the thread that created it.
 class Timeline {

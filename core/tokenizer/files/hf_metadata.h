@@ -9,9 +9,9 @@
 namespace conclave {
 
 // The fields of config.json that only transformers' own training reads.
-constexpr std::array training_settings{"attention_dropout",    "initializer_range",
-                                       "output_router_logits", "router_aux_loss_coef",
-                                       "router_jitter_noise",  "use_cache"};
+inline constexpr std::array training_settings{"attention_dropout",    "initializer_range",
+                                              "output_router_logits", "router_aux_loss_coef",
+                                              "router_jitter_noise",  "use_cache"};
 
 // Each member holds keys of one file in a Hugging Face model folder.
 struct HfMetadata {
