@@ -28,6 +28,10 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi>")
+# Text is handled alike on every processor: on Arm, char would otherwise be unsigned.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsigned-char>)
+endif()
 
 if(CONCLAVE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -D_GLIBCXX_ASSERTIONS")

@@ -5,6 +5,7 @@ them. They are checked again only when they, a project header that they include,
 settings have changed.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,12 +54,30 @@ def own_sources(unit: Path) -> set[Path]:
     }
 
 
-def check(source: Path, flags: list[str]) -> bool:
+def record_of(source: Path, flags: list[str]) -> Path:
+    """The file that exists if this source has been found clean as it is now."""
     inputs = project_files(source, set()) | {ROOT / ".clang-tidy", ROOT / "tests" / ".clang-tidy"}
     text = "".join([*flags, *(path.read_text() for path in sorted(inputs))])
-    record = CLEAN / hashlib.sha256(text.encode()).hexdigest()
+    return CLEAN / hashlib.sha256(text.encode()).hexdigest()
+
+
+@functools.cache
+def precompile(header: str, flags: tuple[str, ...], folder: str) -> list[str]:
+    """Precompiles the build's header for clang, and returns the flags that use the result."""
+    handle, target = tempfile.mkstemp(".pch", dir=folder)
+    os.close(handle)
+    command = ["clang++", "--no-default-config", "-fpch-instantiate-templates", *flags]
+    subprocess.run([*command, "-x", "c++-header", header, "-o", target], check=True)
+    return ["-include-pch", target]
+
+
+def check(source: Path, command_line: str, scratch: str) -> bool:
+    flags = clang_flags(command_line)
+    record = record_of(source, flags)
     if record.exists():
         return True
+    if header := re.search(r" -include (\S+cmake_pch\S+)", command_line):
+        flags += precompile(header[1], tuple(flags), scratch)
     # A unity file lies under build/, where the tests' settings would not be found.
     is_of_tests = any(file.is_relative_to(ROOT / "tests") for file in own_sources(source))
     settings = [f"--config-file={ROOT}/tests/.clang-tidy"] if is_of_tests else []
@@ -72,16 +92,17 @@ def check(source: Path, flags: list[str]) -> bool:
 
 def main() -> None:
     CLEAN.mkdir(parents=True, exist_ok=True)
-    flags: dict[Path, list[str]] = {}
+    commands: dict[Path, str] = {}
     covered: set[Path] = set()
     for database in (Path(build, "compile_commands.json") for build in sys.argv[1:]):
         for entry in json.loads(database.read_text()) if database.exists() else []:
             source = Path(entry["file"])
             if not own_sources(source) <= covered:
                 covered |= own_sources(source)
-                flags[source] = clang_flags(entry["command"])
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(check, flags, flags.values()))
+                commands[source] = entry["command"]
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(cores) as pool:
+        results = list(pool.map(lambda unit: check(unit, commands[unit], scratch), commands))
     sys.exit(0 if all(results) else 1)
 
 

@@ -10,10 +10,12 @@ import signal
 import struct
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
+from faults import Program
 from safetensors.torch import load_file
 
 # Before transformers is imported, by any test.
@@ -22,6 +24,9 @@ os.environ["HF_MODULES_CACHE"] = str(Path(__file__).resolve().parents[2] / "buil
 
 # A shell's background job ignores SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The reference models are tiny, and a second thread would only spin.
+torch.set_num_threads(1)
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data"
@@ -52,13 +57,30 @@ DEEPSEEK = [
 ]
 GSHARD = ["moe.balance_counts=previous_step", "moe.capacity_factor=0.8"]
 
+loaded = SimpleNamespace(program=None, environment=None)
+
 
 def command_line(*arguments, ranks=1):
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
     return [*launcher, "conclave", *map(str, arguments)]
 
 
+def environment():
+    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+
+
 def conclave(*arguments, ranks=1, status=0, **options):
+    # Loading LibTorch takes longer than most commands, so the plain ones fork a loaded program.
+    is_plain = all(re.fullmatch(r"[ -~]+", str(argument)) for argument in arguments)
+    if (
+        is_plain
+        and ranks == 1
+        and options.keys() <= {"cwd"}
+        and environment() == loaded.environment
+    ):
+        return loaded.program(
+            *arguments, status=status, cwd=Path(options.get("cwd", ".")).absolute()
+        )
     done = subprocess.run(
         command_line(*arguments, ranks=ranks),
         capture_output=True,
@@ -156,6 +178,13 @@ class Project:
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["CONCLAVE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def loaded_program(tmp_path_factory, private_cache):
+    loaded.program, loaded.environment = Program(tmp_path_factory.mktemp("loaded")), environment()
+    with loaded.program.server:
+        yield
 
 
 @pytest.fixture

@@ -19,12 +19,12 @@ def with_shim(**faults):
 class Program:
     """One rank that is loaded once, and forked for each command, which makes those cheap."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **variables):
         self.output, self.log = folder / "stdout", folder / "stderr"
         environment = with_shim(server=1, stdout=self.output, stderr=self.log)
         self.server = subprocess.Popen(
             ["conclave"],
-            env=environment | {"OMP_NUM_THREADS": "1"},
+            env=environment | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -36,7 +36,10 @@ class Program:
         print(cwd, *variables, "--", *arguments, sep="\t", file=self.server.stdin, flush=True)
         found = int(self.server.stdout.readline())
         done = subprocess.CompletedProcess(
-            arguments, found, self.output.read_text(), self.log.read_text()
+            arguments,
+            found,
+            self.output.read_text(errors="replace"),
+            self.log.read_text(errors="replace"),
         )
         assert status in (None, found), done.stderr
         return done
@@ -44,7 +47,7 @@ class Program:
 
 @pytest.fixture(scope="module", name="program")
 def program_fixture(tmp_path_factory, private_cache):
-    program = Program(tmp_path_factory.mktemp("program"))
+    program = Program(tmp_path_factory.mktemp("program"), OMP_NUM_THREADS="1")
     with program.server:
         yield program
 

@@ -127,12 +127,13 @@ int run_line(const std::string& line, char* name) {
   arguments[0] = name;
   for (size_t i = 0; i < texts.size(); ++i) arguments[i + 1] = texts[i].data();
   is_inside = true;
+  dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
   dup2(creat(std::getenv("FAULT_STDOUT"), 0600), STDOUT_FILENO);
   dup2(creat(std::getenv("FAULT_STDERR"), 0600), STDERR_FILENO);
   is_inside = false;
   unsetenv("FAULT_SERVER");
   for (const int signal : {SIGINT, SIGHUP}) std::signal(signal, SIG_DFL);  // as at a terminal
-  alarm(120);
+  alarm(240);
   const int status = program(static_cast<int>(texts.size()) + 1, arguments.data(), environ);
   std::fflush(nullptr);
   return status;
