@@ -201,8 +201,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-  add_instruction_set(neon -DCONCLAVE_NEON)
-  add_instruction_set(neon_bf16 -DCONCLAVE_NEON -DCONCLAVE_NEON_BF16 -march=armv8.2-a+bf16)
+  # GCC's early scheduling would load all of a tile's factors at once, and run out of registers.
+  set(neon -DCONCLAVE_NEON -fno-schedule-insns)
+  add_instruction_set(neon ${neon})
+  add_instruction_set(neon_bf16 ${neon} -DCONCLAVE_NEON_BF16 -march=armv8.2-a+bf16)
 endif()
 
 # The tiled products are built for fixed architectures: wgmma exists only in 90a. SM86 and SM89 run

@@ -21,7 +21,11 @@ CONCLAVE_PORTABLE Doubles in_units(Doubles values, double rounder) {
 }
 
 CONCLAVE_PORTABLE void add_exactly(void* row, int64_t offset, Vec values, int64_t count) {
+#ifdef CONCLAVE_NEON  // GCC would cast through memory, and then keep a product's sums there
+  const HalfVecs split{{vget_low_f32(values), vget_high_f32(values)}};
+#else
   const auto split = __builtin_bit_cast(HalfVecs, values);
+#endif
   double* sums = static_cast<double*>(row) + offset;
 #pragma GCC unroll 2
   for (int i = 0; i < 2; ++i, sums += half_lanes, count -= half_lanes) {

@@ -125,6 +125,21 @@ CONCLAVE_PORTABLE __m256i word_mask(int64_t bytes) {
 }
 #endif
 
+// Copies an even number of bytes, fewer than a vector has. On Arm it must not call memcpy: no
+// vector register survives a call, so GCC would keep all of a product's sums on the stack.
+CONCLAVE_PORTABLE void copy_part(void* target, const void* source, int64_t bytes) {
+#ifdef CONCLAVE_NEON
+#pragma GCC unroll 3
+  for (int64_t size = 8; size >= 2; size /= 2) {
+    const int64_t at = bytes & -(2 * size);
+    if (bytes & size)
+      std::memcpy(static_cast<char*>(target) + at, static_cast<const char*>(source) + at, size);
+  }
+#else
+  std::memcpy(target, source, bytes);
+#endif
+}
+
 // Reads up to `bytes` bytes into a vector and zeroes the rest. `bytes` may be any number, even
 // negative.
 template <class Vector>
@@ -150,7 +165,7 @@ CONCLAVE_PORTABLE Vector read(const void* source, int64_t bytes) {
     }
 #endif
     Vector partial{};  // a separate variable, so that `value` stays in a register
-    std::memcpy(&partial, source, bytes);
+    copy_part(&partial, source, bytes);
     return partial;
 #endif
   }
@@ -178,7 +193,7 @@ CONCLAVE_PORTABLE void write(void* target, Vector value, int64_t bytes) {
     }
 #endif
     const Vector partial = value;
-    std::memcpy(target, &partial, bytes);
+    copy_part(target, &partial, bytes);
 #endif
   }
 }
