@@ -15,4 +15,6 @@ FROM ${BASE}
 COPY --from=installer /opt/conclave /opt/conclave
 # NVIDIA's container runtime reads the last two, and supplies the host's driver.
 ENV PATH=/opt/conclave/bin:$PATH NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# This PMIx has no munge, and would warn of that under a Slurm that offers it.
+ENV PMIX_MCA_psec=^munge
 CMD ["conclave", "--help"]

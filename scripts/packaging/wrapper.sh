@@ -8,6 +8,8 @@ prefix=${self%/bin/*}
 export OPAL_PREFIX="$prefix" PRTE_PREFIX="$prefix" PMIX_PREFIX="$prefix"
 export SSL_CERT_FILE="${SSL_CERT_FILE:-$prefix/ssl/cacert.pem}"
 export PATH="$prefix/bin:$PATH"
+# This PMIx has no munge, and would warn of that under a Slurm that offers it.
+export PMIX_MCA_psec="${PMIX_MCA_psec:-^munge}"
 # Open MPI does not start without a home folder.
 export HOME="${HOME:-$(command -p getent passwd "$(command -p id -u)" | command -p cut -d: -f6)}"
 
