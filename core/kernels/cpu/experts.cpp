@@ -96,14 +96,33 @@ struct Sorted {
   Tensor slots;  // [R, k]: the slot of each assignment, or -1
 };
 
-// Returns an expert's matrix as a range to prefetch, or an empty range if it is too large. An
-// expert with few rows is bound by memory reads, so each GEMM prefetches for the next one.
-PrefetchRange prefetch_range(const Tensor& weights, int64_t expert) {
-  if (!weights.defined() || expert >= weights.size(0)) return {};
-  const Matrix first = of_expert(weights, expert);
-  const PrefetchRange all{first.row(0), first.row(weights.size(1))};
-  return all.end - all.next <= most_lookahead_bytes ? all : PrefetchRange{};
-}
+// Experts' weights and gradients come from memory, so each GEMM prefetches for the next one.
+class Upcoming {
+ public:
+  explicit Upcoming(const Gemm& gemm) : gemm_(gemm) {}
+
+  [[nodiscard]] PrefetchRange forward(const Weight& weight, int64_t expert) const {
+    const Tensor& all = weight.value;
+    if (expert >= all.size(0)) return {};
+    return gemm_.first_block(of_expert(all, expert).t(), all.size(2), all.size(1));
+  }
+
+  [[nodiscard]] PrefetchRange backward(const Weight& weight, int64_t expert) const {
+    const Tensor& all = weight.value;
+    if (expert >= all.size(0)) return {};
+    return gemm_.first_block(of_expert(all, expert), all.size(1), all.size(2));
+  }
+
+  // Nothing if it is large: a GEMM then prefetches each tile of its own result.
+  [[nodiscard]] static PrefetchRange gradient(const Tensor& all, int64_t expert) {
+    if (expert >= all.size(0)) return {};
+    const PrefetchRange whole = memory_of(of_expert(all, expert), all.size(1), all.size(2));
+    return whole.rows * whole.width <= most_lookahead_bytes ? whole : PrefetchRange{};
+  }
+
+ private:
+  const Gemm& gemm_;
+};
 
 // Returns this thread's scratch matrix, [rows, F], for the activation or its gradient.
 Matrix work_matrix(int64_t rows, int64_t width, Type type) {
@@ -127,7 +146,7 @@ void add_weight_gradient(const Gemm& gemm, const Sorted& sorted, const Operand& 
   sorted.for_each_chunk([&](int64_t expert, Range slots) {
     gemm.multiply(d_y.of(sorted, slots).t(), x.of(sorted, slots), of_expert(grad, expert),
                   {grad.size(1), grad.size(2), slots.size()}, Write::add,
-                  prefetch_range(grad, expert + 1));
+                  Upcoming::gradient(grad, expert + 1));
   });
 }
 
@@ -146,6 +165,7 @@ class Experts final : public ExpertsKernel {
     const Tensor outputs = batch.rows.new_empty({batch.assignments, dim});
     const Tensor narrow_up = ChunkAdapter::allocate(weights.up_adapter, batch.assignments);
     const Tensor narrow_down = ChunkAdapter::allocate(weights.down_adapter, batch.assignments);
+    const Upcoming upcoming(gemm);
 
     sorted.for_each_chunk([&](int64_t expert, Range slots) {
       const int64_t rows = slots.size();
@@ -157,7 +177,7 @@ class Experts final : public ExpertsKernel {
       gemm.multiply(
           input, of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
           up.start(input, hidden, ChunkBias{gemm, weights.up_bias, expert, rows}.start(hidden)),
-          prefetch_range(weights.down.value, expert));
+          upcoming.forward(weights.down, expert));
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
@@ -167,7 +187,7 @@ class Experts final : public ExpertsKernel {
       const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
       gemm.multiply(work, of_expert(weights.down.value, expert).t(), output, {rows, dim, width},
                     down.start(work, output, down_bias.start(output)),
-                    prefetch_range(weights.up.value, expert + 1));
+                    upcoming.forward(weights.up, expert + 1));
     });
     return {batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots) : outputs,
             {hiddens, narrow_up, narrow_down}};
@@ -185,6 +205,8 @@ class Experts final : public ExpertsKernel {
     const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
     const bool defers = Deferral::is_active() && weights.up.is_trained();
     const Tensor works = defers ? batch.gates.new_empty({batch.assignments, width}) : Tensor();
+    const bool adds_gradients = weights.up.is_trained() && !defers;
+    const Upcoming upcoming(gemm);
 
     sorted.for_each_chunk([&](int64_t expert, Range slots) {
       const int64_t rows = slots.size();
@@ -195,8 +217,10 @@ class Experts final : public ExpertsKernel {
           defers ? matrix(works).from(slots.begin) : work_matrix(rows, width, Type::fp32);
       const ChunkAdapter up{gemm, weights.up_adapter, saved[1], expert, slots};
       const ChunkAdapter down{gemm, weights.down_adapter, saved[2], expert, slots};
+      const PrefetchRange up_weight = upcoming.backward(weights.up, expert);
+      const PrefetchRange next_expert = upcoming.backward(weights.down, expert + 1);
       gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
-                    down.start_backward(upstream, work), prefetch_range(weights.down.grad, expert));
+                    down.start_backward(upstream, work), adds_gradients ? Upcoming::gradient(weights.down.grad, expert) : up_weight);
       parallel_blocks(rows, activation_rows, [&](Range block) {
         const int64_t slot = slots.begin + block.begin;
         simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),
@@ -211,17 +235,17 @@ class Experts final : public ExpertsKernel {
       down_bias.add_to_gate_gradients(upstream, pointer<float>(d_gates) + slots.begin);
       ChunkBias{gemm, weights.up_bias, expert, rows}.add_gradient(hidden);
       down.finish_backward(work);
-      if (weights.down.is_trained() && !defers) {
+      if (adds_gradients) {
         gemm.multiply(upstream.t(), work, of_expert(weights.down.grad, expert), {dim, width, rows},
-                      Write::add, prefetch_range(weights.up.value, expert));
+                      Write::add, up_weight);
       }
       const Matrix d_input = matrix(d_inputs).from(slots.begin);
       gemm.multiply(hidden, of_expert(weights.up.value, expert), d_input, {rows, dim, projected},
-                    up.start_backward(hidden, d_input), prefetch_range(weights.up.grad, expert));
+                    up.start_backward(hidden, d_input), adds_gradients ? Upcoming::gradient(weights.up.grad, expert) : next_expert);
       up.finish_backward(input);
-      if (weights.up.is_trained() && !defers) {
+      if (adds_gradients) {
         gemm.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},
-                      Write::add, prefetch_range(weights.down.value, expert + 1));
+                      Write::add, next_expert);
       }
     });
     if (defers) {

@@ -60,10 +60,18 @@ struct Packed {
   Type precision;
 };
 
-// A range of memory that a GEMM prefetches while it runs, advancing `next` as it goes.
+// Rows of memory that a GEMM prefetches at an even pace while it runs.
 struct PrefetchRange {
-  const char* next = nullptr;
-  const char* end = nullptr;
+  const char* first = nullptr;
+  int64_t stride = 0;  // in bytes, as is `width`
+  int64_t width = 0;
+  int64_t rows = 0;
+
+  // The share that goes with [begin, end) of some work of this size.
+  [[nodiscard]] PrefetchRange part(int64_t begin, int64_t end, int64_t size) const {
+    const int64_t skipped = rows * begin / size;
+    return {first + skipped * stride, stride, width, rows * end / size - skipped};
+  }
 };
 
 CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) {

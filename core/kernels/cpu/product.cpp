@@ -8,26 +8,56 @@ namespace {
 // The cost of packing a block is amortised over the rows, so this limits how finely they are split.
 constexpr int64_t fewest_rows = 48;
 
-// Splits the depth into blocks and accumulates their products in order. A bf16 output is rounded
-// only after the last block.
-template <class RightBlock>
-void sum_over_depth(const Gemm& gemm, const Matrix& left, RightBlock right_block, const Matrix& out,
-                    const GemmShape& extent, Write write, PrefetchRange& ahead) {
-  const int64_t per_word = values_per_word(gemm.precision);
-  const int64_t steps = ceil_div(extent.depth, max_depth_words * per_word);
-  const int64_t step = round_up(ceil_div(extent.depth, steps), 16 * per_word);
+// The rows that a thread multiplies before it looks whether an idle one could help.
+constexpr int64_t rows_alone = 8 * fewest_rows;
+
+int64_t depth_step(Type precision, int64_t depth) {
+  const int64_t per_word = values_per_word(precision);
+  const int64_t steps = ceil_div(depth, max_depth_words * per_word);
+  return round_up(ceil_div(depth, steps), 16 * per_word);
+}
+
+int64_t column_step(const Routines& simd, int64_t columns) {
+  return round_up(ceil_div(columns, ceil_div(columns, block_columns)), simd.panel_width);
+}
+
+// Splits the depth into blocks, and calls product(done, depth, addend, target) for each in order. A
+// bf16 output is rounded only after the last block.
+template <class Product>
+void sum_over_depth(Type precision, const Matrix& out, const GemmShape& extent, Write write,
+                    Product product) {
+  const int64_t step = depth_step(precision, extent.depth);
   thread_local Scratch partial_sums;
   const Matrix partial =
-      out.type != Type::bf16 || steps == 1
+      out.type != Type::bf16 || step >= extent.depth
           ? out
           : dense(partial_sums.reserve(extent.rows * extent.columns), extent.columns);
   Matrix addend = write == Write::add ? out : Matrix{};
   for (int64_t done = 0; done < extent.depth; done += step, addend = partial) {
     const int64_t depth = std::min(step, extent.depth - done);
-    gemm.simd.multiply(left.from(0, done), right_block(done, depth), addend,
-                       done + depth == extent.depth ? out : partial,
-                       {extent.rows, extent.columns, depth}, ahead);
+    product(done, depth, addend, done + depth == extent.depth ? out : partial);
   }
+}
+
+// A product whose right operand is one block wide. While it multiplies by one block, it prefetches
+// the next, and at the last `ahead`.
+void multiply_columns(const Gemm& gemm, const Matrix& left, const Matrix& right, const Matrix& out,
+                      const GemmShape& extent, Write write, const PrefetchRange& ahead) {
+  const auto product = [&](int64_t done, int64_t depth, const Matrix& addend, const Matrix& sums) {
+    thread_local Scratch storage;
+    const Packed block = gemm.pack(right.from(done), depth, extent.columns, storage);
+    const int64_t rest = extent.depth - done - depth;
+    const PrefetchRange next =
+        rest == 0 ? ahead
+                  : memory_of(right.from(done + depth), std::min(depth, rest), extent.columns);
+    parallel_blocks(extent.rows, has_idle_threads() ? fewest_rows : rows_alone, [&](Range rows) {
+      gemm.simd.multiply(left.from(rows.begin, done), block,
+                         addend.data ? addend.from(rows.begin) : addend, sums.from(rows.begin),
+                         {rows.size(), extent.columns, depth},
+                         next.part(rows.begin, rows.end, extent.rows));
+    });
+  };
+  sum_over_depth(gemm.precision, out, extent, write, product);
 }
 
 void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matrix& out,
@@ -51,14 +81,14 @@ void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matr
 }  // namespace
 
 void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
-                    const GemmShape& extent, Write write, PrefetchRange ahead) const {
+                    const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
   if (extent.rows <= few_rows && right.transposed && right.type == precision &&
       out.type != Type::exact) {
     return multiply_few(*this, left, right, out, extent, write);
   }
   const int64_t threads = available_threads();
   const int64_t across = ceil_div(extent.columns, block_columns);
-  const int64_t columns = round_up(ceil_div(extent.columns, across), simd.panel_width);
+  const int64_t columns = column_step(simd, extent.columns);
   // Rows are split too, unless the column blocks alone balance the threads.
   const int64_t down = across % threads == 0 || across >= 8 * threads
                            ? 1
@@ -70,14 +100,20 @@ void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
     const GemmShape part{std::min(rows, extent.rows - row),
                          std::min(columns, extent.columns - column), extent.depth};
     if (part.rows <= 0 || part.columns <= 0) return;
-    const auto packed_block = [&](int64_t done, int64_t depth) {
-      thread_local Scratch block;
-      return pack(right.from(done, column), depth, part.columns, block);
-    };
-    PrefetchRange none;
-    sum_over_depth(*this, left.from(row), packed_block, out.from(row, column), part, write,
-                   threads == 1 ? ahead : none);
+    const int64_t rest = extent.columns - column - part.columns;
+    const PrefetchRange next =
+        threads > 1 ? PrefetchRange{}
+        : rest == 0 ? ahead
+                    : first_block(right.from(0, column + columns), extent.depth,
+                                  std::min(columns, rest));
+    multiply_columns(*this, left.from(row), right.from(0, column), out.from(row, column), part,
+                     write, next);
   });
+}
+
+PrefetchRange Gemm::first_block(const Matrix& right, int64_t depth, int64_t columns) const {
+  return memory_of(right, std::min(depth, depth_step(precision, depth)),
+                   std::min(columns, column_step(simd, columns)));
 }
 
 Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& storage) const {
@@ -91,12 +127,13 @@ Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& 
 
 void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
                     const GemmShape& extent, Write write) const {
-  PrefetchRange none;
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
-    const auto block = [&](int64_t done, int64_t /*depth*/) { return from(right, done, column); };
-    sum_over_depth(*this, left, block, out.from(0, column),
-                   {extent.rows, std::min(block_columns, extent.columns - column), extent.depth},
-                   write, none);
+    const int64_t columns = std::min(block_columns, extent.columns - column);
+    sum_over_depth(precision, out.from(0, column), {extent.rows, columns, extent.depth}, write,
+                   [&](int64_t done, int64_t depth, const Matrix& addend, const Matrix& sums) {
+                     simd.multiply(left.from(0, done), from(right, done, column), addend, sums,
+                                   {extent.rows, columns, depth}, {});
+                   });
   }
 }
 

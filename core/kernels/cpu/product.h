@@ -18,7 +18,10 @@ struct Gemm {
   // out = left·right, or out += left·right, on all available threads. If only one is available, it
   // also prefetches `ahead`.
   void multiply(const Matrix& left, const Matrix& right, const Matrix& out, const GemmShape& extent,
-                Write write = Write::replace, PrefetchRange ahead = {}) const;
+                Write write = Write::replace, const PrefetchRange& ahead = {}) const;
+
+  // What a GEMM with this right operand reads first, for the one before it to prefetch.
+  [[nodiscard]] PrefetchRange first_block(const Matrix& right, int64_t depth, int64_t columns) const;
 
   // Packs a right operand into `storage` for reuse. Later GEMMs may use all of it, or only its
   // leading rows and columns.
@@ -37,6 +40,14 @@ struct Gemm {
   void multiply(const Matrix& left, const Packed& right, const Matrix& out, const GemmShape& extent,
                 Write write = Write::replace) const;
 };
+
+// The memory of a matrix with these sizes, unless it gathers its rows.
+inline PrefetchRange memory_of(const Matrix& matrix, int64_t rows, int64_t columns) {
+  if (matrix.gather) return {};
+  const int64_t size = size_of(matrix.type);
+  return {matrix.row(0), matrix.stride * size, (matrix.transposed ? rows : columns) * size,
+          matrix.transposed ? columns : rows};
+}
 
 // Views contiguous fp32 rows of this width as a matrix.
 CONCLAVE_PORTABLE Matrix dense(float* data, int64_t width) { return {data, Type::fp32, width}; }

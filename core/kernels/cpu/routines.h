@@ -96,7 +96,7 @@ struct Routines {
   // out = addend + left·right, for a depth of at most max_depth_words. `addend.data` may be null.
   // If `out` is an exact sum, the product is added to it and `addend` is ignored.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
-                   const GemmShape& extent, PrefetchRange& ahead);
+                   const GemmShape& extent, const PrefetchRange& ahead);
   // The same for at most `few_rows` rows of any depth. `right` is transposed and not packed, and
   // `left` has its type.
   void (*multiply_few)(const Matrix& left, const Matrix& right, const Matrix& addend,

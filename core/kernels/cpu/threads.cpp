@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <numeric>
 #include <vector>
 
@@ -10,6 +11,30 @@
 #include "core/util/stopwatch.h"
 
 namespace conclave::cpu {
+namespace {
+
+// Within a parallel loop: how many of its threads have found no task left.
+thread_local const std::atomic<int64_t>* idle_threads = nullptr;
+
+// Runs an inner loop on this thread until others are idle, and then offers them a share of the
+// rest. They wait at the outer loop's barrier, where OpenMP lets them take tasks.
+void run_with_idle_threads(int64_t count, const std::function<void(int64_t)>& task) {
+  int64_t first = 0;
+  while (first < count && (first + 1 == count || !has_idle_threads())) task(first++);
+  if (first == count) return;
+  std::atomic<int64_t> next = first;
+  const auto work = [&] {
+    for (int64_t i = next++; i < count; i = next++) task(i);
+  };
+  for (int64_t helpers = std::min(idle_threads->load(), count - first - 1); helpers > 0; --helpers) {
+#pragma omp task default(none) shared(work)
+    work();
+  }
+  work();
+#pragma omp taskwait
+}
+
+}  // namespace
 
 // Large buffers use huge pages, in which a packed block maps evenly onto the cache sets. With small
 // pages it may not.
@@ -26,13 +51,12 @@ void Scratch::grow(int64_t count) {
 
 int64_t available_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
+bool has_idle_threads() { return idle_threads && idle_threads->load() > 0; }
+
 // A parallel loop ends only when every thread has come to it. On busy cores that takes a time
 // slice, so there the caller starts alone, and calls on the others only if the loop proves long.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
-  if (count <= 1 || available_threads() == 1) {
-    for (int64_t i = 0; i < count; ++i) task(i);
-    return;
-  }
+  if (count <= 1 || available_threads() == 1) return run_with_idle_threads(count, task);
   constexpr double seconds_alone = 2e-3;
   static const Stopwatch clock;
   thread_local Contention contention;
@@ -42,10 +66,17 @@ void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
     if (first == count) return;
   }
   double finished = 0;
-#pragma omp parallel for schedule(dynamic) reduction(max : finished)
-  for (int64_t i = first; i < count; ++i) {
-    task(i);
-    finished = clock.seconds();
+  alignas(64) std::atomic<int64_t> next = first;
+  alignas(64) std::atomic<int64_t> idle = 0;
+#pragma omp parallel reduction(max : finished)
+  {
+    idle_threads = &idle;
+    for (int64_t i = next++; i < count; i = next++) {
+      task(i);
+      finished = clock.seconds();
+    }
+    idle_threads = nullptr;
+    ++idle;
   }
   const double end = clock.seconds();
   contention.note_delay(end, end - finished);

@@ -13,7 +13,11 @@ namespace conclave::cpu {
 // The number of threads that a parallel loop would get here: 1 inside another parallel loop.
 int64_t available_threads();
 
-// Runs task(i) for i in [0, count) on whichever thread is free. Tasks must not throw.
+// Whether this is inside a parallel loop, some of whose threads have nothing left to do.
+bool has_idle_threads();
+
+// Runs task(i) for i in [0, count) on whichever thread is free. Inside another loop, those are the
+// caller and the idle threads. Tasks must not throw.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 
 // Runs `task` in parallel on blocks of [0, size). The blocks do not depend on the thread count.

@@ -76,8 +76,10 @@ CONCLAVE_PORTABLE void activate_backward_in(const ActivationArgs args, Activatio
   for (int64_t row = 0; row < args.rows; ++row, work += width) {
     char* hidden = args.hidden.row(row);
     const float gate = args.gates[row];
+    const char* upcoming = hidden + args.hidden.stride * size_of(type) * 2;
     Vec d_gate{};
     for_each_vector(width, [&](int64_t at, int64_t count) {
+      __builtin_prefetch(upcoming + at * size_of(type) * (is_gated(activation) ? 2 : 1), 1);
       const Vec upstream = load(work, at, count);
       auto [value, slope] = curve(activation, type, load(hidden, type, at, count));
       if (is_gated(activation)) {

@@ -96,6 +96,35 @@ struct WidenedRows {
   CONCLAVE_PORTABLE void advance() { values += WordStride; }
 };
 
+// Prefetches a range, a few cache lines for every `run` words that a tile multiplies. A burst would
+// fill the queue of misses, and hold up the tile's own loads.
+struct Lookahead {
+  static constexpr int64_t run = 4;
+  static constexpr int64_t most_lines = 8;
+
+  CONCLAVE_PORTABLE Lookahead(const PrefetchRange& range, int64_t tiles, int64_t words)
+      : range(range),
+        lines(range.rows == 0 ? 0
+                              : smaller(most_lines,
+                                        ceil_div(range.rows * ceil_div(range.width, cache_line),
+                                                 tiles * ceil_div(words, run)))) {}
+
+  CONCLAVE_PORTABLE void fetch_some() {
+    for (int64_t line = 0; line < lines && range.rows > 0; ++line) {
+      __builtin_prefetch(range.first + done, 0, 2);
+      done += cache_line;
+      if (done < range.width) continue;
+      range.first += range.stride;
+      --range.rows;
+      done = 0;
+    }
+  }
+
+  PrefetchRange range;
+  int64_t lines;
+  int64_t done = 0;  // bytes of the first row
+};
+
 struct Tile {
   const float* right;
   int64_t words;
@@ -110,7 +139,7 @@ struct Tile {
 };
 
 template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
-[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile, PrefetchRange& ahead) {
+[[gnu::noinline]] void multiply_tile(const Left& start, const Tile& tile, Lookahead& ahead) {
   Vec sums[Rows][Vectors] = {};
   Left left = start;
   const float* right = tile.right;
@@ -118,21 +147,17 @@ template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
 
   // Every few words, it prefetches a row of the addend or output tile, and some of the lookahead
   // range. There is only one loop that accumulates, or GCC would copy the sums between registers.
-  constexpr int64_t run = 4;
-  constexpr int64_t lookahead_per_run = 2 * cache_line * run;
   const char* wanted = tile.addend ? tile.addend : tile.out;
   const int64_t wanted_stride = tile.addend ? tile.addend_stride : tile.out_stride;
   int64_t wanted_rows = Rows;
   while (right != end) {
-    int64_t words = run;
-    if (ahead.next < ahead.end) {
-      prefetch(ahead.next, lookahead_per_run);
-      ahead.next += lookahead_per_run;
-    } else if (wanted_rows-- > 0) {
+    int64_t words = Lookahead::run;
+    ahead.fetch_some();
+    if (wanted_rows-- > 0) {
       for (int64_t at = 0; at < Vectors * int64_t{sizeof(Vec)}; at += cache_line)
         __builtin_prefetch(wanted + at, 1);
       wanted += wanted_stride;
-    } else {
+    } else if (ahead.range.rows == 0) {
       words = max_depth_words;
     }
     const float* const stop = right + smaller(words * panel_width, end - right);
@@ -196,7 +221,7 @@ CONCLAVE_PORTABLE Tile first_tile(const Packed& right, const Matrix& addend, con
 // Multiplies one tile's rows of the left operand, starting at `row`, by every panel.
 template <Type Precision, class Left>
 CONCLAVE_PORTABLE void multiply_strip(const Left& left, Tile tile, int64_t panel_stride,
-                                      int64_t row, RowPrefetcher& upcoming, PrefetchRange& ahead) {
+                                      int64_t row, RowPrefetcher& upcoming, Lookahead& ahead) {
   tile.rows -= row;
   tile.out += row * tile.out_stride;
   if (tile.addend) tile.addend += row * tile.addend_stride;
@@ -219,7 +244,7 @@ CONCLAVE_PORTABLE void multiply_strip(const Left& left, Tile tile, int64_t panel
 
 template <Type Precision>
 void multiply_transposed(const Matrix left, const Packed& right, const Matrix& addend,
-                         const Matrix& out, const GemmShape extent, PrefetchRange& ahead) {
+                         const Matrix& out, const GemmShape extent, Lookahead& ahead) {
   const Tile tile = first_tile<Precision>(right, addend, out, extent);
   const int64_t tiles = group_rows / tile_rows * ceil_div(extent.columns, panel_width);
   alignas(cache_line) float strips[group_rows / tile_rows * strip_size];
@@ -252,7 +277,9 @@ void multiply_transposed(const Matrix left, const Packed& right, const Matrix& a
 // Left rows that are already whole words of the right precision are read in place, without a copy.
 template <Type Precision>
 void multiply_block(const Matrix left, const Packed& right, const Matrix& addend, const Matrix& out,
-                    const GemmShape extent, PrefetchRange& ahead) {
+                    const GemmShape extent, const PrefetchRange& range) {
+  Lookahead ahead(range, ceil_div(extent.rows, tile_rows) * ceil_div(extent.columns, panel_width),
+                  words_for<Precision>(extent.depth));
   if (left.transposed)
     return multiply_transposed<Precision>(left, right, addend, out, extent, ahead);
   const Tile tile = first_tile<Precision>(right, addend, out, extent);
@@ -288,7 +315,7 @@ void multiply_block(const Matrix left, const Packed& right, const Matrix& addend
 }
 
 inline void multiply(const Matrix& left, const Packed& right, const Matrix& addend,
-                     const Matrix& out, const GemmShape& extent, PrefetchRange& ahead) {
+                     const Matrix& out, const GemmShape& extent, const PrefetchRange& ahead) {
   (right.precision == Type::fp32
        ? multiply_block<Type::fp32>
        : multiply_block<Type::bf16>)(left, right, addend, out, extent, ahead);
