@@ -90,7 +90,8 @@ class Head final : public HeadKernel {
         float* row = logits.reserve(block_tokens * tile_width);
         const Matrix powers = tiles.tile(index);
         gemm.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
-                      {block.size(), words.size(), weight.size(1)});
+                      {block.size(), words.size(), weight.size(1)}, Write::replace,
+                      memory_of(powers.from(block.begin), block.size(), words.size()));
         for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
           const int64_t target = chunk.targets[token] - words.begin;
           if (target >= 0 && target < words.size()) target_logits[token] = row[target];
@@ -157,7 +158,8 @@ class Head final : public HeadKernel {
                         ceil_div(words.size(), available_threads()), [&](Range block) {
                           gemm.multiply(tiles.tile(first + i).t().from(block.begin), x,
                                         matrix(weight.grad).from(words.begin + block.begin),
-                                        {block.size(), dim, chunk.tokens}, Write::add);
+                                        {block.size(), dim, chunk.tokens}, Write::add,
+                                        gemm.first_block(matrix(weight.value).from(words.begin + block.begin), block.size(), dim));
                         });
         weights[i] =
             gemm.pack(matrix(weight.value).from(words.begin), words.size(), dim, weight_storage[i]);
@@ -166,12 +168,15 @@ class Head final : public HeadKernel {
       parallel_tasks(ceil_div(chunk.tokens, block_tokens) * across, [&](int64_t task) {
         const int64_t token = task / across * block_tokens;
         const int64_t column = task % across * block_columns;
+        const int64_t tokens = std::min(block_tokens, chunk.tokens - token);
         for (int64_t i = 0; i < count; ++i) {
+          const int64_t next = first + group + i;
           gemm.multiply(tiles.tile(first + i).from(token), gemm.from(weights[i], 0, column),
                         d_x.from(token, column),
-                        {std::min(block_tokens, chunk.tokens - token),
+                        {tokens,
                          std::min(block_columns, dim - column), tiles.words(first + i).size()},
-                        first + i == 0 ? Write::replace : Write::add);
+                        first + i == 0 ? Write::replace : Write::add,
+column == 0 && next < tiles.count ? memory_of(tiles.tile(next).from(token), tokens, tile_width) : PrefetchRange{});
         }
       });
     }

@@ -69,6 +69,7 @@ struct PrefetchRange {
 
   // The share that goes with [begin, end) of some work of this size.
   [[nodiscard]] PrefetchRange part(int64_t begin, int64_t end, int64_t size) const {
+    if (rows == 0) return {};
     const int64_t skipped = rows * begin / size;
     return {first + skipped * stride, stride, width, rows * end / size - skipped};
   }

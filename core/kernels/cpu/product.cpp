@@ -126,13 +126,14 @@ Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& 
 }
 
 void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
-                    const GemmShape& extent, Write write) const {
+                    const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
     const int64_t columns = std::min(block_columns, extent.columns - column);
+    const PrefetchRange share = ahead.part(column, column + columns, extent.columns);
     sum_over_depth(precision, out.from(0, column), {extent.rows, columns, extent.depth}, write,
                    [&](int64_t done, int64_t depth, const Matrix& addend, const Matrix& sums) {
                      simd.multiply(left.from(0, done), from(right, done, column), addend, sums,
-                                   {extent.rows, columns, depth}, {});
+                                   {extent.rows, columns, depth}, share.part(done, done + depth, extent.depth));
                    });
   }
 }

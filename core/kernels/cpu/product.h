@@ -36,9 +36,9 @@ struct Gemm {
             packed.panel_stride, precision};
   }
 
-  // Multiplies by a packed right operand, on the calling thread only.
+  // Multiplies by a packed right operand, on the calling thread only, and prefetches `ahead`.
   void multiply(const Matrix& left, const Packed& right, const Matrix& out, const GemmShape& extent,
-                Write write = Write::replace) const;
+                Write write = Write::replace, const PrefetchRange& ahead = {}) const;
 };
 
 // The memory of a matrix with these sizes, unless it gathers its rows.

@@ -39,7 +39,7 @@ struct RouterArgs {
   int64_t tokens;
   int64_t tokens_per_warp;
   const float* logits;
-  float* scores;  // [N, E]: the clean logits plus noise
+  float* scores;  // [N, E]: the clean logits plus noise; `logits` itself if there is never any
   // [N, E]: the affinities over their sum, which is the softmax of their logarithms.
   float* probabilities;
   TokenSummary* summaries;

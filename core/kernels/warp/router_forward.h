@@ -25,6 +25,23 @@ CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* so
   return highest + logf(sum);
 }
 
+// Calls take(place, index) for the `count` largest values, in the order of `sort_key`.
+template <class Take, class Lanes>
+CONCLAVE_PORTABLE void for_each_largest(const float* values, int64_t size, int64_t count, Take take,
+                                        Lanes lanes) {
+  uint64_t winner = 0;
+  for (int64_t place = 0; place < count; ++place) {
+    // Subtracting the last winner's key wraps around 2^64, which ranks the earlier winners last.
+    uint64_t best = 0;
+    for (int64_t i = lanes.index(); i < size; i += Lanes::count) {
+      const uint64_t own = sort_key(values[i], i) - winner;
+      best = own > best ? own : best;
+    }
+    winner += lanes.max(best);
+    if (lanes.index() == 0) take(place, expert_at(winner));
+  }
+}
+
 // Scores each token, selects its experts, and adds to the statistics of its warp.
 struct RouterForward : RouterArgs {
   float* statistics;  // [warps, statistic_rows, E]
@@ -54,7 +71,7 @@ struct RouterForward : RouterArgs {
     const int64_t size = spec.num_experts;
     const float* clean = logits + token * width();
     float* score = scores + token * size;
-    for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
+    for (int64_t e = lanes.index(); spec.use_noisy_top_k && e < size; e += Lanes::count) {
       score[e] = noisy() ? clean[e] + noise_scale(clean[size + e]) * noise(token, e) : clean[e];
     }
     float* probability = probabilities + token * size;
@@ -104,20 +121,10 @@ struct RouterForward : RouterArgs {
 
   template <class Lanes>
   CONCLAVE_PORTABLE void select(int64_t token, const float* key, Lanes lanes) const {
-    const int64_t size = spec.num_experts;
-    uint64_t winner = 0;
-    for (int64_t place = 0; place < spec.top_k + has_smooth_load(); ++place) {
-      // Subtracting the last winner's key wraps around 2^64, which ranks the earlier winners last.
-      uint64_t best = 0;
-      for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
-        const uint64_t own = sort_key(key[e], e) - winner;
-        best = own > best ? own : best;
-      }
-      winner += lanes.max(best);
-      if (lanes.index() != 0) continue;
-      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) =
-          expert_at(winner);
-    }
+    const auto take = [&](int64_t place, int32_t expert) {
+      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) = expert;
+    };
+    for_each_largest(key, spec.num_experts, spec.top_k + has_smooth_load(), take, lanes);
   }
 
   template <class Lanes>

@@ -14,7 +14,7 @@ class Router final : public RouterKernel {
                     .gates = logits.new_empty({tokens, spec.top_k}),
                     .counts = allocate(logits, {spec.num_experts}, at::kLong),
                     .losses = logits.new_empty({3}),
-                    .saved = {logits.new_empty({tokens, spec.num_experts}),
+                    .saved = {spec.use_noisy_top_k ? logits.new_empty({tokens, spec.num_experts}) : logits,
                               logits.new_empty({tokens, spec.num_experts}),
                               allocate(logits, {tokens, sizeof(TokenSummary)}, at::kByte),
                               logits.new_empty({statistic_rows, spec.num_experts})}};

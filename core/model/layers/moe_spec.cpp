@@ -27,7 +27,8 @@ LayerCost MoeSpec::cost_per_token(bool on_gpu) const {
       .flops = {.router = flops_per_weight * (router_width() + (shared_gate ? 1 : 0)) * width,
                 .routed_experts = flops_per_weight * expert().matrix_size() * top_k},
       .unused_parameters = expert().size() * (num_experts - top_k),
-      .saved_fp32 = router_width() + 2 * num_experts,  // logits, scores and probabilities
+      // The logits, any noisy scores, and the probabilities.
+      .saved_fp32 = router_width() + (use_noisy_top_k ? 2 : 1) * num_experts,
       .saved_by_experts = top_k * expert().up_width(),
       .expert_workspace = top_k * (on_gpu ? width + expert_dim : width),
       .gathered_copies = on_gpu ? top_k * 2 * width : 0};

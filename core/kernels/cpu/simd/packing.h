@@ -37,11 +37,11 @@ struct DepthMajorReader {
   // Returns the words of `count` consecutive stored columns, starting at `line`.
   [[nodiscard]] CONCLAVE_PORTABLE Vec words(int64_t line, int64_t count) const {
     if constexpr (Precision == Type::fp32) return load(even, Stored, line, count);
-    const auto lower_halves = [&](const char* row) __attribute__((always_inline)) {
-      return widen(Stored == Type::bf16 ? read<Halves>(row + 2 * line, 2 * count)
-                                        : narrow(load(row, Stored, line, count)));
-    };
-    return floats_of((lower_halves(even) | lower_halves(odd) << 16) & kept);
+    const Vec pairs = Stored == Type::bf16
+                          ? interleave(read<Halves>(even + 2 * line, 2 * count),
+                                       read<Halves>(odd + 2 * line, 2 * count))
+                          : interleave(load(even, Stored, line, count), load(odd, Stored, line, count));
+    return floats_of(bits_of(pairs) & kept);
   }
 };
 
@@ -72,7 +72,7 @@ template <Type Precision, Type Stored>
 void pack_across(const Matrix source, int64_t depth, int64_t columns, const Packed target) {
   for (int64_t word = 0; word < words_for<Precision>(depth); ++word) {
     for (int64_t part = 0; part < values_per_word(Precision); ++part) {
-      const int64_t ahead = (word + 4) * values_per_word(Precision) + part;
+      const int64_t ahead = (word + 8) * values_per_word(Precision) + part;
       prefetch(source.row(smaller(ahead, depth - 1)), columns * size_of(Stored));
     }
     const DepthMajorReader<Precision, Stored> step(source, depth, word);

@@ -149,12 +149,13 @@ template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
   // range. There is only one loop that accumulates, or GCC would copy the sums between registers.
   const char* wanted = tile.addend ? tile.addend : tile.out;
   const int64_t wanted_stride = tile.addend ? tile.addend_stride : tile.out_stride;
+  const int64_t wanted_bytes = size_of(tile.addend ? tile.addend_type : tile.out_type) * Vectors * lanes;
   int64_t wanted_rows = Rows;
   while (right != end) {
     int64_t words = Lookahead::run;
     ahead.fetch_some();
     if (wanted_rows-- > 0) {
-      for (int64_t at = 0; at < Vectors * int64_t{sizeof(Vec)}; at += cache_line)
+      for (int64_t at = 0; at < wanted_bytes; at += cache_line)
         __builtin_prefetch(wanted + at, 1);
       wanted += wanted_stride;
     } else if (ahead.range.rows == 0) {

@@ -274,6 +274,19 @@ CONCLAVE_PORTABLE Bits widen(Halves halves) {
 #endif
 }
 
+CONCLAVE_PORTABLE Vec interleave(Halves even, Halves odd) {
+#ifdef __AVX512F__
+  const Ints sources = lane_numbers() | (lane_numbers() + 2 * lanes) << 16;
+  const auto whole = [](Halves halves) {
+    return _mm512_castsi256_si512(__builtin_bit_cast(__m256i, halves));
+  };
+  return __builtin_bit_cast(
+      Vec, _mm512_permutex2var_epi16(whole(even), __builtin_bit_cast(__m512i, sources), whole(odd)));
+#else
+  return floats_of(widen(even) | widen(odd) << 16);
+#endif
+}
+
 // Loads elements [offset, offset + count) of a row as fp32. Lanes past `count` are zero, and their
 // memory is not read.
 CONCLAVE_PORTABLE Vec load(const void* row, Type type, int64_t offset, int64_t count = lanes) {
