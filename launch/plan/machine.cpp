@@ -1,6 +1,5 @@
 #include "launch/plan/machine.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 
 #include "core/util/stopwatch.h"
@@ -166,17 +165,23 @@ double peak_flops(const Device& device, at::ScalarType type) {
         gpus, [&](const Gpu& one) { return name.find(one.name) != std::string::npos; });
     return gpu == gpus.end() ? 0 : type == at::kFloat ? gpu->fp32_flops : gpu->bf16_flops;
   }
+  // Each thread times a product of its own, so that one which starts late slows no other.
   constexpr int64_t side = 256;
   const Tensor x = at::ones({2 * side, side}, type);
-  const Tensor weight = at::ones({side * at::get_num_threads(), side}, type);
+  const Tensor weight = at::ones({side, side}, type);
   const std::shared_ptr<const LinearKernel> linear = device.tuned_kernels({}).linear;
-  double least = INFINITY;
-  for (const Stopwatch all; std::isinf(least) || all.seconds() < 0.01;) {
-    const Stopwatch watch;
-    std::ignore = linear->forward(x, weight, {});
-    least = std::min(least, watch.seconds());
+  double total = 0;
+#pragma omp parallel reduction(+ : total)
+  {
+    double least = INFINITY;
+    for (const Stopwatch all; std::isinf(least) || all.seconds() < 0.01;) {
+      const Stopwatch watch;
+      std::ignore = linear->forward(x, weight, {});
+      least = std::min(least, watch.seconds());
+    }
+    total += 2.0 * static_cast<double>(x.size(0) * weight.numel()) / least;
   }
-  return 2.0 * static_cast<double>(x.size(0) * weight.numel()) / least;
+  return total;
 }
 
 Json describe_rates(const ComputeRates& rates) {

@@ -10,6 +10,8 @@ namespace {
 
 constexpr int64_t chunk_tokens = 1024;
 constexpr int64_t block_tokens = 96;  // whose logits are still in the cache when exponentiated
+constexpr int64_t task_tokens = 64;  // for `d_x`: a whole chunk divides evenly among the threads
+constexpr int64_t task_words = 96;  // for the weight's gradient
 constexpr int64_t tile_width = 256;
 constexpr int64_t most_group_tiles = 64;  // bounds the packed copy of the weight
 
@@ -155,7 +157,7 @@ class Head final : public HeadKernel {
         const Range words = tiles.words(first + i);
         differentiate(chunk, tiles, first + i, scale);
         parallel_blocks(weight.is_trained() ? words.size() : 0,
-                        ceil_div(words.size(), available_threads()), [&](Range block) {
+                        std::min(task_words, ceil_div(words.size(), available_threads())), [&](Range block) {
                           gemm.multiply(tiles.tile(first + i).t().from(block.begin), x,
                                         matrix(weight.grad).from(words.begin + block.begin),
                                         {block.size(), dim, chunk.tokens}, Write::add,
@@ -165,10 +167,10 @@ class Head final : public HeadKernel {
             gemm.pack(matrix(weight.value).from(words.begin), words.size(), dim, weight_storage[i]);
       });
       const int64_t across = ceil_div(dim, block_columns);
-      parallel_tasks(ceil_div(chunk.tokens, block_tokens) * across, [&](int64_t task) {
-        const int64_t token = task / across * block_tokens;
+      parallel_tasks(ceil_div(chunk.tokens, task_tokens) * across, [&](int64_t task) {
+        const int64_t token = task / across * task_tokens;
         const int64_t column = task % across * block_columns;
-        const int64_t tokens = std::min(block_tokens, chunk.tokens - token);
+        const int64_t tokens = std::min(task_tokens, chunk.tokens - token);
         for (int64_t i = 0; i < count; ++i) {
           const int64_t next = first + group + i;
           gemm.multiply(tiles.tile(first + i).from(token), gemm.from(weights[i], 0, column),
