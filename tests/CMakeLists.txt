@@ -25,6 +25,7 @@ add_test_objects(other_unit_tests
   core/data/tokens/token_file_test.cpp
   core/formats/families/family_test.cpp
   core/kernels/cpu/arena_test.cpp
+  core/kernels/cpu/threads_test.cpp
   core/kernels/tile/tile_test.cpp
   core/model/parameters_test.cpp
   core/model/sampler_test.cpp

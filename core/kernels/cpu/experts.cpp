@@ -220,7 +220,8 @@ class Experts final : public ExpertsKernel {
       const PrefetchRange up_weight = upcoming.backward(weights.up, expert);
       const PrefetchRange next_expert = upcoming.backward(weights.down, expert + 1);
       gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
-                    down.start_backward(upstream, work), adds_gradients ? Upcoming::gradient(weights.down.grad, expert) : up_weight);
+                    down.start_backward(upstream, work),
+                    adds_gradients ? Upcoming::gradient(weights.down.grad, expert) : up_weight);
       parallel_blocks(rows, activation_rows, [&](Range block) {
         const int64_t slot = slots.begin + block.begin;
         simd_.activate_backward({weights.activation, block.size(), width, hidden.from(block.begin),
@@ -241,7 +242,8 @@ class Experts final : public ExpertsKernel {
       }
       const Matrix d_input = matrix(d_inputs).from(slots.begin);
       gemm.multiply(hidden, of_expert(weights.up.value, expert), d_input, {rows, dim, projected},
-                    up.start_backward(hidden, d_input), adds_gradients ? Upcoming::gradient(weights.up.grad, expert) : next_expert);
+                    up.start_backward(hidden, d_input),
+                    adds_gradients ? Upcoming::gradient(weights.up.grad, expert) : next_expert);
       up.finish_backward(input);
       if (adds_gradients) {
         gemm.multiply(hidden.t(), input, of_expert(weights.up.grad, expert), {projected, dim, rows},

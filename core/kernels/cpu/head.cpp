@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t chunk_tokens = 1024;
 constexpr int64_t block_tokens = 96;  // whose logits are still in the cache when exponentiated
-constexpr int64_t task_tokens = 64;  // for `d_x`: a whole chunk divides evenly among the threads
-constexpr int64_t task_words = 96;  // for the weight's gradient
+constexpr int64_t task_tokens = 64;   // for `d_x`: a whole chunk divides evenly among the threads
+constexpr int64_t task_words = 96;    // for the weight's gradient
 constexpr int64_t tile_width = 256;
 constexpr int64_t most_group_tiles = 64;  // bounds the packed copy of the weight
 
@@ -92,8 +92,7 @@ class Head final : public HeadKernel {
         float* row = logits.reserve(block_tokens * tile_width);
         const Matrix powers = tiles.tile(index);
         gemm.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
-                      {block.size(), words.size(), weight.size(1)}, Write::replace,
-                      memory_of(powers.from(block.begin), block.size(), words.size()));
+                      {block.size(), words.size(), weight.size(1)});
         for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
           const int64_t target = chunk.targets[token] - words.begin;
           if (target >= 0 && target < words.size()) target_logits[token] = row[target];
@@ -157,11 +156,11 @@ class Head final : public HeadKernel {
         const Range words = tiles.words(first + i);
         differentiate(chunk, tiles, first + i, scale);
         parallel_blocks(weight.is_trained() ? words.size() : 0,
-                        std::min(task_words, ceil_div(words.size(), available_threads())), [&](Range block) {
+                        std::min(task_words, ceil_div(words.size(), available_threads())),
+                        [&](Range block) {
                           gemm.multiply(tiles.tile(first + i).t().from(block.begin), x,
                                         matrix(weight.grad).from(words.begin + block.begin),
-                                        {block.size(), dim, chunk.tokens}, Write::add,
-                                        gemm.first_block(matrix(weight.value).from(words.begin + block.begin), block.size(), dim));
+                                        {block.size(), dim, chunk.tokens}, Write::add);
                         });
         weights[i] =
             gemm.pack(matrix(weight.value).from(words.begin), words.size(), dim, weight_storage[i]);
@@ -172,13 +171,11 @@ class Head final : public HeadKernel {
         const int64_t column = task % across * block_columns;
         const int64_t tokens = std::min(task_tokens, chunk.tokens - token);
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t next = first + group + i;
-          gemm.multiply(tiles.tile(first + i).from(token), gemm.from(weights[i], 0, column),
-                        d_x.from(token, column),
-                        {tokens,
-                         std::min(block_columns, dim - column), tiles.words(first + i).size()},
-                        first + i == 0 ? Write::replace : Write::add,
-column == 0 && next < tiles.count ? memory_of(tiles.tile(next).from(token), tokens, tile_width) : PrefetchRange{});
+          gemm.multiply(
+              tiles.tile(first + i).from(token), gemm.from(weights[i], 0, column),
+              d_x.from(token, column),
+              {tokens, std::min(block_columns, dim - column), tiles.words(first + i).size()},
+              first + i == 0 ? Write::replace : Write::add);
         }
       });
     }

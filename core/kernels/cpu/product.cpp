@@ -101,11 +101,10 @@ void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
                          std::min(columns, extent.columns - column), extent.depth};
     if (part.rows <= 0 || part.columns <= 0) return;
     const int64_t rest = extent.columns - column - part.columns;
-    const PrefetchRange next =
-        threads > 1 ? PrefetchRange{}
-        : rest == 0 ? ahead
-                    : first_block(right.from(0, column + columns), extent.depth,
-                                  std::min(columns, rest));
+    const PrefetchRange next = threads > 1 ? PrefetchRange{}
+                               : rest == 0 ? ahead
+                                           : first_block(right.from(0, column + columns),
+                                                         extent.depth, std::min(columns, rest));
     multiply_columns(*this, left.from(row), right.from(0, column), out.from(row, column), part,
                      write, next);
   });
@@ -126,14 +125,13 @@ Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& 
 }
 
 void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
-                    const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
+                    const GemmShape& extent, Write write) const {
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
     const int64_t columns = std::min(block_columns, extent.columns - column);
-    const PrefetchRange share = ahead.part(column, column + columns, extent.columns);
     sum_over_depth(precision, out.from(0, column), {extent.rows, columns, extent.depth}, write,
                    [&](int64_t done, int64_t depth, const Matrix& addend, const Matrix& sums) {
                      simd.multiply(left.from(0, done), from(right, done, column), addend, sums,
-                                   {extent.rows, columns, depth}, share.part(done, done + depth, extent.depth));
+                                   {extent.rows, columns, depth}, {});
                    });
   }
 }

@@ -21,7 +21,8 @@ struct Gemm {
                 Write write = Write::replace, const PrefetchRange& ahead = {}) const;
 
   // What a GEMM with this right operand reads first, for the one before it to prefetch.
-  [[nodiscard]] PrefetchRange first_block(const Matrix& right, int64_t depth, int64_t columns) const;
+  [[nodiscard]] PrefetchRange first_block(const Matrix& right, int64_t depth,
+                                          int64_t columns) const;
 
   // Packs a right operand into `storage` for reuse. Later GEMMs may use all of it, or only its
   // leading rows and columns.
@@ -36,9 +37,9 @@ struct Gemm {
             packed.panel_stride, precision};
   }
 
-  // Multiplies by a packed right operand, on the calling thread only, and prefetches `ahead`.
+  // Multiplies by a packed right operand, on the calling thread only.
   void multiply(const Matrix& left, const Packed& right, const Matrix& out, const GemmShape& extent,
-                Write write = Write::replace, const PrefetchRange& ahead = {}) const;
+                Write write = Write::replace) const;
 };
 
 // The memory of a matrix with these sizes, unless it gathers its rows.

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "core/util/contention.h"
@@ -26,12 +27,16 @@ void run_with_idle_threads(int64_t count, const std::function<void(int64_t)>& ta
   const auto work = [&] {
     for (int64_t i = next++; i < count; i = next++) task(i);
   };
-  for (int64_t helpers = std::min(idle_threads->load(), count - first - 1); helpers > 0; --helpers) {
+  // Deeper loops are not shared. Waiting for one, this thread could start another of this loop's
+  // tasks, which would overwrite the Scratch of the one that it is in.
+  const std::atomic<int64_t>* idle = std::exchange(idle_threads, nullptr);
+  for (int64_t helpers = std::min(idle->load(), count - first - 1); helpers > 0; --helpers) {
 #pragma omp task default(none) shared(work)
     work();
   }
   work();
 #pragma omp taskwait
+  idle_threads = idle;
 }
 
 }  // namespace

@@ -122,7 +122,8 @@ struct RouterForward : RouterArgs {
   template <class Lanes>
   CONCLAVE_PORTABLE void select(int64_t token, const float* key, Lanes lanes) const {
     const auto take = [&](int64_t place, int32_t expert) {
-      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) = expert;
+      (place < spec.top_k ? experts[token * spec.top_k + place] : summaries[token].runner_up) =
+          expert;
     };
     for_each_largest(key, spec.num_experts, spec.top_k + has_smooth_load(), take, lanes);
   }

@@ -10,14 +10,15 @@ class Router final : public RouterKernel {
 
   Routing forward(const Tensor& logits, const RouterSpec& spec) const override {
     const int64_t tokens = logits.size(0);
-    Routing routing{.experts = allocate(logits, {tokens, spec.top_k}, at::kInt),
-                    .gates = logits.new_empty({tokens, spec.top_k}),
-                    .counts = allocate(logits, {spec.num_experts}, at::kLong),
-                    .losses = logits.new_empty({3}),
-                    .saved = {spec.use_noisy_top_k ? logits.new_empty({tokens, spec.num_experts}) : logits,
-                              logits.new_empty({tokens, spec.num_experts}),
-                              allocate(logits, {tokens, sizeof(TokenSummary)}, at::kByte),
-                              logits.new_empty({statistic_rows, spec.num_experts})}};
+    Routing routing{
+        .experts = allocate(logits, {tokens, spec.top_k}, at::kInt),
+        .gates = logits.new_empty({tokens, spec.top_k}),
+        .counts = allocate(logits, {spec.num_experts}, at::kLong),
+        .losses = logits.new_empty({3}),
+        .saved = {spec.use_noisy_top_k ? logits.new_empty({tokens, spec.num_experts}) : logits,
+                  logits.new_empty({tokens, spec.num_experts}),
+                  allocate(logits, {tokens, sizeof(TokenSummary)}, at::kByte),
+                  logits.new_empty({statistic_rows, spec.num_experts})}};
     const RouterArgs args = arguments(logits, routing, spec);
     const int64_t warps = ceil_div(tokens, args.tokens_per_warp);
     const Tensor statistics = logits.new_empty({warps, statistic_rows, spec.num_experts});

@@ -83,6 +83,14 @@ TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
   if (!device.is_cpu()) expect_agreement(KernelCase::crowded(), at::kBFloat16);
 }
 
+TEST_P(Tuned, TheRouterChoosesAmongManyExpertsAsAStableSortDoes) {
+  const Tensor logits = at::arange(50 * 203, at::kFloat).square().remainder(31).view({50, 203});
+  const Tensor order = logits.argsort(/*stable=*/true, 1, /*descending=*/true);
+  for (const int64_t top_k : {1, 9, 203}) {
+    EXPECT_TRUE(route(logits, top_k).experts.cpu().to(at::kLong).equal(order.narrow(1, 0, top_k)));
+  }
+}
+
 TEST_P(Tuned, TheHeadIsRightForLossesFromAlmostZeroToHundreds) {
   const Tensor x =
       at::tensor({1.0F, 12.0F, -40.0F, -70.0F, -300.0F}).view({-1, 1}).mul(at::eye(8)[0]);

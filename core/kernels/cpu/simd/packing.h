@@ -37,10 +37,10 @@ struct DepthMajorReader {
   // Returns the words of `count` consecutive stored columns, starting at `line`.
   [[nodiscard]] CONCLAVE_PORTABLE Vec words(int64_t line, int64_t count) const {
     if constexpr (Precision == Type::fp32) return load(even, Stored, line, count);
-    const Vec pairs = Stored == Type::bf16
-                          ? interleave(read<Halves>(even + 2 * line, 2 * count),
-                                       read<Halves>(odd + 2 * line, 2 * count))
-                          : interleave(load(even, Stored, line, count), load(odd, Stored, line, count));
+    const Vec pairs = Stored == Type::bf16 ? interleave(read<Halves>(even + 2 * line, 2 * count),
+                                                        read<Halves>(odd + 2 * line, 2 * count))
+                                           : interleave(load(even, Stored, line, count),
+                                                        load(odd, Stored, line, count));
     return floats_of(bits_of(pairs) & kept);
   }
 };

@@ -104,9 +104,9 @@ struct Lookahead {
 
   CONCLAVE_PORTABLE Lookahead(const PrefetchRange& range, int64_t tiles, int64_t words)
       : range(range),
-        lines(range.rows == 0 ? 0
-                              : smaller(most_lines,
-                                        ceil_div(range.rows * ceil_div(range.width, cache_line),
+        lines(range.rows == 0
+                  ? 0
+                  : smaller(most_lines, ceil_div(range.rows * ceil_div(range.width, cache_line),
                                                  tiles * ceil_div(words, run)))) {}
 
   CONCLAVE_PORTABLE void fetch_some() {
@@ -149,14 +149,14 @@ template <Type Precision, int Rows, int Vectors = tile_vectors, class Left>
   // range. There is only one loop that accumulates, or GCC would copy the sums between registers.
   const char* wanted = tile.addend ? tile.addend : tile.out;
   const int64_t wanted_stride = tile.addend ? tile.addend_stride : tile.out_stride;
-  const int64_t wanted_bytes = size_of(tile.addend ? tile.addend_type : tile.out_type) * Vectors * lanes;
+  const int64_t wanted_bytes =
+      size_of(tile.addend ? tile.addend_type : tile.out_type) * Vectors * lanes;
   int64_t wanted_rows = Rows;
   while (right != end) {
     int64_t words = Lookahead::run;
     ahead.fetch_some();
     if (wanted_rows-- > 0) {
-      for (int64_t at = 0; at < wanted_bytes; at += cache_line)
-        __builtin_prefetch(wanted + at, 1);
+      for (int64_t at = 0; at < wanted_bytes; at += cache_line) __builtin_prefetch(wanted + at, 1);
       wanted += wanted_stride;
     } else if (ahead.range.rows == 0) {
       words = max_depth_words;

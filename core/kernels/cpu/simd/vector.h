@@ -281,7 +281,8 @@ CONCLAVE_PORTABLE Vec interleave(Halves even, Halves odd) {
     return _mm512_castsi256_si512(__builtin_bit_cast(__m256i, halves));
   };
   return __builtin_bit_cast(
-      Vec, _mm512_permutex2var_epi16(whole(even), __builtin_bit_cast(__m512i, sources), whole(odd)));
+      Vec,
+      _mm512_permutex2var_epi16(whole(even), __builtin_bit_cast(__m512i, sources), whole(odd)));
 #else
   return floats_of(widen(even) | widen(odd) << 16);
 #endif
