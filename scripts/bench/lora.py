@@ -49,21 +49,23 @@ def ceiling() -> float:
     return 1e9 * float(conclave(1, "bench", "matmul", "--device=cpu")["bf16"]["gflops"])
 
 
-def time_conclave(args: argparse.Namespace, text: Path) -> tuple[Side, float]:
+def time_conclave(args: argparse.Namespace, text: Path, recompute: bool) -> tuple[Side, float]:
     """Also returns the share of the ceiling, which is the mean of one measured before and after."""
-    output = text.with_name("run")
+    output = text.with_name(f"run-{recompute}")
     command = ["conclave", "train", str(ROOT / "configs" / "finetune.yaml"), "--json"]
     command += [f"train.init_from={args.model}", f"data.train={text}", f"output={output}"]
     command += [f"lora.rank={RANK}", f"model.context_length={LENGTH}", "train.precision=bf16"]
     command += [f"train.batch_size={BATCH}", f"train.micro_batch_size={BATCH}"]
     command += [f"train.steps={1 + args.steps}", "train.epochs=null", "parallel.device=cpu"]
     command += ["data.packing=false", "data.validation_fraction=0", "checkpoint.every=0"]
+    command += [f"train.recompute={recompute}"]
     flops = conclave(1, "plan", *command[2:3], *command[4:], "--ranks=1")["flops_per_token"]
     before = ceiling()
     result, peak = run(command, {})
     lines = (output / "metrics.jsonl").read_text().splitlines()
     seconds = [json.loads(line)["step_seconds"] for line in lines]
-    side = Side("Conclave, bf16", seconds, result["trained_parameters"], peak)
+    name = "Conclave, bf16" + (", recomputing" if recompute else "")
+    side = Side(name, seconds, result["trained_parameters"], peak)
     return side, side.speed * flops / statistics.mean([before, ceiling()])
 
 
@@ -88,18 +90,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "manual.txt")
         text.write_text("".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))))
-        ours, share = time_conclave(args, text)
+        ours, share = time_conclave(args, text, recompute=False)
+        lean, lean_share = time_conclave(args, text, recompute=True)
         peers = [time_peer(args, text, precision) for precision in args.peer_precision]
     if any(peer.trained_parameters != ours.trained_parameters for peer in peers):
         sys.exit(f"error: the two sides train different adapters: {ours}, {peers}")
     print("| Trainer | Tokens/s | Peak GiB | Conclave's speed | Conclave's memory |")
     print("| --- | --- | --- | --- | --- |")
-    for side in [ours, *peers]:
+    for side in [ours, lean, *peers]:
         print(
             f"| {side.name} | {side.speed:.1f} | {side.peak_bytes / 2**30:.1f} |"
             f" {ours.speed / side.speed:.1f} | {ours.peak_bytes / side.peak_bytes:.2f} |"
         )
-    print(f"\nConclave reaches {share:.0%} of the ceiling.")
+    print(f"\nConclave reaches {share:.0%} of the ceiling, and {lean_share:.0%} recomputing.")
 
 
 if __name__ == "__main__":
