@@ -21,15 +21,16 @@ struct Work {
 Work count_work(const Config& config, const JobShape& job, const RankShare& share) {
   const Flops& flops = share.flops;
   const double again = config.train.recompute ? 4.0 / 3 : 1;
+  // Routed experts recompute only their up projection.
+  const double routed_again = 1 + (again - 1) * (is_gated(config.moe.activation) ? 2.0 / 3 : 0.5);
   const double stream = share.tokens * share.layers() * config.model.emb_dim * again;
   const double gradient = gradient_bytes(config);
   // Sharded gradients are cleared and summed again in every round.
   const double held = (share.trained.total() + share.tied.trained.total()) *
                       (share.schedule.shards_weights ? share.rounds() : 1);
   return {{.attention_flops = share.tokens * flops.attention * again,
-           .expert_flops =
-               (share.served_tokens * flops.routed_experts + share.tokens * flops.shared_experts) *
-               again,
+           .expert_flops = share.served_tokens * flops.routed_experts * routed_again +
+                           share.tokens * flops.shared_experts * again,
            .head_flops = share.tokens * flops.head,
            .router_flops = share.tokens * flops.router * again + 6 * router_overhead * stream,
            .activations = stream,

@@ -60,12 +60,16 @@ struct ChunkAdapter {
                              : Tensor();
   }
 
+  void fill_narrow(const Matrix& x) const {
+    scaled_product(x, of_expert(adapter.a.value, expert).t(), matrix(narrow).from(slots.begin),
+                   inputs());
+  }
+
   // Writes the update to `out` in the way given, and returns how the projection must then write.
   [[nodiscard]] Write start(const Matrix& x, const Matrix& out, Write write) const {
     if (!adapter.defined()) return write;
-    const Matrix own = matrix(narrow).from(slots.begin);
-    scaled_product(x, of_expert(adapter.a.value, expert).t(), own, inputs());
-    gemm.multiply(own, of_expert(adapter.b.value, expert).t(), out,
+    fill_narrow(x);
+    gemm.multiply(matrix(narrow).from(slots.begin), of_expert(adapter.b.value, expert).t(), out,
                   {slots.size(), outputs(), rank()}, write);
     return Write::add;
   }

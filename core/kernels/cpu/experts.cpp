@@ -162,7 +162,8 @@ class Experts final : public ExpertsKernel {
     const int64_t width = weights.down.value.size(2);
     const Sorted sorted(batch, weights.up.value.size(0));
     const Tensor hiddens = batch.rows.new_empty({batch.assignments, projected});
-    const Tensor outputs = batch.rows.new_empty({batch.assignments, dim});
+    const Tensor outputs =
+        batch.wants_output ? batch.rows.new_empty({batch.assignments, dim}) : Tensor();
     const Tensor narrow_up = ChunkAdapter::allocate(weights.up_adapter, batch.assignments);
     const Tensor narrow_down = ChunkAdapter::allocate(weights.down_adapter, batch.assignments);
     const Upcoming upcoming(gemm);
@@ -174,22 +175,25 @@ class Experts final : public ExpertsKernel {
       const Matrix input = matrix(batch.rows).rows(&sorted.rows[slots.begin]);
       const ChunkAdapter up{gemm, weights.up_adapter, narrow_up, expert, slots};
       const ChunkAdapter down{gemm, weights.down_adapter, narrow_down, expert, slots};
+      const PrefetchRange next_expert = upcoming.forward(weights.up, expert + 1);
       gemm.multiply(
           input, of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
           up.start(input, hidden, ChunkBias{gemm, weights.up_bias, expert, rows}.start(hidden)),
-          upcoming.forward(weights.down, expert));
+          batch.wants_output ? upcoming.forward(weights.down, expert) : next_expert);
+      if (!batch.wants_output && !weights.down_adapter.defined()) return;
       parallel_blocks(rows, activation_rows, [&](Range block) {
         simd_.activate({weights.activation, block.size(), width, hidden.from(block.begin),
                         &sorted.gates[slots.begin + block.begin]},
                        work.from(block.begin));
       });
+      if (!batch.wants_output) return down.fill_narrow(work);
       const Matrix output = matrix(outputs).from(slots.begin);
       const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
       gemm.multiply(work, of_expert(weights.down.value, expert).t(), output, {rows, dim, width},
-                    down.start(work, output, down_bias.start(output)),
-                    upcoming.forward(weights.up, expert + 1));
+                    down.start(work, output, down_bias.start(output)), next_expert);
     });
-    return {batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots) : outputs,
+    return {batch.wants_output && batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots)
+                                                      : outputs,
             {hiddens, narrow_up, narrow_down}};
   }
 

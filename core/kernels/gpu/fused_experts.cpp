@@ -93,6 +93,7 @@ class FusedExperts final : public ExpertsKernel {
     Tensor work = by_slot(batch, weights.down.value.size(2));
     runner_->run(
         tile::Up{products.activated(batch.rows, weights.up, work), bf16(weights.up_bias.value)});
+    if (!batch.wants_output) return {.saved = saved};
     const Tensor output = by_slot(batch, batch.rows.size(1));
     auto down = products.projected<tile::Down>(work, weights.down, output);
     down.bias = bf16(weights.down_bias.value);

@@ -68,8 +68,13 @@ class LibraryExperts final : public ExpertsKernel {
     saved[hidden] = project(rows_->gather_sum(batch.rows, saved[slot_rows]), weights.up,
                             weights.up_adapter, groups, saved[narrow_up]);
     biases(weights, saved).add_up(saved[hidden]);
+    if (!batch.wants_output && !weights.down_adapter.defined()) return {.saved = saved};
     const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.value.size(2)});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
+    if (!batch.wants_output) {
+      saved[narrow_down] = narrowed(work, weights.down_adapter, groups);
+      return {.saved = saved};
+    }
     const Tensor output =
         project(work, weights.down, weights.down_adapter, groups, saved[narrow_down]);
     biases(weights, saved).add_down(output);
@@ -105,13 +110,18 @@ class LibraryExperts final : public ExpertsKernel {
   }
 
  private:
+  [[nodiscard]] Tensor narrowed(const Tensor& x, const Adapter& adapter,
+                                const Groups& groups) const {
+    return adapter.scaled(products_.multiply(x, adapter.a.value.mT(), groups));
+  }
+
   // These three are one projection of sorted rows, with any adapter as two more grouped products.
 
   [[nodiscard]] Tensor project(const Tensor& x, const Weight& weight, const Adapter& adapter,
                                const Groups& groups, Tensor& narrow) const {
     Tensor y = products_.multiply(x, weight.value.mT(), groups);
     if (!adapter.defined()) return y;
-    narrow = adapter.scaled(products_.multiply(x, adapter.a.value.mT(), groups));
+    narrow = narrowed(x, adapter, groups);
     return y.add_(products_.multiply(narrow, adapter.b.value.mT(), groups));
   }
 

@@ -35,6 +35,9 @@ struct ExpertBatch {
   // alone, and a row's expert outputs are not summed: the result has one row per assignment, sorted
   // by part, then expert, then row.
   std::vector<BatchPart> parts;
+  // A recomputed forward pass wants only what is saved, so it may skip the down projection and
+  // leave its result's rows undefined.
+  bool wants_output = true;
 
   [[nodiscard]] int64_t result_rows() const { return parts.empty() ? rows.size(0) : assignments; }
 };

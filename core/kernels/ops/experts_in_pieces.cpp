@@ -21,7 +21,7 @@ struct Piece {
 
 // Splits a batch into its parts, or if it has none into pieces of share / k rows. Every row that is
 // dispatched to a rank has an expert on that rank, so every piece has an assignment.
-std::vector<Piece> cut(const ExpertBatch& batch, int64_t share) {
+std::vector<Piece> cut(const ExpertBatch& batch, int64_t share, bool wants_output) {
   std::vector<Piece> pieces;
   for (int64_t row = 0, result = 0; row < batch.rows.size(0);) {
     std::vector<BatchPart> parts;
@@ -32,7 +32,7 @@ std::vector<Piece> cut(const ExpertBatch& batch, int64_t share) {
                                     ? experts.ge(0).sum().item<int64_t>()  // waits for the device
                                     : parts[0].assignments;
     pieces.push_back({{batch.rows.slice(0, row, end), experts, batch.gates.slice(0, row, end),
-                       assignments, parts},
+                       assignments, parts, wants_output},
                       row,
                       result});
     row = end;
@@ -49,10 +49,11 @@ class InPieces final : public ExpertsKernel {
 
   ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
     if (fits(batch)) return whole_->forward(batch, weights);
-    ExpertOutput all{.rows = empty_results(batch)};
-    for (const Piece& piece : cut(batch, share_.value_or(0))) {
+    if (share_ && !batch.wants_output) return {};
+    ExpertOutput all{.rows = batch.wants_output ? empty_results(batch) : Tensor()};
+    for (const Piece& piece : cut(batch, share_.value_or(0), batch.wants_output)) {
       const ExpertOutput output = whole_->forward(piece.batch, weights);
-      piece.results_of(all.rows).copy_(output.rows);
+      if (batch.wants_output) piece.results_of(all.rows).copy_(output.rows);
       if (!share_) std::ranges::copy(output.saved, std::back_inserter(all.saved));
     }
     return all;
@@ -65,7 +66,7 @@ class InPieces final : public ExpertsKernel {
     std::optional<Deferral> at_once;  // deferred products would keep every piece's activations
     if (share_) at_once.emplace(nullptr);
     ExpertGradients all{empty_results(batch), batch.gates.new_empty(batch.gates.sizes())};
-    const std::vector<Piece> pieces = cut(batch, share_.value_or(0));
+    const std::vector<Piece> pieces = cut(batch, share_.value_or(0), /*wants_output=*/false);
     const int64_t each = std::ssize(saved) / std::ssize(pieces);
     for (auto next = saved.begin(); const Piece& piece : pieces) {
       const std::vector<Tensor> own =

@@ -159,8 +159,12 @@ class Trial {
       weights.down_adapter = adapter_for(weights.down);
     }
     const ExpertOutput output = kernels_.experts->forward(batch, weights);
-    const ExpertGradients gradients =
-        kernels_.experts->backward(values(output.rows.sizes()), batch, output.saved, weights);
+    ExpertBatch again = batch;
+    again.wants_output = false;
+    const bool recomputes = sizes_.seed % 5 == 1;
+    const ExpertGradients gradients = kernels_.experts->backward(
+        values(output.rows.sizes()), batch,
+        recomputes ? kernels_.experts->forward(again, weights).saved : output.saved, weights);
     return {{"output", output.rows},
             {"d_rows", gradients.rows},
             {"d_gates", gradients.gates},

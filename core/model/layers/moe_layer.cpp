@@ -61,8 +61,9 @@ void MoeLayer::dispatch(Saved& saved) const {
 }
 
 // Waits for the dispatch, and returns the output of this rank's experts.
-Tensor MoeLayer::apply_experts(Saved& saved) const {
+Tensor MoeLayer::apply_experts(Saved& saved, bool wants_output) const {
   saved.received = await(saved.dispatched, Phase::dispatch);
+  saved.received.wants_output = wants_output;
   // No token was routed here: return the empty input as the output.
   if (saved.received.assignments == 0) return saved.received.rows;
 
@@ -73,7 +74,7 @@ Tensor MoeLayer::apply_experts(Saved& saved) const {
 }
 
 void MoeLayer::run_experts(Saved& saved) const {
-  const Tensor output = apply_experts(saved);
+  const Tensor output = apply_experts(saved, /*wants_output=*/true);
   const TraceRange range(Phase::combine);
   saved.output = saved.handle->combine(output);
 }
@@ -99,7 +100,7 @@ void MoeLayer::start_backward(const Tensor& d_y, Saved& saved) const {
 
 void MoeLayer::run_experts_backward(Saved& saved) const {
   const bool is_recomputing = !saved.received.rows.defined();
-  if (is_recomputing) apply_experts(saved);
+  if (is_recomputing) apply_experts(saved, /*wants_output=*/false);
   const Tensor d_output = await(saved.d_output, Phase::dispatch);
   ExpertGradients gradients{saved.received.rows, saved.received.gates};  // if both are empty
   if (saved.received.assignments > 0) {
