@@ -61,7 +61,8 @@ def run(commands, folder):
 def form_of(output):
     for pattern in [LOSS.pattern, *VARYING]:
         output = re.sub(pattern, "…", output, flags=re.M)
-    return output.rstrip("\n").splitlines()
+    # Whether experts move depends on the routing, which drifts with the processor's rounding.
+    return [line for line in output.rstrip("\n").splitlines() if "moved experts" not in line]
 
 
 def losses_in(output):
