@@ -66,7 +66,7 @@ def precompile(header: str, flags: tuple[str, ...], folder: str) -> list[str]:
     """Precompiles the build's header for clang, and returns the flags that use the result."""
     handle, target = tempfile.mkstemp(".pch", dir=folder)
     os.close(handle)
-    command = ["clang++", "--no-default-config", "-fpch-instantiate-templates", *flags]
+    command = ["clang++", "--no-default-config", "-fpch-instantiate-templates", "-w", *flags]
     subprocess.run([*command, "-x", "c++-header", header, "-o", target], check=True)
     return ["-include-pch", target]
 
