@@ -48,11 +48,19 @@ find_package(spdlog REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
 
+# An installed program finds its libraries where they were linked from. CMake alone would leave out
+# those that are inside the checkout, as the scripts' environments are.
+macro(load_from_folder_of library)
+  get_filename_component(folder ${library} DIRECTORY)
+  set(CMAKE_INSTALL_RPATH ${CMAKE_INSTALL_RPATH} ${folder} PARENT_SCOPE)
+endmacro()
+
 # LibTorch is found by its files, in a conda prefix, a LibTorch archive or pip's torch folder.
 # Its own CMake package would also rewrite the compiler flags and look for a GPU.
 function(find_torch_library variable name)
   find_library(${variable} ${name} HINTS ${TORCH_INCLUDE_DIR}/../lib REQUIRED)
   target_link_libraries(libtorch INTERFACE ${${variable}})
+  load_from_folder_of(${${variable}})
 endfunction()
 
 add_library(libtorch INTERFACE)
@@ -86,6 +94,7 @@ if(CONCLAVE_CUDA)
     target_include_directories(nvidia_${name} SYSTEM INTERFACE
       ${${name}_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
     target_link_libraries(nvidia_${name} INTERFACE ${${name}_LIBRARY})
+    load_from_folder_of(${${name}_LIBRARY})
   endfunction()
   find_nvidia_library(cudart ${cuda_major} cuda_runtime_api.h)
   find_nvidia_library(cublas ${cuda_major} cublas_v2.h)

@@ -36,7 +36,10 @@ def release(request, tmp_path):
 
 def assert_keeps(new, old, tolerance=1e-5):
     new, old = pin.leaves(new), pin.leaves(old)
-    assert {path: new.get(path, "absent") for path in old} == pytest.approx(old, rel=tolerance)
+    assert {path: new.get(path, "absent") for path in old} == {
+        path: pytest.approx(value, rel=tolerance) if type(value) in (int, float) else value
+        for path, value in old.items()
+    }
 
 
 def test_stored_models_and_tokens_give_the_same_results(release):
