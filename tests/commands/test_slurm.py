@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from conftest import ROOT, TWO_HOSTS, assert_same_state, metrics, newest_checkpoint
+from conftest import ROOT, TWO_HOSTS, assert_same_state, conclave, metrics, newest_checkpoint
 from test_hosts import shell
 
 SBATCH = f"sbatch --parsable --nodes=2 --ntasks-per-node=1 {ROOT}/configs/slurm.sbatch"
@@ -51,8 +51,12 @@ def test_srun_without_pmix_is_refused_with_the_cure(project):
         f"""for mpi in none pmi2; do srun --mpi=$mpi --ntasks=2 {train} || echo status $?; done
         srun --ntasks=1 {shell("conclave", *project.arguments("one"))}""",
     )
-    assert re.findall(r"status (\d+)", printed) == ["2", "2"]
-    assert len(re.findall("Slurm started 2 tasks.*--mpi=pmix.*conclave launch", printed)) == 4
+    statuses = re.findall(r"status (\d+)", printed)
+    refusals = len(re.findall("Slurm started 2 tasks.*--mpi=pmix.*conclave launch", printed))
+    if "Open MPI v4" in conclave("--version").stdout:  # it refuses PMI-2 itself, in MPI_Init
+        assert (statuses, refusals) == (["2", "1"], 2) and "SLURM's PMIx support" in printed
+    else:
+        assert (statuses, refusals) == (["2", "2"], 4)
     assert not (project.folder / "run").exists()
     assert metrics(project.folder / "one", "step")[-1] == 10
 
