@@ -19,8 +19,8 @@ CONCLAVE_PORTABLE float log_sum_exp(const float* values, int64_t size, float* so
   return maximum + __builtin_logf(sum);
 }
 
-// This one passes over the values once, and not once for each place. It keeps the best key of each
-// column of a table, and searches only the winner's column again.
+// The CPU's form of warp::for_each_largest reads the values once, and not once for each place. It
+// keeps the best key of each column of a table, and searches only the winner's column again.
 template <class Take>
 CONCLAVE_PORTABLE void for_each_largest(const float* values, int64_t size, int64_t count, Take take,
                                         VectorLane /*lane*/) {
