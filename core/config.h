@@ -30,6 +30,17 @@ struct RopeConfig {
   double mscale_all_dim = 0;
 };
 
+// How the layers without a window differ from those with one. The keys are model.full_*.
+struct FullAttentionConfig {
+  int64_t head_dim = 0;  // 0 is "as in the other layers", here and in the next two
+  int64_t kv_heads = 0;
+  double rope_theta = 0;
+  double rope_share = 1;  // of RoPE's pairs: the fastest turn, and the rest stand still
+  bool keys_as_values = false;
+
+  bool operator==(const FullAttentionConfig&) const = default;
+};
+
 struct ModelConfig {
   int64_t vocab_size = 50257;
   int64_t context_length = 256;
@@ -66,6 +77,16 @@ struct ModelConfig {
   double embedding_multiplier = 1;
   double residual_multiplier = 1;
   double logits_divisor = 1;
+  double logit_cap = 0;                     // 0: none
+  bool round_embedding_multiplier = false;  // to the compute type
+  bool zero_centered_norms = false;
+  bool post_norms = false;
+  bool layer_scalars = false;
+  bool attention_gate = false;
+  bool value_norm = false;
+  FullAttentionConfig full;
+  std::vector<int64_t> mixer_only_layers;  // both are sorted
+  std::vector<int64_t> feed_forward_only_layers;
 
   [[nodiscard]] int64_t dense_width() const { return dense_dim > 0 ? dense_dim : 4 * emb_dim; }
   [[nodiscard]] int64_t value_size() const { return value_dim > 0 ? value_dim : head_dim; }
@@ -83,6 +104,10 @@ struct MoeConfig : RouterConfig {
   double routing_scale = 1;
   bool router_bias = false;
   bool expert_bias = false;
+  int64_t latent_dim = 0;  // 0: the routed experts work on rows of emb_dim
+  bool router_norm = false;
+  bool branch_norms = false;
+  bool expert_scales = false;
 
   // Of all shared experts together.
   [[nodiscard]] int64_t shared_width() const {

@@ -94,7 +94,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("model.head_dim", c.model.head_dim, Whole{1, 1 << 12});
   visit(Key{"model.dropout", training}, c.model.dropout, fraction);
   visit("model.qkv_bias", c.model.qkv_bias);
-  visit("model.positions", c.model.positions, Names{"learned", "rope"});
+  visit("model.positions", c.model.positions, Names{"learned", "rope", "none"});
   visit(Key{"model.rope_theta", new_run}, c.model.rope_theta, positive);
   visit("model.qk_norm", c.model.qk_norm);
   visit("model.norm_eps", c.model.norm_eps, positive);
@@ -130,12 +130,27 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("model.embedding_multiplier", c.model.embedding_multiplier, positive);
   visit("model.residual_multiplier", c.model.residual_multiplier, positive);
   visit("model.logits_divisor", c.model.logits_divisor, positive);
+  visit("model.logit_cap", c.model.logit_cap, weight);
+  visit("model.round_embedding_multiplier", c.model.round_embedding_multiplier);
+  visit("model.zero_centered_norms", c.model.zero_centered_norms);
+  visit("model.post_norms", c.model.post_norms);
+  visit("model.layer_scalars", c.model.layer_scalars);
+  visit("model.attention_gate", c.model.attention_gate);
+  visit("model.value_norm", c.model.value_norm);
+  visit("model.full_head_dim", c.model.full.head_dim, Whole{1, 1 << 12, true});
+  visit("model.full_kv_heads", c.model.full.kv_heads, Whole{1, 1 << 10, true});
+  visit(Key{"model.full_rope_theta", new_run}, c.model.full.rope_theta, weight);
+  visit("model.full_rope_share", c.model.full.rope_share, Real{0, 1});
+  visit("model.full_keys_as_values", c.model.full.keys_as_values);
+  visit("model.mixer_only_layers", c.model.mixer_only_layers, layer);
+  visit("model.feed_forward_only_layers", c.model.feed_forward_only_layers, layer);
 
   visit(Key{"moe.num_experts", new_router}, c.moe.num_experts, Whole{1, 1 << 14});
   visit(Key{"moe.top_k", new_run}, c.moe.top_k, Whole{1, 1 << 14});
   visit(Key{"moe.use_noisy_top_k", training_parameters}, c.moe.use_noisy_top_k);
   visit("moe.expert_dim", c.moe.expert_dim, Whole{1, 1 << 18});
-  visit("moe.activation", c.moe.activation, Names{"gelu", "relu", "swiglu", "clamped_swiglu"});
+  visit("moe.activation", c.moe.activation,
+        Names{"gelu", "relu", "swiglu", "clamped_swiglu", "relu_squared", "geglu"});
   visit(Key{"moe.normalize_top_k", new_run}, c.moe.normalize_top_k);
   visit(Key{"moe.balance_loss", training}, c.moe.balance_loss,
         Names{"switch", "importance_load", "none"});
@@ -155,6 +170,10 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("moe.routing_scale", c.moe.routing_scale, positive);
   visit(Key{"moe.router_bias", new_router}, c.moe.router_bias);
   visit("moe.expert_bias", c.moe.expert_bias);
+  visit("moe.latent_dim", c.moe.latent_dim, Whole{0, 1 << 16});
+  visit(Key{"moe.router_norm", new_router}, c.moe.router_norm);
+  visit("moe.branch_norms", c.moe.branch_norms);
+  visit(Key{"moe.expert_scales", new_router}, c.moe.expert_scales);
 
   visit(Key{"data.train", path}, c.data.train);
   visit("data.weights", c.data.weights, positive);

@@ -5,6 +5,7 @@
 #include "core/kernels/ops/adamw.h"
 #include "core/kernels/ops/attention.h"
 #include "core/kernels/ops/experts.h"
+#include "core/kernels/ops/gate.h"
 #include "core/kernels/ops/head.h"
 #include "core/kernels/ops/linear.h"
 #include "core/kernels/ops/muon.h"
@@ -21,6 +22,7 @@ struct Kernels {
   std::shared_ptr<const LinearKernel> linear;
   std::shared_ptr<const NormKernel> norm;
   std::shared_ptr<const AttentionKernel> attention;
+  std::shared_ptr<const GateKernel> gate;
   std::shared_ptr<const RouterKernel> router;
   std::shared_ptr<const ExpertsKernel> experts;
   std::shared_ptr<const RowsKernel> rows;
