@@ -115,8 +115,10 @@ add_library(core STATIC
   kernels/gpu/trial.cpp
   kernels/ops/document_layout.cpp
   kernels/ops/experts_in_pieces.cpp
+  kernels/ops/recurrent.cpp
   kernels/reference/formulas.cpp
   kernels/reference/kernels.cpp
+  kernels/reference/recurrent.cpp
   kernels/reference/router.cpp
   kernels/support/comparison.cpp
   kernels/support/fallback.cpp
@@ -140,6 +142,8 @@ add_library(core STATIC
   model/layers/moe_layer.cpp
   model/layers/moe_spec.cpp
   model/layers/projection.cpp
+  model/layers/recurrent/recurrent_layer.cpp
+  model/layers/recurrent/recurrent_spec.cpp
   model/lora/adapter_layer.cpp
   model/lora/adapter_spec.cpp
   model/lora/token_rows.cpp

@@ -41,6 +41,20 @@ struct FullAttentionConfig {
   bool operator==(const FullAttentionConfig&) const = default;
 };
 
+// The layers that have a state in place of attention. The keys are model.delta_layers,
+// model.mamba_layers and model.recurrent_*.
+struct RecurrentConfig {
+  std::vector<int64_t> delta_layers;  // sorted, here and in the next
+  std::vector<int64_t> mamba_layers;
+  int64_t heads = 0;      // 0: num_heads
+  int64_t key_heads = 0;  // 0: as many as `heads`
+  int64_t key_dim = 0;    // 0: head_dim, here and in the next
+  int64_t value_dim = 0;
+  int64_t taps = 4;
+  bool conv_bias = false;
+  bool bias = false;  // on both projections
+};
+
 struct ModelConfig {
   int64_t vocab_size = 50257;
   int64_t context_length = 256;
@@ -71,6 +85,7 @@ struct ModelConfig {
   int64_t rope_dim = 0;  // 0: head_dim
   bool rope_interleaved = false;
   RopeConfig rope;
+  RecurrentConfig recurrent;
 
   std::vector<int64_t> dense_layers;  // sorted
   int64_t dense_dim = 0;              // 0: 4 · emb_dim

@@ -125,6 +125,15 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit(Key{"model.rope_attention_factor", new_run}, c.model.rope.attention_factor, weight);
   visit(Key{"model.rope_mscale", new_run}, c.model.rope.mscale, weight);
   visit(Key{"model.rope_mscale_all_dim", new_run}, c.model.rope.mscale_all_dim, weight);
+  visit("model.delta_layers", c.model.recurrent.delta_layers, layer);
+  visit("model.mamba_layers", c.model.recurrent.mamba_layers, layer);
+  visit("model.recurrent_heads", c.model.recurrent.heads, Whole{1, 1 << 10, true});
+  visit("model.recurrent_key_heads", c.model.recurrent.key_heads, Whole{1, 1 << 10, true});
+  visit("model.recurrent_key_dim", c.model.recurrent.key_dim, Whole{1, 1 << 12, true});
+  visit("model.recurrent_value_dim", c.model.recurrent.value_dim, Whole{1, 1 << 12, true});
+  visit("model.recurrent_taps", c.model.recurrent.taps, Whole{2, 1 << 6});
+  visit("model.recurrent_conv_bias", c.model.recurrent.conv_bias);
+  visit("model.recurrent_bias", c.model.recurrent.bias);
   visit("model.dense_layers", c.model.dense_layers, layer);
   visit("model.dense_dim", c.model.dense_dim, Whole{1, 1 << 18, true});
   visit("model.embedding_multiplier", c.model.embedding_multiplier, positive);

@@ -10,6 +10,7 @@
 #include "core/kernels/ops/linear.h"
 #include "core/kernels/ops/muon.h"
 #include "core/kernels/ops/norm.h"
+#include "core/kernels/ops/recurrent.h"
 #include "core/kernels/ops/router.h"
 #include "core/kernels/ops/rows.h"
 
@@ -23,6 +24,7 @@ struct Kernels {
   std::shared_ptr<const NormKernel> norm;
   std::shared_ptr<const AttentionKernel> attention;
   std::shared_ptr<const GateKernel> gate;
+  std::shared_ptr<const RecurrentKernel> recurrent;
   std::shared_ptr<const RouterKernel> router;
   std::shared_ptr<const ExpertsKernel> experts;
   std::shared_ptr<const RowsKernel> rows;

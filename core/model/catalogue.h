@@ -16,7 +16,7 @@ namespace conclave {
 // Parameters of one kind share an element type, a weight decay and a group of replicas.
 enum class ParameterKind : std::uint8_t {
   matrix,  // compute type
-  router,  // fp32
+  router,  // fp32; also other small matrices, such as a convolution's taps
   vector,  // fp32, no weight decay
   expert,  // compute type; the first dimension is the expert, and is sharded over the ranks
 };

@@ -42,6 +42,8 @@ void check_layers(const Config& config, const Settings& settings) {
   };
   check_numbers("model.dense_layers", model.dense_layers);
   check_numbers("model.full_attention_layers", model.full_attention_layers);
+  check_numbers("model.delta_layers", model.recurrent.delta_layers);
+  check_numbers("model.mamba_layers", model.recurrent.mamba_layers);
   if (std::ssize(model.dense_layers) == model.num_layers) {
     conflict(settings, "model.dense_layers",
              "has every layer. For a dense model, set moe.num_experts to 1 instead");

@@ -35,6 +35,11 @@ Tensor attend(const Heads& heads, const AttentionSpec& spec);
 // Both of those, on each sequence or document by itself.
 Tensor self_attention(const Tensor& qkv, const AttentionSpec& spec);
 
+// A recurrent layer on the next tokens of one sequence. It replaces the tensors of `state`.
+Tensor recur(const Tensor& projected, const RecurrentCall& call, RecurrentState& state);
+// That, on each sequence or document by itself.
+Tensor recur(const Tensor& projected, const RecurrentCall& call);
+
 Routing route(const Tensor& logits, const RouterSpec& spec);
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights);

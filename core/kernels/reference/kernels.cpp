@@ -86,6 +86,34 @@ class Attention final : public AttentionKernel {
   }
 };
 
+class Recurrent final : public RecurrentKernel {
+  RecurrentOutput forward(const Tensor& projected, const RecurrentCall& call) const override {
+    return {.output = recur(projected, call)};
+  }
+
+  Tensor backward(const Tensor& d_output, const Tensor& projected,
+                  const RecurrentOutput& /*result*/, const RecurrentCall& call) const override {
+    Differentiation graph;
+    const Tensor input = Differentiation::leaf(projected);
+    RecurrentCall traced = call;
+    for (Weight* weight : {&traced.conv, &traced.conv_bias, &traced.log_rate, &traced.decay_bias,
+                           &traced.skip, &traced.norm}) {
+      *weight = graph.leaf(*weight);
+    }
+    graph.backward(recur(input, traced), d_output);
+    return input.grad();
+  }
+
+  Tensor extend(const Tensor& projected, const RecurrentCall& call,
+                const RecurrentState& state) const override {
+    RecurrentState next = state;
+    Tensor output = recur(projected, call, next);
+    state.history.copy_(next.history);
+    state.memory.copy_(next.memory);
+    return output;
+  }
+};
+
 class Router final : public RouterKernel {
   Routing forward(const Tensor& logits, const RouterSpec& spec) const override {
     return route(logits, spec);
@@ -266,6 +294,7 @@ Kernels reference_kernels() {
           .linear = std::make_shared<reference::Linear>(),
           .norm = std::make_shared<reference::Norm>(),
           .attention = std::make_shared<reference::Attention>(),
+          .recurrent = std::make_shared<reference::Recurrent>(),
           .router = std::make_shared<reference::Router>(),
           .experts = std::make_shared<reference::Experts>(),
           .rows = std::make_shared<reference::Rows>(),
