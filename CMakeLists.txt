@@ -127,6 +127,13 @@ function(compile_by_folder target)
   endforeach()
 endfunction()
 
+# Sets `variable` to the sources in this folder and below it whose paths do not match `others`.
+function(find_sources variable others)
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  list(FILTER found EXCLUDE REGEX "${others}")
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
 add_subdirectory(core)
 add_subdirectory(parallel)
 add_subdirectory(launch)

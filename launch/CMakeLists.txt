@@ -3,121 +3,17 @@
 add_library(logging OBJECT job/log.cpp)
 target_link_libraries(logging PRIVATE spdlog::spdlog)
 
-add_library(configuration STATIC
-  config/base_model.cpp
-  config/consistency.cpp
-  config/cuda_graph.cpp
-  config/defaults.cpp
-  config/hints.cpp
-  config/print.cpp
-  config/resolve.cpp
-  config/settings.cpp
-  config/warnings.cpp
-  config/yaml_document.cpp)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} config/*.cpp)
+add_library(configuration STATIC ${sources})
 compile_by_folder(configuration)
 # yaml-cpp's target has a namespace from version 0.8 on.
 target_link_libraries(configuration PUBLIC core PRIVATE
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 
-add_library(launch STATIC
-  commands/bench/all_to_all.cpp
-  commands/bench/moe.cpp
-  commands/bench/step.cpp
-  commands/chat.cpp
-  commands/doctor.cpp
-  commands/eval.cpp
-  commands/export.cpp
-  commands/fit.cpp
-  commands/generate.cpp
-  commands/init.cpp
-  commands/inspect.cpp
-  commands/inspect_rows.cpp
-  commands/launch.cpp
-  commands/plan.cpp
-  commands/prepare.cpp
-  commands/report.cpp
-  commands/sweep.cpp
-  commands/train.cpp
-  commands/trial.cpp
-  commands/verify.cpp
-  data/conversation_sets.cpp
-  data/datasets.cpp
-  data/entry_files.cpp
-  data/example_cache.cpp
-  data/text_cache.cpp
-  data/unknown_bytes.cpp
-  experiments/csv.cpp
-  experiments/observations.cpp
-  experiments/run_record.cpp
-  experiments/scaling_law.cpp
-  experiments/sweep_branches.cpp
-  experiments/sweep_data.cpp
-  experiments/sweep_file.cpp
-  experiments/sweep_results.cpp
-  experiments/sweep_runner.cpp
-  experiments/sweep_slots.cpp
-  export/adapter.cpp
-  export/check.cpp
-  export/model_card.cpp
-  export/source.cpp
-  hub/advice.cpp
-  hub/data_pattern.cpp
-  hub/etag.cpp
-  hub/file_tree.cpp
-  hub/hub.cpp
-  hub/hub_cache.cpp
-  hub/hub_client.cpp
-  hub/hub_data.cpp
-  hub/hub_model.cpp
-  hub/hub_name.cpp
-  hub/hub_settings.cpp
-  hub/model_files.cpp
-  hub/private_cache.cpp
-  hub/progress_bar.cpp
-  hub/snapshot.cpp
-  hub/turns.cpp
-  job/children.cpp
-  job/installation.cpp
-  job/job.cpp
-  job/mpirun.cpp
-  job/signals.cpp
-  job/stop_request.cpp
-  metrics/chrome_trace.cpp
-  metrics/event_file.cpp
-  metrics/phase_times.cpp
-  metrics/reporter.cpp
-  plan/machine.cpp
-  plan/plan_report.cpp
-  report/charts.cpp
-  report/experts_section.cpp
-  report/law_section.cpp
-  report/page.cpp
-  report/report_page.cpp
-  report/tables.cpp
-  run/adapter_base.cpp
-  run/decoder.cpp
-  run/folder_lock.cpp
-  run/kept_models.cpp
-  run/provenance.cpp
-  run/published_model.cpp
-  run/resolver.cpp
-  run/resume_checks.cpp
-  run/routing_record.cpp
-  run/run.cpp
-  run/run_changes.cpp
-  run/run_folder.cpp
-  run/run_length.cpp
-  run/run_setup.cpp
-  run/start.cpp
-  run/stored_model.cpp
-  run/tokenizer_choice.cpp
-  run/untrained_tokens.cpp
-  run/validation.cpp
-  trial/kept_verdicts.cpp
-  trial/kernel_choice.cpp
-  trial/trial_process.cpp)
+find_sources(sources "^(cli|config|library)/|^job/log\\.|^hub/(download|hash)")
+add_library(launch STATIC ${sources})
 compile_by_folder(launch)
-target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <filesystem> ../core/util/json.h)
+target_precompile_headers(launch PRIVATE <ATen/core/Tensor.h> <filesystem> [["core/util/json.h"]])
 target_link_libraries(launch PUBLIC configuration parallel PRIVATE logging
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 

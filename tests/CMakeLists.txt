@@ -18,35 +18,11 @@ function(add_test_objects name)
   target_precompile_headers(${name} REUSE_FROM test_header)
 endfunction()
 
-add_test_objects(kernel_tests core/kernels/kernels_test.cpp)
-add_test_objects(other_unit_tests
-  core/chat/conversation_encoder_test.cpp
-  core/chat/template_test.cpp
-  core/data/text/documents_test.cpp
-  core/data/text/rows_test.cpp
-  core/data/tokens/sequences_test.cpp
-  core/data/tokens/token_file_test.cpp
-  core/formats/families/family_test.cpp
-  core/kernels/cpu/arena_test.cpp
-  core/kernels/cpu/threads_test.cpp
-  core/kernels/tile/tile_test.cpp
-  core/model/parameters_test.cpp
-  core/model/sampler_test.cpp
-  core/model/spec_test.cpp
-  core/model/transformer_test.cpp
-  core/optim/lr_schedule_test.cpp
-  core/tokenizer/tokenizer_test.cpp
-  core/tokenizer/unicode_test.cpp
-  core/util/contention_test.cpp
-  core/util/json_test.cpp
-  launch/config/resolve_test.cpp
-  launch/config/warnings_test.cpp
-  parallel/backends/watchdog_test.cpp
-  parallel/estimate/replay_test.cpp
-  parallel/estimate/search_test.cpp
-  parallel/experts/placement_test.cpp
-  parallel/topology/layout_test.cpp
-  parallel/train/schedule_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/kernels/*.cpp)
+add_test_objects(kernel_tests ${sources})
+find_sources(sources
+  "^(emulator|faults|fuzz|simulator|support)/|^core/kernels/[^/]*$|/(communicator|trainer)_test")
+add_test_objects(other_unit_tests ${sources})
 set_target_properties(other_unit_tests PROPERTIES UNITY_BUILD ${CONCLAVE_UNITY} UNITY_BUILD_BATCH_SIZE 12)
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_tests other_unit_tests GTest::gtest_main)
