@@ -4,11 +4,14 @@
 // Defaults that follow from other settings are filled in when the file is loaded.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "core/elements/element_type.h"
 #include "core/options.h"
 #include "core/router_config.h"
 
@@ -103,6 +106,16 @@ struct ModelConfig {
   std::vector<int64_t> mixer_only_layers;  // both are sorted
   std::vector<int64_t> feed_forward_only_layers;
 
+  // Each list of layers, and its key.
+  static auto layer_lists(auto& model) {
+    return std::array{std::pair{"model.dense_layers", &model.dense_layers},
+                      std::pair{"model.full_attention_layers", &model.full_attention_layers},
+                      std::pair{"model.delta_layers", &model.recurrent.delta_layers},
+                      std::pair{"model.mamba_layers", &model.recurrent.mamba_layers},
+                      std::pair{"model.mixer_only_layers", &model.mixer_only_layers},
+                      std::pair{"model.feed_forward_only_layers", &model.feed_forward_only_layers}};
+  }
+
   [[nodiscard]] int64_t dense_width() const { return dense_dim > 0 ? dense_dim : 4 * emb_dim; }
   [[nodiscard]] int64_t value_size() const { return value_dim > 0 ? value_dim : head_dim; }
   [[nodiscard]] int64_t rotary_size() const {
@@ -152,6 +165,9 @@ struct DataConfig {
   std::vector<std::string> new_tokens;
 };
 
+// The format of each matrix that its publisher quantised, by parameter.
+using PublishedFormats = std::map<std::string, ElementType>;
+
 struct LoraConfig {
   // With a braced default, GCC 14 frees the list twice when an enclosing initializer throws.
   static std::vector<std::string> every_target() { return {"attention", "experts"}; }
@@ -160,13 +176,17 @@ struct LoraConfig {
   double alpha = 0;
   std::vector<std::string> targets = every_target();  // sorted
   std::vector<int64_t> tokens;  // sorted: those whose rows of the embeddings and head are trained
+  // These two also say how a model without adapters is held, when it is not being trained.
+  BaseFormat base_format = BaseFormat::automatic;
+  std::shared_ptr<const PublishedFormats> published;  // this is no key; it may be null
 
+  [[nodiscard]] bool is_on() const { return rank > 0; }
   [[nodiscard]] float scale() const {
-    return rank > 0 ? static_cast<float>(alpha / static_cast<double>(rank)) : 0;
+    return is_on() ? static_cast<float>(alpha / static_cast<double>(rank)) : 0;
   }
   [[nodiscard]] bool adapts(LoraTarget target) const {
     const char* name = target == LoraTarget::attention ? "attention" : "experts";
-    return rank > 0 && target != LoraTarget::none &&
+    return is_on() && target != LoraTarget::none &&
            std::ranges::find(targets, name) != targets.end();
   }
 };

@@ -204,6 +204,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("lora.alpha", c.lora.alpha, weight);
   visit("lora.targets", c.lora.targets);
   visit("lora.tokens", c.lora.tokens, Whole{0, (1 << 24) - 1});
+  visit("lora.base_format", c.lora.base_format, Names{"auto", "bf16", "q8_0", "q4_k", "mxfp4"});
 
   // With one objective there is nothing to choose.
   if (const Names names = objective_names(); names.size() > 1)

@@ -11,6 +11,7 @@ enum class RopeScaling : std::uint8_t { none, linear, llama3, yarn };
 enum class NormScope : std::uint8_t { head, width };
 enum class Activation : std::uint8_t { gelu, relu, swiglu, clamped_swiglu, relu_squared, geglu };
 enum class LoraTarget : std::uint8_t { none, attention, experts };
+enum class BaseFormat : std::uint8_t { automatic, bf16, q8_0, q4_k, mxfp4 };
 enum class Precision : std::uint8_t { automatic, fp32, bf16 };
 enum class OptimizerName : std::uint8_t { adamw };  // a place in core/optim/optimizer.cpp's list
 enum class StatePrecision : std::uint8_t { fp32, bf16 };

@@ -159,7 +159,7 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
       .data = data_from_json(path, fields.at("data"))};
   if (fields.contains("base"))
     manifest.base = {fields["base"].at("location"), fields["base"].at("digest"),
-                     fields["base"].value("unbiased", false)};
+                     fields["base"].value("unbiased", false), fields["base"].value("format", "")};
   for (const Json& owners : fields.at("placement")) {
     manifest.placement.push_back(whole_numbers(owners));
   }
@@ -262,6 +262,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
   if (const BaseRecord& base = manifest.base; !base.digest.empty()) {
     fields["base"] = Json::parse(to_line({{"location", base.location}, {"digest", base.digest}}));
     if (base.is_unbiased) fields["base"]["unbiased"] = true;
+    if (!base.format.empty()) fields["base"]["format"] = base.format;
   }
   const uint32_t crc = extend_crc(0, fields.dump());
   fields["crc32"] = crc;

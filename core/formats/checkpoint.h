@@ -42,6 +42,7 @@ struct BaseRecord {
   std::string location;  // a folder, or a Hub name with its commit
   std::string digest;
   bool is_unbiased = false;  // it has merged adapters, and bf16 rounds those without bias
+  std::string format;        // of a LoRA run's frozen matrices, as `name_formats` gives it
 };
 
 struct Manifest {

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "core/formats/elements.h"
+#include "core/elements/elements.h"
 #include "core/model/spec.h"
 
 namespace conclave {

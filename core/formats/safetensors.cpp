@@ -22,7 +22,7 @@ SafetensorsFile::Entry parse_entry(const Path& path, const std::string& name, co
   const auto type_name = fields.at("dtype").get<std::string>();
   const auto format = std::ranges::find_if(element_formats(), [&](const ElementFormat& known) {
     return known.in_safetensors == type_name &&
-           (known.block_bytes > 1 || allowed == SafetensorsFile::Types::also_bytes);
+           (is_plain(known.type) || allowed == SafetensorsFile::Types::also_bytes);
   });
   if (format == element_formats().end())
     reject(where, " is ", type_name, "; expected F32, F16 or BF16");

@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "core/formats/elements.h"
+#include "core/elements/elements.h"
 #include "core/util/files.h"
 
 namespace conclave {

@@ -6,6 +6,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "core/elements/element_type.h"
+
 namespace conclave {
 
 using at::Tensor;
@@ -16,13 +18,22 @@ using at::Tensor;
 struct Weight {
   Tensor value;
   Tensor grad;
+  // A frozen matrix, or a stack of them, may be quantised. `value` is then uint8, and its last
+  // dimension is the bytes of a row's blocks (elements/blocks.h), which start at any address that
+  // suits a block. It acts as its decoded values, to within their rounding to the compute type.
+  std::optional<ElementType> format;
 
   [[nodiscard]] bool defined() const { return value.defined(); }
   [[nodiscard]] bool is_trained() const { return grad.defined(); }
-  [[nodiscard]] Weight frozen() const { return {value}; }
+  [[nodiscard]] Weight frozen() const { return {.value = value, .format = format}; }
+  // The elements in a row.
+  [[nodiscard]] int64_t columns() const {
+    return format ? elements_in(*format, value.size(-1)) : value.size(-1);
+  }
   // With a first dimension of size 1.
   [[nodiscard]] Weight stacked() const {
-    return {defined() ? value.unsqueeze(0) : value, is_trained() ? grad.unsqueeze(0) : grad};
+    return {defined() ? value.unsqueeze(0) : value, is_trained() ? grad.unsqueeze(0) : grad,
+            format};
   }
 };
 

@@ -2,11 +2,13 @@
 
 #include "core/model/layers/feed_forward.h"
 #include "core/model/layers/mixer.h"
+#include "core/model/layers/rms_norm.h"
 #include "core/model/spec.h"
 
 namespace conclave {
 
 // x += mixer(norm(x)); x += feed_forward(norm(x)).
+// It may lack either line, have a norm after each layer too, and end by multiplying x by a scalar.
 // A micro-batch of no tokens skips all but the feed-forward layer, which other ranks may need.
 class Block {
  public:
@@ -18,6 +20,12 @@ class Block {
     std::vector<Tensor> mixer;
     NormOutput feed_forward_input;
     FeedForwardLayer::Saved feed_forward;
+    Tensor mixer_output;  // these two are for the norms that follow the layers
+    Tensor feed_forward_output;
+
+    // Drops all that `start` and `dispatch` make. What `finish` has saved would take the experts
+    // and an exchange to make again, so it stays.
+    void drop_recomputable();
   };
 
   // The forward pass is `start`, the feed-forward layer's `dispatch` and `run_experts`, and
@@ -25,22 +33,30 @@ class Block {
   void start(const ResidualStream& input, const Batch& batch, Saved& saved) const;
   [[nodiscard]] ResidualStream finish(const Batch& batch, Saved& saved) const;
 
-  // The backward pass begins in the feed-forward layer, with the gradient of the output's branch.
-  // This ends it: it adds to `d_residual`, and returns the gradient of the input's branch.
+  // The backward pass is `start_backward`, with the gradients of the output stream, then the
+  // feed-forward layer's `run_experts_backward`, and then `finish_backward`. They update
+  // `d_residual`, and the last returns the gradient of the input's branch.
+  void start_backward(Tensor d_branch, const Tensor& d_residual, Saved& saved,
+                      DeferredProducts* later) const;
   [[nodiscard]] Tensor finish_backward(const Tensor& d_residual, const Batch& batch, Saved& saved,
                                        DeferredProducts* later) const;
 
-  [[nodiscard]] const Mixer& mixer() const { return *mixer_; }
+  // Null if it has none.
+  [[nodiscard]] const Mixer* mixer() const { return mixer_.get(); }
   [[nodiscard]] const FeedForwardLayer& feed_forward() const { return *feed_forward_; }
 
  private:
-  const Kernels& kernels_;
+  [[nodiscard]] ResidualStream mix(const ResidualStream& input, const Batch& batch,
+                                   Saved& saved) const;
+
   int64_t layer_;
   double dropout_;
   float multiplier_;  // on both branches
-  float eps_;
-  const Weight& mixer_norm_;
-  const Weight& feed_forward_norm_;
+  RmsNorm mixer_norm_;
+  RmsNorm mixer_output_norm_;
+  RmsNorm feed_forward_norm_;
+  RmsNorm feed_forward_output_norm_;
+  const Weight& scalar_;
   std::unique_ptr<const Mixer> mixer_;
   std::unique_ptr<const FeedForwardLayer> feed_forward_;
 };

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/elements/element_type.h"
 #include "core/options.h"
 
 namespace conclave {
@@ -76,6 +77,12 @@ struct ParameterInfo {
   bool is_frozen = false;  // it has no gradient or optimizer state, and checkpoints leave it out
   bool is_projection = false;      // a matrix of a mixer or of an MLP, or a factor of one's adapter
   bool belongs_to_router = false;  // it has a row for each expert, and decides which are chosen
+  bool is_norm = false;            // the weight of an RMSNorm
+  bool is_zero_centered = false;   // it acts as 1 + its value
+
+  // Its format in memory, if it is quantised, and whether those bytes are its publisher's own.
+  std::optional<ElementType> format;
+  bool is_published = false;
 
   // How LoRA could adapt it, and what it has been given.
   LoraTarget lora_target = LoraTarget::none;  // the entry of lora.targets that gives it an adapter
@@ -122,6 +129,9 @@ struct Declarer {
   // It starts out as `value` everywhere.
   ParameterInfo& vector(const std::string& name, int64_t size, float value,
                         std::vector<ParameterPart> parts = {}) const;
+
+  // The weight of an RMSNorm, which model.zero_centered_norms applies to.
+  void norm(const std::string& name, int64_t size) const { vector(name, size, 1).is_norm = true; }
 };
 
 // Anything that parameter values can be read from, in pieces of any size.
@@ -131,6 +141,13 @@ class TensorSource {
 
   // Reads elements [start, start + out.size()) of the flattened tensor.
   virtual void read(const std::string& name, int64_t start, std::span<float> out) const = 0;
+
+  // If the tensor is stored in this quantised format, it fills `out` with the whole blocks from
+  // element `start` on, and returns true.
+  virtual bool read_blocks(const std::string& /*name*/, ElementType /*format*/, int64_t /*start*/,
+                           std::span<char> /*out*/) const {
+    return false;
+  }
 };
 
 // Initial values, as a function of the seed, the parameter's name and the global index.

@@ -11,7 +11,7 @@ class NewRows final : public TensorSource {
       : known_(std::move(known)), rows_(model.vocab_size), width_(model.emb_dim) {}
 
   void read(const std::string& name, int64_t start, std::span<float> out) const override {
-    if (name != "token_embedding" && name != "head") return known_->read(name, start, out);
+    if (!has_token_rows(name)) return known_->read(name, start, out);
     const int64_t old = std::clamp<int64_t>(rows_ * width_ - start, 0, std::ssize(out));
     if (old > 0) known_->read(name, start, out.first(old));
     if (old == std::ssize(out)) return;
@@ -20,7 +20,16 @@ class NewRows final : public TensorSource {
       out[i] = static_cast<float>(sums[(start + i) % width_] / static_cast<double>(rows_));
   }
 
+  bool read_blocks(const std::string& name, ElementType format, int64_t start,
+                   std::span<char> out) const override {
+    return !has_token_rows(name) && known_->read_blocks(name, format, start, out);
+  }
+
  private:
+  static bool has_token_rows(const std::string& name) {
+    return name == "token_embedding" || name == "head";
+  }
+
   const std::vector<double>& sums_of(const std::string& name) const {
     const auto [found, is_new] = sums_.try_emplace(name, width_);
     std::vector<float> piece;

@@ -6,6 +6,7 @@
 
 #include <set>
 
+#include "core/model/base_format.h"
 #include "core/util/error.h"
 #include "core/util/portable.h"
 
@@ -16,13 +17,16 @@ constexpr int64_t alignment = 64;  // elements
 
 // Appends the local part of a parameter at `offset`, and returns its size.
 int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage, Bucket& bucket) {
-  View& view = bucket.views.emplace_back(View{info.name, offset, info.shape, info.projections});
+  View& view =
+      bucket.views.emplace_back(View{info.name, offset, info.shape, info.projections, info.format});
+  if (info.format) view.shape.back() = bytes_of(*info.format, view.shape.back());
+  const int64_t size = c10::multiply_integers(view.shape);
   if (info.kind != ParameterKind::expert) {
-    bucket.segments.push_back({info.name, 0, offset, info.size()});
-    return info.size();
+    bucket.segments.push_back({info.name, 0, offset, size});
+    return size;
   }
   const std::vector<int64_t>& experts = storage.experts[info.unit - layer_unit(0)];
-  const int64_t each = info.size() / info.shape[0];
+  const int64_t each = size / info.shape[0];
   view.shape[0] = std::ssize(experts);
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
     if (i > 0 && experts[i] == experts[i - 1] + 1) {
@@ -35,14 +39,26 @@ int64_t place(const ParameterInfo& info, int64_t offset, const Storage& storage,
 }
 
 BucketKey key_of(const ParameterInfo& info) {
-  return {info.unit, info.kind, info.is_frozen, info.spans_stages, info.optimizer};
+  return {info.unit,         info.kind,      info.is_frozen,
+          info.spans_stages, info.optimizer, info.format.has_value()};
 }
 
-void load_bucket(const TensorSource& source, const Bucket& bucket) {
-  read_segments(source, "", bucket.segments_in(0, bucket.value.numel()),
-                [&](int64_t offset, const Tensor& piece) {
-                  bucket.value.narrow(0, offset, piece.numel()).copy_(piece);
-                });
+// A slice of a bucket may begin and end within a block, so whole blocks are read, and then cut.
+void load_blocks(const TensorSource& source, const ParameterInfo& info, const Segment& segment,
+                 const Tensor& bucket) {
+  const ElementType format = info.format.value();
+  const int64_t block = bytes_of(format);
+  const int64_t end = segment.start + segment.size;
+  const Tensor buffer = at::empty({bytes_of(format, 1 << 20)}, at::kByte);
+  for (int64_t first = segment.start / block * block; first < end; first += buffer.numel()) {
+    const int64_t count = std::min(buffer.numel(), round_up(end, block) - first);
+    read_quantised(source, info, elements_in(format, first),
+                   std::span(static_cast<char*>(buffer.data_ptr()), count));
+    const int64_t from = std::max(first, segment.start);
+    const int64_t size = std::min(first + count, end) - from;
+    bucket.narrow(0, segment.offset + from - segment.start, size)
+        .copy_(buffer.narrow(0, from - first, size));
+  }
 }
 
 }  // namespace
@@ -86,8 +102,11 @@ Bucket Parameters::allocate_bucket(const BucketKey& key) {
   const int64_t kept = bucket.size / slice.count;
   bucket.start = slice.index * kept;
   const at::TensorOptions fp32 = at::device(storage_.device).dtype(at::kFloat);
-  bucket.value = at::zeros({kept}, narrow ? fp32.dtype(storage_.compute_type) : fp32);
+  const at::ScalarType type = key.is_quantised ? at::kByte : storage_.compute_type;
+  bucket.value = at::zeros({kept}, narrow ? fp32.dtype(type) : fp32);
+  for (const View& view : bucket.views) weights_[view.name].format = view.format;
   if (storage_.trainable && !key.is_frozen) {
+    if (key.is_quantised) fail(bucket.views[0].name, " is quantised, and cannot be trained");
     bucket.grad = at::zeros({kept}, storage_.has_exact_gradients ? fp32.dtype(at::kDouble) : fp32);
   }
   bind(bucket, &Weight::value, bucket.is_sharded() ? Tensor() : bucket.value);
@@ -124,6 +143,18 @@ const Weight& Parameters::at_if(bool is_declared, const std::string& name) const
   if (is_declared) return at(name);
   if (weights_.contains(name)) fail("the model has a parameter ", name, " that its layer ignores");
   return absent;
+}
+
+void Parameters::load_bucket(const TensorSource& source, const Bucket& bucket) const {
+  const std::vector<Segment> segments = bucket.segments_in(0, bucket.value.numel());
+  if (bucket.is_quantised) {
+    for (const Segment& segment : segments)
+      load_blocks(source, info(segment.name), segment, bucket.value);
+    return;
+  }
+  read_segments(source, "", segments, [&](int64_t offset, const Tensor& piece) {
+    bucket.value.narrow(0, offset, piece.numel()).copy_(piece);
+  });
 }
 
 void Parameters::load(const TensorSource& source) const {

@@ -7,7 +7,8 @@
 
 namespace conclave {
 
-// Consecutive elements of one parameter, and their place in a flat buffer.
+// Consecutive elements of one parameter, and their place in a flat buffer. Here and below, the
+// elements of a quantised parameter are its bytes.
 struct Segment {
   std::string name;
   int64_t start;   // in the flattened global tensor
@@ -21,6 +22,7 @@ struct View {
   int64_t offset;
   std::vector<int64_t> shape;
   std::vector<int64_t> projections;  // as in ParameterInfo
+  std::optional<ElementType> format;
 
   // The parameter as a view of `flat`, which is laid out like its bucket. Undefined if `flat` is.
   [[nodiscard]] Tensor in(const Tensor& flat) const;
@@ -33,6 +35,7 @@ struct BucketKey {
   bool is_frozen;
   bool spans_stages;
   OptimizerName optimizer;
+  bool is_quantised;
 
   auto operator<=>(const BucketKey&) const = default;
 };
@@ -106,6 +109,7 @@ class Parameters {
 
  private:
   Bucket allocate_bucket(const BucketKey& key);
+  void load_bucket(const TensorSource& source, const Bucket& bucket) const;
 
   Catalogue catalogue_;
   Storage storage_;

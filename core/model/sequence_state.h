@@ -28,7 +28,7 @@ struct SequenceState {
   }
 
   int64_t length = 0;
-  std::vector<std::unique_ptr<MixerState>> mixers;  // by layer; null for another stage's
+  std::vector<std::unique_ptr<MixerState>> mixers;  // by layer; null if this rank has none there
 };
 
 }  // namespace conclave

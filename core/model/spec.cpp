@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/model/base_format.h"
 #include "core/model/lora/adapter_spec.h"
 #include "core/optim/optimizer.h"
 #include "core/util/text.h"
@@ -30,26 +31,43 @@ struct MixerKinds<std::variant<Kinds...>> {
 
 BlockSpec describe_block(const Config& config, int64_t layer) {
   const ModelConfig& model = config.model;
-  BlockSpec block{MixerKinds<MixerSpec>::at(model, layer), MoeSpec{config.moe, model.emb_dim}};
-  if (std::ranges::binary_search(model.dense_layers, layer)) {
+  const auto is_in = [&](const auto& layers) { return std::ranges::binary_search(layers, layer); };
+  BlockSpec block;
+  if (!is_in(model.feed_forward_only_layers)) block.mixer = MixerKinds<MixerSpec>::at(model, layer);
+  if (is_in(model.dense_layers)) {
     block.feed_forward =
         MlpSpec{model.emb_dim, model.dense_width(), config.moe.activation, config.moe.expert_bias};
+  } else if (!is_in(model.mixer_only_layers)) {
+    block.feed_forward = MoeSpec{config.moe, model.emb_dim, model.norm_eps};
   }
   return block;
 }
 
-void declare_block(const BlockSpec& block, int64_t layer, int64_t width, Catalogue& catalogue) {
+void declare_block(const BlockSpec& block, int64_t layer, const ModelConfig& model,
+                   Catalogue& catalogue) {
   const BlockNames names(layer);
   const auto under = [&](const std::string& prefix) {
     return Declarer{catalogue, prefix, layer_unit(layer)};
   };
-  under(names.block).vector("attention_norm", width, 1);
-  std::visit([&](const auto& spec) { spec.declare(under(names.mixer)); }, block.mixer);
-  under(names.block).vector("moe_norm", width, 1);
-  const bool is_moe = std::holds_alternative<MoeSpec>(block.feed_forward);
-  std::visit(
-      [&](const auto& spec) { spec.declare(under(is_moe ? names.feed_forward : names.dense)); },
-      block.feed_forward);
+  const auto declare = [&](const auto& spec, const std::string& prefix, const std::string& half) {
+    under(names.block).norm(half + "_norm", model.emb_dim);
+    spec.declare(under(prefix));
+    if (model.post_norms) under(names.block).norm(half + "_output_norm", model.emb_dim);
+  };
+  if (block.mixer)
+    std::visit([&](const auto& spec) { declare(spec, names.mixer, "attention"); }, *block.mixer);
+  if (const auto* moe = std::get_if<MoeSpec>(&block.feed_forward))
+    declare(*moe, names.feed_forward, "moe");
+  if (const auto* dense = std::get_if<MlpSpec>(&block.feed_forward))
+    declare(*dense, names.dense, "moe");
+  if (model.layer_scalars) under(names.block).vector("scalar", 1, 1).is_learned = false;
+}
+
+void center_norms(Catalogue& parameters) {
+  for (ParameterInfo& info : parameters) {
+    info.is_zero_centered = info.is_norm;
+    if (info.is_norm) info.initial = filled_with(0);
+  }
 }
 
 // Parts that recur for each head are one projection, as in published models.
@@ -85,25 +103,34 @@ ModelSpec::ModelSpec(const Config& config) : model(config.model), lora(config.lo
   for (int64_t layer = 0; layer < model.num_layers; ++layer) {
     const BlockSpec& block = blocks.emplace_back(describe_block(config, layer));
     if (std::holds_alternative<MoeSpec>(block.feed_forward)) moe_layers.push_back(layer);
-    declare_block(block, layer, model.emb_dim, parameters);
+    declare_block(block, layer, model, parameters);
   }
   const Declarer head{parameters, "", layer_unit(model.num_layers)};
-  head.vector("final_norm", model.emb_dim, 1);
+  head.norm("final_norm", model.emb_dim);
   if (!model.tie_embeddings) head.matrix("head", {model.vocab_size, model.emb_dim});
+  if (model.zero_centered_norms) center_norms(parameters);
   add_adapters(lora, parameters);
+  assign_formats(lora, parameters);
   list_projections(parameters);
   assign_optimizer(config.optimizer.name, parameters);
 }
 
 LayerCost ModelSpec::block_cost(int64_t layer, bool on_gpu) const {
-  // Each of the two norms saves its output, and the fp32 residual stream.
-  LayerCost cost{.saved = 2 * model.emb_dim, .saved_fp32 = 2 * model.emb_dim};
-  const auto add = [&](const auto& spec) { cost += spec.cost_per_token(on_gpu); };
-  std::visit(add, blocks[layer].mixer);
-  std::visit(add, blocks[layer].feed_forward);
+  const BlockSpec& block = blocks[layer];
+  const int64_t after = model.post_norms ? model.emb_dim : 0;
+  LayerCost cost;
+  // A layer's norm saves its output and the fp32 residual stream, and one after it saves its input.
+  const auto add = [&](const auto& spec) {
+    cost += spec.cost_per_token(on_gpu);
+    cost += {.saved = model.emb_dim + after, .saved_fp32 = model.emb_dim};
+  };
+  if (block.mixer) std::visit(add, *block.mixer);
+  const auto* routed = std::get_if<MoeSpec>(&block.feed_forward);
+  if (routed) add(*routed);
+  if (const auto* dense = std::get_if<MlpSpec>(&block.feed_forward)) add(*dense);
+  if (block.has_feed_forward()) cost.never_dropped += after;
   // A GPU's experts keep the narrow activations of both their adapters, in rows of whole 16 bytes.
-  if (const auto* routed = std::get_if<MoeSpec>(&blocks[layer].feed_forward);
-      routed && on_gpu && lora.adapts(LoraTarget::experts)) {
+  if (routed && on_gpu && lora.adapts(LoraTarget::experts)) {
     cost.saved_by_experts += routed->top_k * 2 * round_up(lora.rank, 8);
   }
   return cost;

@@ -11,10 +11,12 @@ namespace conclave {
 // Calls `conflict` if the keys of any kind of mixer do not fit together.
 void check_mixers(const ModelConfig& model, const KeyConflict& conflict);
 
-// One block's kinds of layer, with their settings.
+// One block's kinds of layer, with their settings. It may lack either layer.
 struct BlockSpec {
-  MixerSpec mixer;
-  std::variant<MoeSpec, MlpSpec> feed_forward;
+  std::optional<MixerSpec> mixer;
+  std::variant<std::monostate, MoeSpec, MlpSpec> feed_forward;
+
+  [[nodiscard]] bool has_feed_forward() const { return feed_forward.index() > 0; }
 };
 
 // The prefixes of the names of one block's parameters.

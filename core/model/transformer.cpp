@@ -16,6 +16,12 @@ DeferredProducts* later_of_mixer(int64_t layer, MicroBatchState& state) {
   return state.deferred.empty() ? nullptr : &state.deferred[layer].of_mixer;
 }
 
+float embedding_multiplier(const ModelConfig& model, at::ScalarType type) {
+  const auto exact = static_cast<float>(model.embedding_multiplier);
+  const bool rounds = model.round_embedding_multiplier && type == at::kBFloat16;
+  return rounds ? static_cast<float>(at::BFloat16(exact)) : exact;
+}
+
 }  // namespace
 
 Transformer::Transformer(const ModelSpec& spec, LayerContext context, const ModelPart& part)
@@ -23,19 +29,20 @@ Transformer::Transformer(const ModelSpec& spec, LayerContext context, const Mode
       part_(part),
       vocabulary_(spec.model.vocab_size),
       dropout_(spec.model.dropout),
-      embedding_multiplier_(static_cast<float>(spec.model.embedding_multiplier)),
+      embedding_multiplier_(embedding_multiplier(spec.model, context.parameters.compute_type())),
       residual_multiplier_(static_cast<float>(spec.model.residual_multiplier)),
       logits_divisor_(spec.model.logits_divisor),
-      eps_(static_cast<float>(spec.model.norm_eps)),
+      logit_cap_(static_cast<float>(spec.model.logit_cap)),
+      compute_type_(context.parameters.compute_type()),
       token_embedding_(context, "token_embedding",
                        part.has_embedding() || (part.has_head && spec.model.tie_embeddings)),
       position_embedding_(context.parameters.at_if(
           part.has_embedding() && spec.model.positions == Positions::learned,
           "position_embedding")),
-      final_norm_(context.parameters.at_if(part.has_head, "final_norm")),
+      final_norm_(context, "final_norm", spec.model.norm_eps, part.has_head),
       head_(context, part.has_head && spec.model.tie_embeddings ? "token_embedding" : "head",
             part.has_head) {
-  context.rope = std::make_shared<RopeTable>(spec.model, context.parameters.device());
+  context.rope = std::make_shared<RopeTables>(context.parameters.device());
   for (int64_t layer = part.first_layer; layer < part.end_layer; ++layer) {
     blocks_.emplace_back(spec, layer, context);
   }
@@ -63,7 +70,7 @@ void Transformer::start(int64_t layer, MicroBatchState& state, const Totals* tot
   if (totals->by_token) totals->by_token->add(layer, state.batch.inputs, routed.routing.experts);
 }
 
-// Only `start` and `finish` pass through Block. These go straight to MoeLayer's of the same names.
+// The pieces between a block's first and last go straight to MoeLayer's of the same names.
 void Transformer::dispatch(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
   block(layer).feed_forward().dispatch(state.saved[layer].feed_forward);
@@ -91,14 +98,13 @@ void Transformer::head_and_loss(MicroBatchState& state, const Objective& objecti
   totals.add_losses(head.losses);
   if (logits_divisor_ != 1) head.d_x.div_(logits_divisor_);
   state.d_residual = normed.residual.new_zeros(normed.residual.sizes());
-  state.d_branch = kernels_.norm->backward(head.d_x, normed, final_norm_, eps_, state.d_residual);
+  state.d_branch = final_norm_.backward(head.d_x, normed, state.d_residual);
 }
 
 void Transformer::start_backward(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
-  block(layer).feed_forward().start_backward(std::exchange(state.d_branch, {}),
-                                             state.saved[layer].feed_forward,
-                                             later_of_feed_forward(layer, state));
+  block(layer).start_backward(std::exchange(state.d_branch, {}), state.d_residual,
+                              state.saved[layer], later_of_feed_forward(layer, state));
 }
 
 void Transformer::run_experts_backward(int64_t layer, MicroBatchState& state) const {
@@ -111,7 +117,7 @@ void Transformer::finish_backward(int64_t layer, MicroBatchState& state) const {
   const LayerRange range(layer);
   state.d_branch = block(layer).finish_backward(state.d_residual, state.batch, state.saved[layer],
                                                 later_of_mixer(layer, state));
-  drop_activations(layer, state);
+  state.saved[layer] = {};
 }
 
 void Transformer::embed_backward(MicroBatchState& state) const {
@@ -147,6 +153,7 @@ void Transformer::save_input(int64_t layer, MicroBatchState& state) {
 }
 
 void Transformer::drop_activations(int64_t layer, MicroBatchState& state) {
+  if (!state.block_inputs.empty()) return state.saved[layer].drop_recomputable();
   state.saved[layer] = {};
 }
 
@@ -157,9 +164,7 @@ void Transformer::recompute(int64_t layer, MicroBatchState& state) const {
 }
 
 NormOutput Transformer::head_input(const ResidualStream& stream) const {
-  const Tensor& gamma = final_norm_.value;
-  return kernels_.norm->forward(stream, logits_divisor_ == 1 ? gamma : gamma.div(logits_divisor_),
-                                eps_);
+  return final_norm_.forward(stream, logits_divisor_);
 }
 
 void Transformer::head_alone(MicroBatchState& state, const Totals* totals) const {
@@ -172,11 +177,15 @@ void Transformer::head_alone(MicroBatchState& state, const Totals* totals) const
   if (batch.logits) {
     const Tensor wanted = batch.continued ? x.slice(0, -1) : x;
     *batch.logits = kernels_.linear->forward(wanted, head_.weight(), {}).to(at::kFloat);
+    // In fp64, so that ATen's vector and scalar loops give the same fp32 value.
+    if (logit_cap_ > 0)
+      *batch.logits =
+          batch.logits->to(at::kDouble).div_(logit_cap_).tanh_().mul_(logit_cap_).to(at::kFloat);
   }
   if (!batch.targets.defined()) return;
   const Tensor trained = with_targets(x, batch);
   const Tensor losses =
-      kernels_.head->run(trained, head_.weight(), batch.targets.flatten(), {}).losses;
+      kernels_.head->run(trained, head_.weight(), batch.targets.flatten(), {}, logit_cap_).losses;
   totals->add_losses(losses);
   if (batch.losses.defined()) batch.losses.copy_(losses);
 }
@@ -184,7 +193,8 @@ void Transformer::head_alone(MicroBatchState& state, const Totals* totals) const
 SequenceState Transformer::new_sequence() const {
   SequenceState sequence;
   sequence.mixers.resize(part_.first_layer);
-  for (const Block& own : blocks_) sequence.mixers.push_back(own.mixer().new_state());
+  for (const Block& own : blocks_)
+    sequence.mixers.push_back(own.mixer() ? own.mixer()->new_state() : nullptr);
   return sequence;
 }
 
@@ -197,11 +207,12 @@ HeadResult Transformer::train_head(const Tensor& x, const Batch& batch, const Ob
   const Tensor trained = with_targets(x, batch);
   const Tensor targets = batch.targets.flatten();
   const Weight& matrix = head_.weight();
-  const Weighting weighting = objective.weigh(
-      batch, [&] { return kernels_.head->run(trained, matrix, targets, {}).losses.neg_(); });
+  const Weighting weighting = objective.weigh(batch, [&] {
+    return kernels_.head->run(trained, matrix, targets, {}, logit_cap_).losses.neg_();
+  });
   totals.add_metrics(weighting.metrics);
-  HeadResult result = kernels_.head->run(trained, matrix, targets, weighting.weights);
-  head_.add_head_gradient(trained, targets, weighting.weights, result.losses);
+  HeadResult result = kernels_.head->run(trained, matrix, targets, weighting.weights, logit_cap_);
+  head_.add_head_gradient(trained, targets, weighting.weights, result.losses, logit_cap_);
   if (batch.target_slots.defined())
     result.d_x = kernels_.rows->gather_sum(result.d_x, batch.target_slots);
   return result;
@@ -209,8 +220,10 @@ HeadResult Transformer::train_head(const Tensor& x, const Batch& batch, const Ob
 
 Tensor Transformer::look_up(const Batch& batch) const {
   const Tensor& inputs = batch.inputs;
+  const Weight& table = token_embedding_.weight();
   const Tensor embedded =
-      kernels_.rows->gather_sum(token_embedding_.weight().value, inputs.view({-1, 1}));
+      table.format ? kernels_.rows->gather_decoded(table, inputs.flatten(), compute_type_)
+                   : kernels_.rows->gather_sum(table.value, inputs.view({-1, 1}));
   if (position_embedding_.defined() && batch.documents) {
     embedded.add_(kernels_.rows->gather_sum(position_embedding_.value,
                                             batch.documents->positions.unsqueeze(1)));

@@ -95,10 +95,11 @@ class Transformer {
   float embedding_multiplier_;
   float residual_multiplier_;
   double logits_divisor_;
-  float eps_;
+  float logit_cap_;
+  at::ScalarType compute_type_;
   TokenMatrix token_embedding_;  // these four are undefined in a part that has no use for them
   const Weight& position_embedding_;
-  const Weight& final_norm_;
+  RmsNorm final_norm_;
   TokenMatrix head_;
   std::vector<Block> blocks_;
 };

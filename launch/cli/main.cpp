@@ -1,4 +1,4 @@
-#include "core/formats/elements.h"
+#include "core/elements/elements.h"
 #include "launch/cli/completion.h"
 #include "launch/cli/hints.h"
 #include "launch/cli/options.h"
@@ -319,7 +319,10 @@ void add_plan(CLI::App& app, Job& job) {
                   "Default: one for each GPU, or all")
       ->check(rank_count);
   command.add_option("--gpu", options->machine.gpu,
-                     "a100, h100 or h200; default: this host's device");
+                     "rtx4090, l40s, a100, h100, b200, ...; default: this host's device");
+  command
+      .add_option("--gpu-memory", options->machine.gpu_gibibytes, "In GiB; default: the GPU's own")
+      ->check(number_between(1, 1 << 20, "a number from 1 to 1048576"));
   command.add_option("--link", options->machine.link,
                      "Between hosts, for each rank: ib-400, ethernet-25, ...");
   command

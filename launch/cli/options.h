@@ -63,6 +63,8 @@ inline void add_model_options(CLI::App& command, ModelOptions& options) {
   command.add_option("--device", options.device)->type_name("{auto,cpu,cuda}");
   command.add_option("--precision", options.precision, "Default: the run's")
       ->type_name("{auto,fp32,bf16}");
+  command.add_option("--quantize", options.quantize, "Hold the matrices in this format")
+      ->type_name("{auto,bf16,q8_0,q4_k,mxfp4}");
   command.add_option("--base", options.base, base_help)->transform(as_path);
   add_json_flag(command, options.json);
 }

@@ -56,7 +56,7 @@ StoredModel open_run(const Job& job, const ExportOptions& options,
   const bool has_base = !on_any_rank(
       *job.world(), !std::filesystem::exists(Path(stored.base.location) / "manifest.json"));
   if (!is_adapter) return with_base(job, stored, has_base ? "" : options.base, "--base");
-  if (stored.config.lora.rank == 0)
+  if (!stored.config.lora.is_on())
     throw AgreedError(
         concat("--format peft is for a run with lora.rank, which ", options.model, " is not"));
   const bool fits = broadcast_text(*job.world(), why_too_large(stored.config)).empty();

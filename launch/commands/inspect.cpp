@@ -13,10 +13,12 @@ namespace fs = std::filesystem;
 
 Json describe(const StoredModel& stored) {
   const Config& config = stored.config;
-  const ParameterCounts counts = ModelSpec(config).counts();
+  const ModelSpec spec(config);
+  const ParameterCounts counts = spec.counts();
   const Json settings = Json::parse(to_json(config));
   // A dense model is run with a router of one row, which its files do not have.
-  const int64_t added = stored.has_no_router ? config.model.num_layers * config.model.emb_dim : 0;
+  const int64_t added =
+      stored.has_no_router ? std::ssize(spec.moe_layers) * config.model.emb_dim : 0;
   Json result = {{"step", stored.step},
                  {"parameters", counts.total - added},
                  {"active_parameters", counts.active - added},
@@ -24,11 +26,13 @@ Json describe(const StoredModel& stored) {
                  {"moe", settings["moe"]},
                  {"tokenizer", config.data.tokenizer},
                  {"integrity", "ok"}};
-  if (config.lora.rank == 0) return result;
+  if (!config.lora.is_on()) return result;
   result["lora"] = settings["lora"];
-  result["lora"].update({{"parameters", counts.adapters},
-                         {"base", stored.base.location},
-                         {"base_digest", stored.base.digest}});
+  result["lora"].update(
+      {{"parameters", counts.adapters},
+       {"base", stored.base.location},
+       {"base_digest", stored.base.digest},
+       {"base_held_as", stored.base.format.empty() ? "bf16" : stored.base.format}});
   return result;
 }
 

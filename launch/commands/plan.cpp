@@ -108,6 +108,26 @@ std::optional<SmallestJob> on_fewest_ranks(const Request& request, Config config
   return SmallestJob{best, config.train.batch_size};
 }
 
+// It tries LoRA, if the run starts from a model, and then ever fewer bits.
+std::optional<LighterJob> with_fewer_bits(const Job& job, const Request& request, Config config,
+                                          const Plan& plan, const Freedom& freedom) {
+  if (config.train.init_from.empty()) return {};
+  if (!config.lora.is_on()) {
+    config.lora = planned_model(job, request.settings).value().config.lora;
+    config.lora.rank = 8;
+  }
+  const StatePrecision given = config.optimizer.state_precision;
+  for (const BaseFormat format : {BaseFormat::automatic, BaseFormat::q8_0, BaseFormat::q4_k}) {
+    for (const StatePrecision moments : {given, StatePrecision::bf16}) {
+      config.lora.base_format = format;
+      config.optimizer.state_precision = moments;
+      const LayoutSearch search(config, plan.chosen.shape, plan.machine.rates());
+      if (search.has_any(freedom)) return LighterJob{config, search.fitting(freedom).front()};
+    }
+  }
+  return {};
+}
+
 // A plan may be made far from its data. Conversations that are here count at their real lengths.
 Config resolve_for_plan(const Job& job, const Settings& settings) {
   const Config on_text = resolve_run_config(job, settings);
@@ -166,8 +186,10 @@ void plan(Job& job, const PlanOptions& options) {
     choose(plan.candidates[0].knobs);
     if (config.parallel.expert == 0) plan.recommended = plan.chosen;
   }
-  if (plan.candidates.empty())
+  if (plan.candidates.empty()) {
     plan.smallest_job = on_fewest_ranks(request, open, plan.machine, freedom);
+    plan.lighter_job = with_fewer_bits(job, request, open, plan, freedom);
+  }
   job.print(options.json ? to_line(plan_as_json(plan)) + "\n" : plan_as_text(plan));
 }
 

@@ -152,9 +152,10 @@ void cut_depth(const Job& job, const Hardware& hardware, std::optional<int64_t> 
   const int64_t least = std::max(ModelSpec(config).moe_layers[0] + 1, hardware.shape.stages);
   const int64_t full = std::exchange(layers, std::clamp(most.value_or(layers), least, layers));
   while (layers > least && !fits()) --layers;
-  for (auto* listed : {&config.model.dense_layers, &config.model.full_attention_layers}) {
+  for (const auto& [key, listed] : ModelConfig::layer_lists(config.model)) {
     std::erase_if(*listed, [&](int64_t layer) { return layer >= layers; });
   }
+  if (config.model.full_attention_layers.empty()) config.model.full = {};
   if (layers < full) log::info(concat("keeping ", layers, " of the model's ", full, " layers"));
 }
 
@@ -206,7 +207,7 @@ void verify(Job& job, const VerifyOptions& options) {
   if (!options.distort.empty() && !setup.manifest().shapes.contains(options.distort)) {
     throw AgreedError(concat(
         "--distort: the model has no parameter \"", options.distort, "\"; one that it has is ",
-        config.lora.rank > 0
+        config.lora.is_on()
             ? setup.manifest().shapes.begin()->first
             : concat(BlockNames(ModelSpec(config).moe_layers[0]).feed_forward, "experts.up")));
   }

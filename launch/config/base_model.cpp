@@ -17,7 +17,7 @@ bool may_differ(const Key& key, const Config& config, const Config& base, Origin
   if (!is_inherited(key, origin)) return true;
   if (origin == Origin::same_run) return false;
   const std::string_view name = key.name;
-  if (name == "model.context_length") return base.model.positions == Positions::rope;
+  if (name == "model.context_length") return base.model.positions != Positions::learned;
   if (name == "model.vocab_size")
     return !config.data.new_tokens.empty() && config.model.vocab_size > base.model.vocab_size;
   const bool is_upcycled = upcycles(config, base);
@@ -49,7 +49,7 @@ void inherit_model(Settings& settings, const Config& base, const std::string& so
 
 void check_same_model(const Config& config, const Config& base, const std::string& source,
                       Origin origin) {
-  if (origin != Origin::same_run && upcycles(config, base) && config.lora.rank > 0) {
+  if (origin != Origin::same_run && upcycles(config, base) && config.lora.is_on()) {
     reject(
         "lora.rank cannot be used while upcycling, since the new routers would be frozen. Upcycle ",
         "in one run, and start the LoRA run from that");

@@ -35,18 +35,33 @@ void check_rope(const ModelConfig& model, const Settings& settings) {
 
 void check_layers(const Config& config, const Settings& settings) {
   const ModelConfig& model = config.model;
-  const auto check_numbers = [&](const char* key, const std::vector<int64_t>& layers) {
-    if (layers.empty() || layers.back() < model.num_layers) return;
-    conflict(settings, key, "has layer ", layers.back(), ", but layers are numbered from 0, and ",
+  for (const auto& [key, layers] : ModelConfig::layer_lists(model)) {
+    if (layers->empty() || layers->back() < model.num_layers) continue;
+    conflict(settings, key, "has layer ", layers->back(), ", but layers are numbered from 0, and ",
              "model.num_layers is ", model.num_layers);
+  }
+  const auto keep_apart = [&](const char* key, const std::vector<int64_t>& layers,
+                              const char* other_key, const std::vector<int64_t>& others) {
+    const auto both = std::ranges::find_first_of(layers, others);
+    if (both != layers.end())
+      conflict(settings, key, "has layer ", *both, ", as ", other_key, " does");
   };
-  check_numbers("model.dense_layers", model.dense_layers);
-  check_numbers("model.full_attention_layers", model.full_attention_layers);
-  check_numbers("model.delta_layers", model.recurrent.delta_layers);
-  check_numbers("model.mamba_layers", model.recurrent.mamba_layers);
-  if (std::ssize(model.dense_layers) == model.num_layers) {
-    conflict(settings, "model.dense_layers",
-             "has every layer. For a dense model, set moe.num_experts to 1 instead");
+  const std::vector<int64_t>& unmixed = model.feed_forward_only_layers;
+  keep_apart("model.mixer_only_layers", model.mixer_only_layers, "model.dense_layers",
+             model.dense_layers);
+  keep_apart("model.mixer_only_layers", model.mixer_only_layers, "model.feed_forward_only_layers",
+             unmixed);
+  keep_apart("model.delta_layers", model.recurrent.delta_layers, "model.feed_forward_only_layers",
+             unmixed);
+  keep_apart("model.mamba_layers", model.recurrent.mamba_layers, "model.feed_forward_only_layers",
+             unmixed);
+  if (std::ssize(model.dense_layers) + std::ssize(model.mixer_only_layers) == model.num_layers) {
+    conflict(settings,
+             model.dense_layers.empty() ? "model.mixer_only_layers" : "model.dense_layers",
+             model.dense_layers.empty() || model.mixer_only_layers.empty()
+                 ? "has"
+                 : "and model.mixer_only_layers have",
+             " every layer. For a dense model, set moe.num_experts to 1 instead");
   }
   if (config.moe.shared_gate && config.moe.shared_experts == 0) {
     conflict(settings, "moe.shared_gate", "needs moe.shared_experts");
@@ -72,14 +87,18 @@ void check_fine_tuning(const Config& config, const Settings& settings) {
     conflict(settings, "lora.targets", "must list attention, experts or both");
   }
   if (const std::vector<int64_t>& tokens = config.lora.tokens; !tokens.empty()) {
-    if (config.lora.rank == 0)
+    if (!config.lora.is_on())
       conflict(settings, "lora.tokens",
                "needs lora.rank; without it every token's rows are trained");
     if (tokens.back() >= config.model.vocab_size + std::ssize(config.data.new_tokens))
       conflict(settings, "lora.tokens", "has ", tokens.back(),
                ", which is not below model.vocab_size");
   }
-  if (config.lora.rank > 0 && config.moe.balance_counts == BalanceCounts::previous_step) {
+  if (!config.lora.is_on() && config.lora.base_format > BaseFormat::bf16) {
+    conflict(settings, "lora.base_format",
+             "needs lora.rank, since quantised weights cannot be trained");
+  }
+  if (config.lora.is_on() && config.moe.balance_counts == BalanceCounts::previous_step) {
     conflict(settings, "moe.balance_counts", "is previous_step, which needs state that a LoRA ",
              "checkpoint does not hold. Set it to micro_batch");
   }

@@ -21,7 +21,7 @@ constexpr int64_t most_new_context = 8192;  // for a model that is trained from 
 struct Facts : Situation {
   Facts(const Settings& settings, const Situation& situation)
       : Situation(situation),
-        adapts(resolve_only(settings, "lora.rank").lora.rank > 0),
+        adapts(resolve_only(settings, "lora.rank").lora.is_on()),
         has_text(!text_sizes || !text_sizes->empty()),
         wants_room(resolve_only(settings, "data.packing").data.packing ||
                    !resolve_only(settings, "data.choices").data.choices.empty()),
@@ -56,7 +56,7 @@ Json context_for(const Facts& run) {
   const int64_t wanted = std::max(longest, least);
   const auto most = static_cast<int64_t>(
       std::min(static_cast<double>(run.model_context) * run.stretch, double{1 << 20}));
-  return when(run.model->model.positions == Positions::rope, std::min(wanted, most));
+  return when(run.model->model.positions != Positions::learned, std::min(wanted, most));
 }
 
 bool is_read_once(const Facts& run) {

@@ -80,7 +80,7 @@ std::string settings(const StoredModel& run) {
       "data.packing",           "model.context_length",   "train.steps",      "train.batch_size",
       "train.precision",        "optimizer.name",         "optimizer.lr",     "optimizer.schedule",
       "optimizer.warmup_steps", "optimizer.weight_decay", "moe.balance_loss", "seed"};
-  if (config.lora.rank > 0) keys.insert(keys.end(), {"lora.rank", "lora.alpha", "lora.targets"});
+  if (config.lora.is_on()) keys.insert(keys.end(), {"lora.rank", "lora.alpha", "lora.targets"});
   for (const char* key : keys)
     text += concat("| `", key, "` | `", value_as_yaml(config, key), "` |\n");
   return text;

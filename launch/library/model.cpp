@@ -8,7 +8,7 @@ namespace conclave {
 namespace {
 
 WeightsFor weights_of(const Job& job, const Config& config) {
-  if (config.lora.rank > 0)
+  if (config.lora.is_on())
     reject("conclave::Model takes no lora.rank; name a LoRA run in train.init_from");
   if (config.parallel.pipeline != 1)
     reject("conclave::Model has no stages; set parallel.pipeline to 1");

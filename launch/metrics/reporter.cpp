@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "core/model/base_format.h"
 #include "launch/job/log.h"
 #include "launch/plan/machine.h"
 
@@ -70,10 +71,13 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                    plural(config.model.num_layers, "layer"), " of width ", config.model.emb_dim,
                    "; top ", config.moe.top_k, " of ", plural(config.moe.num_experts, "expert"),
                    "; vocabulary ", with_commas(config.model.vocab_size)));
-  if (config.lora.rank > 0) {
+  if (config.lora.is_on()) {
     log::info(concat("lora    ", with_commas(counts.adapters), " trained parameters, of rank ",
                      config.lora.rank));
   }
+  for (const char* title = "base    ";
+       const std::string& line : describe_formats(config.lora, model.spec().parameters))
+    log::info(std::exchange(title, "        ") + line);
   log::info(concat("data    ", with_commas(training.epoch_tokens().inputs), " training tokens, ",
                    validation_tokens > 0 ? with_commas(validation_tokens) : "none",
                    " for validation; ", plural(config.train.steps, "step"), " of ",

@@ -8,20 +8,31 @@
 namespace conclave {
 namespace {
 
-// The vendor's peak rates per second for the SXM models. FLOPs are for dense matrix products, and
-// NVLink bandwidth is for one direction.
+// The vendor's peak rates per second, for the SXM models where there are several. FLOPs are for
+// dense matrix products with fp32 sums, and a link, NVLink or else PCIe, is counted one way.
 struct Gpu {
   std::string_view name;
   double bf16_flops;
   double fp32_flops;
   double memory_bytes;
-  double nvlink_bytes;
+  double link_bytes;
   int64_t gibibytes;  // memory that a program can use
 };
 
-constexpr std::array gpus{Gpu{"a100", 312e12, 19.5e12, 2.0e12, 300e9, 79},
+constexpr std::array gpus{Gpu{"rtx3090", 71e12, 35.6e12, 0.936e12, 32e9, 23},
+                          Gpu{"rtx4080", 97e12, 48.7e12, 0.717e12, 32e9, 15},
+                          Gpu{"rtx4090", 165e12, 82.6e12, 1.008e12, 32e9, 23},
+                          Gpu{"rtx5090", 209e12, 104.8e12, 1.792e12, 64e9, 31},
+                          Gpu{"a10", 125e12, 31.2e12, 0.6e12, 32e9, 22},
+                          Gpu{"l4", 121e12, 30.3e12, 0.3e12, 32e9, 22},
+                          Gpu{"a6000", 155e12, 38.7e12, 0.768e12, 32e9, 47},
+                          Gpu{"rtx6000ada", 364e12, 91.1e12, 0.96e12, 32e9, 47},
+                          Gpu{"l40s", 362e12, 91.6e12, 0.864e12, 32e9, 44},
+                          Gpu{"rtxpro6000", 504e12, 125e12, 1.792e12, 64e9, 94},
+                          Gpu{"a100", 312e12, 19.5e12, 2.0e12, 300e9, 79},
                           Gpu{"h100", 989e12, 67e12, 3.35e12, 450e9, 79},
-                          Gpu{"h200", 989e12, 67e12, 4.8e12, 450e9, 139}};
+                          Gpu{"h200", 989e12, 67e12, 4.8e12, 450e9, 139},
+                          Gpu{"b200", 2250e12, 75e12, 7.7e12, 900e9, 178}};
 
 struct Network {
   std::string_view name;
@@ -48,6 +59,20 @@ const auto& find_named(const auto& all, const std::string& name, const char* opt
   reject(option, " must be one of ", names, ", but it is \"", name, "\"");
 }
 
+// Whether some consecutive words of a device's description, such as "RTX 4090", spell the name.
+bool is_named_in(std::string description, std::string_view name) {
+  std::ranges::replace(description, '-', ' ');
+  std::istringstream stream(lower_case(description));
+  std::vector<std::string> runs;
+  for (std::string word; stream >> word;) {
+    std::erase_if(word, [](unsigned char c) { return std::isalnum(c) == 0; });
+    runs.emplace_back();
+    for (std::string& run : runs) run += word;
+    if (std::ranges::count(runs, name) > 0) return true;
+  }
+  return false;
+}
+
 Machine of_gpu(const Gpu& gpu, Precision precision) {
   const bool bf16 = precision != Precision::fp32;
   const double flops = product_share * (bf16 ? gpu.bf16_flops : gpu.fp32_flops);
@@ -59,13 +84,14 @@ Machine of_gpu(const Gpu& gpu, Precision precision) {
           .peak_flops = bf16 ? gpu.bf16_flops : gpu.fp32_flops,
           .compute = ComputeRates{flops, flops, flops, product_share * gpu.fp32_flops,
                                   memory / bytes_per_activation, memory},
-          .within_host = LinkRate{bandwidth_share * gpu.nvlink_bytes, 2e-5},
+          .within_host = LinkRate{bandwidth_share * gpu.link_bytes, 2e-5},
           .sources = {concat("an assumed share of the ", gpu.name, "'s peak rates")}};
 }
 
 // A configuration for GPUs can be planned on a host that has none.
-Machine of_this_host(const Config& config, int64_t ranks) {
-  if (config.parallel.device == DeviceChoice::cuda && gpu_count() == 0) {
+Machine of_this_host(const Config& config, const MachineOptions& options) {
+  const bool wants_gpus = config.parallel.device == DeviceChoice::cuda || options.gpu_gibibytes;
+  if (wants_gpus && gpu_count() == 0) {
     return {
         .has_gpus = true, .bf16 = config.train.precision != Precision::fp32, .ranks_per_host = 8};
   }
@@ -74,7 +100,7 @@ Machine of_this_host(const Config& config, int64_t ranks) {
   return {.has_gpus = has_gpus,
           .bf16 = device->compute_type(config.train.precision) == at::kBFloat16,
           .device_bytes = device->memory_bytes(),
-          .ranks_per_host = has_gpus ? gpu_count() : ranks};
+          .ranks_per_host = has_gpus ? gpu_count() : options.ranks};
 }
 
 void read_measurement(const std::string& file, Precision precision, Machine& machine) {
@@ -136,7 +162,7 @@ Rates Machine::rates() const {
 
 Machine describe_machine(const MachineOptions& options, const Config& config) {
   Machine machine = options.gpu.empty()
-                        ? of_this_host(config, options.ranks)
+                        ? of_this_host(config, options)
                         : of_gpu(find_named(gpus, options.gpu, "--gpu"), config.train.precision);
   const auto connect_by = [&](const std::string& name) {
     const Network& network = find_named(networks, name, "--link");
@@ -147,6 +173,11 @@ Machine describe_machine(const MachineOptions& options, const Config& config) {
   if (!options.link.empty()) connect_by(options.link);
   for (const std::string& file : options.rates)
     read_measurement(file, config.train.precision, machine);
+  if (options.gpu_gibibytes) {
+    if (!machine.has_gpus)
+      reject("--gpu-memory is for GPUs, but these settings and rates are a CPU's");
+    machine.device_bytes = std::llround(*options.gpu_gibibytes * 0x1p30);
+  }
   machine.ranks_per_host = options.ranks_per_host.value_or(machine.ranks_per_host);
   if (!machine.has_gpus) machine.ranks_per_host = std::min(options.ranks, machine.ranks_per_host);
   if (!options.gpu.empty() && !machine.between_hosts && options.ranks > machine.ranks_per_host) {
@@ -160,9 +191,8 @@ Machine describe_machine(const MachineOptions& options, const Config& config) {
 
 double peak_flops(const Device& device, at::ScalarType type) {
   if (!device.location().is_cpu()) {
-    const std::string name = lower_case(device.description());
     const auto* gpu = std::ranges::find_if(
-        gpus, [&](const Gpu& one) { return name.find(one.name) != std::string::npos; });
+        gpus, [&](const Gpu& one) { return is_named_in(device.description(), one.name); });
     return gpu == gpus.end() ? 0 : type == at::kFloat ? gpu->fp32_flops : gpu->bf16_flops;
   }
   // Each thread times a product of its own, so that one which starts late slows no other.

@@ -12,6 +12,7 @@ struct MachineOptions {
   int64_t ranks = 1;
   std::optional<int64_t> ranks_per_host;
   std::string gpu;
+  std::optional<double> gpu_gibibytes;
   std::string link;
   std::vector<std::string> rates;  // files of `bench` output
 };

@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "core/fields.h"
+#include "core/model/base_format.h"
 #include "core/model/spec.h"
 
 namespace conclave {
@@ -10,9 +11,8 @@ namespace {
 
 // The assignments that turn the given configuration into this layout.
 std::vector<std::string> overrides_for(const Plan& plan, const Knobs& knobs,
-                                       std::optional<int64_t> batch_size = {}) {
-  Config config = plan.config;
-  config.train.batch_size = batch_size.value_or(config.train.batch_size);
+                                       const std::optional<Config>& changed = {}) {
+  Config config = changed.value_or(plan.config);
   knobs.apply_to(config);
   Config before = plan.config;
   if (plan.is_model) {  // they may be added to any file
@@ -23,7 +23,9 @@ std::vector<std::string> overrides_for(const Plan& plan, const Knobs& knobs,
   const Json new_values = values_by_key(config);
   std::vector<std::string> overrides;
   for (const auto& [key, value] : new_values.items()) {
-    if (value != old_values[key]) overrides.push_back(concat(key, "=", value));
+    if (value != old_values[key])
+      overrides.push_back(
+          concat(key, "=", value.is_string() ? value.get<std::string>() : to_line(value)));
   }
   return overrides;
 }
@@ -115,10 +117,11 @@ std::string explain_misfit(const Plan& plan) {
   if (!plan.smallest_job)
     return concat(shortfall, "No number of ", devices,
                   " would do: shorten model.context_length, or use a smaller model.");
-  return concat(
-      shortfall, "The fewest ", devices, " that would do are ",
-      plan.smallest_job->layout.shape.ranks, ", with: ",
-      joined(overrides_for(plan, plan.smallest_job->layout.knobs, plan.smallest_job->batch_size)));
+  Config larger = plan.config;
+  larger.train.batch_size = plan.smallest_job->batch_size;
+  return concat(shortfall, "The fewest ", devices, " that would do are ",
+                plan.smallest_job->layout.shape.ranks,
+                ", with: ", joined(overrides_for(plan, plan.smallest_job->layout.knobs, larger)));
 }
 
 std::vector<std::string> notes_on(const Plan& plan) {
@@ -138,6 +141,15 @@ std::vector<std::string> notes_on(const Plan& plan) {
         "train.micro_batch_size.");
   }
   if (plan.candidates.empty()) notes.push_back(explain_misfit(plan));
+  if (const std::optional<LighterJob>& lighter = plan.lighter_job) {
+    const bool quantises = lighter->config.lora.base_format > BaseFormat::bf16;
+    notes.push_back(concat(quantises ? "LoRA on a quantised base" : "LoRA", " would fit here, in ",
+                           as_bytes(lighter->layout.memory.peak()), ", with: ",
+                           joined(overrides_for(plan, lighter->layout.knobs, lighter->config))));
+  }
+  for (const std::string& line :
+       describe_formats(plan.config.lora, ModelSpec(plan.config).parameters))
+    notes.push_back("Base: " + line + ".");
   return notes;
 }
 
@@ -242,6 +254,8 @@ Json plan_as_json(const Plan& plan) {
       {{"layouts", describe_all(plan, plan.layouts)},
        {"candidates", describe_all(plan, plan.candidates)},
        {"fewest_ranks", plan.smallest_job ? Json(plan.smallest_job->layout.shape.ranks) : Json()},
+       {"fitting_base_format",
+        plan.lighter_job ? values_by_key(plan.lighter_job->config)["lora.base_format"] : Json()},
        {"notes", notes_on(plan)}});
   return result;
 }

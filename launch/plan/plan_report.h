@@ -11,6 +11,12 @@ struct SmallestJob {
   int64_t batch_size;
 };
 
+// The least loss of precision, by LoRA and a quantised base, with which a layout fits.
+struct LighterJob {
+  Config config;
+  Candidate layout;
+};
+
 // What `plan` has found.
 struct Plan {
   Config config;    // as it was given
@@ -21,7 +27,8 @@ struct Plan {
   std::vector<Candidate> layouts;           // the chosen one with each size of expert group
   Candidate recommended;                    // the best of those
   std::vector<Candidate> candidates;        // the best that fit, with whatever settings
-  std::optional<SmallestJob> smallest_job;  // if none fits
+  std::optional<SmallestJob> smallest_job;  // this and the next are for when none fits
+  std::optional<LighterJob> lighter_job;
 };
 
 Json plan_as_json(const Plan& plan);

@@ -6,6 +6,7 @@
 #include <iomanip>
 
 #include "core/formats/rounding.h"
+#include "core/model/base_format.h"
 #include "core/model/lora/adapter_spec.h"
 #include "core/util/random.h"
 #include "launch/job/log.h"
@@ -41,7 +42,7 @@ std::string digest_of(const Job& job, const StoredModel& model) {
     return concat(std::hex, std::setfill('0'), std::setw(16),
                   digest_of_files(job, model.weight_files));
   }
-  const bool holds_adapters = model.config.lora.rank > 0 || model.is_merged;
+  const bool holds_adapters = model.config.lora.is_on() || model.is_merged;
   return holds_adapters ? concat(model.base.digest, "+", model.digest) : model.digest;
 }
 
@@ -55,7 +56,7 @@ BaseRecord record_of(const Job& job, const StoredModel& base) {
 
 StoredModel with_base(const Job& job, StoredModel model, const std::string& moved,
                       const char* option) {
-  if (model.config.lora.rank == 0) return model;
+  if (!model.config.lora.is_on()) return model;
   const std::string location = moved.empty() ? model.base.location : moved;
   const std::string subject =
       concat("the adapter in ", model.path.string(), " needs its base model, ", location);
@@ -74,8 +75,9 @@ StoredModel with_base(const Job& job, StoredModel model, const std::string& move
   job.run_on_all_ranks(
       [&] { check_same_model(model.config, base->config, location, base->origin); });
   model.base.location = found.location;
-  model.weights = [adapters = model.weights,
-                   frozen = with_adapters_merged(with_base(job, *base, "", option)).weights,
+  const StoredModel whole = with_adapters_merged(with_base(job, *base, "", option));
+  model.config.lora.published = whole.config.lora.published;
+  model.weights = [adapters = model.weights, frozen = whole.weights,
                    is_unbiased = model.base.is_unbiased](const Config& wanted) {
     Config of_base = wanted;
     if (!is_unbiased) of_base.train.precision = Precision::fp32;  // it is rounded as it is loaded
@@ -96,14 +98,14 @@ void protect_base(const BaseRecord& base, const std::string& run) try {
 }
 
 StoredModel with_adapters_merged(StoredModel model) {
-  if (model.config.lora.rank == 0) return model;
+  if (!model.config.lora.is_on()) return model;
   Config adapted = model.config;
   adapted.train.precision = Precision::fp32;
   model.config.lora = {};
   model.is_merged = true;
   if (!model.weights) return model;
   model.weights = with_growth(model.config, [adapted, whole = model.weights](const Config& wanted) {
-    return rounded_for(wanted, merge_adapters(whole(adapted), adapted));
+    return rounded_for(wanted, merge_adapters(as_held(whole(adapted), adapted), adapted));
   });
   return model;
 }

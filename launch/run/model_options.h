@@ -11,6 +11,7 @@ struct ModelOptions {
   std::string path;
   std::string device = "auto";
   std::optional<std::string> precision;
+  std::optional<std::string> quantize;
   std::string base;                       // where a LoRA run's base model has moved to
   std::optional<int64_t> context_length;  // only `eval` takes it
   bool json = false;

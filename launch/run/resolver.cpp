@@ -30,6 +30,7 @@ Config Resolver::resolve() {
     if (inherits) inherit_model(settings_, model_->config, model_->path.string(), model_->origin);
     config = conclave::resolve(settings_);
   });
+  if (model_ && config.lora.is_on()) config.lora.published = model_->config.lora.published;
   if (situation_.earlier && config.train.is_micro_batch_open) {
     config.train.micro_batch_size = situation_.earlier->train.micro_batch_size;
     config.train.is_micro_batch_open = false;
@@ -53,7 +54,7 @@ Datasets Resolver::open_data(Config& config, SharedTokenizer& tokenizer) {
   situation_.tokenizer_size = tokenizer->size();
   situation_.text_sizes = data.text_sizes();
   situation_.longest_conversation = data.longest_conversation();
-  if (situation_.model && config.lora.rank > 0 && !typed_.contains("lora.tokens")) {
+  if (situation_.model && config.lora.is_on() && !typed_.contains("lora.tokens")) {
     std::vector<int64_t>& tokens = situation_.untrained_tokens;
     job_.run_with_heartbeat([&] {
       if (model_->weights) tokens = find_untrained_tokens(*model_, *known, data);

@@ -160,7 +160,7 @@ void Run::open_record() {
   } else if (is_over() && !folder.has_record()) {
     folder.begin(config_of(*setup_.start.checkpoint), last_step(), {}, {});
   }
-  if (config_.lora.rank > 0) protect_base(setup_.base, config_.output);
+  if (config_.lora.is_on()) protect_base(setup_.base, config_.output);
   if (!is_over() && hardware_.shape.on_gpu)
     write_kernel_choices(config_.output, hardware_.gpu.uses_cutlass);
 }

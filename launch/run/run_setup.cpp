@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "core/model/base_format.h"
 #include "core/tokenizer/new_tokens.h"
 #include "launch/config/print.h"
 #include "launch/config/warnings.h"
@@ -58,7 +59,7 @@ Invocation read_invocation(Job& job, const Path& config_file,
 void require_inputs(const Config& config, const Start& start) {
   if (config.data.train.empty())
     throw AgreedError("data.train is required: name a text file, a folder or a token file");
-  if (config.lora.rank > 0 && start.kind == Start::fresh)
+  if (config.lora.is_on() && start.kind == Start::fresh)
     throw AgreedError("lora.rank needs a model to adapt; name one in train.init_from");
 }
 
@@ -84,7 +85,7 @@ DataRecord data_of(const Checkpoint& checkpoint) {
 
 // A table of learned positions keeps its shape.
 Config filled_by(Config config, const Sequences& data) {
-  if (config.model.positions == Positions::rope) config.model.context_length = data.longest();
+  if (config.model.positions != Positions::learned) config.model.context_length = data.longest();
   return config;
 }
 
@@ -174,11 +175,13 @@ std::vector<Change> RunSetup::changes() const {
 Config RunSetup::as_filled() const { return filled_by(config, training); }
 
 Manifest RunSetup::manifest() const {
+  BaseRecord named = base;
+  if (config.lora.is_on()) named.format = name_formats(ModelSpec(config).parameters);
   return {.config_json = to_json(config),
           .tokenizer = validation.tokenizer,
           .shapes = stored_shapes(config),
           .data = data,
-          .base = base};
+          .base = named};
 }
 
 Config resolve_run_config(const Job& job, const Settings& settings) {

@@ -88,7 +88,7 @@ std::optional<StoredModel> planned_model(const Job& job, const Settings& setting
 std::shared_ptr<const TensorSource> Start::weights(const Config& config) const {
   if (kind == fresh) return std::make_shared<RandomWeights>(initial_weights(config));
   const std::shared_ptr<const TensorSource> stored = model->weights(config);
-  return config.lora.rank > 0 ? with_new_adapters(stored, config) : stored;
+  return config.lora.is_on() ? with_new_adapters(stored, config) : stored;
 }
 
 BaseRecord Start::base(const Job& job) const {

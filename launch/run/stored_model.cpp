@@ -71,6 +71,8 @@ Config config_of(const Checkpoint& checkpoint) try {
   const std::string source = (checkpoint.folder() / "manifest.json").string();
   Settings stored = parse_settings(checkpoint.manifest().config_json, source);
   stored.try_emplace("data.truncate", Setting{{"true"}});  // runs without this key cut long rows
+  if (resolve_only(stored, "lora.rank").lora.is_on())
+    stored.try_emplace("lora.base_format", Setting{{"bf16"}});  // and these widened their base
   return resolve(stored);
 } catch (const InputError& error) {
   throw NewerFormat(concat(error.what(), ". Use the Conclave that wrote this checkpoint"));
@@ -117,7 +119,7 @@ bool is_on_hub(const Path& path) {
 StoredModel open_model(const Job& job, const Path& path, HubFiles files, const std::string& base) {
   StoredModel model =
       base.empty() ? KeptModels::open(job, path, files) : open_without_base(job, path, files, base);
-  if (!base.empty() && model.config.lora.rank == 0 && !model.is_merged) {
+  if (!base.empty() && !model.config.lora.is_on() && !model.is_merged) {
     throw AgreedError(
         concat("--base is for a LoRA run or an adapter, which ", path.string(), " is not"));
   }
@@ -166,10 +168,15 @@ StoredModel open_model(const Job& job, const ModelOptions& options) {
                " positions");
       }
       // A table of learned positions keeps its shape.
-      if (model.config.model.positions == Positions::rope)
+      if (model.config.model.positions != Positions::learned)
         settings["model.context_length"] = {{std::to_string(*length)}, false, "--context-length"};
     }
+    const auto published = model.config.lora.published;
     model.config = resolve(settings);
+    model.config.lora.published = published;
+    if (!options.quantize) return;
+    const Settings asked{{"lora.base_format", {{*options.quantize}, false, "--quantize"}}};
+    model.config.lora.base_format = resolve_only(asked, "lora.base_format").lora.base_format;
   });
   return model;
 }

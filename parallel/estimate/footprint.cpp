@@ -19,13 +19,14 @@ StageBytes count_blocks(const Config& config, const JobShape& job, const Workloa
                         const RankShare& share) {
   const double element = job.element_bytes();
   const double row = element * config.model.emb_dim;
+  const double routed_row = config.moe.latent_dim > 0 ? element * config.moe.latent_dim : row;
   const double tokens = share.micro_batch_tokens;
   const double served = share.served_tokens * tokens / share.tokens;
   const bool may_use_library = job.on_gpu && config.train.gpu_kernels != GpuKernels::cutlass;
   StageBytes bytes{.units = std::vector<UnitBytes>(workload.units.size()),
                    .stream = tokens * config.model.emb_dim * (element + 4)};
   if (job.expert_group > 1)
-    bytes.received = served * destinations_reached(config.moe, job.expert_group) * row;
+    bytes.received = served * destinations_reached(config.moe, job.expert_group) * routed_row;
   for (int64_t layer = share.schedule.part.first_layer; layer < share.schedule.part.end_layer;
        ++layer) {
     const UnitLoad& load = workload.units[layer_unit(layer)];
@@ -34,13 +35,13 @@ StageBytes count_blocks(const Config& config, const JobShape& job, const Workloa
     const double dispatched = load.is_moe ? bytes.received : 0;
     const double saved = cost.saved + (job.bf16 ? 0 : cost.unfused_copies);
     const double narrow = element * (tokens * saved + served * cost.saved_by_experts) + dispatched;
-    block.input = bytes.stream;
+    block.input = bytes.stream + element * tokens * cost.never_dropped;
     block.saved = narrow + 4 * tokens * cost.saved_fp32;
     // Each product keeps its input, and the gradient of its output in that output's place.
     const double activated =
         load.is_moe ? element * served * config.moe.top_k * config.moe.expert_dim : 0;
     const double copies = may_use_library ? element * served * cost.gathered_copies : 0;
-    if (config.lora.rank == 0)
+    if (!config.lora.is_on())
       block.deferred =
           narrow + activated + copies + tokens * row + std::max(tokens * row, dispatched);
     // The library's grouped product returns a layer's weight gradients before they are added.
@@ -48,7 +49,7 @@ StageBytes count_blocks(const Config& config, const JobShape& job, const Workloa
         may_use_library ? element * load.trained.experts * share.expert_share : 0;
     // It also has an adapter's update as a tensor of its own, before that is added.
     const double update = may_use_library && config.lora.adapts(LoraTarget::experts)
-                              ? served * config.moe.top_k * row
+                              ? served * config.moe.top_k * routed_row
                               : 0;
     bytes.workspace =
         std::max({bytes.workspace, element * tokens * cost.attention_workspace,
@@ -65,7 +66,7 @@ void count_gathered(const Config& config, const JobShape& job, const Workload& w
            (job.expert_replicas() > 1 ? parameters.experts * share.expert_share : 0);
   };
   const auto add = [&](const UnitLoad& load, UnitBytes& unit) {
-    unit.weights += sharded(load.held) * job.element_bytes();
+    unit.weights += sharded(load.held_bytes(job.element_bytes()));
     unit.gradients += sharded(load.trained) * gradient_bytes(config);
   };
   for (size_t unit = 0; unit < units.size(); ++unit) add(workload.units[unit], units[unit]);
@@ -96,11 +97,11 @@ double update_bytes(const Config& config, const JobShape& job, const RankShare& 
 // The temporaries of the forward and backward passes.
 double pass_bytes(const Config& config, const JobShape& job, const RankShare& share,
                   const StageBytes& bytes) {
-  const double head =
-      share.schedule.part.has_head
-          ? head_workspace_bytes(share.micro_batch_tokens, config.model.emb_dim,
-                                 config.model.vocab_size, job.element_bytes(), job.on_gpu)
-          : 0;
+  const double head = share.schedule.part.has_head
+                          ? head_workspace_bytes(share.micro_batch_tokens, config.model.emb_dim,
+                                                 config.model.vocab_size, job.element_bytes(),
+                                                 job.on_gpu, job.bytes_per_rank)
+                          : 0;
   const double between_stages = job.stages > 1 ? 2 * bytes.stream : 0;
   const double side_by_side = share.schedule.interleaves() ? std::min(share.rounds(), 2.0) : 1;
   return head + bytes.workspace +
@@ -124,7 +125,8 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
   const Tally& own = share.optimized;
   const bool saves_copy = !job.on_gpu && config.checkpoint.every > 0 && config.checkpoint.keep > 0;
   return {
-      .weights = whole_bytes(kept(share.held, share.tied.held) * element + share.held.small * 4),
+      .weights = whole_bytes(kept(share.held_bytes, share.tied.held_bytes(element)) +
+                             share.held_bytes.small),
       .gradients = whole_bytes((kept(share.trained, share.tied.trained) + share.trained.small) *
                                gradient_bytes(config)),
       .optimizer = whole_bytes(optimizer),

@@ -9,7 +9,7 @@ void add_parameters(const JobShape& job, const Workload& workload, RankShare& sh
   const ModelPart& part = share.schedule.part;
   UpdateLoad update;
   const auto add = [&](const UnitLoad& load) {
-    share.held += load.held;
+    share.held_bytes += load.held_bytes(job.element_bytes());
     share.trained += load.trained;
     update += load.update;
     share.flops += load.cost.flops;
@@ -33,7 +33,7 @@ void add_parameters(const JobShape& job, const Workload& workload, RankShare& sh
   share.update = {.state = own_part(update.state, share.tied.update.state),
                   .whole = own_part(update.whole, share.tied.update.whole),
                   .flops = own_part(update.flops, share.tied.update.flops)};
-  share.held.experts *= share.expert_share;
+  share.held_bytes.experts *= share.expert_share;
   share.trained.experts *= share.expert_share;
 }
 

@@ -30,7 +30,7 @@ struct RankShare {
   double expert_share;  // of each layer's experts
   // The parameters that it computes with, and those of them that are not frozen. Both leave out
   // `tied`, the embeddings that it shares with another stage.
-  Tally held;
+  Tally held_bytes;
   Tally trained;
   UnitLoad tied;
   Tally optimized;    // those whose optimizer state it holds

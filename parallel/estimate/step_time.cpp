@@ -18,7 +18,7 @@ struct Work {
   double expert_bytes;   // each round reads the experts twice, and adds to their gradients
 };
 
-Work count_work(const Config& config, const JobShape& job, const RankShare& share) {
+Work count_work(const Config& config, const RankShare& share) {
   const Flops& flops = share.flops;
   const double again = config.train.recompute ? 4.0 / 3 : 1;
   // Routed experts recompute only their up projection.
@@ -35,8 +35,7 @@ Work count_work(const Config& config, const JobShape& job, const RankShare& shar
            .router_flops = share.tokens * flops.router * again + 6 * router_overhead * stream,
            .activations = stream,
            .memory_bytes = share.optimized.total() * (24 + 2 * gradient) + held * gradient},
-          share.rounds() * 2 *
-              (share.held.experts * job.element_bytes() + share.trained.experts * gradient)};
+          share.rounds() * 2 * (share.held_bytes.experts + share.trained.experts * gradient)};
 }
 
 struct StageTime {
@@ -49,7 +48,7 @@ struct StageTime {
 StageTime time_stage(const Config& config, const JobShape& job, const RankShare& share,
                      const Rates& all_rates) {
   const auto& [rates, within_host, between_hosts] = all_rates;
-  const auto [amounts, expert_bytes] = count_work(config, job, share);
+  const auto [amounts, expert_bytes] = count_work(config, share);
   const double experts =
       amounts.expert_flops / rates.expert_flops + expert_bytes / rates.memory_bytes;
   const double passes =
@@ -93,7 +92,7 @@ ComputeRates find_rates(const Config& config, const JobShape& job,
   double expert_bytes = 0;
   double update_flops = 0;  // they are taken to run at the head's rate
   for (const RankShare& share : shares_by_stage(config, job, Workload(config, job.on_gpu))) {
-    const Work work = count_work(config, job, share);
+    const Work work = count_work(config, share);
     for (const auto& [name, field] : rate_names) amounts.*field += work.amounts.*field / job.stages;
     expert_bytes += work.expert_bytes / job.stages;
     update_flops += share.update.flops.total() / job.stages;
@@ -125,7 +124,7 @@ StepTime estimate_step_time(const Config& config, const JobShape& job,
   // The slowest stage idles while one micro-batch passes through the others. Deferred weight
   // gradients fill up to two thirds of that, if there are enough of them.
   const double rounds = stages[0].rounds();
-  const bool defers = stages.back().schedule.weight_lag() > 0 && config.lora.rank == 0;
+  const bool defers = stages.back().schedule.weight_lag() > 0 && !config.lora.is_on();
   const double filled = defers ? (rounds >= 2.0 * job.stages ? 2.0 : 1.0) / 3 : 0;
   const double bubble = (all_passes - slowest.passes) / rounds * (1 - filled);
   return {slowest.passes + slowest.update, slowest.communication, total(slowest) + bubble};

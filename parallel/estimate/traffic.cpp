@@ -18,8 +18,9 @@ Traffic estimate_traffic(const Config& config, const JobShape& job, const RankSh
   const MoeConfig& moe = config.moe;
   const ScheduleOptions& schedule = share.schedule;
   // Each pass has a dispatch and a combine, and recomputation adds one more dispatch.
-  const double each_destination =
-      share.tokens * share.moe_layers * config.model.emb_dim * job.element_bytes();
+  const double each_destination = share.tokens * share.moe_layers *
+                                  (moe.latent_dim > 0 ? moe.latent_dim : config.model.emb_dim) *
+                                  job.element_bytes();
   const auto token_bytes = [&](int64_t destinations) {
     const double out = destinations_reached(moe, destinations);
     const double back = config.parallel.reproducible ? moe.top_k : out;
@@ -35,11 +36,11 @@ Traffic estimate_traffic(const Config& config, const JobShape& job, const RankSh
   const double sweeps =
       schedule.interleaves() && job.stages == 1 ? std::ceil(share.rounds() / 2) : share.rounds();
   Ring all{};
-  const auto add_ring = [&](double held, double trained, double element, bool is_sharded,
+  const auto add_ring = [&](double held_bytes, double trained, double element, bool is_sharded,
                             int64_t ranks, int64_t per_host) {
     const double others = 1 - 1.0 / ranks;
     const double gradients = others * trained * gradient_bytes(config) * (is_sharded ? sweeps : 1);
-    const double weights = others * element * (is_sharded ? 2 * sweeps * held : trained);
+    const double weights = others * (is_sharded ? 2 * sweeps * held_bytes : element * trained);
     all.gradients += gradients;
     all.weights += weights;
     // A ring of ranks crosses out of each host once, so the host's ranks share that traffic.
@@ -47,9 +48,9 @@ Traffic estimate_traffic(const Config& config, const JobShape& job, const RankSh
   };
   const double element = job.element_bytes();
   const int64_t per_host = job.ranks_per_host;
-  add_ring(share.held.matrices, share.trained.matrices, element, schedule.shards_weights,
+  add_ring(share.held_bytes.matrices, share.trained.matrices, element, schedule.shards_weights,
            job.dense_replicas(), per_host);
-  add_ring(share.held.experts, share.trained.experts, element, schedule.shards_weights,
+  add_ring(share.held_bytes.experts, share.trained.experts, element, schedule.shards_weights,
            job.expert_replicas(), ceil_div(per_host, job.expert_group));
   add_ring(0, share.trained.small, 4, false, job.dense_replicas(), per_host);
   add_ring(0, share.tied.trained.matrices, element, false, 2 * job.dense_replicas(),

@@ -44,6 +44,10 @@ Workload::Workload(const Config& config, bool on_gpu) {
     const auto kind = info.kind == ParameterKind::matrix   ? &Tally::matrices
                       : info.kind == ParameterKind::expert ? &Tally::experts
                                                            : &Tally::small;
+    if (info.format) {
+      load.quantised_bytes.*kind += bytes_of(*info.format, info.size());
+      continue;
+    }
     load.held.*kind += info.size();
     if (info.is_frozen) continue;
     load.trained.*kind += info.size();

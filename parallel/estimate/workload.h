@@ -40,7 +40,13 @@ struct UpdateLoad {
 };
 
 struct UnitLoad {
-  Tally held;
+  [[nodiscard]] Tally held_bytes(double element) const {
+    return {held.matrices * element + quantised_bytes.matrices,
+            held.experts * element + quantised_bytes.experts, held.small * 4};
+  }
+
+  Tally held;  // but for those that are quantised
+  Tally quantised_bytes;
   Tally trained;  // the part that is not frozen
   UpdateLoad update;
   LayerCost cost;

@@ -115,7 +115,7 @@ int sms_for_nccl(const Config& config, const JobShape& shape, const Device& devi
   const bool has_other_work =
       config.moe.shared_experts > 0 ||
       config.train.batch_size > config.train.micro_batch_size * shape.data_parallel();
-  const bool runs_beside = config.lora.rank == 0 || config.parallel.shard_weights ||
+  const bool runs_beside = !config.lora.is_on() || config.parallel.shard_weights ||
                            shape.stages > 1 || (shape.expert_group > 1 && has_other_work);
   if (!config.parallel.overlap || shape.ranks == 1 || !runs_beside) return 0;
   const int64_t most = std::min<int64_t>(config.parallel.nccl_sms, device.multiprocessors() / 2);

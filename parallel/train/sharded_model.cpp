@@ -104,14 +104,14 @@ std::string ShardedModel::choose_gpu_paths(bool is_ragged) const {
   const auto first = spec_.blocks.begin() + part().first_layer;
   for (auto block = first; block != spec_.blocks.begin() + part().end_layer; ++block) {
     if (std::ranges::find(first, block, block->mixer, &BlockSpec::mixer) != block) continue;
-    const Mixer& mixer = transformer_.block(block - spec_.blocks.begin()).mixer();
-    const std::string name = mixer.choose_back_end(micro_batch_tokens(), is_ragged);
+    const Mixer* mixer = transformer_.block(block - spec_.blocks.begin()).mixer();
+    const std::string name = mixer ? mixer->choose_back_end(micro_batch_tokens(), is_ragged) : "";
     if (back_ends.find(name) == std::string::npos)
       back_ends += (back_ends.empty() ? "" : " and ") + name;
   }
   const char* library =
       host_wait() == HostWait::none ? "grouped products" : "a product for each expert";
-  return concat(", with ", back_ends, " attention and ",
+  return concat(", with ", back_ends, back_ends.empty() ? "" : " attention and ",
                 runtime_.gpu.fuses(Fusable::experts) ? "CUTLASS experts" : library,
                 runtime_.gpu.fuses(Fusable::head) ? ", and a CUTLASS head" : "");
 }

@@ -15,7 +15,7 @@ Catalogue parameters_of(const MoeSpec& spec) {
 }  // namespace
 
 ShardedMoe::ShardedMoe(const Config& config, const Runtime& runtime)
-    : spec_{config.moe, config.model.emb_dim},
+    : spec_{config.moe, config.model.emb_dim, config.model.norm_eps},
       runtime_(runtime),
       placement_(spec_.num_experts, runtime.mesh.expert_group->size()),
       catalogue_(parameters_of(spec_)),

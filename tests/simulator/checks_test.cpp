@@ -54,7 +54,7 @@ void multiply_beside_nccl(int limit, int cluster) {
   ncclComm_t comm = nullptr;
   ncclCommInitRankConfig(&comm, 1, id, 0, &config);
   const Kernels kernels = open_gpu(0)->tuned_kernels({{true, true}, limit});
-  std::ignore = kernels.head->run(heads({1, 8}), {heads({8, 8})}, zeros({1}, at::kInt), {});
+  std::ignore = kernels.head->run(heads({1, 8}), {heads({8, 8})}, zeros({1}, at::kInt), {}, 0);
 }
 
 // A rank of an NCCL communicator, with a stream and a buffer of its own.

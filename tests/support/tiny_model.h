@@ -86,9 +86,58 @@ inline Config latent_config() {
   return config;
 }
 
+// Qwen3.5's layers, with Gated DeltaNet in the first.
+inline Config delta_config() {
+  Config config = tiny_config(true);
+  ModelConfig& model = config.model;
+  model.recurrent = {.delta_layers = {0}, .heads = 6, .key_heads = 2, .key_dim = 5, .value_dim = 7};
+  model.zero_centered_norms = model.attention_gate = true;
+  model.rope_dim = 4;
+  return config;
+}
+
+// Nemotron-H's: Mamba-2, experts in a latent space, and attention, each in a block of its own.
+inline Config mamba_config() {
+  Config config = tiny_config(false);
+  ModelConfig& model = config.model;
+  model.num_layers = 3;
+  model.positions = Positions::none;
+  model.recurrent = {.mamba_layers = {0},
+                     .key_heads = 2,
+                     .key_dim = 5,
+                     .taps = 3,
+                     .conv_bias = true,
+                     .bias = true};
+  model.mixer_only_layers = {0, 2};
+  model.feed_forward_only_layers = {1};
+  config.moe.activation = Activation::relu_squared;
+  config.moe.latent_dim = 10;
+  config.moe.shared_experts = 1;
+  config.moe.expert_bias = true;
+  return config;
+}
+
+// Gemma 4's.
+inline Config many_norms_config() {
+  Config config = tiny_config(true);
+  ModelConfig& model = config.model;
+  model.sliding_window = 4;
+  model.full_attention_layers = {1};
+  model.full = {
+      .head_dim = 12, .kv_heads = 1, .rope_theta = 50, .rope_share = 0.5, .keys_as_values = true};
+  model.post_norms = model.layer_scalars = model.value_norm = true;
+  model.logit_cap = 1.5;
+  MoeConfig& moe = config.moe;
+  moe.activation = Activation::geglu;
+  moe.shared_experts = 1;
+  moe.router_norm = moe.branch_norms = moe.expert_scales = true;
+  return config;
+}
+
 // Between them, these have every kind of layer.
 inline std::vector<Config> tiny_configs() {
-  return {tiny_config(false), tiny_config(true), windowed_config(), latent_config()};
+  return {tiny_config(false), tiny_config(true), windowed_config(),  latent_config(),
+          delta_config(),     mamba_config(),    many_norms_config()};
 }
 
 }  // namespace conclave

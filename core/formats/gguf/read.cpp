@@ -80,7 +80,7 @@ GgufHeader read_gguf_header(const Path& path) {
       tensor.shape.insert(tensor.shape.begin(), cursor.number<int64_t>());
     const std::optional type = cursor.number<uint32_t>();
     const auto format = std::ranges::find(element_formats(), type, &ElementFormat::in_gguf);
-    if (format == element_formats().end()) {
+    if (format == element_formats().end() || is_quantised(format->type)) {
       reject(path.string(), ": ", tensor.name,
              " is quantised; Conclave reads only its own exports");
     }

@@ -28,7 +28,8 @@ GgufMetadata describe(const ExportedModel& exported) {
   const GgufForm& form = exported.family.gguf;
   GgufMetadata metadata;
   metadata.text("general.architecture", std::string(form.architecture));
-  metadata.whole("general.file_type", format_of(exported.type).gguf_file_type);
+  metadata.whole("general.file_type",
+                 exported.type == ElementType::bf16 ? 32 : gguf_type(exported.type));
   describe_source(exported.source, metadata);
   metadata.whole("conclave.export_version", export_version);
   metadata.whole("conclave.step", exported.step);

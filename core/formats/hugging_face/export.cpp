@@ -87,8 +87,7 @@ struct PendingTensor {
 
 // It keeps its type, unless it was quantised.
 PendingTensor carried(const std::string& name, const WeightTensor& tensor, ElementType otherwise) {
-  const StoredTensor stored{name, tensor.shape,
-                            bytes_of(tensor.type) > 1 ? tensor.type : otherwise};
+  const StoredTensor stored{name, tensor.shape, is_plain(tensor.type) ? tensor.type : otherwise};
   return {stored, [stored, &tensor](OutputFile& file) {
             std::vector<float> values;
             for (int64_t start = 0; start < stored.size(); start += std::ssize(values)) {

@@ -98,15 +98,16 @@ void widen(WeightTensors& tensors, const Quantization& quantization) {
   // Each tensor's scales come after it in the map, and are gone before the loop reaches them.
   for (const auto& [name, tensor] : tensors) {
     const std::vector<int64_t>& shape = tensor.shape;
-    if (bytes_of(tensor.type) > 1) continue;
+    if (is_plain(tensor.type)) continue;
     const bool is_fp8 = tensor.type == ElementType::fp8;
     if (is_fp8 && quantization.method == Method::block_fp8 && shape.size() >= 2) {
       widen_fp8(tensors, name, quantization);
-    } else if (!is_fp8 && quantization.method == Method::mxfp4 && name.ends_with("_blocks") &&
-               shape.size() >= 2 && shape.back() == 16) {
+    } else if (tensor.type == ElementType::u8 && quantization.method == Method::mxfp4 &&
+               name.ends_with("_blocks") && shape.size() >= 2 && shape.back() == 16) {
       widen_mxfp4(tensors, name);
     } else {
-      reject(tensor.file.string(), ": tensor ", name, " is ", is_fp8 ? "F8_E4M3" : "U8",
+      reject(tensor.file.string(), ": tensor ", name, " is ",
+             format_of(tensor.type).in_safetensors.value(),
              ", which the quantization_config of config.json does not explain");
     }
   }

@@ -62,8 +62,8 @@ class Head final : public HeadKernel {
  public:
   explicit Head(const Routines& simd) : simd_(simd) {}
 
-  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 const Tensor& scale) const override {
+  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets, const Tensor& scale,
+                 float /*cap*/) const override {
     HeadResult result{.losses = allocate(x, {x.size(0)}, at::kFloat)};
     if (scale.defined()) result.d_x = x.new_empty(x.sizes(), at::kFloat);
     Tiles tiles(x, weight.value.size(0));

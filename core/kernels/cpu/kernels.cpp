@@ -155,6 +155,7 @@ Kernels make_kernels(const Routines& simd) {
           .linear = std::make_shared<Linear>(simd),
           .norm = std::make_shared<Norm>(simd),
           .attention = make_attention(simd),
+          .gate = reference_kernels().gate,
           .recurrent = reference_kernels().recurrent,
           .router = warp::make_router(RouterOnThreads{simd}, block_rows),
           .experts = make_experts(simd, rows),

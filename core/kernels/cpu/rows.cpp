@@ -44,6 +44,11 @@ class Rows final : public RowsKernel {
   }
 
   // Work is split by column, because several rows may add to the same target row.
+  Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
+                        at::ScalarType type) const override {
+    return reference_kernels().rows->gather_decoded(matrix, indices, type);
+  }
+
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     const Matrix source = matrix(rows);
     const Matrix sums = matrix(target).rows(pointer<int32_t>(indices));

@@ -32,10 +32,10 @@ class Head final : public HeadKernel {
  public:
   Head(SharedRunner runner, bool fuses) : runner_(std::move(runner)), fuses_(fuses) {}
 
-  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 const Tensor& scale) const override {
+  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets, const Tensor& scale,
+                 float /*cap*/) const override {
     const int64_t tokens = x.size(0);
-    const int64_t each = ceil_div(tokens, ceil_div(tokens, gpu_head_chunk));
+    const int64_t each = ceil_div(tokens, ceil_div(tokens, gpu_head_chunk(0)));
     const int64_t vocabulary = weight.value.size(0);
     const bool fuses = fuses_ && x.scalar_type() == at::kBFloat16 && suits_cutlass(x.size(1));
     const Tensor buffer = runner_->new_output(x, {each, round_up(vocabulary, 64)}, x.scalar_type());

@@ -224,6 +224,7 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner,
           .norm = std::make_shared<Norm>(runner),
           .attention = make_flash_attention(
               runner, attention_by_group(make_library_attention(runner), rows)),
+          .gate = reference_kernels().gate,
           .recurrent = reference_kernels().recurrent,
           .router = std::make_shared<Router>(runner),
           .experts = experts_part_by_part(experts),

@@ -16,6 +16,11 @@ class Rows final : public RowsKernel {
     return result;
   }
 
+  Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
+                        at::ScalarType type) const override {
+    return reference_kernels().rows->gather_decoded(matrix, indices, type);
+  }
+
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     const auto [sorted, order] = indices.sort(std::optional<bool>(true), 0);
     runner_->run(warp::ScatterAdd{rows.size(0), rows.size(1), pointer<int32_t>(sorted),

@@ -216,7 +216,7 @@ std::vector<Case> head_cases(const TrialShape& shape, at::Device device) {
     cases.push_back(
         {plural(tokens, "token"), [=](const Kernels& kernels, const WithGradient& with_gradient) {
            const Weight head = with_gradient(weight);
-           const HeadResult result = kernels.head->run(x, head, targets, scale);
+           const HeadResult result = kernels.head->run(x, head, targets, scale, 0);
            return Outputs{{"the loss", result.losses},
                           {"the input's gradient", result.d_x},
                           {"the weight's gradient", head.grad}};

@@ -8,7 +8,8 @@
 
 namespace conclave {
 
-// The weights of this rank's experts. E counts only those experts.
+// The weights of this rank's experts. E counts only those experts. `up` and `down` may each be
+// quantised, in a format of its own.
 struct ExpertWeights {
   Weight up;    // [E, F, D]; if gated [E, 2F, D], the gate projection first
   Weight down;  // [E, D, F]

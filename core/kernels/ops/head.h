@@ -22,8 +22,9 @@ class HeadKernel {
 
   // With a `scale` it also differentiates Σ scale · loss: it returns d_x, and adds to weight.grad.
   // Without one it only returns the losses. It is fp32 on the device, and either a scalar or [N].
+  // With a `cap` above 0, each logit z first becomes cap · tanh(z / cap).
   [[nodiscard]] virtual HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                                       const Tensor& scale) const = 0;
+                                       const Tensor& scale, float cap) const = 0;
 };
 
 }  // namespace conclave

@@ -4,8 +4,8 @@
 
 namespace conclave {
 
-// y = x·Wᵀ + bias, for x [N, in] and W [out, in]. The product is computed in the type of W, and y
-// has that type. The bias is fp32 and optional.
+// y = x·Wᵀ + bias, for x [N, in] and W [out, in]. The product is computed in the type of W, or
+// of x if W is quantised, and y has that type. The bias is fp32 and optional.
 class LinearKernel {
  public:
   virtual ~LinearKernel() = default;

@@ -37,6 +37,10 @@ class RowsKernel {
   // result[i] = Σ_j rows[slots[i, j]], leaving out slots of -1. With one column it is a gather.
   [[nodiscard]] virtual Tensor gather_sum(const Tensor& rows, const Tensor& slots) const = 0;
 
+  // The rows of a quantised matrix at `indices` [N], as [N, columns] of `type`.
+  [[nodiscard]] virtual Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
+                                              at::ScalarType type) const = 0;
+
   // target[indices[i]] += rows[i], where the target is a gradient buffer.
   virtual void scatter_add(const Tensor& rows, const Tensor& indices,
                            const Tensor& target) const = 0;

@@ -7,13 +7,17 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
 
+#include "core/elements/elements.h"
+
 namespace conclave::reference {
 namespace {
 
 Tensor activate(const Tensor& hidden, Activation activation) {
   if (activation == Activation::gelu) return at::gelu(hidden);
   if (activation == Activation::relu) return hidden.relu();
+  if (activation == Activation::relu_squared) return hidden.relu().square();
   const auto halves = hidden.chunk(2, -1);
+  if (activation == Activation::geglu) return at::gelu(halves[0], "tanh") * halves[1];
   if (activation == Activation::swiglu) return at::silu(halves[0]) * halves[1];
   const Tensor gate = halves[0].clamp_max(swiglu_limit);
   return gate * (gate * swiglu_sharpness).sigmoid() *
@@ -32,6 +36,27 @@ Tensor random_like(const Tensor& like, const RandomSite& site,
   const uint64_t first = site.counter(0, like.size(1), 0);
   for (int64_t i = 0; i < values.numel(); ++i) out[i] = draw(key, first + i);
   return values.to(like.device());
+}
+
+Weight decoded(const Weight& weight, at::ScalarType type) {
+  if (!weight.format) return weight;
+  std::vector<int64_t> shape = weight.value.sizes().vec();
+  shape.back() = weight.columns();
+  const Tensor bytes = weight.value.cpu().contiguous();
+  const Tensor values = at::empty(shape, at::kFloat);
+  decode_elements(static_cast<const char*>(bytes.data_ptr()), *weight.format,
+                  std::span(pointer<float>(values), values.numel()));
+  return {values.to(weight.value.device(), type)};
+}
+
+Weight quantised(const Tensor& values, ElementType format) {
+  std::vector<int64_t> shape = values.sizes().vec();
+  shape.back() = bytes_of(format, shape.back());
+  const Tensor wide = values.to(at::kCPU, at::kFloat).contiguous();
+  const Tensor bytes = at::empty(shape, at::kByte);
+  encode_elements(std::span(pointer<float>(wide), wide.numel()), format,
+                  static_cast<char*>(bytes.data_ptr()));
+  return {.value = bytes.to(values.device()), .format = format};
 }
 
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -107,8 +132,8 @@ Tensor self_attention(const Tensor& qkv, const AttentionSpec& spec) {
 }
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
-  const auto ups = weights.up.value.unbind();
-  const auto downs = weights.down.value.unbind();
+  const auto ups = decoded(weights.up, batch.rows.scalar_type()).value.unbind();
+  const auto downs = decoded(weights.down, batch.rows.scalar_type()).value.unbind();
   Tensor sum = batch.gates.new_zeros(batch.rows.sizes());
   for (int64_t expert = 0; expert < std::ssize(ups); ++expert) {
     const Tensor places = (batch.experts == expert).nonzero();  // [n, 2]: row, choice
@@ -130,8 +155,9 @@ Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights) {
   return sum.to(batch.rows.dtype());
 }
 
-Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets) {
-  const Tensor log_probabilities = project(x, weight, {}).to(at::kFloat).log_softmax(1);
+Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, float cap) {
+  const Tensor logits = project(x, weight, {}).to(at::kFloat);
+  const Tensor log_probabilities = (cap > 0 ? (logits / cap).tanh() * cap : logits).log_softmax(1);
   return -log_probabilities.gather(1, targets.to(at::kLong).view({-1, 1})).squeeze(1);
 }
 

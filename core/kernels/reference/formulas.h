@@ -13,6 +13,11 @@ namespace conclave::reference {
 Tensor random_like(const Tensor& like, const RandomSite& site,
                    const std::function<float(uint64_t key, uint64_t counter)>& draw);
 
+// A quantised weight's values, in `type`. Any other weight is returned as it is.
+Weight decoded(const Weight& weight, at::ScalarType type);
+// The values, which are on any device, as a frozen weight in that format.
+Weight quantised(const Tensor& values, ElementType format);
+
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 // Normalises over the last dimension, in fp32.
@@ -44,7 +49,7 @@ Routing route(const Tensor& logits, const RouterSpec& spec);
 
 Tensor apply_experts(const ExpertBatch& batch, const ExpertWeights& weights);
 
-Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets);
+Tensor cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, float cap);
 
 // The fp32 master weights of a shard, however it keeps them.
 Tensor master_of(const AdamWShard& shard);

@@ -35,14 +35,15 @@ class Differentiation {
 
 class Linear final : public LinearKernel {
   Tensor forward(const Tensor& x, const Weight& weight, const Weight& bias) const override {
-    return project(x, weight.value, bias.value);
+    return project(x, decoded(weight, x.scalar_type()).value, bias.value);
   }
 
   void backward(const Tensor& d_y, const Tensor& x, const Weight& weight, const Weight& bias,
                 Tensor& d_x) const override {
     Differentiation graph;
     const Tensor input = Differentiation::leaf(x);
-    graph.backward(project(input, graph.leaf(weight).value, graph.leaf(bias).value), d_y);
+    const Weight matrix = graph.leaf(decoded(weight, x.scalar_type()));
+    graph.backward(project(input, matrix.value, graph.leaf(bias).value), d_y);
     d_x = d_x.defined() ? d_x.add_(input.grad()) : input.grad();
   }
 
@@ -83,6 +84,21 @@ class Attention final : public AttentionKernel {
     traced.sinks = graph.leaf(spec.sinks);
     graph.backward(self_attention(input, traced), d_output);
     return input.grad();
+  }
+};
+
+class Gate final : public GateKernel {
+  Tensor forward(const Tensor& x, const Tensor& logits) const override {
+    return (x * logits.to(at::kFloat).sigmoid()).to(x.dtype());
+  }
+
+  Tensor backward(const Tensor& d_y, const Tensor& x, const Tensor& logits) const override {
+    const Differentiation graph;
+    const Tensor input = Differentiation::leaf(x);
+    const Tensor gates = Differentiation::leaf(logits);
+    graph.backward(forward(input, gates), d_y);
+    d_y.copy_(input.grad());
+    return gates.grad();
   }
 };
 
@@ -165,6 +181,12 @@ class Rows final : public RowsKernel {
         .to(rows.dtype());
   }
 
+  Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
+                        at::ScalarType type) const override {
+    return decoded({.value = matrix.value.index_select(0, indices), .format = matrix.format}, type)
+        .value;
+  }
+
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     target.index_add_(0, indices, rows.to(at::kFloat));
   }
@@ -202,12 +224,13 @@ class Rows final : public RowsKernel {
 };
 
 class Head final : public HeadKernel {
-  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets,
-                 const Tensor& scale) const override {
-    if (!scale.defined()) return {.losses = cross_entropy(x, weight.value, targets)};
+  HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets, const Tensor& scale,
+                 float cap) const override {
+    const Weight matrix = decoded(weight, x.scalar_type());
+    if (!scale.defined()) return {.losses = cross_entropy(x, matrix.value, targets, cap)};
     Differentiation graph;
     const Tensor input = Differentiation::leaf(x);
-    const Tensor losses = cross_entropy(input, graph.leaf(weight).value, targets);
+    const Tensor losses = cross_entropy(input, graph.leaf(matrix).value, targets, cap);
     graph.backward((losses * scale).sum(), {});
     return {losses.detach(), input.grad()};
   }
@@ -294,6 +317,7 @@ Kernels reference_kernels() {
           .linear = std::make_shared<reference::Linear>(),
           .norm = std::make_shared<reference::Norm>(),
           .attention = std::make_shared<reference::Attention>(),
+          .gate = std::make_shared<reference::Gate>(),
           .recurrent = std::make_shared<reference::Recurrent>(),
           .router = std::make_shared<reference::Router>(),
           .experts = std::make_shared<reference::Experts>(),

@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 
+#include "core/elements/elements.h"
 #include "core/kernels/reference/formulas.h"
 #include "core/kernels/support/fallback.h"
 
@@ -29,13 +30,14 @@ class Trial {
 
   Outputs linear() {
     const Tensor x = values({tokens_, sizes_.width});
-    const Weight weight = matrix({sizes_.expert_width, sizes_.width});
+    const Weight plain = matrix({sizes_.expert_width, sizes_.width});
+    const Weight weight = held(plain);
     const Weight bias = sizes_.bias ? vector(sizes_.expert_width) : Weight{};
     const Tensor y = kernels_.linear->forward(x, weight, bias);
     Tensor d_x;
     kernels_.linear->backward(values(y.sizes()), x, weight, bias, d_x);
     const Tensor wide = values({tokens_, sizes_.expert_width + 8});
-    kernels_.linear->add_product(x, weight.value.t(), wide.slice(1, 8));
+    kernels_.linear->add_product(x, plain.value.t(), wide.slice(1, 8));
     return {{"y", y},
             {"d_x", d_x},
             {"d_weight", weight.grad},
@@ -82,17 +84,8 @@ class Trial {
       spec.query_norm = vector(sizes_.head_dim);
       spec.key_norm = vector(sizes_.head_dim);
     }
-    std::optional<DocumentLayout> documents;
-    if (sizes_.has_documents) {
-      std::vector<int64_t> lengths;
-      for (int64_t left = tokens_; left > 0; left -= lengths.back()) {
-        const auto drawn = static_cast<int64_t>(random_bits(sizes_.seed, left) % sizes_.length);
-        lengths.push_back(std::min(left, 1 + drawn));
-      }
-      spec.documents = &documents.emplace(lengths, [&](const std::vector<int32_t>& all) {
-        return at::tensor(all, at::kInt).to(device_);
-      });
-    }
+    const std::optional<DocumentLayout> documents = draw_documents();
+    if (documents) spec.documents = &*documents;
     const Tensor qkv = values({tokens_, spec.qkv_width()});
     const AttentionOutput attended = kernels_.attention->forward(qkv, spec);
     const Tensor d_qkv =
@@ -102,6 +95,43 @@ class Trial {
             {"d_sinks", spec.sinks.grad},
             {"d_query_norm", spec.query_norm.grad},
             {"d_key_norm", spec.key_norm.grad}};
+  }
+
+  Outputs gate() {
+    const std::array shape{tokens_, sizes_.width};
+    const Tensor x = values(shape);
+    const Tensor logits = values(shape, 3);
+    const Tensor d_x = values(shape);
+    return {{"y", kernels_.gate->forward(x, logits)},
+            {"d_logits", kernels_.gate->backward(d_x, x, logits)},
+            {"d_x", d_x}};
+  }
+
+  Outputs recurrent() {
+    RecurrentCall call = recurrent_call();
+    const std::optional<DocumentLayout> documents = draw_documents();
+    if (documents) call.documents = &*documents;
+    const Tensor projected = values({tokens_, call.shape.projected_width()});
+    const RecurrentOutput result = kernels_.recurrent->forward(projected, call);
+    const Tensor d_projected =
+        kernels_.recurrent->backward(values(result.output.sizes()), projected, result, call);
+    return {{"output", result.output},          {"d_projected", d_projected},
+            {"d_conv", call.conv.grad},         {"d_conv_bias", call.conv_bias.grad},
+            {"d_log_rate", call.log_rate.grad}, {"d_decay_bias", call.decay_bias.grad},
+            {"d_skip", call.skip.grad},         {"d_norm", call.norm.grad}};
+  }
+
+  // A prompt, one token, and then two.
+  Outputs recurrent_state() {
+    RecurrentCall call = recurrent_call();
+    const RecurrentState state = blank_state(call.shape, at::device(device_).dtype(type_));
+    Outputs outputs{{"history", state.history}, {"memory", state.memory}};
+    for (const int64_t length : {sizes_.length, int64_t{1}, int64_t{2}}) {
+      call.length = length;
+      outputs["output " + std::to_string(outputs.size() - 1)] =
+          kernels_.recurrent->extend(values({length, call.shape.projected_width()}), call, state);
+    }
+    return outputs;
   }
 
   Outputs router() {
@@ -158,6 +188,8 @@ class Trial {
       weights.up_adapter = adapter_for(weights.up);
       weights.down_adapter = adapter_for(weights.down);
     }
+    weights.up = held(weights.up);
+    weights.down = held(weights.down);
     const ExpertOutput output = kernels_.experts->forward(batch, weights);
     ExpertBatch again = batch;
     again.wants_output = false;
@@ -195,7 +227,11 @@ class Trial {
     const auto sent = [rows = counts[0].sum(0)[0].item<int64_t>()](const Tensor& all) {
       return rows > 0 ? all.narrow(0, 0, rows) : Tensor();
     };
-    return {{"gathered", kernels_.rows->gather_sum(source, slots)},
+    const Weight table_rows = held({source});
+    return {{"decoded", table_rows.format ? kernels_.rows->gather_decoded(
+                                                table_rows, indices({5}, tokens_), type_)
+                                          : Tensor()},
+            {"gathered", kernels_.rows->gather_sum(source, slots)},
             {"exact scattered", target},
             {"exact counts", counts},
             {"exact tokens", sent(plan.tokens)},
@@ -207,12 +243,12 @@ class Trial {
 
   Outputs head() {
     const Tensor x = values({tokens_, sizes_.width});
-    const Weight weight = matrix({sizes_.vocabulary, sizes_.width});
+    const Weight weight = held(matrix({sizes_.vocabulary, sizes_.width}));
     const Tensor targets = indices({tokens_}, sizes_.vocabulary);
-    const HeadResult result =
-        kernels_.head->run(x, weight, targets, allocate(x, {}, at::kFloat).fill_(3));
+    const HeadResult result = kernels_.head->run(
+        x, weight, targets, allocate(x, {}, at::kFloat).fill_(3), sizes_.logit_cap);
     return {{"losses", result.losses},
-            {"losses alone", kernels_.head->run(x, weight, targets, {}).losses},
+            {"losses alone", kernels_.head->run(x, weight, targets, {}, sizes_.logit_cap).losses},
             {"d_x", result.d_x},
             {"d_weight", weight.grad}};
   }
@@ -309,6 +345,42 @@ class Trial {
 
   Weight vector(int64_t size) { return {floats({size}).mul_(0.2).add_(1), gradient({size})}; }
 
+  [[nodiscard]] Weight held(const Weight& matrix) const {
+    if (!sizes_.format || matrix.columns() % format_of(*sizes_.format).block != 0) return matrix;
+    return reference::quantised(matrix.value, *sizes_.format);
+  }
+
+  [[nodiscard]] std::optional<DocumentLayout> draw_documents() const {
+    if (!sizes_.has_documents) return {};
+    std::vector<int64_t> lengths;
+    for (int64_t left = tokens_; left > 0; left -= lengths.back()) {
+      const auto drawn = static_cast<int64_t>(random_bits(sizes_.seed, left) % sizes_.length);
+      lengths.push_back(std::min(left, 1 + drawn));
+    }
+    return DocumentLayout(lengths, [&](const std::vector<int32_t>& all) {
+      return at::tensor(all, at::kInt).to(device_);
+    });
+  }
+
+  // Some heads forget within a few tokens, and some remember for many chunks. With adapters, all
+  // these weights are frozen.
+  RecurrentCall recurrent_call() {
+    const RecurrentShape& shape = sizes_.recurrent;
+    const auto around = [&](float mean, float deviation, at::IntArrayRef sizes) {
+      return Weight{floats(sizes).mul_(deviation).add_(mean),
+                    sizes_.lora_rank > 0 ? Tensor() : gradient(sizes)};
+    };
+    return {.shape = shape,
+            .length = sizes_.length,
+            .conv = around(0, 0.6F, {shape.channels(), shape.taps}),
+            .conv_bias = sizes_.bias ? around(0, 0.3F, {shape.channels()}) : Weight{},
+            .log_rate = around(-1.5F, 1.5F, {shape.heads}),
+            .decay_bias = around(-1, 1, {shape.heads}),
+            .skip = shape.is_delta() ? Weight{} : around(1, 0.2F, {shape.heads}),
+            .norm = around(1, 0.2F, {shape.is_delta() ? shape.value_dim : shape.value_width()}),
+            .eps = eps};
+  }
+
   [[nodiscard]] RandomSite site() const {
     return {pointer<int64_t>(step_key_), 5, int64_t{3} << 32};
   }
@@ -345,88 +417,16 @@ Deviation worst_of(const std::string& operation, const Outputs& actual, const Ou
 
 }  // namespace
 
-KernelCase KernelCase::random(uint64_t seed) {
-  uint64_t draws = 0;
-  const auto between = [&](int64_t least, int64_t most) {
-    return least + static_cast<int64_t>(random_bits(~seed, draws++) % (most - least + 1));
-  };
-  const auto coin = [&] { return between(0, 1) == 1; };
-  const int64_t multiple = coin() ? 8 : 1;
-  const auto size = [&](int64_t most) {
-    return round_up(between(0, 7) == 0 ? 1 : between(2, most), multiple);
-  };
-  KernelCase sizes{.seed = seed,
-                   .sequences = between(1, 3),
-                   .length = size(80),
-                   .width = size(300),
-                   .kv_heads = between(1, 3),
-                   .head_dim = size(48) + 2 * multiple,
-                   .experts = between(1, 40),
-                   .expert_width = size(300),
-                   .vocabulary = size(700) + 1,
-                   .activation = static_cast<Activation>(between(0, 3)),
-                   .router = {.use_noisy_top_k = coin(),
-                              .normalize_top_k = coin(),
-                              .balance_loss = static_cast<BalanceLoss>(between(0, 2))},
-                   .qk_norm = coin(),
-                   .bias = coin(),
-                   .dropout = coin() ? 0.3F : 0};
-  sizes.heads = sizes.kv_heads * between(1, 3);
-  sizes.top_k = between(1, std::min<int64_t>(sizes.experts, 5));
-  sizes.rope = sizes.head_dim % 2 == 0 && between(0, 3) > 0;
-  sizes.exact_gradients = seed % 3 == 0;
-  if (seed % 2 == 0) sizes.rope_dim = round_up(between(1, sizes.head_dim), 2);
-  if (seed % 4 == 1) sizes.value_dim = size(60);
-  if (seed % 5 < 2) sizes.window = between(1, sizes.length);
-  sizes.sinks = seed % 7 < 3;
-  sizes.expert_bias = coin();
-  sizes.has_documents = seed % 3 == 1;
-  // ReLU's slope would differ wherever a sum of two rounded terms is close to zero.
-  if (seed % 4 < 2 && sizes.activation != Activation::relu) sizes.lora_rank = size(20);
-  RouterConfig& router = sizes.router;
-  router.scoring = static_cast<Scoring>(between(0, std::ssize(scoring_names) - 1));
-  if (coin()) router.balance_counts = BalanceCounts::previous_step;
-  if (router.balance_loss == BalanceLoss::importance_load) return sizes;
-  router.selection_bias = coin();
-  int64_t groups = between(1, sizes.experts);
-  while (sizes.experts % groups != 0) --groups;
-  router.num_groups = groups;
-  router.top_groups = between(ceil_div(sizes.top_k, sizes.experts / groups), groups);
-  return sizes;
-}
-
-KernelCase KernelCase::crowded() {
-  return {.sequences = 20,
-          .length = 128,
-          .width = 136,
-          .heads = 2,
-          .kv_heads = 1,
-          .head_dim = 32,
-          .experts = 4,
-          .expert_width = 72,
-          .vocabulary = 131};
-}
-
-KernelCase KernelCase::fine_tuning() {
-  return {.length = 200,
-          .width = 136,
-          .expert_width = 72,
-          .vocabulary = 131,
-          .window = 70,
-          .sinks = true,
-          .expert_bias = true,
-          .lora_rank = 67,
-          .has_documents = true};
-}
-
 std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device device,
-                                              at::ScalarType type, const KernelCase& sizes) {
+                                              at::ScalarType type, const KernelCase& sizes,
+                                              const std::vector<std::string>& operations) {
   const Kernels reference = reference_kernels();
   KernelCase plain = sizes;
   plain.exact_gradients = false;
   std::vector<Deviation> deviations;
   // Each operation starts its own draws, so that one that throws leaves the others' inputs alone.
   const auto compare = [&](const char* name, Outputs (Trial::*operation)()) {
+    if (!operations.empty() && std::ranges::count(operations, name) == 0) return;
     const Outputs expected = (Trial(reference, at::kCPU, at::kFloat, type, plain).*operation)();
     try {
       deviations.push_back(
@@ -439,6 +439,9 @@ std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device
   compare("router projection", &Trial::router_projection);
   compare("norm", &Trial::norm);
   compare("attention", &Trial::attention);
+  compare("gate", &Trial::gate);
+  compare("recurrent", &Trial::recurrent);
+  compare("recurrent state", &Trial::recurrent_state);
   compare("router", &Trial::router);
   compare("experts", &Trial::experts);
   compare("rows", &Trial::rows);

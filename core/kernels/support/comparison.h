@@ -33,6 +33,10 @@ struct KernelCase {
   bool expert_bias = false;
   int64_t lora_rank = 0;       // if above 0, the experts are frozen and have adapters
   bool has_documents = false;  // of random lengths, in place of the sequences
+  float logit_cap = 0;
+  RecurrentShape recurrent{Recurrence::delta, 4, 2, 32, 48, 4};
+  // Of each matrix of a projection, an expert or the head whose rows are whole blocks of it.
+  std::optional<ElementType> format;
 
   // Small, with odd and aligned sizes, sizes of one, and any mix of options.
   static KernelCase random(uint64_t seed);
@@ -42,6 +46,9 @@ struct KernelCase {
 
   // Packed documents with a window and sinks, and adapters whose rank takes several steps along K.
   static KernelCase fine_tuning();
+
+  // Like `random`, with every matrix in this format. Every other seed has only a few tokens.
+  static KernelCase quantised(ElementType format, uint64_t seed);
 };
 
 struct Deviation {
@@ -54,8 +61,10 @@ struct Deviation {
   [[nodiscard]] bool passed() const { return error <= tolerance; }
 };
 
-// Forward and backward of each operation, against the reference in fp32 on the CPU.
+// Forward and backward of each operation, or of those that are named, against the reference in fp32
+// on the CPU.
 std::vector<Deviation> compare_with_reference(const Kernels& kernels, at::Device device,
-                                              at::ScalarType type, const KernelCase& sizes);
+                                              at::ScalarType type, const KernelCase& sizes,
+                                              const std::vector<std::string>& operations = {});
 
 }  // namespace conclave

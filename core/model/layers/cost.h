@@ -39,6 +39,7 @@ struct LayerCost {
   // Kept from the forward pass for the backward pass, on the token's own rank.
   int64_t saved = 0;
   int64_t saved_fp32 = 0;
+  int64_t never_dropped = 0;  // the part of `saved` that recomputation keeps too
   // On the ranks that hold its experts: kept likewise, and needed only while they run.
   int64_t saved_by_experts = 0;
   int64_t expert_workspace = 0;
@@ -52,6 +53,7 @@ struct LayerCost {
     unused_parameters += other.unused_parameters;
     saved += other.saved;
     saved_fp32 += other.saved_fp32;
+    never_dropped += other.never_dropped;
     saved_by_experts += other.saved_by_experts;
     expert_workspace += other.expert_workspace;
     gathered_copies += other.gathered_copies;

@@ -4,7 +4,8 @@
 
 namespace conclave {
 
-// The layer of a block that takes each token by itself: a MoeLayer or a DenseLayer.
+// The layer of a block that takes each token by itself: a MoeLayer or a DenseLayer, or a
+// NoFeedForward in a block that has only a mixer.
 //
 // Each pass is cut wherever tokens are exchanged between ranks, so that the caller can compute
 // something else meanwhile. A layer with no exchange keeps the empty defaults.
@@ -20,18 +21,27 @@ class FeedForwardLayer {
     ExpertOutput shared;
 
     // The rest is for an MoE layer.
+    Tensor router_input;  // these two are defined if they have norms of their own, and
+    Tensor shared_input;  // the backward pass replaces them by their gradients
     Tensor logits;
     Routing routing;
     Tensor kept;          // with a capacity: `routing.experts`, with -1 for each dropped choice
     Tensor shared_gates;  // [N, 1] fp32, if the shared experts have a gate
     std::unique_ptr<DispatchHandle> handle;
     ExpertBatch received;  // the tokens that this rank's experts ran on
+    Tensor routed_sum;     // if the backward pass needs it. Recomputation does not make it again
     // The four exchanges, while each is in flight.
     PendingBatch dispatched;
     PendingTensor output;
     PendingTensor d_output;
     PendingGradients gradients;
   };
+
+  // A layer with norms of its own reads the residual stream before `start`. After
+  // `finish_backward` it adds their gradient to the stream's.
+  virtual void read_stream(const ResidualStream& /*stream*/, Saved& /*saved*/) const {}
+  virtual void add_stream_gradient(const NormOutput& /*normed*/, const Saved& /*saved*/,
+                                   const Tensor& /*d_residual*/) const {}
 
   // The forward pass. An MoE layer routes in `start`, starts the dispatch in `dispatch`, waits for
   // it and starts the combine in `run_experts`, and waits for that in `finish`.
@@ -61,6 +71,21 @@ class FeedForwardLayer {
     start_backward(d_y, saved, nullptr);
     run_experts_backward(saved, nullptr);
     return finish_backward(batch, saved);
+  }
+};
+
+// It hands its input on.
+class NoFeedForward final : public FeedForwardLayer {
+ public:
+  void start(const Tensor& x, const Batch& /*batch*/, Saved& saved) const override {
+    saved.input = x;
+  }
+  Tensor finish(Saved& saved) const override { return std::exchange(saved.input, {}); }
+  void start_backward(const Tensor& d_y, Saved& saved, DeferredProducts* /*later*/) const override {
+    saved.input = d_y;
+  }
+  Tensor finish_backward(const Batch& /*batch*/, Saved& saved) const override {
+    return finish(saved);
   }
 };
 

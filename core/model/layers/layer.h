@@ -12,7 +12,7 @@
 
 namespace conclave {
 
-class RopeTable;
+class RopeTables;
 
 // What layers are built from. All that it refers to must outlive them.
 struct LayerContext {
@@ -20,7 +20,7 @@ struct LayerContext {
   const Kernels& kernels;
   const std::vector<SharedDispatcher>& dispatchers;  // by layer; replaced when experts move
   bool repeatable = false;  // whether kernels must give the same bits in every run, even if slower
-  std::shared_ptr<RopeTable> rope;  // a Transformer sets it, for all its layers
+  std::shared_ptr<RopeTables> rope;  // a Transformer sets it, for all its layers
 };
 
 }  // namespace conclave

@@ -11,6 +11,10 @@ Result await(std::function<Result()>& pending, Phase phase) {
   return std::exchange(pending, {})();
 }
 
+const Tensor& own_or(const Tensor& own, const Tensor& common) {
+  return own.defined() ? own : common;
+}
+
 }  // namespace
 
 MoeLayer::MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix,
@@ -23,15 +27,36 @@ MoeLayer::MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix
       router_bias_(context.parameters.at_if(spec.router_bias, prefix + "router_bias")),
       state_(spec, prefix, context.parameters),
       experts_(spec.expert(), prefix + "experts.", context),
-      shared_gate_(context.parameters.at_if(spec.shared_gate, prefix + "shared.gate")) {
+      shared_gate_(context.parameters.at_if(spec.shared_gate, prefix + "shared.gate")),
+      expert_scales_(context.parameters.at_if(spec.expert_scales, prefix + "expert_scales")),
+      router_norm_(context, prefix + "router_norm", spec.norm_eps, spec.router_norm),
+      shared_norm_(context, prefix + "shared.norm", spec.norm_eps, spec.has_shared_norms()),
+      shared_output_norm_(context, prefix + "shared.output_norm", spec.norm_eps,
+                          spec.has_shared_norms()),
+      output_norm_(context, prefix + "output_norm", spec.norm_eps, spec.branch_norms) {
   if (spec.shared_experts > 0) shared_.emplace(spec.shared(), prefix + "shared.", context);
+  if (spec.latent_dim == 0) return;
+  latent_down_.emplace(context, prefix + "latent_down", spec.expert_bias);
+  latent_up_.emplace(context, prefix + "latent_up", spec.expert_bias);
+}
+
+void MoeLayer::read_stream(const ResidualStream& stream, Saved& saved) const {
+  if (router_norm_.exists()) saved.router_input = router_norm_.forward(stream).output;
+  if (shared_norm_.exists()) saved.shared_input = shared_norm_.forward(stream).output;
+}
+
+void MoeLayer::add_stream_gradient(const NormOutput& normed, const Saved& saved,
+                                   const Tensor& d_residual) const {
+  if (router_norm_.exists()) router_norm_.backward(saved.router_input, normed, d_residual);
+  if (shared_norm_.exists()) shared_norm_.backward(saved.shared_input, normed, d_residual);
 }
 
 void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   saved.input = x;
   if (x.size(0) > 0) {
     const TraceRange range(Phase::router);
-    saved.logits = kernels_.linear->forward(x, router_, router_bias_);
+    saved.logits = kernels_.linear->forward(own_or(saved.router_input, x), router_, router_bias_);
+    if (spec_.router_norm) saved.logits.div_(logits_divisor());
     saved.routing = kernels_.router->forward(saved.logits, router_spec(batch));
     if (batch.step_key && spec_.capacity_factor > 0) {
       saved.kept = drop_past_capacity(saved.routing, spec_.capacity_factor);
@@ -45,22 +70,28 @@ void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   // The handle makes this micro-batch's all-to-alls. If every expert is here, it hands tensors
   // back.
   saved.handle = dispatcher_->plan(has_drops ? saved.kept : saved.routing.experts,
-                                   scaled(saved.routing.gates), has_drops);
+                                   scaled(saved.routing.gates, saved.routing.experts), has_drops);
 }
 
 void MoeLayer::dispatch(Saved& saved) const {
   const TraceRange range(Phase::dispatch);
-  saved.dispatched = saved.handle->dispatch(saved.input);
+  Tensor rows = saved.input;
+  if (latent_down_) {
+    const TraceRange computing(Phase::experts);
+    rows = rows.size(0) > 0 ? latent_down_->forward(rows) : rows.new_empty({0, spec_.latent_dim});
+  }
+  saved.dispatched = saved.handle->dispatch(rows);
   // The shared experts run while the tokens are in flight, here and in `start_backward`.
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
+  const Tensor& x = own_or(saved.shared_input, saved.input);
   if (shared_gate_.defined()) {
     // In fp64, so that ATen's vector and scalar loops give the same fp32 value.
-    const Tensor logits = kernels_.linear->forward(saved.input, shared_gate_, {});
+    const Tensor logits = kernels_.linear->forward(x, shared_gate_, {});
     saved.shared_gates = logits.to(at::kDouble).sigmoid_().to(at::kFloat);
   }
-  saved.shared = kernels_.experts->forward(all_to_one_expert(saved.input, saved.shared_gates),
-                                           shared_->as_experts());
+  saved.shared =
+      kernels_.experts->forward(all_to_one_expert(x, saved.shared_gates), shared_->as_experts());
 }
 
 void MoeLayer::run_experts(Saved& saved) const {
@@ -84,22 +115,52 @@ Tensor MoeLayer::receive_and_compute(Saved& saved, bool wants_output) const {
 }
 
 Tensor MoeLayer::finish(Saved& saved) const {
-  const Tensor routed = await(saved.output, Phase::combine);
-  return runs_shared_experts(saved) ? std::exchange(saved.shared.rows, {}).add_(routed) : routed;
+  const Tensor sum = await(saved.output, Phase::combine);
+  if (sum.size(0) == 0) return saved.input;
+  if (spec_.saves_routed_sum()) saved.routed_sum = sum;
+  Tensor routed = routed_term(sum);
+  if (!shared_) return routed;
+  const Tensor shared = shared_output_norm_.exists() ? shared_output_norm_.of(saved.shared.rows)
+                                                     : std::exchange(saved.shared.rows, {});
+  return shared.add_(routed);
+}
+
+Tensor MoeLayer::routed_term(const Tensor& sum) const {
+  if (!spec_.saves_routed_sum()) return sum;
+  const TraceRange range(Phase::experts);
+  const Tensor wide = latent_up_ ? latent_up_->forward(sum) : sum;
+  return output_norm_.exists() ? output_norm_.of(wide) : wide;
+}
+
+Tensor MoeLayer::routed_term_backward(const Tensor& d_y, const Saved& saved,
+                                      DeferredProducts* later) const {
+  if (!spec_.saves_routed_sum()) return d_y;
+  if (d_y.size(0) == 0) return d_y.new_empty({0, spec_.routed_width()});
+  const TraceRange range(Phase::experts);
+  const Tensor& sum = saved.routed_sum;
+  Tensor d_wide = d_y;
+  if (output_norm_.exists())
+    d_wide = output_norm_.gradient_of(latent_up_ ? latent_up_->forward(sum) : sum, d_y);
+  if (!latent_up_) return d_wide;
+  Tensor d_sum;
+  latent_up_->backward(d_wide, sum, d_sum, later);
+  return d_sum;
 }
 
 void MoeLayer::start_backward(const Tensor& d_y, Saved& saved, DeferredProducts* later) const {
   const TraceRange range(Phase::dispatch);
-  saved.d_output = saved.handle->dispatch_gradient(d_y);
+  saved.d_output = saved.handle->dispatch_gradient(routed_term_backward(d_y, saved, later));
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
+  const Tensor& x = own_or(saved.shared_input, saved.input);
   const Tensor& gates = saved.shared_gates;
   const ExpertGradients gradients = kernels_.experts->backward(
-      d_y, all_to_one_expert(saved.input, gates), saved.shared.saved, shared_->as_experts(), later);
+      shared_output_norm_.exists() ? shared_output_norm_.gradient_of(saved.shared.rows, d_y) : d_y,
+      all_to_one_expert(x, gates), saved.shared.saved, shared_->as_experts(), later);
   saved.shared = {gradients.rows};
   if (!shared_gate_.defined()) return;
   const Tensor d_logits = gates.neg().add_(1).mul_(gates).mul_(gradients.gates);
-  kernels_.linear->backward(d_logits, saved.input, shared_gate_, {}, saved.shared.rows);
+  kernels_.linear->backward(d_logits, x, shared_gate_, {}, saved.shared.rows);
 }
 
 void MoeLayer::run_experts_backward(Saved& saved, DeferredProducts* later) const {
@@ -119,14 +180,36 @@ void MoeLayer::run_experts_backward(Saved& saved, DeferredProducts* later) const
 
 Tensor MoeLayer::finish_backward(const Batch& batch, Saved& saved) const {
   auto [d_x, d_gates] = await(saved.gradients, Phase::combine);
-  if (runs_shared_experts(saved)) d_x.add_(saved.shared.rows);
-  if (d_x.size(0) > 0) {
-    const TraceRange range(Phase::router);
-    const Tensor d_logits =
-        kernels_.router->backward(scaled(d_gates), saved.logits, saved.routing, router_spec(batch));
-    kernels_.linear->backward(d_logits, saved.input, router_, router_bias_, d_x);
+  if (d_x.size(0) == 0) return saved.input;
+  if (latent_down_) {
+    const TraceRange range(Phase::experts);
+    const Tensor d_narrow = std::exchange(d_x, {});
+    latent_down_->backward(d_narrow, saved.input, d_x, nullptr);
   }
+  if (saved.shared_input.defined()) {
+    saved.shared_input = saved.shared.rows;
+  } else if (shared_) {
+    d_x.add_(saved.shared.rows);
+  }
+  router_backward(d_gates, batch, saved, d_x);
   return d_x;
+}
+
+void MoeLayer::router_backward(const Tensor& d_gates, const Batch& batch, Saved& saved,
+                               Tensor& d_x) const {
+  const TraceRange range(Phase::router);
+  const Routing& routing = saved.routing;
+  if (expert_scales_.is_trained()) {
+    kernels_.rows->scatter_add(d_gates.mul(routing.gates).mul_(spec_.routing_scale).view({-1, 1}),
+                               routing.experts.flatten(), expert_scales_.grad.unsqueeze(1));
+  }
+  const Tensor d_logits = kernels_.router->backward(scaled(d_gates, routing.experts), saved.logits,
+                                                    routing, router_spec(batch));
+  if (spec_.router_norm) d_logits.div_(logits_divisor());
+  if (!saved.router_input.defined())
+    return kernels_.linear->backward(d_logits, saved.input, router_, router_bias_, d_x);
+  const Tensor x = std::exchange(saved.router_input, {});
+  kernels_.linear->backward(d_logits, x, router_, router_bias_, saved.router_input);
 }
 
 HostWait MoeLayer::host_wait(int64_t tokens) const {
@@ -144,8 +227,14 @@ RouterSpec MoeLayer::router_spec(const Batch& batch) const {
           pointer<float>(state_.load_shares.value)};
 }
 
-Tensor MoeLayer::scaled(const Tensor& gates) const {
-  return spec_.routing_scale == 1 ? gates : gates.mul(spec_.routing_scale);
+double MoeLayer::logits_divisor() const { return std::sqrt(static_cast<double>(spec_.width)); }
+
+Tensor MoeLayer::scaled(const Tensor& gates, const Tensor& experts) const {
+  Tensor result = spec_.routing_scale == 1 ? gates : gates.mul(spec_.routing_scale);
+  if (!expert_scales_.defined() || gates.size(0) == 0) return result;
+  return kernels_.rows->gather_sum(expert_scales_.value.unsqueeze(1), experts.view({-1, 1}))
+      .view_as(gates)
+      .mul_(result);
 }
 
 bool MoeLayer::runs_shared_experts(const Saved& saved) const {

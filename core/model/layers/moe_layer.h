@@ -3,6 +3,8 @@
 #include "core/model/layers/feed_forward.h"
 #include "core/model/layers/load_control.h"
 #include "core/model/layers/mlp.h"
+#include "core/model/layers/projection.h"
+#include "core/model/layers/rms_norm.h"
 
 namespace conclave {
 
@@ -13,6 +15,7 @@ namespace conclave {
 //   results = this_ranks_experts(rows)                  run_experts, which starts the way back
 //   y = all_to_all(results).sum_by_token() + shared(x)  finish
 //
+// With moe.latent_dim the rows are narrowed before the first exchange, and widened after the last.
 // The exchanges are the Dispatcher's, and the products are the ExpertsKernel's. A rank whose input
 // has no rows still takes part in every exchange, and runs its experts on the other ranks' tokens.
 class MoeLayer final : public FeedForwardLayer {
@@ -20,6 +23,10 @@ class MoeLayer final : public FeedForwardLayer {
   // `prefix` begins the names of its parameters.
   MoeLayer(const MoeSpec& spec, int64_t layer, const std::string& prefix,
            const LayerContext& context);
+
+  void read_stream(const ResidualStream& stream, Saved& saved) const override;
+  void add_stream_gradient(const NormOutput& normed, const Saved& saved,
+                           const Tensor& d_residual) const override;
 
   void start(const Tensor& x, const Batch& batch, Saved& saved) const override;
   void dispatch(Saved& saved) const override;
@@ -36,8 +43,14 @@ class MoeLayer final : public FeedForwardLayer {
 
  private:
   [[nodiscard]] RouterSpec router_spec(const Batch& batch) const;
-  // Applies `routing_scale` to the gates, or to their gradient.
-  [[nodiscard]] Tensor scaled(const Tensor& gates) const;
+  [[nodiscard]] double logits_divisor() const;
+  // Applies `routing_scale` and the experts' own scales to the gates, or to their gradient.
+  [[nodiscard]] Tensor scaled(const Tensor& gates, const Tensor& experts) const;
+  // From the sum of the routed experts' outputs to their term in the layer's output, and back.
+  [[nodiscard]] Tensor routed_term(const Tensor& sum) const;
+  [[nodiscard]] Tensor routed_term_backward(const Tensor& d_y, const Saved& saved,
+                                            DeferredProducts* later) const;
+  void router_backward(const Tensor& d_gates, const Batch& batch, Saved& saved, Tensor& d_x) const;
   [[nodiscard]] bool runs_shared_experts(const Saved& saved) const;
   Tensor receive_and_compute(Saved& saved, bool wants_output) const;
 
@@ -51,6 +64,13 @@ class MoeLayer final : public FeedForwardLayer {
   MlpWeights experts_;
   std::optional<MlpWeights> shared_;
   const Weight& shared_gate_;
+  const Weight& expert_scales_;
+  RmsNorm router_norm_;
+  RmsNorm shared_norm_;
+  RmsNorm shared_output_norm_;
+  RmsNorm output_norm_;
+  std::optional<Projection> latent_down_;  // both or neither
+  std::optional<Projection> latent_up_;
 };
 
 }  // namespace conclave

@@ -4,7 +4,7 @@
 
 namespace conclave {
 
-// A mixer's linear layer, with any bias and adapter.
+// A linear layer, with any bias and adapter.
 class Projection {
  public:
   // The bias is named `name` + "_bias".

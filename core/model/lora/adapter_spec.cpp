@@ -23,6 +23,11 @@ class Adapted final : public TensorSource {
     (is_trained ? adapters_ : base_)->read(name, start, out);
   }
 
+  bool read_blocks(const std::string& name, ElementType format, int64_t start,
+                   std::span<char> out) const override {
+    return base_->read_blocks(name, format, start, out);
+  }
+
  private:
   std::shared_ptr<const TensorSource> base_;
   std::shared_ptr<const TensorSource> adapters_;
@@ -148,7 +153,7 @@ std::vector<int64_t> adapter_rows(const ParameterInfo& matrix) {
 }
 
 void add_adapters(const LoraConfig& lora, Catalogue& catalogue) {
-  if (lora.rank == 0) return;
+  if (!lora.is_on()) return;
   Catalogue adapters;
   for (ParameterInfo& info : catalogue) {
     info.is_frozen = true;

@@ -31,19 +31,21 @@ void TokenMatrix::add_embedding_gradient(const Tensor& d_embedded, const Tensor&
 // A token's probability is the target's, exp(-loss), times exp(its logit - the target's). This is
 // in fp64, so that ATen's vector and scalar loops round to the same value.
 void TokenMatrix::add_head_gradient(const Tensor& x, const Tensor& targets, const Tensor& scale,
-                                    const Tensor& losses) const {
+                                    const Tensor& losses, float cap) const {
   if (!rows_.is_trained()) return;
   const Tensor of_targets = kernels_.rows->gather_sum(matrix_.value, targets.unsqueeze(1));
-  const Tensor target_logits = of_targets.to(at::kDouble).mul_(x).sum(1, true);
-  const Tensor logits = kernels_.linear->forward(x, {rows_.value.to(at::kFloat)}, {});
+  const auto capped = [&](const Tensor& z) { return cap > 0 ? z.div_(cap).tanh_().mul_(cap) : z; };
+  const Tensor target_logits = capped(of_targets.to(at::kDouble).mul_(x).sum(1, true));
+  const Tensor logits =
+      capped(kernels_.linear->forward(x, {rows_.value.to(at::kFloat)}, {}).to(at::kDouble));
   const Tensor is_target = matches(targets);
-  const Tensor d_logits = logits.to(at::kDouble)
-                              .sub_(target_logits)
+  const Tensor d_logits = logits.sub(target_logits)
                               .masked_fill_(is_target, 0)
                               .sub_(losses.unsqueeze(1))
                               .exp_()
                               .sub_(is_target.to(at::kDouble))
                               .mul_(scale.view({-1, 1}));
+  if (cap > 0) d_logits.mul_(logits.div_(cap).square_().neg_().add_(1));
   kernels_.linear->add_product(d_logits.to(at::kFloat).to(x.dtype()).t(), x, rows_.grad);
 }
 

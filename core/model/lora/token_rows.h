@@ -20,7 +20,7 @@ class TokenMatrix {
   // Adds to the trained rows' gradient what the head's kernel leaves out for a frozen matrix. The
   // arguments are that kernel's, and its losses.
   void add_head_gradient(const Tensor& x, const Tensor& targets, const Tensor& scale,
-                         const Tensor& losses) const;
+                         const Tensor& losses, float cap) const;
 
  private:
   // [N, tokens] bool.

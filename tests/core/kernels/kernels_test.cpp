@@ -102,8 +102,8 @@ TEST_P(Tuned, TheHeadIsRightForLossesFromAlmostZeroToHundreds) {
     const Weight head{weight.to(on, type), at::zeros({300, 8}).to(on)};
     const Tensor targets = at::full({5}, 7, at::kInt).to(on);
     const HeadResult result =
-        with.head->run(x.to(on, type), head, targets, at::full({}, 0.5F).to(on));
-    EXPECT_TRUE(with.head->run(x.to(on, type), head, targets, {}).losses.equal(result.losses));
+        with.head->run(x.to(on, type), head, targets, at::full({}, 0.5F).to(on), 0);
+    EXPECT_TRUE(with.head->run(x.to(on, type), head, targets, {}, 0).losses.equal(result.losses));
     return std::array{result.losses.cpu(), result.d_x.cpu().to(at::kFloat), head.grad.cpu()};
   };
   const auto expected = run(reference_kernels(), at::kCPU, at::kFloat);
@@ -123,7 +123,8 @@ TEST_P(Tuned, TheHeadGivesEachTargetItsOwnScale) {
   const Tensor scales = at::randn({tokens});
   const auto run = [&](const Kernels& with, at::Device on, at::ScalarType type) {
     const Weight head{weight.to(on, type), at::zeros({16, 8}).to(on)};
-    const HeadResult result = with.head->run(x.to(on, type), head, targets.to(on), scales.to(on));
+    const HeadResult result =
+        with.head->run(x.to(on, type), head, targets.to(on), scales.to(on), 0);
     return std::array{result.d_x.cpu().to(at::kFloat), head.grad.cpu()};
   };
   const auto expected = run(reference_kernels(), at::kCPU, at::kFloat);
@@ -318,6 +319,9 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
     [[nodiscard]] Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
       return right->gather_sum(rows, slots) * 1.0001;
     }
+    [[nodiscard]] Tensor gather_decoded(const Weight& matrix, const Tensor& indices, at::ScalarType type) const override {
+      return right->gather_decoded(matrix, indices, type);
+    }
     void scatter_add(const Tensor& rows, const Tensor& indices,
                      const Tensor& target) const override {
       right->scatter_add(rows, indices, target);
@@ -334,7 +338,7 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
   struct Throwing final : HeadKernel {
     [[nodiscard]] HeadResult run(const Tensor& /*x*/, const Weight& /*weight*/,
                                  const Tensor& /*targets*/,
-                                 const Tensor& /*scale*/) const override {
+                                 const Tensor& /*scale*/, float /*cap*/) const override {
       throw std::runtime_error("no such kernel\nand its backtrace");
     }
   };

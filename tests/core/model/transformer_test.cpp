@@ -14,9 +14,10 @@ struct Local {
   explicit Local(const Config& config, Kernels chosen = open_cpu()->tuned_kernels({}))
       : kernels(std::move(chosen)),
         parameters(ModelSpec(config).parameters,
-                   {at::kCPU, at::kFloat, {2, {0, 1, 2, 3, 4}}, true}),
+                   {at::kCPU, at::kFloat, {3, {0, 1, 2, 3, 4}}, true}),
         model(ModelSpec(config), {parameters, kernels, dispatchers}, ModelSpec(config).whole()),
-        totals(config.model.num_layers, config.moe.num_experts, at::kCPU) {
+        totals(config.model.num_layers, config.moe.num_experts, at::kCPU),
+        layers(config.model.num_layers) {
     parameters.load(initial_weights(config));
   }
 
@@ -45,7 +46,7 @@ struct Local {
 
   void forward(MicroBatchState& state, bool recomputes) const {
     model.embed(state);
-    for (const int64_t layer : {0, 1}) {
+    for (int64_t layer = 0; layer < layers; ++layer) {
       if (recomputes) Transformer::save_input(layer, state);
       model.start(layer, state, &totals);
       model.dispatch(layer, state);
@@ -68,7 +69,7 @@ struct Local {
     MicroBatchState state{batch};
     forward(state, recomputes);
     model.head_and_loss(state, *objective, totals);
-    for (const int64_t layer : {1, 0}) {
+    for (int64_t layer = layers - 1; layer >= 0; --layer) {
       if (recomputes) model.recompute(layer, state);
       model.start_backward(layer, state);
       model.run_experts_backward(layer, state);
@@ -84,9 +85,10 @@ struct Local {
   std::unique_ptr<const Objective> objective = make_objective({});
   Kernels kernels;
   Parameters parameters;
-  std::vector<SharedDispatcher> dispatchers{2, std::make_shared<LocalDispatcher>()};
+  std::vector<SharedDispatcher> dispatchers{3, std::make_shared<LocalDispatcher>()};
   Transformer model;
   Totals totals;
+  int64_t layers;
 };
 
 TEST(Model, CpuAndGpuKernelsGiveTheReferenceGradients) {
@@ -141,20 +143,13 @@ TEST(Model, ARewoundSequenceHasForgottenItsLaterTokens) {
     for (SequenceState* sequence : {&rewound, &direct})
       std::ignore = local.extend(local.tokens[0].narrow(0, 0, 3), *sequence);
     std::ignore = local.extend(local.tokens[1].narrow(0, 0, 4), rewound);
-    ASSERT_TRUE(rewound.rewind(3));
+    const RecurrentConfig& recurrent = config.model.recurrent;
+    const bool can_rewind = recurrent.delta_layers.empty() && recurrent.mamba_layers.empty();
+    ASSERT_EQ(rewound.rewind(3), can_rewind);
+    if (!can_rewind) continue;
     const Tensor next = local.tokens[2].narrow(0, 0, 2);
     EXPECT_TRUE(local.extend(next, rewound).equal(local.extend(next, direct)));
   }
-}
-
-TEST(Model, ASequenceDoesNotRewindIfAnyMixerRefuses) {
-  struct Recurrent final : MixerState {
-    bool rewind(int64_t /*length*/) override { return false; }
-  };
-  SequenceState sequence = Local(tiny_config(true)).model.new_sequence();
-  sequence.length = 3;
-  sequence.mixers[1] = std::make_unique<Recurrent>();
-  EXPECT_FALSE(sequence.rewind(2));
 }
 
 TEST(Model, RefusesAMissingWeightAndOneThatNoLayerTakes) {

@@ -10,7 +10,9 @@ struct GqaSpec : HeadsSpec {
   bool qk_norm;
   NormScope norm_scope;
   double norm_eps;
-  double clip;  // bounds the queries, keys and values after the norm; 0: nothing does
+  double clip;          // bounds the queries, keys and values after the norm; 0: nothing does
+  bool value_norm;      // an RMSNorm with no weight on each head's value
+  bool keys_as_values;  // the values are the keys before their norm, and have no projection
 
   static std::optional<GqaSpec> at(const ModelConfig& model, int64_t layer);
   static void check(const ModelConfig& model, const KeyConflict& conflict);
@@ -20,6 +22,11 @@ struct GqaSpec : HeadsSpec {
   [[nodiscard]] bool has_separate_norms() const {
     return qk_norm && (norm_scope == NormScope::width || clip > 0);
   }
+
+  // The rows of the `qkv` parameter. With a gate, each head has its query's rows and then its
+  // gate's.
+  [[nodiscard]] std::vector<ParameterPart> parts() const;
+  [[nodiscard]] int64_t projected_width() const;
 
   void declare(const Declarer& add) const;
   [[nodiscard]] LayerCost cost_per_token(bool on_gpu) const;

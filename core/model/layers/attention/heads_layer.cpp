@@ -45,7 +45,7 @@ AttentionSpec HeadsLayer::kernel_spec(int64_t length) const {
           .heads = spec_.heads,
           .kv_heads = spec_.kv_heads,
           .head_dim = spec_.head_dim,
-          .rope = rope_->first(length),
+          .rope = rope_->first(spec_.rope, length),
           .repeatable = repeatable_,
           .value_dim = spec_.value_dim,
           .scale = spec_.scale,
@@ -60,6 +60,10 @@ AttentionSpec HeadsLayer::spec_for(const Batch& batch) const {
   return spec;
 }
 
+Tensor HeadsLayer::gated(const Tensor& attended, const Projected& projected) const {
+  return spec_.has_gate ? kernels_.gate->forward(attended, projected.back()) : attended;
+}
+
 // `saved` is what `project` returns, then the attention kernel's output, then what that saves.
 Tensor HeadsLayer::forward(const Tensor& x, const Batch& batch, std::vector<Tensor>& saved) const {
   const TraceRange range(Phase::attention);
@@ -68,7 +72,7 @@ Tensor HeadsLayer::forward(const Tensor& x, const Batch& batch, std::vector<Tens
   saved.assign(projected.begin(), projected.end());
   saved.push_back(attended.output);
   saved.insert(saved.end(), attended.saved.begin(), attended.saved.end());
-  return output_.forward(attended.output);
+  return output_.forward(gated(attended.output, projected));
 }
 
 Tensor HeadsLayer::backward(const Tensor& d_y, const Tensor& x, const Batch& batch,
@@ -79,7 +83,9 @@ Tensor HeadsLayer::backward(const Tensor& d_y, const Tensor& x, const Batch& bat
   std::copy(saved.begin(), output, projected.begin());
   const AttentionOutput attended{*output, {output + 1, saved.end()}};
   Tensor d_attended;
-  output_.backward(d_y, attended.output, d_attended, later);
+  output_.backward(d_y, gated(attended.output, projected), d_attended, later);
+  if (spec_.has_gate)
+    projected.back() = kernels_.gate->backward(d_attended, attended.output, projected.back());
   const Tensor d_qkv =
       kernels_.attention->backward(d_attended, projected[0], attended, spec_for(batch));
   return project_backward(d_qkv, x, projected, later);
@@ -99,7 +105,8 @@ Tensor HeadsLayer::extend(const Tensor& x, MixerState& state) const {
   spec.length = count;
   spec.lengths_vary = true;
   if (spec.rope.defined()) spec.rope = spec.rope.narrow(0, position, count);
-  const Tensor qkv = project(x)[0];
+  const Projected projected = project(x);
+  const Tensor& qkv = projected[0];
   const int64_t first = spec.window > 0 ? std::max<int64_t>(0, position - spec.window + 1) : 0;
   reserve(cache.keys, qkv, spec.kv_heads, spec.head_dim, position, count);
   reserve(cache.values, qkv, spec.kv_heads, spec.value_dim, position, count);
@@ -109,7 +116,7 @@ Tensor HeadsLayer::extend(const Tensor& x, MixerState& state) const {
   // The training kernel takes a prompt, for which it never holds all the scores.
   const Tensor attended = position == 0 ? kernels_.attention->forward(qkv, spec).output
                                         : kernels_.attention->attend(qkv, spec, seen);
-  return output_.forward(attended);
+  return output_.forward(gated(attended, projected));
 }
 
 std::string HeadsLayer::choose_back_end(int64_t tokens, bool is_ragged) const {
@@ -119,22 +126,6 @@ std::string HeadsLayer::choose_back_end(int64_t tokens, bool is_ragged) const {
   spec.lengths_vary = is_ragged;
   return kernels_.attention->choose_back_end(at::zeros({tokens, spec_.qkv_width()}, activations_),
                                              spec);
-}
-
-NormOutput HeadsLayer::norm(const Tensor& x, const Weight& gamma, double eps) const {
-  NormOutput normed =
-      kernels_.norm->forward({.branch = x.contiguous().view({-1, gamma.value.numel()})},
-                             gamma.value, static_cast<float>(eps));
-  normed.output = normed.output.view(x.sizes());
-  return normed;
-}
-
-Tensor HeadsLayer::norm_backward(const Tensor& d_y, const Tensor& input, const Weight& gamma,
-                                 double eps) const {
-  return kernels_.norm
-      ->backward(d_y.contiguous().view(input.sizes()), {.residual = input}, gamma,
-                 static_cast<float>(eps), input.new_zeros(input.sizes()))
-      .view(d_y.sizes());
 }
 
 }  // namespace conclave

@@ -4,6 +4,7 @@
 #include "core/model/layers/attention/rope_table.h"
 #include "core/model/layers/mixer.h"
 #include "core/model/layers/projection.h"
+#include "core/model/layers/rms_norm.h"
 
 namespace conclave {
 
@@ -25,6 +26,8 @@ class HeadsLayer : public Mixer {
   HeadsLayer(const HeadsSpec& spec, const std::string& prefix, const LayerContext& context);
 
   // What the backward pass of `project` needs. The first is the result, [N, qkv_width()].
+  // With a gate, the last is its logits, [N, H·value_dim]; `project_backward` gets their gradient
+  // in their place.
   using Projected = std::array<Tensor, 5>;
   [[nodiscard]] virtual Projected project(const Tensor& x) const = 0;
   // Returns the gradient of x, and may overwrite `d_qkv`.
@@ -34,22 +37,17 @@ class HeadsLayer : public Mixer {
 
   [[nodiscard]] virtual AttentionSpec kernel_spec(int64_t length) const;
 
-  // RMSNorm on each run of gamma's size in the rows of `x`, which may be a view. The output has the
-  // shape of `x`, and `residual` is what the backward pass takes as its `input`.
-  [[nodiscard]] NormOutput norm(const Tensor& x, const Weight& gamma, double eps) const;
-  [[nodiscard]] Tensor norm_backward(const Tensor& d_y, const Tensor& input, const Weight& gamma,
-                                     double eps) const;
-
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
 
  private:
   [[nodiscard]] AttentionSpec spec_for(const Batch& batch) const;
+  [[nodiscard]] Tensor gated(const Tensor& attended, const Projected& projected) const;
 
   HeadsSpec spec_;
   const Kernels& kernels_;
   at::TensorOptions activations_;
   bool repeatable_;
-  std::shared_ptr<RopeTable> rope_;
+  std::shared_ptr<RopeTables> rope_;
   const Weight& sinks_;
   Projection output_;
 };

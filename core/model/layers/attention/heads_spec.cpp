@@ -1,22 +1,23 @@
 #include "core/model/layers/attention/heads_spec.h"
 
 #include "core/kernels/gpu_options.h"
-#include "core/model/layers/attention/rope_spec.h"
 
 namespace conclave {
 
-HeadsSpec HeadsSpec::of(const ModelConfig& model, int64_t layer) {
-  const bool is_full = std::ranges::binary_search(model.full_attention_layers, layer);
+HeadsSpec HeadsSpec::of(const ModelConfig& whole, int64_t layer) {
+  const ModelConfig model = as_in_layer(whole, layer);
   return {.width = model.emb_dim,
           .heads = model.num_heads,
           .kv_heads = model.num_kv_heads,
           .head_dim = model.head_dim,
           .value_dim = model.value_size(),
           .context_length = model.context_length,
-          .window = is_full ? 0 : model.sliding_window,
+          .window = model.sliding_window,
           .scale = attention_scale(model),
           .has_sinks = model.attention_sinks,
-          .output_bias = model.output_bias};
+          .output_bias = model.output_bias,
+          .has_gate = model.attention_gate,
+          .rope = RopeSpec::in_layer(whole, layer)};
 }
 
 void HeadsSpec::declare(const Declarer& add) const {
@@ -34,7 +35,7 @@ LayerCost HeadsSpec::cost_per_token(bool on_gpu) const {
   const int64_t scores = flops_per_weight / 2 * twice_met * heads * (head_dim + value_dim);
   LayerCost cost{.flops = {.attention = flops_per_weight * attended * width + scores},
                  .score_flops = scores,
-                 .saved = qkv_width() + attended};
+                 .saved = qkv_width() + (has_gate ? 2 : 1) * attended};
   if (!on_gpu) return cost;
 
   // A GPU also keeps the queries and keys after their norm and RoPE, and a log-sum-exp for each

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/model/layers/attention/rope_spec.h"
 #include "core/model/layers/mixer_spec.h"
 
 namespace conclave {
@@ -17,8 +18,10 @@ struct HeadsSpec {
   double scale;
   bool has_sinks;
   bool output_bias;
+  bool has_gate;  // a sigmoid on each element of the heads' output
+  RopeSpec rope;
 
-  static HeadsSpec of(const ModelConfig& model, int64_t layer);
+  static HeadsSpec of(const ModelConfig& whole, int64_t layer);
   bool operator==(const HeadsSpec&) const = default;
 
   [[nodiscard]] int64_t qkv_width() const {

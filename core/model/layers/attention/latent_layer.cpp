@@ -52,10 +52,10 @@ class LatentLayer final : public HeadsLayer {
 
   LatentSpec spec_;
   std::optional<Projection> query_down_;
-  const Weight& query_norm_;
+  RmsNorm query_norm_;
   Projection query_;  // from the latent, or without one from the input
   Projection kv_down_;
-  const Weight& kv_norm_;
+  RmsNorm kv_norm_;
   Projection kv_up_;
 };
 
@@ -63,29 +63,27 @@ LatentLayer::LatentLayer(const LatentSpec& spec, const std::string& prefix,
                          const LayerContext& context)
     : HeadsLayer(spec, prefix, context),
       spec_(spec),
-      query_norm_(context.parameters.at_if(spec.query_rank > 0, prefix + "query_latent_norm")),
+      query_norm_(context, prefix + "query_latent_norm", LatentSpec::norm_eps, spec.query_rank > 0),
       query_(context, prefix + (spec.query_rank > 0 ? "query_up" : "query")),
       kv_down_(context, prefix + "kv_down", spec.has_bias),
-      kv_norm_(context.parameters.at(prefix + "kv_latent_norm")),
+      kv_norm_(context, prefix + "kv_latent_norm", LatentSpec::norm_eps),
       kv_up_(context, prefix + "kv_up") {
   if (spec.query_rank > 0) query_down_.emplace(context, prefix + "query_down", spec.has_bias);
 }
 
 HeadsLayer::Projected LatentLayer::project(const Tensor& x) const {
-  NormOutput for_queries{.output = x};
-  if (query_down_) {
-    for_queries = norm(query_down_->forward(x), query_norm_, LatentSpec::norm_eps);
-  }
+  const Tensor narrow_queries = query_down_ ? query_down_->forward(x) : Tensor();
+  const Tensor for_queries = query_down_ ? query_norm_.of(narrow_queries) : x;
   const Tensor down = kv_down_.forward(x);
-  const NormOutput for_keys =
-      norm(down.narrow(1, 0, spec_.kv_rank), kv_norm_, LatentSpec::norm_eps);
-  const Projections projections{query_.forward(for_queries.output).unflatten(1, {spec_.heads, -1}),
-                                kv_up_.forward(for_keys.output).unflatten(1, {spec_.heads, -1}),
+  const Tensor narrow_keys = down.narrow(1, 0, spec_.kv_rank).contiguous();
+  const Tensor for_keys = kv_norm_.of(narrow_keys);
+  const Projections projections{query_.forward(for_queries).unflatten(1, {spec_.heads, -1}),
+                                kv_up_.forward(for_keys).unflatten(1, {spec_.heads, -1}),
                                 down.slice(1, spec_.kv_rank).unsqueeze(1)};
   const Tensor qkv = x.new_empty({x.size(0), spec_.qkv_width()});
   for_each_part(qkv, projections, spec_,
                 [](const Tensor& in_qkv, const Tensor& projected) { in_qkv.copy_(projected); });
-  return {qkv, for_queries.residual, for_queries.output, for_keys.residual, for_keys.output};
+  return {qkv, narrow_queries, for_queries, narrow_keys, for_keys};
 }
 
 Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x, const Projected& saved,
@@ -100,8 +98,7 @@ Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x, const
   Tensor d_latent;
   kv_up_.backward(d.keys_values.flatten(1), saved[kv_latent], d_latent, later);
   const Tensor d_down = x.new_empty({tokens, spec_.kv_rank + spec_.rope_dim});
-  d_down.narrow(1, 0, spec_.kv_rank)
-      .copy_(norm_backward(d_latent, saved[raw_kv_latent], kv_norm_, LatentSpec::norm_eps));
+  d_down.narrow(1, 0, spec_.kv_rank).copy_(kv_norm_.gradient_of(saved[raw_kv_latent], d_latent));
   // Unlike ATen's sum, this one has the same order on any number of threads.
   const Tensor heads =
       at::arange(tokens * spec_.heads, x.options().dtype(at::kInt)).view({tokens, -1});
@@ -116,9 +113,7 @@ Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x, const
   }
   d_latent.reset();
   query_.backward(d.queries.flatten(1), saved[query_latent], d_latent, later);
-  query_down_->backward(
-      norm_backward(d_latent, saved[raw_query_latent], query_norm_, LatentSpec::norm_eps), x, d_x,
-      later);
+  query_down_->backward(query_norm_.gradient_of(saved[raw_query_latent], d_latent), x, d_x, later);
   return d_x;
 }
 

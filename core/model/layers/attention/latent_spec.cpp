@@ -20,6 +20,8 @@ void LatentSpec::check(const ModelConfig& model, const KeyConflict& conflict) {
     return;
   }
   if (model.qk_norm) refuse("model.qk_norm", "cannot be used with");
+  if (model.attention_gate) refuse("model.attention_gate", "cannot be used with");
+  if (model.value_norm) refuse("model.value_norm", "cannot be used with");
   if (model.qkv_clip > 0) refuse("model.qkv_clip", "cannot be used with");
   if (model.num_kv_heads != model.num_heads)
     refuse("model.num_kv_heads", "must equal model.num_heads with");
@@ -33,14 +35,14 @@ void LatentSpec::declare(const Declarer& add) const {
   if (query_rank > 0) {
     add.projection("query_down", {query_rank, width});
     if (has_bias) add.vector("query_down_bias", query_rank, 0);
-    add.vector("query_latent_norm", query_rank, 1);
+    add.norm("query_latent_norm", query_rank);
     add.projection("query_up", {heads * head_dim, query_rank});
   } else {
     add.projection("query", {heads * head_dim, width});
   }
   add.projection("kv_down", {kv_rank + rope_dim, width});
   if (has_bias) add.vector("kv_down_bias", kv_rank + rope_dim, 0);
-  add.vector("kv_latent_norm", kv_rank, 1);
+  add.norm("kv_latent_norm", kv_rank);
   std::vector<ParameterPart> parts;
   for (int64_t head = 0; head < heads; ++head) {
     parts.insert(parts.end(), {{"key", plain_dim()}, {"value", value_dim}});
@@ -54,8 +56,7 @@ LayerCost LatentSpec::cost_per_token(bool on_gpu) const {
       query_rank * width + heads * head_dim * (query_rank > 0 ? query_rank : width);
   const int64_t keys = (kv_rank + rope_dim) * width + heads * (plain_dim() + value_dim) * kv_rank;
   LayerCost cost{.flops = {.attention = flops_per_weight * (queries + keys)},
-                 .saved = query_rank + kv_rank,
-                 .saved_fp32 = query_rank + kv_rank};
+                 .saved = 2 * (query_rank + kv_rank)};
   return cost += HeadsSpec::cost_per_token(on_gpu);
 }
 

@@ -36,6 +36,27 @@ double slowed_share(const ModelConfig& model, int64_t pair, double frequency) {
 
 }  // namespace
 
+ModelConfig as_in_layer(ModelConfig model, int64_t layer) {
+  if (std::ranges::binary_search(model.full_attention_layers, layer)) {
+    model.sliding_window = 0;
+  } else {
+    model.full = {};
+  }
+  if (model.full.head_dim > 0) model.head_dim = model.full.head_dim;
+  if (model.full.kv_heads > 0) model.num_kv_heads = model.full.kv_heads;
+  if (model.full.rope_theta > 0) model.rope_theta = model.full.rope_theta;
+  return model;
+}
+
+RopeSpec RopeSpec::in_layer(const ModelConfig& model, int64_t layer) {
+  const ModelConfig own = as_in_layer(model, layer);
+  std::vector<double> frequencies = rope_frequencies(own);
+  const auto turning =
+      static_cast<int64_t>(own.full.rope_share * static_cast<double>(own.rotary_size())) / 2;
+  std::fill(frequencies.begin() + turning, frequencies.end(), 0);
+  return {frequencies, rope_magnitude(own.rope)};
+}
+
 std::vector<double> rope_frequencies(const ModelConfig& model) {
   const int64_t pairs = model.rotary_size() / 2;
   std::vector<double> frequencies(pairs);

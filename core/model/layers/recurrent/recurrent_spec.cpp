@@ -75,9 +75,7 @@ void RecurrentSpec::check(const ModelConfig& model, const KeyConflict& conflict)
 }
 
 void RecurrentSpec::declare(const Declarer& add) const {
-  // Adapters follow the published models: one for each of DeltaNet's parts, and one for Mamba's.
-  add.projection("input", {shape.projected_width(), width}, input_parts(shape))
-      .has_adapter_per_part = shape.is_delta();
+  add.projection("input", {shape.projected_width(), width}, input_parts(shape));
   if (bias) add.vector("input_bias", shape.projected_width(), 0, input_parts(shape));
   add.matrix("conv", {shape.channels(), shape.taps}, {}, ParameterKind::router).initial =
       [bound = 1 / std::sqrt(static_cast<float>(shape.taps))](uint64_t key, int64_t index) {
@@ -88,7 +86,9 @@ void RecurrentSpec::declare(const Declarer& add) const {
   add.vector("decay_bias", shape.heads, 0).initial = initial_decay_bias;
   if (!shape.is_delta()) add.vector("skip", shape.heads, 1);
   add.vector("norm", shape.is_delta() ? shape.value_dim : shape.value_width(), 1);
-  add.projection("output", {width, shape.value_width()});
+  // PEFT refuses an adapter on Mamba's output, since its fused kernels would pass it by.
+  add.projection("output", {width, shape.value_width()}).lora_target =
+      shape.is_delta() ? LoraTarget::attention : LoraTarget::none;
   if (bias) add.vector("output_bias", width, 0);
 }
 
