@@ -44,7 +44,8 @@ target_sources(core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/modelling_file.cpp)
 
 # The inner loops, once per instruction set. The program chooses among them when it starts.
 function(add_instruction_set name)
-  add_library(simd_${name} OBJECT kernels/cpu/simd/routines.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/simd/*.cpp)
+  add_library(simd_${name} OBJECT ${sources})
   target_compile_definitions(simd_${name} PRIVATE CONCLAVE_ISA=${name} CONCLAVE_ISA_NAME="${name}")
   target_compile_options(simd_${name} PRIVATE
     $<IF:$<BOOL:${CONCLAVE_SANITIZE}>,-O1,-O3> -ffp-contract=fast -fno-math-errno -fopenmp-simd ${ARGN})

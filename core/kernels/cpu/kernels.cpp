@@ -156,7 +156,7 @@ Kernels make_kernels(const Routines& simd) {
           .norm = std::make_shared<Norm>(simd),
           .attention = make_attention(simd),
           .gate = reference_kernels().gate,
-          .recurrent = reference_kernels().recurrent,
+          .recurrent = make_recurrent(simd),
           .router = warp::make_router(RouterOnThreads{simd}, block_rows),
           .experts = make_experts(simd, rows),
           .rows = rows,

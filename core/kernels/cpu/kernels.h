@@ -9,6 +9,7 @@ namespace conclave::cpu {
 Kernels make_kernels(const Routines& simd);
 
 std::shared_ptr<const AttentionKernel> make_attention(const Routines& simd);
+std::shared_ptr<const RecurrentKernel> make_recurrent(const Routines& simd);
 std::shared_ptr<const ExpertsKernel> make_experts(const Routines& simd,
                                                   std::shared_ptr<const RowsKernel> rows);
 std::shared_ptr<const RowsKernel> make_rows(const Routines& simd);

@@ -86,6 +86,8 @@ struct AdamWArgs {
 };
 
 // The inner loops as compiled for one instruction set.
+struct RecurrentRoutines;
+
 struct Routines {
   const char* name;
   int64_t tile_rows;
@@ -150,6 +152,8 @@ struct Routines {
   // `square_units`.
   void (*sum_of_squares)(const Matrix& values, int64_t size, double* sums);
   void (*adamw)(const AdamWArgs& args, Range range);
+
+  const RecurrentRoutines* recurrent;
 };
 
 }  // namespace conclave::cpu

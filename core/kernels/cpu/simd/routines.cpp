@@ -73,6 +73,10 @@ namespace {
 
 }  // namespace
 
+namespace recurrent {
+extern const RecurrentRoutines CONCLAVE_ISA;
+}  // namespace recurrent
+
 extern const Routines CONCLAVE_ISA;
 constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .tile_rows = tile_rows,
@@ -100,6 +104,7 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .gather_sum = gather_sum,
                                          .add = add,
                                          .sum_of_squares = sum_of_squares,
-                                         .adamw = adamw};
+                                         .adamw = adamw,
+                                         .recurrent = &recurrent::CONCLAVE_ISA};
 
 }  // namespace conclave::cpu
