@@ -1,7 +1,8 @@
 // The logits of a chunk of tokens are made one tile of the vocabulary at a time, and exponentiated
 // against the tile's own row maxima while they are in the cache. Once every row's sum is known, a
 // second pass rescales each tile into a gradient and feeds it to both backward products. So the
-// logits are written to memory once and read once.
+// logits are written to memory once and read once. With a cap, what is written is multiplied by
+// the cap's slope.
 
 #include "core/kernels/cpu/kernels.h"
 #include "core/kernels/ops/head_spec.h"
@@ -24,7 +25,8 @@ struct Tiles {
         powers(x.new_empty({count, tokens, tile_width})),
         maxima(count * tokens),
         sums(count * tokens),
-        log_sums(tokens) {}
+        log_sums(tokens),
+        target_logits(tokens) {}
 
   [[nodiscard]] Range words(int64_t tile) const {
     return {tile * tile_width, std::min(vocabulary, (tile + 1) * tile_width)};
@@ -39,6 +41,7 @@ struct Tiles {
   std::vector<float> maxima;  // [count, tokens]
   std::vector<float> sums;
   std::vector<float> log_sums;  // [tokens]
+  std::vector<float> target_logits;
 };
 
 struct Chunk {
@@ -48,6 +51,7 @@ struct Chunk {
   float* losses;
   const float* scales;  // null for the losses alone
   int64_t scale_stride;
+  float cap;
 };
 
 void set(const Matrix& element, float value) {
@@ -63,7 +67,7 @@ class Head final : public HeadKernel {
   explicit Head(const Routines& simd) : simd_(simd) {}
 
   HeadResult run(const Tensor& x, const Weight& weight, const Tensor& targets, const Tensor& scale,
-                 float /*cap*/) const override {
+                 float cap) const override {
     HeadResult result{.losses = allocate(x, {x.size(0)}, at::kFloat)};
     if (scale.defined()) result.d_x = x.new_empty(x.sizes(), at::kFloat);
     Tiles tiles(x, weight.value.size(0));
@@ -74,7 +78,8 @@ class Head final : public HeadKernel {
                         pointer<int32_t>(targets) + begin,
                         pointer<float>(result.losses) + begin,
                         pointer<float>(scale) + begin * stride,
-                        stride};
+                        stride,
+                        cap};
       forward(chunk, weight.value, tiles);
       if (scale.defined()) backward(chunk, weight, tiles, matrix(result.d_x).from(begin));
     }
@@ -85,7 +90,6 @@ class Head final : public HeadKernel {
  private:
   void forward(const Chunk& chunk, const Tensor& weight, Tiles& tiles) const {
     const Gemm gemm{simd_, type_of(weight)};
-    std::vector<float> target_logits(chunk.tokens);
     std::vector<int64_t> work(tiles.count);
     for (int64_t i = 0; i < tiles.count; ++i) work[i] = tiles.words(i).size();
     parallel_uneven(work, [&](int64_t index) {
@@ -101,10 +105,13 @@ class Head final : public HeadKernel {
                       {block.size(), words.size(), weight.size(1)});
         for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
           const int64_t target = chunk.targets[token] - words.begin;
-          if (target >= 0 && target < words.size()) target_logits[token] = row[target];
+          if (chunk.cap > 0) simd_.cap_logits(row, words.size(), chunk.cap);
+          if (target >= 0 && target < words.size()) tiles.target_logits[token] = row[target];
           const int64_t at = index * tiles.tokens + token;
           tiles.sums[at] = simd_.exponentiate(row, words.size(), powers.row(token), powers.type,
                                               &tiles.maxima[at]);
+          if (chunk.cap > 0 && chunk.scales)
+            simd_.cap_logits_backward(row, words.size(), chunk.cap, powers.row(token), powers.type);
         }
       });
     });
@@ -120,7 +127,7 @@ class Head final : public HeadKernel {
           sum += tiles.sums[at] * std::exp(tiles.maxima[at] - maximum);
         }
         tiles.log_sums[token] = maximum + static_cast<float>(std::log(sum));
-        chunk.losses[token] = tiles.log_sums[token] - target_logits[token];
+        chunk.losses[token] = tiles.log_sums[token] - tiles.target_logits[token];
       }
     });
   }
@@ -136,8 +143,10 @@ class Head final : public HeadKernel {
                   scale * std::exp(maximum - tiles.log_sums[token]));
       const int64_t target = chunk.targets[token] - words.begin;
       if (target < 0 || target >= words.size()) continue;
+      const float share = chunk.cap > 0 ? tiles.target_logits[token] / chunk.cap : 0;
       // From the loss, since a rounded probability near 1 would leave nothing of p - 1.
-      set(d_logits.from(token, target), scale * std::expm1(-chunk.losses[token]));
+      set(d_logits.from(token, target),
+          scale * std::expm1(-chunk.losses[token]) * (1 - share * share));
     }
   }
 

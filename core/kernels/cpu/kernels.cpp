@@ -1,4 +1,4 @@
-// The CPU kernels for linear layers, RMSNorm, AdamW and the router, and the set of all CPU kernels.
+// The CPU kernels for linear layers, RMSNorm, gates, AdamW and the router, and the set of them all.
 
 #include "core/kernels/cpu/kernels.h"
 
@@ -91,6 +91,32 @@ class Norm final : public NormKernel {
   const Routines& simd_;
 };
 
+class Gate final : public GateKernel {
+ public:
+  explicit Gate(const Routines& simd) : simd_(simd) {}
+
+  Tensor forward(const Tensor& x, const Tensor& logits) const override {
+    Tensor y = x.new_empty(x.sizes());
+    const GateArgs args{matrix(x).data, matrix(logits).data, type_of(x)};
+    parallel_blocks(x.numel(), block_elements,
+                    [&](Range block) { simd_.apply_gate(args, block, y.data_ptr()); });
+    return y;
+  }
+
+  Tensor backward(const Tensor& d_y, const Tensor& x, const Tensor& logits) const override {
+    Tensor d_logits = x.new_empty(x.sizes());
+    const GateArgs args{matrix(x).data, matrix(logits).data, type_of(x)};
+    void* gradient = matrix(d_y).data;
+    parallel_blocks(x.numel(), block_elements, [&](Range block) {
+      simd_.apply_gate_backward(args, block, gradient, d_logits.data_ptr());
+    });
+    return d_logits;
+  }
+
+ private:
+  const Routines& simd_;
+};
+
 class AdamW final : public AdamWKernel {
  public:
   explicit AdamW(const Routines& simd) : simd_(simd) {}
@@ -155,7 +181,7 @@ Kernels make_kernels(const Routines& simd) {
           .linear = std::make_shared<Linear>(simd),
           .norm = std::make_shared<Norm>(simd),
           .attention = make_attention(simd),
-          .gate = reference_kernels().gate,
+          .gate = std::make_shared<Gate>(simd),
           .recurrent = make_recurrent(simd),
           .router = warp::make_router(RouterOnThreads{simd}, block_rows),
           .experts = make_experts(simd, rows),

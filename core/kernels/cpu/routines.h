@@ -72,6 +72,12 @@ struct ActivationArgs {
   const float* gates;  // [rows]
 };
 
+struct GateArgs {
+  const void* x;
+  const void* logits;
+  Type type;  // of the results too
+};
+
 struct AdamWArgs {
   AdamWSpec spec;
   AdamWStep step;
@@ -133,12 +139,18 @@ struct Routines {
   // On entry `work`, contiguous fp32, holds the gradient of `activate`'s output, and on return that
   // output, recomputed. `hidden` is overwritten with its gradient.
   void (*activate_backward)(const ActivationArgs& args, float* work, float* d_gates);
+  // As in GateKernel, for a range of elements.
+  void (*apply_gate)(const GateArgs& args, Range range, void* y);
+  void (*apply_gate_backward)(const GateArgs& args, Range range, void* d_y, void* d_logits);
 
   void (*route)(const warp::RouterForward& stage, int64_t block);
   void (*route_backward)(const warp::RouterBackward& stage, int64_t block);
 
   // out = exp(row - max(row)). Stores that maximum, and returns the sum of `out`.
   float (*exponentiate)(const float* row, int64_t size, void* out, Type type, float* maximum);
+  // row = cap · tanh(row / cap). The backward pass multiplies `d_row` by the slopes.
+  void (*cap_logits)(float* row, int64_t size, float cap);
+  void (*cap_logits_backward)(const float* capped, int64_t size, float cap, void* d_row, Type type);
   void (*scale)(void* row, Type type, int64_t size, float factor);
   // own = kept · own + added · other, where `own` is bf16.
   void (*blend)(void* own, float kept, const float* other, float added, int64_t size);

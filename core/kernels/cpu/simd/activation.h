@@ -22,6 +22,17 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Type type, Vec x)
   if (activation == Activation::relu) {
     return {x < 0.0F ? Vec{} : x, x > 0.0F ? splat(1) : Vec{}};
   }
+  if (activation == Activation::relu_squared) {
+    const Vec positive = x < 0.0F ? Vec{} : x;
+    return {positive * positive, 2.0F * positive};
+  }
+  if (activation == Activation::geglu) {  // GELU's tanh form, as (1 + tanh u) / 2 = sigmoid(2u)
+    constexpr float linear = 1.59576912F;
+    constexpr float cubic = 0.044715F * linear;
+    const Vec sigmoid = sigmoid_for(type, x * (linear + cubic * x * x));
+    const Vec value = x * sigmoid;
+    return {value, sigmoid + value * (1.0F - sigmoid) * (linear + 3 * cubic * x * x)};
+  }
   if (activation == Activation::swiglu) {
     const Vec sigmoid = sigmoid_for(type, x);
     const Vec value = x * sigmoid;
@@ -47,7 +58,7 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, Type type, Vec x)
 
 // A gated activation's factor, from the second half of `hidden`.
 CONCLAVE_PORTABLE ActivationValue factor(Activation activation, Vec x) {
-  if (activation == Activation::swiglu) return {x, splat(1)};
+  if (activation != Activation::clamped_swiglu) return {x, splat(1)};
   const Vec clamped = x > swiglu_limit    ? splat(swiglu_limit)
                       : x < -swiglu_limit ? splat(-swiglu_limit)
                                           : x;
@@ -113,6 +124,27 @@ CONCLAVE_PORTABLE void with_constants(const ActivationArgs& args, Run run) {
                                                float* d_gates) {
   with_constants(args, [&](Activation activation, Type type) {
     activate_backward_in(args, activation, type, work, d_gates);
+  });
+}
+
+[[gnu::flatten]] inline void apply_gate(const GateArgs& args, Range range, void* y) {
+  const auto [x, logits, type] = args;
+  for_each_vector(range.size(), [&](int64_t offset, int64_t count) {
+    const int64_t at = range.begin + offset;
+    const Vec gate = sigmoid_for(type, load(logits, type, at, count));
+    store(y, type, at, load(x, type, at, count) * gate, count);
+  });
+}
+
+[[gnu::flatten]] inline void apply_gate_backward(const GateArgs& args, Range range, void* d_y,
+                                                 void* d_logits) {
+  const auto [x, logits, type] = args;
+  for_each_vector(range.size(), [&](int64_t offset, int64_t count) {
+    const int64_t at = range.begin + offset;
+    const Vec gate = sigmoid_for(Type::fp32, load(logits, type, at, count));
+    const Vec d_x = load(d_y, type, at, count) * gate;
+    store(d_y, type, at, d_x, count);
+    store(d_logits, type, at, d_x * load(x, type, at, count) * (1.0F - gate), count);
   });
 }
 
