@@ -33,6 +33,7 @@ StoredModel open_whole(const Path& folder, const std::string& pinned_name, HubFi
     std::ranges::for_each(settings.warnings, log::warn);
     model.weight_files = list_weight_files(folder);
     model.untrained = imported->untrained;
+    model.config.lora.published = imported->weights.formats();
     if (imported->weights.type_of("token_embedding") == ElementType::fp32)
       model.config.train.precision = Precision::fp32;
     model.weights = with_growth(model.config, [imported](const Config& wanted) {
@@ -81,6 +82,7 @@ StoredModel open_adapter(const Job& job, const Path& folder, HubFiles files,
   model.path = folder;
   model.step = 0;
   model.is_merged = true;
+  model.config.lora.published = nullptr;
   model.digest = model.pinned_name = "";
   model.base = {location};
   model.config.data = {.tokenizer = base.config.data.tokenizer};

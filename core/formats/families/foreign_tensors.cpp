@@ -1,6 +1,7 @@
 #include "core/formats/families/foreign_tensors.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/formats/rounding.h"
@@ -34,35 +35,106 @@ int64_t row_count(const ParameterInfo& info) {
 // The rows of a parameter, or of each of its experts, that a part has: none if it has no such part.
 std::vector<ParameterRun> rows_of(const ParameterInfo& info, std::string_view name) {
   if (name.empty()) return {{0, row_count(info)}};
+  const size_t plus = name.find('+');
   std::vector<ParameterRun> found;
   for (int64_t first = 0; const ParameterPart& part : info.parts) {
-    if (part.name == name) found.push_back({first, part.rows});
+    if (part.name == name.substr(0, plus) || part.name == name.substr(plus + 1))
+      found.push_back({first, part.rows});
     first += part.rows;
   }
   return found;
 }
 
-// Calls move(our index, the foreign index) for each element of a block. It goes by bands of rows,
+std::vector<ParameterRun> by_key_head(const std::vector<ParameterRun>& parts,
+                                      const RecurrentShape& shape) {
+  std::vector<ParameterRun> kinds;  // each has equal rows for all key heads
+  for (ParameterRun part : parts) {
+    for (; part.size > shape.value_width(); part.size -= shape.key_width())
+      kinds.push_back(
+          {std::exchange(part.start, part.start + shape.key_width()), shape.key_width()});
+    kinds.push_back(part);
+  }
+  std::vector<ParameterRun> rows;
+  for (int64_t head = 0; head < shape.key_heads; ++head) {
+    for (const auto& [start, size] : kinds)
+      rows.push_back({start + head * size / shape.key_heads, size / shape.key_heads});
+  }
+  return rows;
+}
+
+// A part has one row for each value head, or else ends with all their values' rows.
+std::vector<ParameterRun> tiled(const ParameterRun& part, const RecurrentShape& shape) {
+  const int64_t each = part.size == shape.heads ? 1 : shape.value_dim;
+  const int64_t before = part.size - shape.heads * each;
+  std::vector<ParameterRun> rows;
+  if (before > 0) rows.push_back({part.start, before});
+  for (int64_t place = 0; place < shape.heads; ++place) {
+    const int64_t head =
+        place % shape.key_heads * (shape.heads / shape.key_heads) + place / shape.key_heads;
+    rows.push_back({part.start + before + head * each, each});
+  }
+  return rows;
+}
+
+// Calls move(our index, the foreign index) for each of `size` elements. It goes by bands of rows,
 // so that a transposition stays in the cache.
 template <class Move>
-void for_each_element(const Reordering& order, Move move) {
+void for_each_element(const Reordering& order, int64_t size, Move move) {
   constexpr int64_t band = 16;
   const int64_t half = order.rows / 2;
-  for (int64_t top = 0; top < order.rows; top += band) {
-    for (int64_t column = 0; column < order.columns; ++column) {
-      for (int64_t row = top; row < std::min(order.rows, top + band); ++row) {
-        const int64_t ours = order.pairs ? row / 2 + row % 2 * half : row;
-        move(ours * order.columns + column,
-             order.transposes ? column * order.rows + row : row * order.columns + column);
+  for (int64_t first = 0; first < size; first += order.size()) {
+    for (int64_t top = 0; top < order.rows; top += band) {
+      for (int64_t column = 0; column < order.columns; ++column) {
+        for (int64_t row = top; row < std::min(order.rows, top + band); ++row) {
+          const int64_t ours =
+              (order.pairs ? row / 2 + row % 2 * half : row) * order.columns + column;
+          const int64_t foreign =
+              order.transposes ? column * order.rows + row : row * order.columns + column;
+          for (int64_t i = 0; i < order.cell; ++i)
+            move(first + ours * order.cell + i, first + foreign * order.cell + i);
+        }
       }
     }
   }
 }
 
+// Where a tensor's elements are in one matrix or vector of ours.
+struct Arrangement {
+  std::vector<int64_t> shape;
+  std::vector<ParameterRun> rows;
+  Reordering order;
+};
+
+void arrange_recurrent(Layout layout, const RecurrentShape& heads, Arrangement& found) {
+  std::vector<int64_t>& shape = found.shape;
+  if (layout == Layout::convolution) shape.insert(shape.begin() + 1, 1);
+  if (layout == Layout::column) shape.push_back(1);
+  if (layout == Layout::norm_groups) shape = {heads.key_heads, shape[0] / heads.key_heads};
+  if (layout == Layout::by_key_head) {
+    shape[0] = found.rows[0].size + found.rows[1].size;
+    found.rows = by_key_head(found.rows, heads);
+  }
+  if (layout == Layout::tiled_rows) found.rows = tiled(found.rows[0], heads);
+  if (layout == Layout::tiled_columns) {
+    found.order = {.rows = heads.key_heads,
+                   .columns = heads.heads / heads.key_heads,
+                   .transposes = true,
+                   .cell = heads.value_dim,
+                   .is_within_rows = true};
+  }
+}
+
 class Lister {
  public:
-  Lister(const ModelSpec& spec, bool is_dense) : spec_(spec), is_dense_(is_dense) {
-    for (const ParameterInfo& info : spec.parameters) by_name_[info.name] = &info;
+  Lister(const ModelSpec& spec, const TensorNames& names) : spec_(spec), names_(names) {
+    for (const ParameterInfo& info : spec.parameters) {
+      std::string name = info.name;
+      const std::string_view mixer = ".attention.";
+      if (const size_t at = name.find(mixer);
+          at != std::string::npos && recurrence_in(info.used_in - layer_unit(0)))
+        name.replace(at, mixer.size(), ".recurrent.");
+      by_name_[name] = &info;
+    }
   }
 
   std::vector<ForeignTensor> list(Rows rows) {
@@ -76,6 +148,11 @@ class Lister {
   }
 
  private:
+  [[nodiscard]] const RecurrentSpec* recurrence_in(int64_t layer) const {
+    const std::optional<MixerSpec>& mixer = spec_.blocks[layer].mixer;
+    return mixer ? std::get_if<RecurrentSpec>(&*mixer) : nullptr;
+  }
+
   void add_layer(Rows rows, int64_t layer) {
     const auto* moe = std::get_if<MoeSpec>(&spec_.blocks[layer].feed_forward);
     while (!rows.empty()) {
@@ -87,6 +164,16 @@ class Lister {
     }
   }
 
+  void arrange(Layout layout, int64_t row_size, Arrangement& found) const {
+    if (layout != Layout::plain) {
+      found.order = {layout == Layout::paired_in_heads ? spec_.model.head_dim : found.shape[0],
+                     row_size, layout != Layout::transposed,
+                     layout == Layout::transposed || layout == Layout::paired_transposed};
+    }
+    if (found.order.transposes) std::ranges::reverse(found.shape);
+    if (found.rows.size() > 1) found.shape.insert(found.shape.begin(), std::ssize(found.rows));
+  }
+
   void add(const TensorName& row, int64_t layer, int64_t expert) {
     const auto found = by_name_.find(fill_in(row.parameter, layer, expert));
     if (found == by_name_.end()) return;
@@ -94,31 +181,31 @@ class Lister {
     const std::vector<ParameterRun> parts = rows_of(info, row.part);
     if (parts.empty()) return;
 
-    // One expert's shape, or else the parameter's, with only the part's rows.
     const bool of_experts = info.kind == ParameterKind::expert;
-    std::vector<int64_t> shape(info.shape.begin() + (of_experts ? 1 : 0), info.shape.end());
     const int64_t each = of_experts ? info.size() / info.shape[0] : info.size();
-    const int64_t rows = parts[0].size;
-    const int64_t row_size = each / std::exchange(shape[0], rows);
-    Reordering order;
-    if (row.layout != Layout::plain) {
-      order = {row.layout == Layout::paired_in_heads ? spec_.model.head_dim : rows, row_size,
-               row.layout != Layout::transposed,
-               row.layout == Layout::transposed || row.layout == Layout::paired_transposed};
+    const int64_t row_size = each / row_count(info);
+    Arrangement one{{info.shape.begin() + (of_experts ? 1 : 0), info.shape.end()}, parts, {}};
+    one.shape[0] = parts[0].size;
+    if (row.layout >= Layout::convolution) {
+      arrange_recurrent(row.layout, recurrence_in(layer)->shape, one);
+    } else {
+      arrange(row.layout, row_size, one);
     }
-    if (order.transposes) std::ranges::reverse(shape);
-    if (parts.size() > 1) shape.insert(shape.begin(), std::ssize(parts));
-    const bool is_stacked = of_experts && !has(row, expert_mark) && !is_dense_;
-    if (is_stacked) shape.insert(shape.begin(), info.shape[0]);
+    const bool is_stacked = of_experts && !has(row, expert_mark) && !names_.is_dense;
+    if (is_stacked) one.shape.insert(one.shape.begin(), info.shape[0]);
 
-    ForeignTensor tensor{{fill_in(row.foreign, layer, expert), shape}, &info, {}, order};
-    if (is_stacked && rows * row_size == each) {
+    ForeignTensor tensor{
+        {names_.prefixes.applied_to(fill_in(row.foreign, layer, expert)), one.shape},
+        &info,
+        {},
+        one.order,
+        names_.adds_one_to_norms && info.is_zero_centered ? Coding::plus_one : row.coding};
+    if (is_stacked && parts[0].size * row_size == each) {
       tensor.runs = {{0, info.size()}};
     } else {
       for (int64_t i = expert; i < (is_stacked ? info.shape[0] : expert + 1); ++i) {
-        for (const ParameterRun& part : parts) {
-          tensor.runs.push_back({i * each + part.start * row_size, rows * row_size});
-        }
+        for (const auto& [start, size] : one.rows)
+          tensor.runs.push_back({i * each + start * row_size, size * row_size});
       }
     }
     std::ranges::copy(tensor.runs, std::back_inserter(listed_[&info]));
@@ -129,7 +216,7 @@ class Lister {
   void check_coverage(const ParameterInfo& info) {
     int64_t rows = 0;
     for (const ParameterPart& part : info.parts) rows += part.is_training_only ? 0 : part.rows;
-    if (is_dense_ && info.belongs_to_router) rows = 0;
+    if (names_.is_dense && info.belongs_to_router) rows = 0;
     std::vector<ParameterRun>& runs = listed_[&info];
     std::ranges::sort(runs, {}, &ParameterRun::start);
     int64_t covered = 0;
@@ -140,7 +227,7 @@ class Lister {
   }
 
   const ModelSpec& spec_;
-  bool is_dense_;
+  const TensorNames& names_;
   std::map<std::string, const ParameterInfo*> by_name_;
   std::map<const ParameterInfo*, std::vector<ParameterRun>> listed_;
   std::vector<ForeignTensor> tensors_;
@@ -148,15 +235,34 @@ class Lister {
 
 }  // namespace
 
-std::vector<float> Reordering::to_foreign(std::span<const float> block) const {
-  std::vector<float> result(block.size());
-  for_each_element(*this, [&](int64_t ours, int64_t foreign) { result[foreign] = block[ours]; });
+void to_foreign_values(Coding coding, std::span<float> values) {
+  if (coding == Coding::plain) return;
+  for (float& value : values) value = coding == Coding::plus_one ? value + 1 : -std::exp(value);
+}
+
+void to_our_values(Coding coding, std::span<float> values) {
+  if (coding == Coding::plain) return;
+  for (float& value : values) value = coding == Coding::plus_one ? value - 1 : std::log(-value);
+}
+
+std::string Prefixes::applied_to(std::string name) const {
+  const Prefixes usual;
+  if (name.starts_with(usual.body)) return name.replace(0, usual.body.size(), body);
+  if (name.starts_with(usual.head)) return name.replace(0, usual.head.size(), head);
+  return name;
+}
+
+std::vector<float> Reordering::to_foreign(std::span<const float> blocks) const {
+  std::vector<float> result(blocks.size());
+  for_each_element(*this, std::ssize(blocks),
+                   [&](int64_t ours, int64_t foreign) { result[foreign] = blocks[ours]; });
   return result;
 }
 
-std::vector<float> Reordering::to_ours(std::span<const float> block) const {
-  std::vector<float> result(block.size());
-  for_each_element(*this, [&](int64_t ours, int64_t foreign) { result[ours] = block[foreign]; });
+std::vector<float> Reordering::to_ours(std::span<const float> blocks) const {
+  std::vector<float> result(blocks.size());
+  for_each_element(*this, std::ssize(blocks),
+                   [&](int64_t ours, int64_t foreign) { result[ours] = blocks[foreign]; });
   return result;
 }
 
@@ -170,22 +276,31 @@ std::string fill_in(std::string_view name, int64_t layer, int64_t expert) {
 }
 
 std::vector<ForeignTensor> list_foreign_tensors(const ModelSpec& spec, const TensorNames& names) {
-  return Lister(spec, names.is_dense).list(names.rows);
+  return Lister(spec, names).list(names.rows);
 }
 
-void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file) {
+void for_each_piece(const ForeignTensor& tensor, const TensorSource& weights,
+                    const std::function<void(std::span<float>)>& use, ElementType grid) {
   const int64_t block = tensor.reordering.size();
-  const int64_t piece = block > 0 ? block : int64_t{1} << 20;
+  const int64_t least = block > 0 ? block : tensor.parameter->shape.back();
+  const int64_t piece = std::max<int64_t>(1, (1 << 20) / least) * least;
   std::vector<float> values;
   for (const auto& [start, size] : tensor.runs) {
     for (int64_t done = 0; done < size; done += piece) {
       values.resize(std::min(piece, size - done));
       weights.read(tensor.parameter->name, start + done, values);
-      round_without_bias(values, tensor.stored.type, tensor.parameter->name, start + done);
+      to_foreign_values(tensor.coding, values);
+      round_without_bias(values, grid, tensor.parameter->name, start + done);
       if (block > 0) values = tensor.reordering.to_foreign(values);
-      file.write(encode_elements(values, tensor.stored.type));
+      use(values);
     }
   }
+}
+
+void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file) {
+  const ElementType type = tensor.stored.type;
+  const auto write = [&](std::span<float> values) { file.write(encode_elements(values, type)); };
+  for_each_piece(tensor, weights, write, type);
 }
 
 }  // namespace conclave

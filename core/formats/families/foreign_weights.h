@@ -15,6 +15,10 @@ struct WeightTensor {
   ElementType type;
   // Reads elements [start, start + out.size()) of the flattened tensor.
   std::function<void(int64_t start, std::span<float> out)> read;
+  // If it is quantised, and its rows are whole blocks of blocks.h: their format, and a reader of
+  // the whole blocks from element `start` on.
+  std::optional<ElementType> format;
+  std::function<void(int64_t start, std::span<char> out)> read_blocks;
 };
 
 using WeightTensors = std::map<std::string, WeightTensor>;  // by name
@@ -31,6 +35,9 @@ class ForeignWeights {
     return pieces_.at(parameter)[0].tensor->type;
   }
 
+  // The parameters that can be read as their publisher's blocks. It is null if there are none.
+  [[nodiscard]] std::shared_ptr<const PublishedFormats> formats() const;
+
   // The weights of a model with this one's shape, which may add router noise. What only training
   // uses, and a dense model's router, come from `fresh`.
   [[nodiscard]] std::shared_ptr<const TensorSource> with(
@@ -43,6 +50,7 @@ class ForeignWeights {
     std::shared_ptr<const WeightTensor> tensor;
     int64_t offset;  // in the tensor, once its blocks are in our order
     Reordering reordering;
+    Coding coding;
   };
   using Pieces = std::map<std::string, std::vector<Piece>>;  // by parameter, in order of start
 
