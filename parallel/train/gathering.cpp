@@ -30,6 +30,8 @@ Touch touch_of(const Action& action, const ScheduleOptions& options) {
     case Op::run_experts:
     case Op::recompute:
       return {.unit = unit, .reads = true};
+    case Op::finish:
+      return {.unit = unit, .reads = options.finish_reads_matrices};
     case Op::start_backward:
     case Op::run_experts_backward:
     case Op::finish_backward:

@@ -172,6 +172,15 @@ def test_plan_fits_published_models(model, ranks):
     assert pasted["peak_bytes_per_rank"] == plan["peak_bytes_per_rank"]
 
 
+@pytest.mark.parametrize(("card", "ranks", "rank"), [("h200", 8, 0), ("h100", 2, 8)])
+def test_plan_fits_a_published_hybrid(card, ranks, rank):
+    arguments = ["plan", shared_file("models/qwen3.5-35b-a3b"), "model.context_length=4096"]
+    plan = result_of(*arguments, f"lora.rank={rank}", "--ranks", ranks, "--gpu", card)
+    assert (round(plan["parameters"] / 1e9), round(plan["active_parameters"] / 1e9)) == (35, 3)
+    assert plan["fits"]
+    assert plan["peak_bytes_per_rank"] > plan["parameters"] * (2 if rank else 16) / ranks
+
+
 def test_plan_searches_only_what_is_open_and_finds_the_fewest_gpus():
     def plan(ranks, *overrides):
         config = ROOT / "configs" / "qwen3-multinode.yaml"
