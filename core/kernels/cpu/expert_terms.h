@@ -12,6 +12,10 @@ inline Matrix of_expert(const Tensor& weights, int64_t expert) {
   return matrix(weights).from(expert * weights.size(1));
 }
 
+inline Matrix of_expert(const Weight& weights, int64_t expert) {
+  return matrix(weights).from(expert * weights.value.size(1));
+}
+
 // One expert's bias in a chunk of slots. It acts as a product of depth 1 with a factor for each
 // slot.
 struct ChunkBias {

@@ -103,13 +103,13 @@ class Upcoming {
   [[nodiscard]] PrefetchRange forward(const Weight& weight, int64_t expert) const {
     const Tensor& all = weight.value;
     if (expert >= all.size(0)) return {};
-    return gemm_.first_block(of_expert(all, expert).t(), all.size(2), all.size(1));
+    return gemm_.first_block(of_expert(weight, expert).t(), weight.columns(), all.size(1));
   }
 
   [[nodiscard]] PrefetchRange backward(const Weight& weight, int64_t expert) const {
     const Tensor& all = weight.value;
     if (expert >= all.size(0)) return {};
-    return gemm_.first_block(of_expert(all, expert), all.size(1), all.size(2));
+    return gemm_.first_block(of_expert(weight, expert), all.size(1), weight.columns());
   }
 
   // Nothing if it is large: a GEMM then prefetches each tile of its own result.
@@ -158,7 +158,7 @@ class Experts final : public ExpertsKernel {
     const Gemm gemm{simd_, type_of(batch.rows)};
     const int64_t dim = batch.rows.size(1);
     const int64_t projected = weights.up.value.size(1);
-    const int64_t width = weights.down.value.size(2);
+    const int64_t width = weights.down.columns();
     const Sorted sorted(batch, weights.up.value.size(0));
     const Tensor hiddens = batch.rows.new_empty({batch.assignments, projected});
     const Tensor outputs =
@@ -177,7 +177,7 @@ class Experts final : public ExpertsKernel {
       const PrefetchRange next_expert = upcoming.forward(weights.up, expert + 1);
       // hidden = input · upᵀ, on top of any bias and LoRA term. The last argument only prefetches.
       gemm.multiply(
-          input, of_expert(weights.up.value, expert).t(), hidden, {rows, projected, dim},
+          input, of_expert(weights.up, expert).t(), hidden, {rows, projected, dim},
           up.start(input, hidden, ChunkBias{gemm, weights.up_bias, expert, rows}.start(hidden)),
           batch.wants_output ? upcoming.forward(weights.down, expert) : next_expert);
       if (!batch.wants_output && !weights.down_adapter.defined()) return;
@@ -190,7 +190,7 @@ class Experts final : public ExpertsKernel {
       if (!batch.wants_output) return down.fill_narrow(work);
       const Matrix output = matrix(outputs).from(slots.begin);
       const ChunkBias down_bias{gemm, weights.down_bias, expert, rows, &sorted.gates[slots.begin]};
-      gemm.multiply(work, of_expert(weights.down.value, expert).t(), output, {rows, dim, width},
+      gemm.multiply(work, of_expert(weights.down, expert).t(), output, {rows, dim, width},
                     down.start(work, output, down_bias.start(output)), next_expert);
     });
     return {batch.wants_output && batch.parts.empty() ? rows_->gather_sum(outputs, sorted.slots)
@@ -204,7 +204,7 @@ class Experts final : public ExpertsKernel {
     const Gemm gemm{simd_, type_of(batch.rows)};
     const int64_t dim = batch.rows.size(1);
     const int64_t projected = weights.up.value.size(1);
-    const int64_t width = weights.down.value.size(2);
+    const int64_t width = weights.down.columns();
     const Sorted sorted(batch, weights.up.value.size(0));
     const Tensor d_inputs = batch.rows.new_empty({batch.assignments, dim});
     const Tensor d_gates = batch.gates.new_empty({batch.assignments, 1});
@@ -224,7 +224,7 @@ class Experts final : public ExpertsKernel {
       const ChunkAdapter down{gemm, weights.down_adapter, saved[2], expert, slots};
       const PrefetchRange up_weight = upcoming.backward(weights.up, expert);
       const PrefetchRange next_expert = upcoming.backward(weights.down, expert + 1);
-      gemm.multiply(upstream, of_expert(weights.down.value, expert), work, {rows, width, dim},
+      gemm.multiply(upstream, of_expert(weights.down, expert), work, {rows, width, dim},
                     down.start_backward(upstream, work),
                     adds_gradients ? Upcoming::gradient(weights.down.grad, expert) : up_weight);
       parallel_blocks(rows, activation_rows, [&](Range block) {
@@ -246,7 +246,7 @@ class Experts final : public ExpertsKernel {
                       Write::add, up_weight);
       }
       const Matrix d_input = matrix(d_inputs).from(slots.begin);
-      gemm.multiply(hidden, of_expert(weights.up.value, expert), d_input, {rows, dim, projected},
+      gemm.multiply(hidden, of_expert(weights.up, expert), d_input, {rows, dim, projected},
                     up.start_backward(hidden, d_input),
                     adds_gradients ? Upcoming::gradient(weights.up.grad, expert) : next_expert);
       up.finish_backward(input);

@@ -80,7 +80,7 @@ class Head final : public HeadKernel {
                         pointer<float>(scale) + begin * stride,
                         stride,
                         cap};
-      forward(chunk, weight.value, tiles);
+      forward(chunk, matrix(weight), x.size(1), tiles);
       if (scale.defined()) backward(chunk, weight, tiles, matrix(result.d_x).from(begin));
     }
     if (scale.defined()) result.d_x = result.d_x.to(x.dtype());
@@ -88,21 +88,21 @@ class Head final : public HeadKernel {
   }
 
  private:
-  void forward(const Chunk& chunk, const Tensor& weight, Tiles& tiles) const {
-    const Gemm gemm{simd_, type_of(weight)};
+  void forward(const Chunk& chunk, const Matrix& weight, int64_t dim, Tiles& tiles) const {
+    const Gemm gemm{simd_, chunk.x.type};
     std::vector<int64_t> work(tiles.count);
     for (int64_t i = 0; i < tiles.count; ++i) work[i] = tiles.words(i).size();
     parallel_uneven(work, [&](int64_t index) {
       const Range words = tiles.words(index);
       thread_local Scratch storage;
       const Packed packed =
-          gemm.pack(matrix(weight).from(words.begin).t(), weight.size(1), words.size(), storage);
+          gemm.pack(weight.from(words.begin).t(), dim, words.size(), storage);
       parallel_blocks(chunk.tokens, block_tokens, [&](Range block) {
         thread_local Scratch logits;
         float* row = logits.reserve(block_tokens * tile_width);
         const Matrix powers = tiles.tile(index);
         gemm.multiply(chunk.x.from(block.begin), packed, dense(row, tile_width),
-                      {block.size(), words.size(), weight.size(1)});
+                      {block.size(), words.size(), dim});
         for (int64_t token = block.begin; token < block.end; ++token, row += tile_width) {
           const int64_t target = chunk.targets[token] - words.begin;
           if (chunk.cap > 0) simd_.cap_logits(row, words.size(), chunk.cap);
@@ -154,7 +154,7 @@ class Head final : public HeadKernel {
   // then the tokens for `d_x`, which gets the tiles' terms in order whatever the group's size.
   void backward(const Chunk& chunk, const Weight& weight, const Tiles& tiles,
                 const Matrix& d_x) const {
-    const Gemm gemm{simd_, type_of(weight.value)};
+    const Gemm gemm{simd_, chunk.x.type};
     const int64_t dim = d_x.stride;
     thread_local Scratch storage;
     const Packed x = weight.is_trained() ? gemm.pack(chunk.x, chunk.tokens, dim, storage)
@@ -179,7 +179,7 @@ class Head final : public HeadKernel {
                                         {block.size(), dim, chunk.tokens}, Write::add);
                         });
         weights[i] =
-            gemm.pack(matrix(weight.value).from(words.begin), words.size(), dim, weight_storage[i]);
+            gemm.pack(matrix(weight).from(words.begin), words.size(), dim, weight_storage[i]);
       });
       const int64_t across = ceil_div(dim, block_columns);
       parallel_tasks(ceil_div(chunk.tokens, task_tokens) * across, [&](int64_t task) {

@@ -2,6 +2,7 @@
 
 #include "core/kernels/cpu/kernels.h"
 
+#include "core/elements/elements.h"
 #include "core/kernels/support/gradients.h"
 #include "core/kernels/warp/router_kernel.h"
 
@@ -17,10 +18,10 @@ class Linear final : public LinearKernel {
 
   Tensor forward(const Tensor& x, const Weight& weight, const Weight& bias) const override {
     const int64_t outputs = weight.value.size(0);
-    Tensor y = allocate(x, {x.size(0), outputs}, weight.value.scalar_type());
+    Tensor y = allocate(x, {x.size(0), outputs}, (weight.format ? x : weight.value).scalar_type());
     if (bias.defined()) y.copy_(bias.value);
-    const Gemm gemm{simd_, type_of(weight.value)};
-    gemm.multiply(matrix(x), matrix(weight.value).t(), matrix(y), {x.size(0), outputs, x.size(1)},
+    const Gemm gemm{simd_, type_of(y)};
+    gemm.multiply(matrix(x), matrix(weight).t(), matrix(y), {x.size(0), outputs, x.size(1)},
                   bias.defined() ? Write::add : Write::replace);
     return y;
   }
@@ -34,7 +35,7 @@ class Linear final : public LinearKernel {
     const int64_t outputs = d_y.size(1);
     const Write write = d_x.defined() ? Write::add : Write::replace;
     if (!d_x.defined()) d_x = x.new_empty(x.sizes());
-    gemm.multiply(matrix(d_y), matrix(weight.value), matrix(d_x), {tokens, inputs, outputs}, write);
+    gemm.multiply(matrix(d_y), matrix(weight), matrix(d_x), {tokens, inputs, outputs}, write);
     if (weight.is_trained()) {
       gemm.multiply(matrix(d_y).t(), matrix(x), matrix(weight.grad), {outputs, inputs, tokens},
                     Write::add);
@@ -174,6 +175,15 @@ struct RouterOnThreads {
 };
 
 }  // namespace
+
+Matrix matrix(const Weight& weight) {
+  Matrix view = matrix(weight.value);
+  if (!weight.format) return view;
+  const ElementFormat& format = format_of(*weight.format);
+  TORCH_CHECK(can_be_held(format.type), "CPU kernels cannot multiply by ", format.name);
+  view.blocks = {format.type, static_cast<uint8_t>(format.block_bytes), static_cast<int16_t>(format.block)};
+  return view;
+}
 
 Kernels make_kernels(const Routines& simd) {
   const auto rows = make_rows(simd);

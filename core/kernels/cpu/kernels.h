@@ -24,6 +24,9 @@ inline Matrix matrix(const Tensor& tensor) {
   return {tensor.data_ptr(), type_of(tensor), tensor.size(-1)};
 }
 
+// The same for a weight's value, which may be quantised.
+Matrix matrix(const Weight& weight);
+
 // Adds each row of `rows` to `target`, in order. This reduces per-block partial sums
 // deterministically.
 inline void add_rows(const Routines& simd, const Tensor& rows, const Tensor& target) {

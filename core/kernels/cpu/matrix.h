@@ -2,15 +2,23 @@
 
 #include <cstdint>
 
+#include "core/elements/element_type.h"
 #include "core/util/portable.h"
 
 namespace conclave::cpu {
 
 // An element type, whose value is its size in bytes. An exact sum (exact_sum.h) can only be
-// accumulated into.
-enum class Type : std::uint8_t { bf16 = 2, fp32 = 4, exact = 8 };
+// accumulated into. Quantised blocks can only be a GEMM's right operand, and are counted in bytes.
+enum class Type : std::uint8_t { blocks = 1, bf16 = 2, fp32 = 4, exact = 8 };
 
 CONCLAVE_PORTABLE constexpr int64_t size_of(Type type) { return static_cast<int64_t>(type); }
+
+// A quantised format, with the sizes of its block.
+struct BlockLayout {
+  ElementType format = ElementType::fp32;
+  uint8_t bytes = 0;
+  int16_t elements = 1;
+};
 
 // A view of row-major storage. It has no sizes: each call that uses it passes them.
 struct Matrix {
@@ -19,6 +27,12 @@ struct Matrix {
   int64_t stride = 0;               // elements between stored rows
   const int32_t* gather = nullptr;  // if set, row i is stored row gather[i]
   bool transposed = false;
+  BlockLayout blocks;  // for Type::blocks, whose views start at a block
+
+  // The size of this many elements of a stored row.
+  [[nodiscard]] CONCLAVE_PORTABLE int64_t bytes_in(int64_t count) const {
+    return type == Type::blocks ? count / blocks.elements * blocks.bytes : count * size_of(type);
+  }
 
   // The start of stored row `index`. This ignores `transposed`.
   [[nodiscard]] CONCLAVE_PORTABLE char* row(int64_t index) const {
@@ -30,18 +44,18 @@ struct Matrix {
     const int64_t down = transposed ? first_column : first_row;
     const int64_t across = transposed ? first_row : first_column;
     Matrix view = *this;
-    view.data = static_cast<char*>(data) + ((gather ? 0 : down * stride) + across) * size_of(type);
+    view.data = static_cast<char*>(data) + (gather ? 0 : down * stride * size_of(type)) + bytes_in(across);
     view.gather = gather ? gather + down : nullptr;
     return view;
   }
 
   [[nodiscard]] CONCLAVE_PORTABLE Matrix t() const {
-    return {data, type, stride, gather, !transposed};
+    return {data, type, stride, gather, !transposed, blocks};
   }
 
   // The view whose stored row i is this storage's row indices[i].
   [[nodiscard]] CONCLAVE_PORTABLE Matrix rows(const int32_t* indices) const {
-    return {data, type, stride, indices, transposed};
+    return {data, type, stride, indices, transposed, blocks};
   }
 };
 

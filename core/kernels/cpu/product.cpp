@@ -11,22 +11,22 @@ constexpr int64_t fewest_rows = 48;
 // The rows that a thread multiplies before it looks whether an idle one could help.
 constexpr int64_t rows_alone = 8 * fewest_rows;
 
-int64_t depth_step(Type precision, int64_t depth) {
+// Neither step cuts through a quantised block. All sizes of blocks and panels are powers of two.
+int64_t depth_step(Type precision, int64_t depth, const Matrix& right = {}) {
   const int64_t per_word = values_per_word(precision);
   const int64_t steps = ceil_div(depth, max_depth_words * per_word);
-  return round_up(ceil_div(depth, steps), 16 * per_word);
+  return round_up(ceil_div(depth, steps), std::max<int64_t>(16 * per_word, right.transposed ? right.blocks.elements : 1));
 }
 
-int64_t column_step(const Routines& simd, int64_t columns) {
-  return round_up(ceil_div(columns, ceil_div(columns, block_columns)), simd.panel_width);
+int64_t column_step(const Routines& simd, int64_t columns, const Matrix& right) {
+  return round_up(ceil_div(columns, ceil_div(columns, block_columns)), std::max<int64_t>(simd.panel_width, right.transposed ? 1 : right.blocks.elements));
 }
 
 // Splits the depth into blocks, and calls product(done, depth, addend, target) for each in order. A
 // bf16 output is rounded only after the last block.
 template <class Product>
-void sum_over_depth(Type precision, const Matrix& out, const GemmShape& extent, Write write,
+void sum_over_depth(int64_t step, const Matrix& out, const GemmShape& extent, Write write,
                     Product product) {
-  const int64_t step = depth_step(precision, extent.depth);
   thread_local Scratch partial_sums;
   const Matrix partial =
       out.type != Type::bf16 || step >= extent.depth
@@ -57,7 +57,7 @@ void multiply_columns(const Gemm& gemm, const Matrix& left, const Matrix& right,
                          next.part(rows.begin, rows.end, extent.rows));
     });
   };
-  sum_over_depth(gemm.precision, out, extent, write, product);
+  sum_over_depth(depth_step(gemm.precision, extent.depth, right), out, extent, write, product);
 }
 
 void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matrix& out,
@@ -68,11 +68,21 @@ void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matr
                            extent.depth};
     gemm.simd.copy(std::exchange(left, converted), converted, extent.rows, extent.depth);
   }
+  const bool is_quantised = right.type == Type::blocks;
+  if (is_quantised) {
+    thread_local Scratch storage;
+    const int64_t size = round_up(arranged_size(extent.depth), 16);
+    float* arranged = storage.reserve(extent.rows * size);
+    for (int64_t row = 0; row < extent.rows; ++row)
+      gemm.simd.blocks->arrange(left.from(row), extent.depth, right.blocks.format, arranged + row * size);
+    left = dense(arranged, size);
+  }
+  const auto multiply = is_quantised ? gemm.simd.blocks->multiply_few : gemm.simd.multiply_few;
   constexpr int64_t elements_per_task = 1 << 17;
   parallel_blocks(extent.columns, round_up(ceil_div(elements_per_task, extent.depth), 32),
                   [&](Range columns) {
                     const Matrix part = out.from(0, columns.begin);
-                    gemm.simd.multiply_few(left, right.from(0, columns.begin),
+                    multiply(left, right.from(0, columns.begin),
                                            write == Write::add ? part : Matrix{}, part,
                                            {extent.rows, columns.size(), extent.depth});
                   });
@@ -82,13 +92,13 @@ void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matr
 
 void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
                     const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
-  if (extent.rows <= few_rows && right.transposed && right.type == precision &&
+  if (extent.rows <= few_rows && right.transposed && (right.type == precision || right.type == Type::blocks) &&
       out.type != Type::exact) {
     return multiply_few(*this, left, right, out, extent, write);
   }
   const int64_t threads = available_threads();
   const int64_t across = ceil_div(extent.columns, block_columns);
-  const int64_t columns = column_step(simd, extent.columns);
+  const int64_t columns = column_step(simd, extent.columns, right);
   // Rows are split too, unless the column blocks alone balance the threads.
   const int64_t down = across % threads == 0 || across >= 8 * threads
                            ? 1
@@ -111,8 +121,8 @@ void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
 }
 
 PrefetchRange Gemm::first_block(const Matrix& right, int64_t depth, int64_t columns) const {
-  return memory_of(right, std::min(depth, depth_step(precision, depth)),
-                   std::min(columns, column_step(simd, columns)));
+  return memory_of(right, std::min(depth, depth_step(precision, depth, right)),
+                   std::min(columns, column_step(simd, columns, right)));
 }
 
 Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& storage) const {
@@ -120,7 +130,7 @@ Packed Gemm::pack(const Matrix& right, int64_t depth, int64_t columns, Scratch& 
   const int64_t panel_stride = (ceil_div(depth, values_per_word(precision)) | 1) * simd.panel_width;
   const Packed packed{storage.reserve(ceil_div(columns, simd.panel_width) * panel_stride),
                       panel_stride, precision};
-  simd.pack(right, depth, columns, packed);
+  (right.type == Type::blocks ? simd.blocks->pack : simd.pack)(right, depth, columns, packed);
   return packed;
 }
 
@@ -128,7 +138,7 @@ void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
                     const GemmShape& extent, Write write) const {
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
     const int64_t columns = std::min(block_columns, extent.columns - column);
-    sum_over_depth(precision, out.from(0, column), {extent.rows, columns, extent.depth}, write,
+    sum_over_depth(depth_step(precision, extent.depth), out.from(0, column), {extent.rows, columns, extent.depth}, write,
                    [&](int64_t done, int64_t depth, const Matrix& addend, const Matrix& sums) {
                      simd.multiply(left.from(0, done), from(right, done, column), addend, sums,
                                    {extent.rows, columns, depth}, {});

@@ -10,7 +10,8 @@ constexpr int64_t block_columns = 256;
 
 enum class Write : std::uint8_t { replace, add };
 
-// The CPU GEMM. Operands are rounded to `precision`, and accumulation is in fp32.
+// The CPU GEMM. Operands are rounded to `precision`, and accumulation is in fp32. A quantised
+// right operand is decoded as it is packed, or for a few rows in registers, where it is not rounded.
 struct Gemm {
   const Routines& simd;
   Type precision;
@@ -45,8 +46,7 @@ struct Gemm {
 // The memory of a matrix with these sizes, unless it gathers its rows.
 inline PrefetchRange memory_of(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.gather) return {};
-  const int64_t size = size_of(matrix.type);
-  return {matrix.row(0), matrix.stride * size, (matrix.transposed ? rows : columns) * size,
+  return {matrix.row(0), matrix.stride * size_of(matrix.type), matrix.bytes_in(matrix.transposed ? rows : columns),
           matrix.transposed ? columns : rows};
 }
 

@@ -3,7 +3,7 @@
 // The single-threaded inner loops of the CPU kernels. simd/ implements them once, and is compiled
 // for each instruction set. Unless a comment says otherwise a Matrix may be fp32 or bf16.
 
-#include "core/kernels/cpu/matrix.h"
+#include "core/kernels/cpu/block_routines.h"
 #include "core/kernels/ops/adamw_spec.h"
 #include "core/kernels/warp/router_backward.h"
 #include "core/kernels/warp/router_forward.h"
@@ -91,9 +91,9 @@ struct AdamWArgs {
   RoundingSite site;
 };
 
-// The inner loops as compiled for one instruction set.
 struct RecurrentRoutines;
 
+// The inner loops as compiled for one instruction set.
 struct Routines {
   const char* name;
   int64_t tile_rows;
@@ -165,6 +165,7 @@ struct Routines {
   void (*sum_of_squares)(const Matrix& values, int64_t size, double* sums);
   void (*adamw)(const AdamWArgs& args, Range range);
 
+  const BlockRoutines* blocks;
   const RecurrentRoutines* recurrent;
 };
 

@@ -43,12 +43,24 @@ class Rows final : public RowsKernel {
     return result;
   }
 
-  // Work is split by column, because several rows may add to the same target row.
-  Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
+  Tensor gather_decoded(const Weight& table, const Tensor& indices,
                         at::ScalarType type) const override {
-    return reference_kernels().rows->gather_decoded(matrix, indices, type);
+    const int64_t width = table.columns();
+    Tensor result = allocate(indices, {indices.size(0), width}, type);
+    const Matrix source = matrix(table).rows(pointer<int32_t>(indices));
+    const Matrix target = matrix(result);
+    parallel_blocks(indices.size(0), gathered_rows, [&](Range block) {
+      thread_local Scratch storage;
+      float* values = storage.reserve(width);
+      for (int64_t i = block.begin; i < block.end; ++i) {
+        simd_.blocks->decode(source, i, width, values);
+        simd_.copy(dense(values, width), target.from(i), 1, width);
+      }
+    });
+    return result;
   }
 
+  // Work is split by column, because several rows may add to the same target row.
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {
     const Matrix source = matrix(rows);
     const Matrix sums = matrix(target).rows(pointer<int32_t>(indices));

@@ -49,6 +49,9 @@ struct KernelCase {
 
   // Like `random`, with every matrix in this format. Every other seed has only a few tokens.
   static KernelCase quantised(ElementType format, uint64_t seed);
+
+  // Some of those, and two whose rows span several of a product's blocks.
+  static std::vector<KernelCase> all_quantised(ElementType format);
 };
 
 struct Deviation {

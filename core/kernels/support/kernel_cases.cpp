@@ -99,4 +99,24 @@ KernelCase KernelCase::quantised(ElementType format, uint64_t seed) {
   return sizes;
 }
 
+std::vector<KernelCase> KernelCase::all_quantised(ElementType format) {
+  std::vector<KernelCase> cases;
+  for (uint64_t seed = 1; seed <= 4; ++seed)
+    cases.push_back(quantised(format, seed + 4 * static_cast<uint64_t>(format)));
+  const int64_t block = format_of(format).block;
+  for (const int64_t length : {1, 13}) {
+    cases.push_back({.sequences = 1,
+                     .length = length,
+                     .width = round_up(600, block),
+                     .experts = 1,
+                     .top_k = 1,
+                     .expert_width = round_up(280, block),
+                     .vocabulary = 259,
+                     .expert_bias = true,
+                     .lora_rank = 3,
+                     .format = format});
+  }
+  return cases;
+}
+
 }  // namespace conclave

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
+#include "core/elements/elements.h"
 #include "core/kernels/cpu/instruction_sets.h"
 #include "core/kernels/device.h"
 #include "core/kernels/support/comparison.h"
@@ -33,8 +34,8 @@ class Tuned : public testing::TestWithParam<std::string> {
     }
   }
 
-  void expect_agreement(const KernelCase& sizes, at::ScalarType type) const {
-    for (const Deviation& found : compare_with_reference(kernels, device, type, sizes)) {
+  void expect_agreement(const KernelCase& sizes, at::ScalarType type, const std::vector<std::string>& operations = {}) const {
+    for (const Deviation& found : compare_with_reference(kernels, device, type, sizes, operations)) {
       EXPECT_TRUE(found.passed()) << found.operation << ", " << found.worst_output << ", " << type
                                   << ", seed " << sizes.seed << ": " << found.error << " "
                                   << found.exception;
@@ -82,6 +83,18 @@ TEST_P(Tuned, MatchesTheReferenceAcrossBlockBoundaries) {
   }
   if (!device.is_cpu()) expect_agreement(KernelCase::crowded(), at::kBFloat16);
   expect_agreement(KernelCase::fine_tuning(), at::kBFloat16);
+}
+
+TEST_P(Tuned, QuantisedWeightsActAsTheirDecodedValues) {
+  for (const ElementFormat& format : element_formats()) {
+    if (!can_be_held(format.type)) continue;
+    SCOPED_TRACE(format.name);
+    for (const KernelCase& sizes : KernelCase::all_quantised(format.type)) {
+      const std::vector<std::string> operations{"linear", "experts", "rows", "head"};
+      if (GetParam() != "FusedOnGpu") expect_agreement(sizes, at::kFloat, operations);
+      expect_agreement(sizes, at::kBFloat16, operations);
+    }
+  }
 }
 
 TEST_P(Tuned, TheRouterChoosesAmongManyExpertsAsAStableSortDoes) {

@@ -77,6 +77,10 @@ namespace recurrent {
 extern const RecurrentRoutines CONCLAVE_ISA;
 }  // namespace recurrent
 
+namespace blocks {
+extern const BlockRoutines CONCLAVE_ISA;
+}  // namespace blocks
+
 extern const Routines CONCLAVE_ISA;
 constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .tile_rows = tile_rows,
@@ -109,6 +113,7 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .add = add,
                                          .sum_of_squares = sum_of_squares,
                                          .adamw = adamw,
-                                         .recurrent = &recurrent::CONCLAVE_ISA};
+                                         .blocks = &blocks::CONCLAVE_ISA,
+.recurrent = &recurrent::CONCLAVE_ISA};
 
 }  // namespace conclave::cpu
