@@ -90,16 +90,18 @@ SafetensorsFile::SafetensorsFile(Path path, Types allowed) : path_(std::move(pat
 }
 
 void SafetensorsFile::read(const std::string& name, int64_t start, std::span<float> out) const {
-  const auto& [tensor, position] = entries_.at(name);
-  const InputFile file(path_);
-  const int64_t first = position + start * bytes_of(tensor.type);
-  if (tensor.type == ElementType::fp32) {
-    file.read(first, std::span(reinterpret_cast<char*>(out.data()), out.size_bytes()));
-    return;
-  }
-  std::string bytes(out.size() * bytes_of(tensor.type), '\0');
-  file.read(first, bytes);
-  decode_elements(bytes.data(), tensor.type, out);
+  const ElementType type = entries_.at(name).tensor.type;
+  const int64_t first = start * bytes_of(type);
+  if (type == ElementType::fp32)
+    return read_bytes(name, first, {reinterpret_cast<char*>(out.data()), out.size_bytes()});
+  std::string bytes(out.size() * bytes_of(type), '\0');
+  read_bytes(name, first, bytes);
+  decode_elements(bytes.data(), type, out);
+}
+
+void SafetensorsFile::read_bytes(const std::string& name, int64_t start,
+                                 std::span<char> out) const {
+  InputFile(path_).read(entries_.at(name).position + start, out);
 }
 
 }  // namespace conclave

@@ -41,6 +41,8 @@ class SafetensorsFile {
 
   // Reads out.size() elements of the flattened tensor from element `start`, converted to fp32.
   void read(const std::string& name, int64_t start, std::span<float> out) const;
+  // Reads the tensor's bytes from byte `start` on, as they are.
+  void read_bytes(const std::string& name, int64_t start, std::span<char> out) const;
 
  private:
   Path path_;

@@ -1,23 +1,12 @@
 #pragma once
 
-// The tensors in a Hugging Face folder's safetensors files. Quantised ones are widened as they are
-// read, and their scales do not appear as tensors.
+// The tensors in a Hugging Face folder's safetensors files. A quantised one can be read widened or
+// as blocks, and its scales do not appear as a tensor.
 
-#include "core/formats/families/config_file.h"
 #include "core/formats/families/foreign_weights.h"
+#include "core/formats/hugging_face/quantization.h"
 
 namespace conclave {
-
-struct Quantization {
-  enum class Method : std::uint8_t { none, block_fp8, mxfp4 };
-
-  Method method = Method::none;
-  int64_t block_rows = 0;  // for block_fp8
-  int64_t block_columns = 0;
-};
-
-// Refuses any other quantization_config.
-Quantization read_quantization(const ConfigFile& file);
 
 // Whether the folder has a whole model's weights.
 bool holds_weights(const Path& folder);
@@ -25,7 +14,8 @@ bool holds_weights(const Path& folder);
 // The folder's safetensors files, in order of name.
 std::vector<Path> list_weight_files(const Path& folder);
 
-// Reads only the headers. An MXFP4 tensor has the name of its blocks, and the shape of its values.
+// Reads no weights. A quantised tensor has the shape of its values. In MXFP4 it has the name of its
+// blocks, and in int4 the name that it had before it was packed.
 WeightTensors open_weight_files(const Path& folder, const Quantization& quantization);
 
 }  // namespace conclave
