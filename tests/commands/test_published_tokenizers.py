@@ -3,6 +3,7 @@
 import json
 import random
 
+import gguf
 import pytest
 import tokenizers
 import transformers
@@ -10,6 +11,7 @@ from conftest import QWEN3, conclave, metrics, refusal, result_of, sample_text
 from test_export import export, make_foreign, run_llama
 from test_tokenizers import ALPHABET, UNSPLIT, encode, prepare, save, template
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, trainers
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -21,6 +23,7 @@ O200K = (
     + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + SPACES
 )
+TEKKEN = O200K.replace(CONTRACTIONS + "?", "").replace("{1,3}", "")
 # DeepSeek's file has line breaks in the pattern itself.
 DEEPSEEK = [
     r"\p{N}{1,3}",
@@ -34,6 +37,7 @@ DEEPSEEK = [
 
 WORDS = ["the", "cat", "Zoë", "camelCase", "HTTPServer", "can't", "I'LL", "12345", "7", "日本語"]
 WORDS += ["カナ", ".py", "/", "?!", "$", "\n", "\n\n", "\t", " ", " ", " ", " ", "  ", "     "]
+MARKED = ["हिन्दी", "ที่"]
 UNSEEN = ["🦆", "ß", "<0x41>"]
 ADDED = ["<s>", "</s>", "<tool>", "<raw>"]
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -45,7 +49,10 @@ def mixture(words, count, seed=1):
 
 def byte_level(family):
     patterns = {"llama3": [LLAMA3], "glm": [LLAMA3], "deepseek": DEEPSEEK, "gpt-oss": [O200K]}
+    patterns |= {"qwen3.5": [PRETOKENIZE_REGEX], "tekken": [TEKKEN]}
     steps = [pre_tokenizers.Split(Regex(p), "isolated") for p in patterns.get(family, [])]
+    if kept := {"granite4": LLAMA3, "minimax": O200K}.get(family):
+        steps = [pre_tokenizers.Split(Regex(kept), "removed", invert=True)]
     steps.append(UNSPLIT if steps else pre_tokenizers.ByteLevel(add_prefix_space=False))
     if family == "smollm":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
@@ -53,16 +60,18 @@ def byte_level(family):
     # Without splitting it learns tokens that cross words, so a wrong split gives other ids.
     theirs.pre_tokenizer = UNSPLIT
     trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=ALPHABET, show_progress=False)
-    theirs.train_from_iterator([mixture(WORDS, 20, seed) for seed in range(300)], trainer)
+    words = WORDS + MARKED * (family == "qwen3.5")
+    theirs.train_from_iterator([mixture(words, 20, seed) for seed in range(300)], trainer)
     theirs.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    theirs.model.ignore_merges = family in ("llama3", "glm", "gpt-oss")
+    theirs.model.ignore_merges = family in ("llama3", "glm", "gpt-oss", "tekken")
     theirs.add_special_tokens(["<s>", "</s>"])
     if family == "llama3":
         theirs.post_processor = template(theirs, "<s> $A")
     if family == "deepseek":
         theirs.normalizer = normalizers.Sequence([])
-    if family == "olmoe":
+    if family in ("olmoe", "qwen3.5", "minimax"):
         theirs.normalizer = normalizers.NFC()
+    if family == "olmoe":
         theirs.add_tokens([" " * length for length in range(8, 1, -1)])
     return theirs
 
@@ -115,6 +124,7 @@ def through_gguf(theirs, folder, text):
 
 
 BYTE_LEVEL = ["granite", "smollm", "llama3", "glm", "olmoe", "deepseek", "gpt-oss"]
+BYTE_LEVEL += ["qwen3.5", "tekken", "granite4", "minimax"]
 
 
 @pytest.mark.parametrize("family", BYTE_LEVEL)
@@ -127,10 +137,67 @@ def test_byte_level_families_give_the_ids_of_tokenizers(tmp_path, family):
 @pytest.mark.parametrize("family", BYTE_LEVEL)
 def test_llama_cpp_gives_the_ids_of_byte_level_families(tmp_path, family):
     theirs = byte_level(family)
-    text = mixture([word for word in WORDS if word != "Zoë"] + UNSEEN + ADDED, 1000)
+    words = [word for word in WORDS if word != "Zoë"] + MARKED * (family == "qwen3.5")
+    text = mixture(words + UNSEEN + ADDED, 1000)
     ids, log = through_gguf(theirs, tmp_path, text)
     assert ids == theirs.encode(text).ids
-    assert ("approximates" in log) == (family == "gpt-oss")
+    assert ("approximates" in log) == (family in ("gpt-oss", "tekken", "minimax"))
+
+
+def test_a_split_that_may_drop_text_is_refused(tmp_path):
+    theirs = byte_level("granite4")
+    theirs.pre_tokenizer[0] = pre_tokenizers.Split(Regex(r"\w+"), "removed", invert=True)
+    file = save(theirs, tmp_path) / "tokenizer.json"
+    assert "Split pre-tokenizer of another form" in refusal("tokenizer", "encode", file, file)
+
+
+def test_gguf_refuses_a_token_that_only_llama_cpp_would_make(tmp_path):
+    fields = json.loads(byte_level("tekken").to_str())
+    fields["model"] |= {"ignore_merges": False, "merges": fields["model"]["merges"][:5]}
+    folder = model_with(tokenizers.Tokenizer.from_str(json.dumps(fields)), tmp_path / "hf")
+    message = refusal("export", folder, "--format", "gguf", "--output", tmp_path / "a.gguf")
+    assert "never make the token" in message
+
+
+def test_qwen3_5s_vocab_json_keeps_marks_in_their_words(tmp_path):
+    theirs = byte_level("qwen3.5")
+    theirs.model.save(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_moe"}')
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = mixture([*WORDS, *MARKED, "e\u0301"], 300)
+    assert encode(tmp_path, text) == theirs.encode(text).ids
+
+
+def gemma(merges=(), **options):
+    """transformers' own class. As in the published one, only line breaks merge with them."""
+    learnt = json.loads(sentence_piece("never").to_str())["model"]
+    merges = [("\n", "\n"), *merges, *map(tuple, learnt["merges"])]
+    pieces = ["<pad>", "<eos>", "<bos>", "<mask>", "\n", *learnt["vocab"], *map("".join, merges)]
+    vocabulary = {piece: i for i, piece in enumerate(dict.fromkeys(pieces))}
+    markup = ["<turn|>", "<|channel>"]
+    theirs = transformers.GemmaTokenizer(vocabulary, merges, extra_special_tokens=markup, **options)
+    return theirs.backend_tokenizer
+
+
+@pytest.mark.parametrize(("merges", "kind"), [([], "gemma4"), ([("\n", "▁")], "llama")])
+def test_gemma_has_the_same_ids_in_transformers_here_and_in_llama_cpp(tmp_path, merges, kind):
+    theirs = gemma(merges, add_bos_token=True)
+    text = " " + mixture([*WORDS, *UNSEEN, "<turn|>", "<|channel>", "▁"], 1000)
+    ids, log = through_gguf(theirs, tmp_path, text)
+    assert ids == encode(tmp_path / "hf", text) == theirs.encode(text).ids
+    assert "warning" not in log
+    fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
+    assert fields["tokenizer.ggml.model"].contents() == kind
+    types = fields["tokenizer.ggml.token_type"].contents()
+    assert types[theirs.token_to_id("<|channel>")] == gguf.TokenType.USER_DEFINED
+
+
+def test_gguf_warns_that_llama_cpp_gives_gemma_a_bos(tmp_path):
+    theirs = gemma()
+    ids, log = through_gguf(theirs, tmp_path, "the cat")
+    assert ids == [theirs.token_to_id("<bos>"), *theirs.encode("the cat").ids]
+    assert "BOS" in log
 
 
 @pytest.mark.parametrize(

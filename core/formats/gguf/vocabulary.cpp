@@ -2,6 +2,7 @@
 
 #include "core/tokenizer/encoder.h"
 #include "core/tokenizer/files/hf_metadata.h"
+#include "core/tokenizer/known_patterns.h"
 #include "core/tokenizer/unicode.h"
 
 namespace conclave {
@@ -9,25 +10,15 @@ namespace {
 
 enum GgufTokenType : std::uint8_t { normal = 1, unknown, control, user_defined, unused, one_byte };
 
-constexpr const char* o200k_pattern =
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
-    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
-    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+// llama.cpp leaves control tokens out of a model's text, where its parser of answers needs these.
+constexpr std::array gemma4_markup{"<|channel>",   "<channel|>",       "<|tool_call>", "<tool_call|>",
+                                   "<|\"|>",      "<|tool_response>", "<tool_response|>"};
 
 constexpr const char* han_and_kana_pattern = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+";
 
 constexpr const char* deepseek_pattern =
     R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+)"
     R"(| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-// Some files write a line break in a pattern as itself, and others as an escape.
-std::string escape_line_breaks(const std::string& pattern) {
-  std::string escaped;
-  for (const char c : pattern) escaped += c == '\r' ? "\\r" : c == '\n' ? "\\n" : std::string{c};
-  return escaped;
-}
 
 // The first token whose text is encoded differently with and without ignore_merges, or -1.
 int32_t first_token_needing_ignore_merges(const Tokenizer& tokenizer) {
@@ -51,23 +42,24 @@ int32_t first_token_needing_ignore_merges(const Tokenizer& tokenizer) {
 }
 
 // llama.cpp identifies pre-tokenizers by name. A name implies the split patterns and ignore_merges.
-std::string pre_tokenizer_name(const Tokenizer& tokenizer) {
+std::string pre_tokenizer_name(const Tokenizer& tokenizer, std::vector<std::string>& warnings) {
   struct Known {
     const char* name;
     std::vector<std::string> patterns;
     bool ignores_merges;
   };
-  std::string llama3_pattern = qwen_pattern;
-  llama3_pattern.insert(llama3_pattern.find("| ?"), "{1,3}");
   // llama.cpp's "glm4" lacks GLM-4.5's ignore_merges, and its "olmo" is the same as "gpt-2".
   std::vector<Known> names{
       {"gpt-2", {gpt2_pattern}, false},
       {"smollm", {"\\p{N}", gpt2_pattern}, false},
       {"qwen2", {qwen_pattern}, false},
+      {"qwen35", {qwen3_5_pattern}, false},
       {"llama-bpe", {llama3_pattern}, true},
       {"dbrx", {llama3_pattern}, false},
       {"deepseek-v3", {"\\p{N}{1,3}", han_and_kana_pattern, deepseek_pattern}, false},
-      {"gpt-4o", {o200k_pattern}, false}};
+      {"gpt-4o", {o200k_pattern}, false},
+      {"tekken", {tekken_pattern}, true},
+      {"kimi-k2", {kimi_pattern}, false}};
   const Vocabulary& vocabulary = tokenizer.vocabulary();
   std::vector<std::string> patterns = vocabulary.patterns;
   std::ranges::transform(patterns, patterns.begin(), escape_line_breaks);
@@ -77,32 +69,52 @@ std::string pre_tokenizer_name(const Tokenizer& tokenizer) {
   }
   if (names.empty() && !vocabulary.merges.empty())
     refuse_tokenizer("llama.cpp does not know the split pattern of its data.tokenizer");
-  if (const int32_t id =
-          vocabulary.ignore_merges ? first_token_needing_ignore_merges(tokenizer) : -1;
-      id >= 0) {
-    refuse_tokenizer("its data.tokenizer needs ignore_merges for the token \"",
-                     token_text(vocabulary, id),
-                     "\", and llama.cpp has that setting only with other split patterns");
-  }
   // Without merges the pattern makes no difference.
-  return names.empty() ? "gpt-2" : names[0].name;
+  const Known nearest = names.empty() ? Known{"gpt-2", {}, false} : names[0];
+  const int32_t id = nearest.ignores_merges == vocabulary.ignore_merges
+                         ? -1
+                         : first_token_needing_ignore_merges(tokenizer);
+  if (id < 0) return nearest.name;
+  const std::string token = concat('"', token_text(vocabulary, id), '"');
+  if (nearest.ignores_merges) {
+    refuse_tokenizer("the merges of its data.tokenizer never make the token ", token,
+                     ", and llama.cpp would, as with ignore_merges");
+  }
+  // tiktoken always has the setting, so refusing would rule out the published model.
+  if (patterns != std::vector<std::string>{kimi_pattern}) {
+    refuse_tokenizer("its data.tokenizer needs ignore_merges for the token ", token,
+                     ", and llama.cpp has that setting only with other split patterns");
+  }
+  warnings.push_back(
+      concat("llama.cpp lacks ignore_merges for this tokenizer, so it splits words such as ", token));
+  return nearest.name;
+}
+
+// `text_of` gives a token as GGUF lists it.
+template <class TextOf>
+void describe_merges(const Vocabulary& vocabulary, const TextOf& text_of, GgufMetadata& metadata) {
+  std::vector<std::string> merges;
+  merges.reserve(vocabulary.merges.size());
+  for (const auto& [left, right] : vocabulary.merges)
+    merges.push_back(text_of(left) + " " + text_of(right));
+  metadata.list("tokenizer.ggml.merges", GgufValue::text, merges);
 }
 
 std::vector<std::string> describe_byte_level(const Tokenizer& tokenizer, GgufMetadata& metadata) {
   const Vocabulary& vocabulary = tokenizer.vocabulary();
-  std::vector<std::string> merges;
-  merges.reserve(vocabulary.merges.size());
-  for (const auto& [left, right] : vocabulary.merges)
-    merges.push_back(to_printable(vocabulary.tokens[left]) + " " +
-                     to_printable(vocabulary.tokens[right]));
-  const std::string name = pre_tokenizer_name(tokenizer);
+  std::vector<std::string> warnings;
+  const std::string name = pre_tokenizer_name(tokenizer, warnings);
   metadata.text("tokenizer.ggml.model", "gpt2");
   metadata.text("tokenizer.ggml.pre", name);
-  metadata.list("tokenizer.ggml.merges", GgufValue::text, merges);
-  if (name != "gpt-4o") return {};
-  return {
-      "llama.cpp approximates the tokenizer's split pattern, so it may give other ids to a word "
-      "with a combining mark, or with mixed case and a letter outside ASCII"};
+  describe_merges(
+      vocabulary, [&](int32_t id) { return to_printable(vocabulary.tokens[id]); }, metadata);
+  if (name == "gpt-4o" || name == "tekken" || name == "kimi-k2") {
+    warnings.push_back(concat(
+        "llama.cpp approximates the tokenizer's split pattern, so it may give other ids to a word ",
+        "with a combining mark, or with mixed case",
+        name == "kimi-k2" ? "" : " and a letter outside ASCII"));
+  }
+  return warnings;
 }
 
 void check_sentence_piece(const Tokenizer& tokenizer) {
@@ -149,6 +161,49 @@ std::vector<float> merge_scores(const Tokenizer& tokenizer, const std::vector<in
   return scores;
 }
 
+// llama.cpp's "gemma4" follows the merges and puts no mark first. But it cuts the text around each
+// run of line breaks, and takes such a run whole if it is a token.
+bool fits_gemma4(const Tokenizer& tokenizer) {
+  const Vocabulary& vocabulary = tokenizer.vocabulary();
+  const SentencePiece& style = *vocabulary.sentence_piece;
+  if (!style.normalizer_replaces || style.normalizer_prepends ||
+      style.prefix != SentencePiece::Prefix::never) {
+    return false;
+  }
+  return std::ranges::none_of(vocabulary.merges, [&](const auto& merge) {
+    const std::string& first = style.pieces[merge.first];
+    const std::string& second = style.pieces[merge.second];
+    // A space parts the two tokens of a merge in GGUF.
+    return (first + second).find(' ') != std::string::npos ||
+           first.ends_with('\n') != second.starts_with('\n');
+  });
+}
+
+std::vector<std::string> describe_gemma4(const Tokenizer& tokenizer,
+                                         const std::vector<int32_t>& types,
+                                         GgufMetadata& metadata) {
+  const Vocabulary& vocabulary = tokenizer.vocabulary();
+  const std::vector<std::string>& pieces = vocabulary.spellings();
+  metadata.text("tokenizer.ggml.model", "gemma4");
+  metadata.flag("tokenizer.ggml.add_space_prefix", false);
+  describe_merges(vocabulary, [&](int32_t id) { return pieces[id]; }, metadata);
+
+  std::vector<std::string> warnings;
+  if (vocabulary.before.empty())
+    warnings.emplace_back("llama.cpp puts BOS before every text, which the tokenizer does not");
+  Encoder encoder(std::make_shared<Tokenizer>(tokenizer));
+  for (int32_t id = 0; id < tokenizer.size(); ++id) {
+    if (types[id] != normal || pieces[id].find_first_not_of('\n') != std::string::npos) continue;
+    std::vector<int32_t> ids;
+    encoder.merge_word(pieces[id], ids);
+    if (ids.size() == 1) continue;
+    warnings.push_back(concat("llama.cpp makes one token of ", pieces[id].size(),
+                              " line breaks, which the tokenizer's merges do not"));
+    break;
+  }
+  return warnings;
+}
+
 std::vector<std::string> describe_sentence_piece(const Tokenizer& tokenizer,
                                                  const std::vector<int32_t>& types,
                                                  GgufMetadata& metadata) {
@@ -156,14 +211,18 @@ std::vector<std::string> describe_sentence_piece(const Tokenizer& tokenizer,
   const Vocabulary& vocabulary = tokenizer.vocabulary();
   const SentencePiece& style = *vocabulary.sentence_piece;
   check_sentence_piece(tokenizer);
-  metadata.text("tokenizer.ggml.model", "llama");
-  metadata.text("tokenizer.ggml.pre", "default");
-  metadata.list("tokenizer.ggml.scores", GgufValue::f32, merge_scores(tokenizer, types));
-  metadata.flag("tokenizer.ggml.add_space_prefix",
-                style.normalizer_prepends || style.prefix != Prefix::never);
+  std::vector<std::string> warnings;
+  if (fits_gemma4(tokenizer)) {
+    warnings = describe_gemma4(tokenizer, types, metadata);
+  } else {
+    metadata.text("tokenizer.ggml.model", "llama");
+    metadata.text("tokenizer.ggml.pre", "default");
+    metadata.list("tokenizer.ggml.scores", GgufValue::f32, merge_scores(tokenizer, types));
+    metadata.flag("tokenizer.ggml.add_space_prefix",
+                  style.normalizer_prepends || style.prefix != Prefix::never);
+  }
 
   // llama.cpp's prefix is that of the Prepend normaliser.
-  std::vector<std::string> warnings;
   if (!style.normalizer_prepends && style.prefix != Prefix::never) {
     warnings.push_back(concat(
         "llama.cpp does not follow the tokenizer's prepend_scheme. It puts one more space before ",
@@ -204,7 +263,9 @@ std::vector<std::string> describe_vocabulary(const Tokenizer& tokenizer, int64_t
   for (const AddedToken& added : vocabulary.added) {
     if (types[added.id] == one_byte) continue;
     tokens[added.id] = spellings[added.id];
-    types[added.id] = added.is_special ? control : user_defined;
+    const bool is_hidden =
+        added.is_special && std::ranges::count(gemma4_markup, tokens[added.id]) == 0;
+    types[added.id] = is_hidden ? control : user_defined;
     if (style && added.id == vocabulary.unknown) types[added.id] = unknown;
   }
   metadata.list("tokenizer.ggml.tokens", GgufValue::text, tokens);

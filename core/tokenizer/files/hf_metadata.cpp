@@ -1,5 +1,6 @@
 #include "core/tokenizer/files/hf_metadata.h"
 
+#include "core/tokenizer/files/tokenizer_settings.h"
 #include "core/tokenizer/unicode.h"
 
 namespace conclave {
@@ -52,7 +53,7 @@ SharedTokenizer HfMetadata::attach_to(const Tokenizer& other) const {
 }
 
 void HfMetadata::read_model(const Path& folder) {
-  const json config = read_settings_file(folder / "config.json");
+  const json config = read_text_model_settings(folder);
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", context_key}) {
     if (!config.value(key, json()).is_null()) model[key] = config[key];
   }

@@ -1,6 +1,7 @@
 #include "core/tokenizer/files/tokenizer_files.h"
 
 #include "core/tokenizer/files/hf_metadata.h"
+#include "core/tokenizer/files/tiktoken_file.h"
 #include "core/tokenizer/files/tokenizer_json.h"
 #include "core/tokenizer/files/tokenizer_settings.h"
 #include "core/tokenizer/unicode.h"
@@ -81,7 +82,10 @@ Vocabulary read_vocabulary(std::string& text, const std::string& source, int64_t
 void apply_class(const TokenizerSettings& settings, json& file) {
   const auto is_on = [&](const char* key) { return settings.config.value(key, json()) == true; };
   file["pre_tokenizer"]["add_prefix_space"] = is_on("add_prefix_space");
-  if (settings.is_qwen) split_as_qwen(file);
+  if (settings.pattern_of_qwen) {
+    set_split_pattern(file, settings.pattern_of_qwen);
+    file["normalizer"] = {{"type", "NFC"}};
+  }
   if (!is_on("add_bos_token") && !is_on("add_eos_token")) return;
   const json usual = "<|endoftext|>";
   const json end = settings.end_of_text.is_string() ? settings.end_of_text : usual;
@@ -160,24 +164,26 @@ json without_absent_tokens(const json& settings, const Vocabulary& vocabulary) {
   return kept;
 }
 
+Path vocabulary_file_in(const Path& folder) {
+  for (const char* name : {"tokenizer.json", "vocab.json", tiktoken_file_name}) {
+    if (fs::exists(folder / name)) return folder / name;
+  }
+  if (fs::exists(folder / "tokenizer.model")) reject_sentence_piece_file(folder / "tokenizer.model");
+  reject(folder.string(), ": found neither tokenizer.json nor vocab.json with merges.txt here");
+}
+
 // Added tokens that come from files other than tokenizer.json are dropped if their id >= `most`.
 SharedTokenizer load(const Path& path, int64_t most, HfMetadata hf_metadata) {
-  Path file = path;
-  if (fs::is_directory(path)) {
-    if (!holds_tokenizer(path)) {
-      if (fs::exists(path / "tokenizer.model"))
-        reject_sentence_piece_file(path / "tokenizer.model");
-      reject(path.string(), ": found neither tokenizer.json nor vocab.json with merges.txt here");
-    }
-    file = path / (fs::exists(path / "tokenizer.json") ? "tokenizer.json" : "vocab.json");
-  }
-  if (file.extension() == ".model") reject_sentence_piece_file(file);
+  Path file = fs::is_directory(path) ? vocabulary_file_in(path) : path;
+  const bool is_tiktoken = file.filename() == tiktoken_file_name;
+  if (file.extension() == ".model" && !is_tiktoken) reject_sentence_piece_file(file);
   if (file.filename() == "merges.txt") file.replace_filename("vocab.json");
 
   const TokenizerSettings settings = read_tokenizer_settings(file.parent_path());
   const bool is_bare = file.filename() == "vocab.json";
-  std::string text = is_bare ? json_from_gpt2_files(file)
-                             : std::string(without_bom(read_file(file, largest_json_file)));
+  std::string text = is_tiktoken ? json_from_tiktoken_file(file, settings.config)
+                     : is_bare   ? json_from_gpt2_files(file)
+                                 : std::string(without_bom(read_file(file, largest_json_file)));
   Vocabulary vocabulary =
       read_vocabulary(text, file, settings.version, [&](json& fields, const Vocabulary& given) {
         const bool adds = add_tokens(fields, settings.tokens, most);
@@ -232,7 +238,8 @@ SharedTokenizer restore_tokenizer(std::string text, const std::string& record,
 }
 
 bool holds_tokenizer(const Path& folder) {
-  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "vocab.json");
+  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "vocab.json") ||
+         holds_kimi_tokenizer(folder);
 }
 
 SharedTokenizer load_tokenizer(const Path& path) { return load(path, INT32_MAX, {}); }
@@ -240,7 +247,7 @@ SharedTokenizer load_tokenizer(const Path& path) { return load(path, INT32_MAX, 
 SharedTokenizer load_model_tokenizer(const Path& folder) {
   HfMetadata hf_metadata;
   hf_metadata.read_model(folder);
-  const auto size = token_ids(read_settings_file(folder / "config.json"), "vocab_size");
+  const auto size = token_ids(read_text_model_settings(folder), "vocab_size");
   if (!holds_tokenizer(folder) && !fs::exists(folder / "tokenizer.model")) {
     hf_metadata.is_placeholder = needs_tokenizer(folder, size.empty() ? 0 : size[0]);
     const SharedTokenizer bytes = bytes_tokenizer();

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "core/tokenizer/known_patterns.h"
 #include "core/tokenizer/unicode.h"
 
 namespace conclave {
@@ -109,6 +110,21 @@ class Parser {
     style_.splits = step.value("split", json()) != false;
   }
 
+  void read_split(const json& step) {
+    const json& pattern = step.at("pattern");
+    const bool is_inverted = is_set(step, "invert");
+    // Gemma splits at spaces, of which its normaliser has left none.
+    if (style_.normalizer_replaces && !is_inverted && pattern.value("String", json()) == " ") return;
+    // Granite 4 and MiniMax drop the text between matches, of which their patterns leave none.
+    const bool keeps_matches = step.at("behavior") == "Removed" && is_inverted;
+    if (!pattern.contains("Regex") ||
+        (step["behavior"] != "Isolated" &&
+         !(keeps_matches && is_known_to_match_everything(pattern["Regex"])))) {
+      unsupported("BPE with a Split pre-tokenizer of another form");
+    }
+    vocabulary_.patterns.push_back(pattern["Regex"]);
+  }
+
   void read_pre_tokenizer(const json& step) {
     if (step.is_null()) return;
     const std::string type = step.at("type");
@@ -124,12 +140,10 @@ class Parser {
       last_step_ = type;
     } else if (type == "Digits") {
       vocabulary_.patterns.emplace_back(is_set(step, "individual_digits") ? "\\p{N}" : "\\p{N}+");
-    } else if (type == "Split" && step.at("behavior") == "Isolated" &&
-               step.at("pattern").contains("Regex")) {
-      vocabulary_.patterns.push_back(step["pattern"]["Regex"]);
+    } else if (type == "Split") {
+      read_split(step);
     } else {
-      unsupported(
-          concat("BPE with a ", type, " pre-tokenizer", type == "Split" ? " of another form" : ""));
+      unsupported(concat("BPE with a ", type, " pre-tokenizer"));
     }
   }
 
@@ -269,12 +283,11 @@ json tokenizer_json(const json& ids, const json& merges, bool splits) {
           {"model", {{"type", "BPE"}, {"vocab", ids}, {"merges", merges}}}};
 }
 
-void split_as_qwen(json& file) {
+void set_split_pattern(json& file, const std::string& pattern) {
   const json split = {{"type", "Split"},
-                      {"pattern", {{"Regex", qwen_pattern}}},
+                      {"pattern", {{"Regex", pattern}}},
                       {"behavior", "Isolated"},
                       {"invert", false}};
-  file["normalizer"] = {{"type", "NFC"}};
   file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {split, byte_level(false)}}};
 }
 

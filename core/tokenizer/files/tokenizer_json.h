@@ -14,8 +14,8 @@ Vocabulary parse_vocabulary(const nlohmann::json& file, const std::string& sourc
 // Builds a tokenizer.json with no normalisation, and with GPT-2's split pattern if `splits`.
 nlohmann::json tokenizer_json(const nlohmann::json& ids, const nlohmann::json& merges, bool splits);
 
-// Sets Qwen's pattern and normalisation.
-void split_as_qwen(nlohmann::json& file);
+// Makes `pattern` the one split of a byte-level tokenizer.
+void set_split_pattern(nlohmann::json& file, const std::string& pattern);
 
 // Sets a post-processor that puts `before` and `after` around each text. Each is the text of a
 // token, a list of them, or null for none.

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/tokenizer/files/hf_metadata.h"
+#include "core/tokenizer/known_patterns.h"
 #include "core/tokenizer/unicode.h"
 
 namespace conclave {
@@ -14,7 +15,8 @@ using nlohmann::json;
 // In the order in which transformers adds them.
 constexpr std::array special_keys{"bos_token", "eos_token", "unk_token", "sep_token",
                                   "pad_token", "cls_token", "mask_token"};
-constexpr std::array special_list_keys{"additional_special_tokens", "extra_special_tokens"};
+constexpr std::array special_list_keys{"additional_special_tokens", "extra_special_tokens",
+                                       "model_specific_special_tokens"};
 
 // `token` is a string, or an object with the string in "content". Returns null if it has no text.
 json text_of(const json& token) {
@@ -33,6 +35,29 @@ std::string read_template(const Path& file) {
   return lines;
 }
 
+// A model that also takes images may keep its template only with its processor.
+json read_processors_template(const Path& folder) {
+  for (const char* name : {"chat_template.json", "processor_config.json"}) {
+    json text = read_settings_file(folder / name).value("chat_template", json());
+    if (!text.is_null()) return text;
+  }
+  return nullptr;
+}
+
+// The class is named by the tokenizer's settings or else by the model's. transformers overrules the
+// former for Qwen3.5, whose files name Qwen2's.
+const char* find_pattern_of_qwen(const Path& folder, const json& config) {
+  json model;
+  if (!fs::exists(folder / "tokenizer.json"))
+    model = read_settings_file(folder / "config.json").value("model_type", json());
+  const json named = config.value("tokenizer_class", json());
+  const auto starts = [](const json& name, const char* start) {
+    return name.is_string() && lower_case(name).starts_with(start);
+  };
+  if (starts(named, "qwen3_5") || starts(model, "qwen3_5")) return qwen3_5_pattern;
+  return starts(named.is_null() ? model : named, "qwen") ? qwen_pattern : nullptr;
+}
+
 // Returns one template, a list of named templates, or null. Template files override `setting`.
 json read_chat_template(const Path& folder, const json& setting) {
   std::map<std::string, std::string> templates;
@@ -47,7 +72,7 @@ json read_chat_template(const Path& folder, const json& setting) {
       }
     }
   }
-  if (templates.empty()) return setting;
+  if (templates.empty()) return setting.is_null() ? read_processors_template(folder) : setting;
   if (templates.size() == 1 && templates.contains("default")) return templates["default"];
   json list;
   for (const auto& [name, text] : templates) list.push_back({{"name", name}, {"template", text}});
@@ -68,17 +93,23 @@ int64_t version_of(const Path& folder, const json& config) {
 
 }  // namespace
 
+json read_text_model_settings(const Path& folder) {
+  json settings = read_settings_file(folder / "config.json");
+  const json inner = settings.value("text_config", json());
+  if (!inner.is_object()) return settings;
+  for (const auto& [key, value] : inner.items()) {
+    const bool has_own = key.ends_with("_token_id") && !settings.value(key, json()).is_null();
+    if (!has_own && !value.is_null()) settings[key] = value;
+  }
+  return settings;
+}
+
 TokenizerSettings::TokenizerSettings(const Path& folder)
     : config(read_settings_file(folder / "tokenizer_config.json")),
       tokens(json::array()),
       hf_metadata(json::object()) {
-  // config.json is read only for settings that the tokenizer's own files lack.
-  const auto model = [&] { return read_settings_file(folder / "config.json"); };
   version = version_of(folder, config);
-  json kind = config.value("tokenizer_class", json());
-  if (kind.is_null() && !fs::exists(folder / "tokenizer.json"))
-    kind = model().value("model_type", kind);
-  is_qwen = kind.is_string() && lower_case(kind).starts_with("qwen");
+  pattern_of_qwen = find_pattern_of_qwen(folder, config);
 
   std::map<int64_t, json> by_id;
   const bool has_decoder = config.contains("added_tokens_decoder");
@@ -100,6 +131,12 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
   };
   for (const char* key : special_keys) {
     if (const json text = name(config.value(key, json())); !text.is_null()) hf_metadata[key] = text;
+  }
+  // A processor finds its tokens, such as image_token, by these names.
+  for (const auto& [key, token] : config.items()) {
+    if (!key.ends_with("_token") || std::ranges::count(special_keys, key) > 0) continue;
+    if (const json text = name(token); !text.is_null())
+      hf_metadata["extra_special_tokens"][key] = text;
   }
   for (const char* key : special_list_keys) {
     const json listed = config.value(key, json());
@@ -132,7 +169,7 @@ TokenizerSettings::TokenizerSettings(const Path& folder)
     if (!config.contains("conclave") || token["content"] != end_of_text) tokens.push_back(token);
   }
   if (end_of_text.is_null()) {
-    std::vector<int32_t> ids = token_ids(model(), "eos_token_id");
+    std::vector<int32_t> ids = token_ids(read_text_model_settings(folder), "eos_token_id");
     if (ids.empty())
       ids = token_ids(read_settings_file(folder / "generation_config.json"), "eos_token_id");
     if (!ids.empty()) end_of_text = ids[0];
