@@ -1,5 +1,6 @@
 #include "core/kernels/gpu/expert_products.h"
 
+#include "core/kernels/gpu/decoding.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/support/fallback.h"
 #include "core/util/text.h"
@@ -12,6 +13,7 @@ constexpr const char* instead = ", so each expert takes a product of its own, wh
 // The grouped GEMM needs bf16 rows that are multiples of 16 bytes, and under 1,024 groups. It makes
 // illegal memory accesses once an operand or its result has 2³¹ elements.
 bool suits_grouped_product(const ExpertWeights& weights, int64_t assignments) {
+  if (weights.up.format || weights.down.format) return false;
   const Tensor& up = weights.up.value;
   const int64_t experts = up.size(0);
   const int64_t largest =
@@ -19,6 +21,10 @@ bool suits_grouped_product(const ExpertWeights& weights, int64_t assignments) {
   const int64_t rank = weights.up_adapter.defined() ? weights.up_adapter.a.value.size(1) : 0;
   return rank % 8 == 0 && up.scalar_type() == at::kBFloat16 && experts < 1024 &&
          up.size(2) % 8 == 0 && weights.down.value.size(2) % 8 == 0 && largest <= INT32_MAX;
+}
+
+Weight one_of(const Weight& stack, int64_t expert) {
+  return {.value = stack.value[expert], .format = stack.format};
 }
 
 void for_each_group(const Groups& groups,
@@ -68,15 +74,24 @@ Tensor ExpertProducts::grouped(const Tensor& left, const Tensor& right, const Te
   }
 }
 
-Tensor ExpertProducts::multiply(const Tensor& rows, const Tensor& weights, const Groups& groups) {
-  Tensor result = grouped(rows, weights, groups.ends);
-  if (result.defined()) return result;
-  result = rows.new_empty({rows.size(0), weights.size(2)});
+Tensor ExpertProducts::forward(const Tensor& x, const Weight& weights, const Groups& groups) {
+  Tensor y = grouped(x, weights.value.mT(), groups.ends);
+  if (y.defined()) return y;
+  y = x.new_empty({x.size(0), weights.value.size(1)});
   for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
-    runner_->multiply(rows.slice(0, begin, end), weights[expert], result.slice(0, begin, end),
-                      false);
+    multiply_forward(*runner_, x.slice(0, begin, end), one_of(weights, expert), y.slice(0, begin, end));
   });
-  return result;
+  return y;
+}
+
+Tensor ExpertProducts::backward(const Tensor& d_y, const Weight& weights, const Groups& groups) {
+  Tensor d_x = grouped(d_y, weights.value, groups.ends);
+  if (d_x.defined()) return d_x;
+  d_x = d_y.new_empty({d_y.size(0), weights.columns()});
+  for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
+    multiply_backward(*runner_, d_y.slice(0, begin, end), one_of(weights, expert), d_x.slice(0, begin, end), /*add=*/false);
+  });
+  return d_x;
 }
 
 void ExpertProducts::add_gradient(const Tensor& d_y, const Tensor& x, const Tensor& grad,

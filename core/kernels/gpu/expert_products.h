@@ -1,7 +1,8 @@
 #pragma once
 
 // GEMMs between rows that are sorted by expert and each row's expert weights. They run as one
-// LibTorch grouped GEMM where that works, and otherwise as one cuBLAS GEMM per expert.
+// LibTorch grouped GEMM where that works, and otherwise as one cuBLAS GEMM per expert. Quantised
+// experts take the second way, and only those that have rows are decoded, one after another.
 
 #include "core/kernels/gpu/runner.h"
 #include "core/kernels/ops/experts.h"
@@ -21,13 +22,14 @@ class ExpertProducts {
  public:
   explicit ExpertProducts(SharedRunner runner) : runner_(std::move(runner)) {}
 
-  // Returns HostWait::none if the grouped GEMM will be used. The first call whose shapes suit that
+  // Returns HostWait::none if the grouped GEMM will be used. The first call whose weights suit that
   // GEMM tests it.
   [[nodiscard]] HostWait host_wait(const ExpertWeights& weights, int64_t assignments);
 
-  // Multiplies each row of [rows, in] by its expert's matrix in [E, in, out]. The result's padding
-  // rows are unspecified.
-  [[nodiscard]] Tensor multiply(const Tensor& rows, const Tensor& weights, const Groups& groups);
+  // x·Wᵀ and d_y·W, where each row has its own expert's matrix in W, [E, out, in]. The result's
+  // padding rows are unspecified.
+  [[nodiscard]] Tensor forward(const Tensor& x, const Weight& weights, const Groups& groups);
+  [[nodiscard]] Tensor backward(const Tensor& d_y, const Weight& weights, const Groups& groups);
 
   // grad[e] += d_y[e's rows]ᵀ·x[e's rows].
   void add_gradient(const Tensor& d_y, const Tensor& x, const Tensor& grad, const Groups& groups);

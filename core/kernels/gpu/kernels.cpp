@@ -2,6 +2,7 @@
 
 #include "core/kernels/gpu/kernels.h"
 
+#include "core/kernels/gpu/decoding.h"
 #include "core/kernels/ops/experts_in_pieces.h"
 #include "core/kernels/reference/formulas.h"
 #include "core/kernels/support/gradients.h"
@@ -28,8 +29,7 @@ class Linear final : public OnRunner<LinearKernel> {
   using OnRunner::OnRunner;
 
   Tensor forward(const Tensor& x, const Weight& weight, const Weight& bias) const override {
-    Tensor y = x.dtype() == weight.value.dtype() ? product(x, weight.value, x.scalar_type())
-                                                 : exact_product(x, weight.value);
+    Tensor y = weight.format || x.dtype() == weight.value.dtype() ? product(x, weight, x.scalar_type()) : exact_product(x, weight.value);
     return bias.defined() ? y.add_(bias.value) : y;
   }
 
@@ -39,7 +39,7 @@ class Linear final : public OnRunner<LinearKernel> {
     const Tensor upstream = d_y.to(x.dtype());
     const bool add = d_x.defined();
     if (!add) d_x = x.new_empty(x.sizes());
-    runner().multiply(upstream, weight.value.to(x.dtype()), d_x, add);
+    multiply_backward(runner(), upstream, weight, d_x, add);
     if (weight.is_trained()) add_product(upstream.t(), x, weight.grad);
     if (bias.is_trained()) add_to_gradient(runner(), d_y.sum(0, false, at::kFloat), bias.grad);
   }
@@ -49,9 +49,9 @@ class Linear final : public OnRunner<LinearKernel> {
   }
 
  private:
-  [[nodiscard]] Tensor product(const Tensor& x, const Tensor& weight, at::ScalarType type) const {
-    Tensor y = allocate(x, {x.size(0), weight.size(0)}, type);
-    runner().multiply(x, weight.t(), y, false);
+  [[nodiscard]] Tensor product(const Tensor& x, const Weight& weight, at::ScalarType type) const {
+    Tensor y = allocate(x, {x.size(0), weight.value.size(0)}, type);
+    multiply_forward(runner(), x, weight, y);
     return y;
   }
 
@@ -62,7 +62,7 @@ class Linear final : public OnRunner<LinearKernel> {
     const Tensor split = x.new_empty({parts, weight.size(0), weight.size(1)});
     runner().run(warp::SplitIntoBf16{weight.numel(), array(weight), array(split)},
                  ceil_div(weight.numel(), warp::column_span));
-    return product(x, split.flatten(0, 1), at::kFloat).view({-1, parts, weight.size(0)}).sum(1);
+    return product(x, {split.flatten(0, 1)}, at::kFloat).view({-1, parts, weight.size(0)}).sum(1);
   }
 };
 
@@ -95,6 +95,28 @@ class Norm final : public OnRunner<NormKernel> {
   static warp::NormArgs arguments(const NormOutput& normed, const Tensor& gamma, float eps) {
     return {gamma.numel(), eps, normed.dropout, array(gamma), array(normed.residual)};
   }
+};
+
+class Gate final : public OnRunner<GateKernel> {
+ public:
+  using OnRunner::OnRunner;
+
+  Tensor forward(const Tensor& x, const Tensor& logits) const override {
+    Tensor y = x.new_empty(x.sizes());
+    runner().run(warp::GateForward{{x.numel(), array(x), array(logits)}, array(y)}, spans(x));
+    return y;
+  }
+
+  Tensor backward(const Tensor& d_y, const Tensor& x, const Tensor& logits) const override {
+    Tensor d_logits = x.new_empty(x.sizes());
+    runner().run(
+        warp::GateBackward{{x.numel(), array(x), array(logits)}, array(d_y), array(d_logits)},
+        spans(x));
+    return d_logits;
+  }
+
+ private:
+  static int64_t spans(const Tensor& x) { return ceil_div(x.numel(), warp::GateArgs::span); }
 };
 
 // The CPU's router on warps, with one launch to add to the totals.
@@ -224,12 +246,12 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner,
           .norm = std::make_shared<Norm>(runner),
           .attention = make_flash_attention(
               runner, attention_by_group(make_library_attention(runner), rows)),
-          .gate = reference_kernels().gate,
+          .gate = std::make_shared<Gate>(runner),
           .recurrent = reference_kernels().recurrent,
           .router = std::make_shared<Router>(runner),
           .experts = experts_part_by_part(experts),
           .rows = rows,
-          .head = make_head(runner, options.fuses(Fusable::head)),
+          .head = make_head(runner, options),
           .adamw = std::make_shared<AdamW>(runner),
           .muon = std::make_shared<Muon>(runner)};
 }

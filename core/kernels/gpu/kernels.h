@@ -16,7 +16,7 @@ std::shared_ptr<const AttentionKernel> make_flash_attention(
     SharedRunner runner, std::shared_ptr<const AttentionKernel> library);
 
 std::shared_ptr<const RowsKernel> make_rows(SharedRunner runner);
-std::shared_ptr<const HeadKernel> make_head(SharedRunner runner, bool fuses);
+std::shared_ptr<const HeadKernel> make_head(SharedRunner runner, const GpuOptions& options);
 
 // These two accept only batches of at most one part; see experts_part_by_part.
 std::shared_ptr<const ExpertsKernel> make_library_experts(SharedRunner runner,

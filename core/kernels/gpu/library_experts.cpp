@@ -68,7 +68,7 @@ class LibraryExperts final : public ExpertsKernel {
                             weights.up_adapter, groups, saved[narrow_up]);
     biases(weights, saved).add_up(saved[hidden]);
     if (!batch.wants_output && !weights.down_adapter.defined()) return {.saved = saved};
-    const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.value.size(2)});
+    const Tensor work = batch.rows.new_empty({saved[hidden].size(0), weights.down.columns()});
     runner_->run(warp::Activate{arguments(weights, saved, work)}, batch.assignments);
     if (!batch.wants_output) {
       saved[narrow_down] = narrowed(work, weights.down_adapter, groups);
@@ -111,17 +111,17 @@ class LibraryExperts final : public ExpertsKernel {
  private:
   [[nodiscard]] Tensor narrowed(const Tensor& x, const Adapter& adapter,
                                 const Groups& groups) const {
-    return adapter.scaled(products_.multiply(x, adapter.a.value.mT(), groups));
+    return adapter.scaled(products_.forward(x, adapter.a, groups));
   }
 
   // These three are one projection of sorted rows, with any adapter as two more grouped products.
 
   [[nodiscard]] Tensor project(const Tensor& x, const Weight& weight, const Adapter& adapter,
                                const Groups& groups, Tensor& narrow) const {
-    Tensor y = products_.multiply(x, weight.value.mT(), groups);
+    Tensor y = products_.forward(x, weight, groups);
     if (!adapter.defined()) return y;
     narrow = narrowed(x, adapter, groups);
-    return y.add_(products_.multiply(narrow, adapter.b.value.mT(), groups));
+    return y.add_(products_.forward(narrow, adapter.b, groups));
   }
 
   struct Backward {
@@ -131,10 +131,10 @@ class LibraryExperts final : public ExpertsKernel {
 
   [[nodiscard]] Backward input_gradient(const Tensor& d_y, const Weight& weight,
                                         const Adapter& adapter, const Groups& groups) const {
-    const Tensor d_x = products_.multiply(d_y, weight.value, groups);
+    const Tensor d_x = products_.backward(d_y, weight, groups);
     if (!adapter.defined()) return {d_x};
-    const Tensor d_narrow = adapter.scaled(products_.multiply(d_y, adapter.b.value, groups));
-    return {d_x.add_(products_.multiply(d_narrow, adapter.a.value, groups)), d_narrow};
+    const Tensor d_narrow = adapter.scaled(products_.backward(d_y, adapter.b, groups));
+    return {d_x.add_(products_.backward(d_narrow, adapter.a, groups)), d_narrow};
   }
 
   void add_gradients(const Tensor& d_y, const Tensor& x, const Tensor& narrow,

@@ -1,3 +1,4 @@
+#include "core/kernels/gpu/decoding.h"
 #include "core/kernels/gpu/kernels.h"
 #include "core/kernels/gpu/sort.h"
 
@@ -18,7 +19,9 @@ class Rows final : public RowsKernel {
 
   Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
                         at::ScalarType type) const override {
-    return reference_kernels().rows->gather_decoded(matrix, indices, type);
+    Tensor result = allocate(indices, {indices.size(0), matrix.columns()}, type);
+    decode_rows(*runner_, matrix, indices, result);
+    return result;
   }
 
   void scatter_add(const Tensor& rows, const Tensor& indices, const Tensor& target) const override {

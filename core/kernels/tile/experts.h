@@ -71,6 +71,8 @@ struct ActivatedProduct : RowProduct {
     if (activation == Activation::swiglu) return body(Constant<Activation::swiglu>());
     if (activation == Activation::clamped_swiglu)
       return body(Constant<Activation::clamped_swiglu>());
+    if (activation == Activation::geglu) return body(Constant<Activation::geglu>());
+    if (activation == Activation::relu_squared) return body(Constant<Activation::relu_squared>());
     if (activation == Activation::gelu) return body(Constant<Activation::gelu>());
     body(Constant<Activation::relu>());
   }
@@ -95,8 +97,7 @@ struct Up : ActivatedProduct {
 
   [[nodiscard]] CONCLAVE_PORTABLE Window b(const Tile& tile) const {
     if (!is_gated()) return weights_of(tile, true);
-    const Bf16* own = weights + int64_t{tile.group} * 2 * out * padded(in);
-    return {own, padded(in), tile.column * half, out, 0, nullptr, out};
+    return {matrix_of(tile, 2 * out, padded(in)), padded(in), tile.column * half, out, 0, nullptr, out};
   }
 
   template <class Lanes>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/kernels/tile/tile.h"
+#include "core/kernels/warp/cross_entropy.h"
 
 namespace conclave::tile {
 
@@ -10,12 +11,14 @@ namespace conclave::tile {
 struct Odds : RowProduct {
   static constexpr bool b_is_k_major = true;
   static constexpr bool takes_adapter = false;
+  static constexpr bool takes_quantised = false;
 
   const int32_t* targets;
   const float* target_logits;
   Bf16* odds;      // [slots, stride], or null if only their sums are wanted
   int32_t stride;  // at least `out`, the vocabulary, rounded up to a multiple of 8
   float* sums;     // [slots, the grid's columns]
+  warp::LogitCap capped{};
 
   [[nodiscard]] CONCLAVE_PORTABLE Window b(const Tile& tile) const {
     return weights_of(tile, true);
@@ -40,13 +43,14 @@ struct Odds : RowProduct {
       for (int i = 0; i < batch_rows; ++i) {
         const int64_t token = first + top + i;
         if (token >= tile.end) continue;
-        const Pack logits = Array(c, true).load_aligned((top + i) * staged_stride + at);
-        const Pack own = warp::make_pack([&](int j) {
+        const Pack logits = capped(Array(c, true).load_aligned((top + i) * staged_stride + at));
+        Pack own = warp::make_pack([&](int j) {
           const bool counts = column + j < out && column + j != target[i];
           return counts ? warp::fast_exp(logits[j] - target_logit[i]) : 0.0F;
         });
-        if (odds && column < out) Array(odds, true).store_aligned(token * stride + column, own);
         const float sum = lanes.sum(warp::sum_of(own));
+        if (capped.cap > 0) own = own * warp::make_pack([&](int j) { return capped.slope(logits[j]); });
+        if (odds && column < out) Array(odds, true).store_aligned(token * stride + column, own);
         if (at == 0) sums[token * count_of(out, tile_columns) + tile.column] = sum;
       }
     }

@@ -6,6 +6,25 @@
 
 namespace conclave::warp {
 
+// cap · tanh(logit / cap), or the logit itself if the cap is 0.
+struct LogitCap {
+  float cap = 0;
+
+  [[nodiscard]] CONCLAVE_PORTABLE float operator()(float logit) const {
+    return cap > 0 ? cap * tanhf(logit * fast_inverse(cap)) : logit;
+  }
+
+  [[nodiscard]] CONCLAVE_PORTABLE Pack operator()(const Pack& logits) const {
+    return cap > 0 ? make_pack([&](int i) { return (*this)(logits[i]); }) : logits;
+  }
+
+  // Its derivative where its value is `capped`.
+  [[nodiscard]] CONCLAVE_PORTABLE float slope(float capped) const {
+    const float share = cap > 0 ? capped * fast_inverse(cap) : 0;
+    return 1 - share * share;
+  }
+};
+
 // A warp takes one token: one pass finds its loss, and a second turns its logits into their
 // gradient, in place.
 struct CrossEntropy {
@@ -16,6 +35,7 @@ struct CrossEntropy {
   float* losses;
   const float* scale;    // the factor on the gradient, or null for the losses alone
   int64_t scale_stride;  // 1 if each token has its own, and 0 if they share one
+  LogitCap capped;
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t token, Lanes lanes) const {
@@ -24,7 +44,7 @@ struct CrossEntropy {
     float highest = -FLT_MAX;
     float sum = 0;  // of exp(logit - highest)
     for_each_pack(vocabulary, lanes, [&](int64_t at, int64_t count) {
-      Pack x = logits.load(start + at, count);
+      Pack x = capped(logits.load(start + at, count));
       const float before = highest;
       for (int i = 0; i < pack_size; ++i) {
         if (i >= count) x[i] = -INFINITY;
@@ -35,14 +55,15 @@ struct CrossEntropy {
     });
     const float maximum = lanes.max(highest);
     const float log_sum = maximum + logf(lanes.sum(sum * expf(highest - maximum)));
-    if (lanes.index() == 0) losses[token] = log_sum - logits.at(start + target);
+    if (lanes.index() == 0) losses[token] = log_sum - capped(logits.at(start + target));
     if (!scale) return;
     const float factor = scale[token * scale_stride];
     lanes.sync();
     for_each_pack(vocabulary, lanes, [&](int64_t at, int64_t count) {
-      const Pack x = logits.load(start + at, count);
+      const Pack x = capped(logits.load(start + at, count));
       logits.store(start + at, count, make_pack([&](int i) {
-                     return (expf(x[i] - log_sum) - (at + i == target ? 1.0F : 0.0F)) * factor;
+                     const float hit = at + i == target ? 1.0F : 0.0F;
+ return (expf(x[i] - log_sum) - hit) * factor * capped.slope(x[i]);
                    }));
     });
   }

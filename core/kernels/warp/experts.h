@@ -16,15 +16,20 @@ struct ActivationValue {
 // Evaluates the activation's curve. If it is gated, the caller multiplies that by `factor`.
 CONCLAVE_PORTABLE ActivationValue curve(Activation activation, float x) {
   if (activation == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
+  if (activation == Activation::relu_squared) return {x < 0 ? 0 : x * x, x < 0 ? 0 : 2 * x};
   if (activation == Activation::swiglu) {
-    const float sigmoid = fast_inverse(1 + fast_exp(-x));
-    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+    const float open = sigmoid(x);
+    return {x * open, open * (1 + x * (1 - open))};
+  }
+  if (activation == Activation::geglu) {
+    const float open = sigmoid(x * (geglu_linear + geglu_cubic * x * x));
+    return {x * open, open + open * (1 - open) * x * (geglu_linear + 3 * geglu_cubic * x * x)};
   }
   if (activation == Activation::clamped_swiglu) {
     const float clamped = x > swiglu_limit ? swiglu_limit : x;
     const float sharp = clamped * swiglu_sharpness;
-    const float sigmoid = fast_inverse(1 + fast_exp(-sharp));
-    return {clamped * sigmoid, x > swiglu_limit ? 0 : sigmoid * (1 + sharp * (1 - sigmoid))};
+    const float open = sigmoid(sharp);
+    return {clamped * open, x > swiglu_limit ? 0 : open * (1 + sharp * (1 - open))};
   }
   const float below = 0.5F * (1 + erff(0.70710678F * x));
   return {x * below, below + x * 0.39894228F * expf(-0.5F * x * x)};
@@ -32,7 +37,7 @@ CONCLAVE_PORTABLE ActivationValue curve(Activation activation, float x) {
 
 // The factor from the second half of `hidden`, which only a gated activation has.
 CONCLAVE_PORTABLE ActivationValue factor(Activation activation, float x) {
-  if (activation == Activation::swiglu) return {x, 1};
+  if (activation == Activation::swiglu || activation == Activation::geglu) return {x, 1};
   if (activation != Activation::clamped_swiglu) return {1, 0};
   if (fabsf(x) > swiglu_limit) return {copysignf(swiglu_limit, x) + 1, 0};
   return {x + 1, 1};

@@ -3,8 +3,10 @@
 #include <variant>
 
 #include "core/kernels/warp/adamw.h"
+#include "core/kernels/warp/decode.h"
 #include "core/kernels/warp/expert_bias.h"
 #include "core/kernels/warp/experts.h"
+#include "core/kernels/warp/gate.h"
 #include "core/kernels/warp/heads.h"
 #include "core/kernels/warp/muon.h"
 #include "core/kernels/warp/norm.h"
@@ -27,6 +29,6 @@ using Kernel =
                  SortPlace, Activate, ActivateBackward, GateGradients, AddExpertBias,
                  BiasToGateGradient, ExpertBiasSums, AddGroups, AddToGradient, CrossEntropy,
                  TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm, AdamWUpdate,
-                 MuonAdvance, MuonApply>;
+                 MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows>;
 
 }  // namespace conclave::warp

@@ -2,7 +2,8 @@
 
 // The kernels around tile::Odds. With s the sum of a token's odds, its loss is log(1 + s), and the
 // gradient of its logits is its odds, with -s for the target, times scale / (1 + s). That factor is
-// applied to the narrow side of each backward product. Each warp handles one token.
+// applied to the narrow side of each backward product. With a cap, each of the odds is stored times
+// its slope. Each warp handles one token.
 
 #include "core/kernels/warp/cross_entropy.h"
 
@@ -14,6 +15,7 @@ struct TargetLogits {
   Array weight;  // [V, D]
   const int32_t* targets;
   float* target_logits;
+  LogitCap capped;
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t token, Lanes lanes) const {
@@ -23,7 +25,7 @@ struct TargetLogits {
       sum += sum_of(x.load(token * width + at, count) * weight.load(target * width + at, count));
     });
     sum = lanes.sum(sum);
-    if (lanes.index() == 0) target_logits[token] = sum;
+    if (lanes.index() == 0) target_logits[token] = capped(sum);
   }
 };
 
@@ -35,6 +37,7 @@ struct OddsLoss {
   int64_t width;
   Array x;
   Array weight;
+  const float* target_logits;
   int64_t terms;
   const float* sums;  // [tokens, terms]
   float* factors;     // this and the next are written only if there is a scale
@@ -51,7 +54,8 @@ struct OddsLoss {
       plain(token, lanes);
     } else if (lanes.index() == 0) {
       plain.losses[token] = log1pf(sum);
-      if (plain.scale) plain.logits.put(token * plain.stride + plain.targets[token], -sum);
+      const float own = -sum * plain.capped.slope(target_logits[token]);
+      if (plain.scale) plain.logits.put(token * plain.stride + plain.targets[token], own);
     }
     if (!plain.scale) return;
     const float factor = overflows ? 1 : plain.scale[token * plain.scale_stride] / (1 + sum);

@@ -70,6 +70,25 @@ CONCLAVE_PORTABLE float fast_inverse(float x) {
 #endif
 }
 
+CONCLAVE_PORTABLE float sigmoid(float x) { return fast_inverse(1 + fast_exp(-x)); }
+
+CONCLAVE_PORTABLE Pack sigmoid(const Pack& x) {
+  return make_pack([&](int i) { return sigmoid(x[i]); });
+}
+
+// Each hexadecimal digit of `choice` picks a byte of the result: 0 to 3 from `low`, and 4 to 7 from
+// `high`.
+CONCLAVE_PORTABLE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, choice);
+#else
+  const auto byte = [both = uint64_t{high} << 32 | low, choice](int i) {
+    return static_cast<uint32_t>(both >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+#endif
+}
+
 // Rounds two values to the nearest bf16, ties to even, in one word. `low` gets the lower address.
 CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
@@ -80,6 +99,31 @@ CONCLAVE_PORTABLE uint32_t to_bf16_pair(float low, float high) {
     return std::isnan(value) ? 0x7fff : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   };
   return round(low) | round(high) << 16;
+#endif
+}
+
+// What one access of 16 bytes moves.
+struct __attribute__((aligned(16), may_alias)) Words {
+  uint32_t bits[4];
+};
+
+CONCLAVE_PORTABLE Words to_bf16(const Pack& pack) {
+  return {{to_bf16_pair(pack[0], pack[1]), to_bf16_pair(pack[2], pack[3]),
+           to_bf16_pair(pack[4], pack[5]), to_bf16_pair(pack[6], pack[7])}};
+}
+
+CONCLAVE_PORTABLE Pack from_bf16(const Words& words) {
+  return make_pack([&](int i) {
+    return same_bits<float>(i % 2 == 0 ? words.bits[i / 2] << 16 : words.bits[i / 2] & 0xffff0000);
+  });
+}
+
+// Asks for the cache line to be brought into the L2 cache.
+CONCLAVE_PORTABLE void prefetch_line(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#else
+  (void)*static_cast<const volatile char*>(address);  // so that the simulator checks the address
 #endif
 }
 
@@ -138,12 +182,7 @@ class Array {
 
   [[nodiscard]] CONCLAVE_PORTABLE Pack load_aligned(int64_t offset) const {
     const Words first = access<Words>(offset);
-    if (is_bf16_) {
-      return make_pack([&](int i) {
-        return same_bits<float>(i % 2 == 0 ? first.bits[i / 2] << 16
-                                           : first.bits[i / 2] & 0xffff0000);
-      });
-    }
+    if (is_bf16_) return from_bf16(first);
     const Words second = access<Words>(offset + 4);
     return make_pack([&](int i) { return same_bits<float>((i < 4 ? first : second).bits[i % 4]); });
   }
@@ -155,8 +194,7 @@ class Array {
 
   CONCLAVE_PORTABLE void store_aligned(int64_t offset, const Pack& pack) const {
     if (is_bf16_) {
-      access<Words>(offset) = {{to_bf16_pair(pack[0], pack[1]), to_bf16_pair(pack[2], pack[3]),
-                                to_bf16_pair(pack[4], pack[5]), to_bf16_pair(pack[6], pack[7])}};
+      access<Words>(offset) = to_bf16(pack);
     } else {
       const auto bits = [&](int i) { return same_bits<uint32_t>(pack[i]); };
       access<Words>(offset) = {{bits(0), bits(1), bits(2), bits(3)}};
@@ -165,10 +203,6 @@ class Array {
   }
 
  private:
-  struct __attribute__((aligned(16), may_alias)) Words {
-    uint32_t bits[4];
-  };
-
   [[nodiscard]] CONCLAVE_PORTABLE char* address(int64_t offset) const {
     return data_ + (offset << (is_bf16_ ? 1 : 2));
   }
