@@ -20,15 +20,19 @@ class Resources:
 # At 96 registers, a multiprocessor holds 20 warps. The router's stack is used by cosf, for huge
 # angles.
 DEFAULT_BUDGET = Resources(96, 0)
+# These keep a product's 64 by 64 sums in one warp's registers.
+SCANS = [f"Scan{name}" for name in ("Pairs", "States", "Outputs")]
+SCANS += [f"Scan{name}Backward" for name in ("States", "Pairs", "Keys")]
 BUDGETS = {
     "RouterForward": Resources(128, 32),
     "RouterBackward": Resources(128, 0),
     "ActivateBackward": Resources(128, 0),
-}
+    "ScanInverse": Resources(128, 0),
+} | dict.fromkeys(SCANS, Resources(255, 0))
 
 # A product's one block has all of a multiprocessor's registers.
 PRODUCT_BUDGETS = {"sm_80": Resources(255, 0), "sm_90a": Resources(168, 0)}
-PRODUCTS = 7  # the alternatives of tile::Product
+PRODUCTS = 11  # the alternatives of tile::Product
 
 
 def cuobjdump(*arguments: str) -> str:
@@ -78,6 +82,8 @@ def main() -> None:
             code = cuobjdump("--dump-sass", "--function", symbol, file)
             if fault := instruction_fault(architecture, code):
                 errors.append(f"error: {name} on {architecture} {fault}")
+        if name in SCANS and "HMMA" not in cuobjdump("--dump-sass", "--function", symbol, file):
+            errors.append(f"error: {name} on {architecture} does not use tensor cores")
         if used.registers > budget.registers or used.stack_bytes > budget.stack_bytes:
             errors.append(f"error: {name} on {architecture} uses {used}, over {budget}")
     for wanted in PRODUCT_BUDGETS:

@@ -99,7 +99,41 @@ bool is_sound_block(const Block& block) {
   }
 }
 
+// For a format whose codes are the whole numbers from `least` to `most`.
+template <class Block>
+int nudged(const Block& block, int i, float value, float draw, int least, int most) {
+  float held = 0;
+  decode_run<1>(block, i, &held);
+  const double place = block.code(i) + double{(value - held) * inverse_of(block.scale(i))};
+  return static_cast<int>(std::clamp<double>(std::floor(place + draw), least, most));
+}
+
 }  // namespace
+
+void nudge_codes(const float* values, const float* draws, Q8Block& block) {
+  for (int i = 0; i < Q8Block::size; ++i)
+    block.codes[i] = static_cast<int8_t>(nudged(block, i, values[i], draws[i], -127, 127));
+}
+
+void nudge_codes(const float* values, const float* draws, Q4KBlock& block) {
+  for (int i = 0; i < Q4KBlock::size; ++i) {
+    const int shift = i >> 3 & 4;
+    uint8_t& pair = block.codes[(i >> 6 << 5) + (i & 31)];
+    pair = (pair & 0xf0 >> shift) | nudged(block, i, values[i], draws[i], 0, 15) << shift;
+  }
+}
+
+void nudge_codes(const float* values, const float* draws, Mxfp4Block& block) {
+  int codes[Mxfp4Block::size];
+  for (int i = 0; i < Mxfp4Block::size; ++i) {
+    const float magnitude = std::abs(values[i]) / block.scale(i);
+    int below = 0;
+    while (below < 6 && magnitude >= from_e2m1(below + 1)) ++below;
+    const float share = (magnitude - from_e2m1(below)) / (from_e2m1(below + 1) - from_e2m1(below));
+    codes[i] = below + (draws[i] < share ? 1 : 0) + (std::signbit(values[i]) ? 8 : 0);
+  }
+  pack_nibbles(codes, block.codes);
+}
 
 template <class Block>
 void Codec<Block>::decode(const char* bytes, std::span<float> out) {

@@ -73,6 +73,7 @@ constexpr ElementFormat quantised(std::string_view name, ElementType next,
           .decode = Codec<Block>::decode,
           .encode = Codec<Block>::encode,
           .is_sound = Codec<Block>::is_sound,
+          .loss_gap = 0.01 + 1.25 * error,
           .error = error};
 }
 

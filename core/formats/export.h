@@ -3,6 +3,7 @@
 #include "core/formats/families/family.h"
 #include "core/formats/families/foreign_weights.h"
 #include "core/formats/hugging_face/provenance.h"
+#include "core/formats/hugging_face/wrapper.h"
 
 namespace conclave {
 
@@ -18,7 +19,9 @@ struct ExportedModel {
   ElementType type;
   bool is_trained;  // it is not just a published model, written again
   Provenance source;
-  WeightTensors untrained;  // the source's, which an export for transformers carries
+  WeightTensors untrained;             // the source's, which an export for transformers carries
+  const Wrapper* wrapper = nullptr;    // the class that holds it in transformers, if not its own
+  const TensorSource* base = nullptr;  // for a quantised type: the weights that it was trained from
 
   // With RoPE, this is the longest context of the model and of those that it was trained from.
   [[nodiscard]] int64_t context_length() const;
@@ -43,5 +46,8 @@ Json write_text_settings(const ExportedModel& exported, const Path& folder);
 // A tokenizer that llama.cpp cannot represent is an InputError that names the setting.
 // Returns warnings.
 std::vector<std::string> write_gguf(const ExportedModel& exported, const Path& path);
+
+// Only the model's LoRA adapters, for llama.cpp's --lora.
+void write_gguf_adapter(const ExportedModel& exported, const Path& path);
 
 }  // namespace conclave

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <set>
 
+#include "core/elements/codecs.h"
 #include "core/util/error.h"
 #include "core/util/random.h"
 
@@ -58,6 +60,40 @@ void round_without_bias(std::span<float> values, ElementType type, const std::st
   }
 }
 
+void round_onto_blocks(std::span<const float> values, ElementType type, const std::string& name,
+                       int64_t start, char* blocks) {
+  // A change this many times the format's own error keeps 95% of itself when rounded to nearest.
+  const double far = 1.5 * format_of(type).error;
+  const uint64_t key = hash_text(random_key(0, RandomUse::rounding), name);
+  with_block(type, [&]<class Block>(BlockTag<Block>) {
+    for (size_t at = 0; at < values.size(); at += Block::size, blocks += sizeof(Block)) {
+      const std::span<const float> own = values.subspan(at, Block::size);
+      std::array<float, Block::size> held{};
+      decode_elements(blocks, type, held);
+      double moved = 0;
+      double size = 0;
+      for (int i = 0; i < Block::size; ++i) {
+        moved += double{own[i] - held[i]} * (own[i] - held[i]);
+        size += double{held[i]} * held[i];
+      }
+      if (moved == 0) continue;
+      if constexpr (requires(Block block) { nudge_codes(nullptr, nullptr, block); }) {
+        if (moved < far * far * size) {
+          std::array<float, Block::size> draws{};
+          for (int i = 0; i < Block::size; ++i)
+            draws[i] = to_uniform(random_bits(key, start + at + i));
+          Block block;
+          std::memcpy(&block, blocks, sizeof block);
+          nudge_codes(own.data(), draws.data(), block);
+          std::memcpy(blocks, &block, sizeof block);
+          continue;
+        }
+      }
+      encode_elements(own, type, blocks);
+    }
+  });
+}
+
 std::shared_ptr<const TensorSource> rounded_for(const Config& config,
                                                 std::shared_ptr<const TensorSource> merged) {
   if (config.train.precision != Precision::bf16) return merged;
@@ -66,7 +102,7 @@ std::shared_ptr<const TensorSource> rounded_for(const Config& config,
 
 double largest_rounding(double magnitude, ElementType type) {
   const std::optional<FloatGrid>& grid = format_of(type).grid;
-  return grid ? step_at(magnitude, *grid) : 0;
+  return grid ? step_at(magnitude, *grid) : 5 * format_of(type).error * magnitude;
 }
 
 }  // namespace conclave

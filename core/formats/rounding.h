@@ -16,12 +16,18 @@ namespace conclave {
 void round_without_bias(std::span<float> values, ElementType type, const std::string& name,
                         int64_t start);
 
+// `blocks` are those of the quantised matrix that `values` were trained from. A block that has
+// hardly moved keeps its scales, and its codes are rounded in that way. Any other is encoded anew.
+void round_onto_blocks(std::span<const float> values, ElementType type, const std::string& name,
+                       int64_t start, char* blocks);
+
 // Weights that adapters have been added into, as `config`'s model should load them: with
 // train.precision bf16 their matrices are rounded in that way, and otherwise they are as given.
 std::shared_ptr<const TensorSource> rounded_for(const Config& config,
                                                 std::shared_ptr<const TensorSource> merged);
 
-// The most that rounding can change a value of this magnitude.
+// The most that rounding can change a value of this magnitude, or in a quantised format any value
+// in a block with it.
 double largest_rounding(double magnitude, ElementType type);
 
 }  // namespace conclave

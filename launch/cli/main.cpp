@@ -134,13 +134,11 @@ void add_export(CLI::App& app, Job& job) {
   command.add_option("--format", options->format)
       ->required()
       ->transform(CLI::IsMember({"hf", "gguf", "peft"}, CLI::ignore_case));
-  std::vector<std::string> types{"auto"};
-  for (const ElementFormat& format : element_formats()) {
-    if (format.encode) types.emplace_back(format.name);
-  }
+  const std::vector<std::string> types{"auto", "fp32", "bf16", "fp16", "q8_0", "q4_k_m", "mxfp4"};
   command
       .add_option("--dtype", options->type,
-                  "auto is the type of the published model that it began as, or else fp32")
+                  "auto is the type of the published model that it began as, or else fp32. The "
+                  "last three are for gguf")
       ->transform(CLI::IsMember(types, CLI::ignore_case));
   const std::vector<std::string> readers{"transformers", "transformers4", "vllm", "sglang"};
   command
@@ -163,7 +161,9 @@ void add_export(CLI::App& app, Job& job) {
   command.add_option("--shard-bytes", options->shard_bytes, "The most in one hf file")
       ->check(at_least(1));
   command.add_flag("--trained-only", options->trained_only,
-                   "Leave out the base's layers for multi-token prediction");
+                   "Leave out the base's vision tower, and its layers for multi-token prediction");
+  command.add_flag("--adapter", options->adapter,
+                   "With gguf: only a LoRA run's adapters, for llama.cpp's --lora");
   command.add_flag_callback(
       "--no-check", [options] { options->checks = false; },
       "Skip reading the export back and comparing it with the run");

@@ -108,6 +108,7 @@ struct ExportOptions {
   std::string output;
   int64_t shard_bytes = 5'000'000'000;
   bool trained_only = false;
+  bool adapter = false;  // for gguf
   bool checks = true;
   bool json = false;
 };

@@ -1,5 +1,6 @@
 #include "core/formats/export.h"
 
+#include "core/model/base_format.h"
 #include "core/tokenizer/files/tokenizer_files.h"
 #include "core/tokenizer/pattern.h"
 #include "launch/commands/commands.h"
@@ -42,11 +43,19 @@ const Family& choose_family(const Config& config, ExportFormat format, bool is_d
   return other;
 }
 
+const ElementFormat& named_type(const ExportOptions& options) {
+  return format_named(options.type == "q4_k_m" ? "q4_k" : options.type);
+}
+
 // Collective. A LoRA run is as it was trained, with its adapters apart from its base.
 StoredModel open_run(const Job& job, const ExportOptions& options,
                      std::optional<AdapterAndBase>& adapter) {
   const bool is_adapter = options.format == "peft";
   if (!is_adapter && options.reader) throw AgreedError("--reader is for --format peft");
+  if (options.adapter && options.format != "gguf")
+    throw AgreedError("--adapter is for --format gguf. For transformers, use --format peft");
+  if (is_quantised(named_type(options).type) && (options.format != "gguf" || options.adapter))
+    throw AgreedError(concat("--dtype ", options.type, " is for a whole model in --format gguf"));
   const StoredModel stored = open_without_base(
       job, options.model, is_adapter ? HubFiles::settings : HubFiles::everything, options.base);
   if (!options.base.empty() && stored.base.location.empty())
@@ -55,10 +64,17 @@ StoredModel open_run(const Job& job, const ExportOptions& options,
   // If a LoRA run's base is a checkpoint that has not moved, --base is for the model before that.
   const bool has_base = !on_any_rank(
       *job.world(), !std::filesystem::exists(Path(stored.base.location) / "manifest.json"));
-  if (!is_adapter) return with_base(job, stored, has_base ? "" : options.base, "--base");
-  if (!stored.config.lora.is_on())
-    throw AgreedError(
-        concat("--format peft is for a run with lora.rank, which ", options.model, " is not"));
+  if ((is_adapter || options.adapter) && !stored.config.lora.is_on()) {
+    throw AgreedError(concat(is_adapter ? "--format peft" : "--adapter",
+                             " is for a run with lora.rank, which ", options.model, " is not"));
+  }
+  if (!is_adapter) {
+    StoredModel run = with_base(job, stored, has_base ? "" : options.base, "--base");
+    if (options.adapter)
+      expect_only_adapted(run.config,
+                          open_model(job, run.base.location, HubFiles::settings).config);
+    return run;
+  }
   const bool fits = broadcast_text(*job.world(), why_too_large(stored.config)).empty();
   adapter.emplace(job, stored, options.base, options.checks && fits);
   if (!options.family.empty() && lower_case(options.family) != adapter->family().model_type)
@@ -69,8 +85,41 @@ StoredModel open_run(const Job& job, const ExportOptions& options,
 
 // An adapter is small, and PEFT keeps it in fp32.
 const ElementFormat& choose_type(const ExportOptions& options, const Provenance& source) {
-  if (options.type != "auto") return format_named(options.type);
-  return format_named(options.format == "peft" ? "fp32" : source.dtype);
+  if (options.type != "auto") return named_type(options);
+  return format_named(options.format == "peft" || options.adapter ? "fp32" : source.dtype);
+}
+
+// Collective. What the model was trained from, where that may lie on a quantised grid: a LoRA run's
+// frozen weights, or a published model that came quantised. Otherwise it is null.
+std::shared_ptr<const TensorSource> open_starting_point(const Job& job, const StoredModel& run) {
+  Config config = run.config;
+  config.train.precision = Precision::fp32;
+  if (config.lora.is_on()) return as_held(run.weights(config), config);
+  if (config.lora.published) return run.weights(config);
+  try {
+    const std::string& place = run.base.location;
+    if (!place.empty() && open_without_base(job, place, HubFiles::settings).config.lora.published) {
+      const StoredModel base = open_without_base(job, place, HubFiles::everything);
+      if (base.config.moe.num_experts == config.moe.num_experts &&
+          base.config.model.vocab_size == config.model.vocab_size)
+        return base.weights(config);
+    }
+  } catch (const AgreedError& error) {
+    log::warn(concat("the model that this one began as cannot be opened (", error.what(),
+                     "). If it came quantised, rounding may undo the training"));
+  }
+  return nullptr;
+}
+
+// The class that a source came in holds only its own family of text model.
+const Wrapper* choose_wrapper(const nlohmann::json& source, const Family& family) {
+  const Wrapper* wrapper = wrapper_of(source);
+  if (wrapper && !family.model_type.starts_with(wrapper->text_type)) {
+    reject("this model came within ", wrapper->class_name,
+           ", which cannot hold a text model of the family ", family.model_type,
+           ". --trained-only writes the text model alone");
+  }
+  return wrapper;
 }
 
 void write_adapter(const StoredModel& run, const ExportedModel& exported,
@@ -87,7 +136,7 @@ void write_adapter(const StoredModel& run, const ExportedModel& exported,
 void export_model(Job& job, const ExportOptions& options) {
   std::optional<AdapterAndBase> adapter;
   const StoredModel run = open_run(job, options, adapter);
-  const StoredModel stored = adapter ? run : with_adapters_merged(run);
+  const StoredModel stored = adapter || options.adapter ? run : with_adapters_merged(run);
   const ExportFormat format =
       options.format == "gguf" ? ExportFormat::gguf : ExportFormat::hugging_face;
   Config config = stored.config;
@@ -112,6 +161,13 @@ void export_model(Job& job, const ExportOptions& options) {
                                                               : Wanted::files_and_tensors,
                             options.base);
   const ElementFormat& type = choose_type(options, source.record);
+  const auto base = is_quantised(type.type) ? open_starting_point(job, run) : nullptr;
+  const Wrapper* wrapper = nullptr;
+  job.run_on_all_ranks([&] {
+    if (format == ExportFormat::gguf || (!adapter && options.trained_only)) return;
+    wrapper = choose_wrapper(
+        adapter ? Provenance::of(*adapter->base.tokenizer).config : source.record.config, *family);
+  });
   std::optional<ExportCheck> check;
   if (options.checks) check.emplace(job, run);
   job.run_with_heartbeat([&] {
@@ -126,9 +182,14 @@ void export_model(Job& job, const ExportOptions& options) {
         .type = type.type,
         .is_trained = stored.step > 0 || stored.is_merged,
         .source = source.record,
-        .untrained = source.untrained};
+        .untrained = source.untrained,
+        .wrapper = wrapper,
+        .base = base.get()};
     const Path& path = draft->path();
-    if (format == ExportFormat::gguf) {
+    if (options.adapter) {
+      write_gguf_adapter(exported, path);
+      if (check) check->check_gguf_adapter(exported, path);
+    } else if (format == ExportFormat::gguf) {
       std::ranges::for_each(write_gguf(exported, path), log::warn);
       if (check) check->check_gguf(exported, path);
     } else if (adapter) {
@@ -147,7 +208,7 @@ void export_model(Job& job, const ExportOptions& options) {
   const bool own_code = family->modelling_file != nullptr;
   const Json result = {{"output", options.output},
                        {"format", options.format},
-                       {"dtype", type.name},
+                       {"dtype", options.type == "auto" ? type.name : options.type},
                        {"step", stored.step},
                        {"family", family->model_type},
                        {"trust_remote_code", own_code},

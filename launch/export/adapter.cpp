@@ -40,8 +40,9 @@ void expect_same_weights(const Job& job, const StoredModel& run, const StoredMod
     theirs.model.context_length = exact.model.context_length;
     if (const std::string key = changed_setting(exact, theirs); !key.empty())
       reject(other, ", in which ", key);
-    const std::string tensor = first_difference(*whole.weights(exact), *named.weights(named.config),
-                                                named.config, names, [](double) { return 0.0; });
+    const std::string tensor =
+        first_difference(*whole.weights(exact), *named.weights(named.config), named.config, names,
+                         [](const ForeignTensor&, double) { return 0.0; });
     if (!tensor.empty())
       reject(other, ": its ", tensor, " differs from that of ", run.base.location,
              ". Export that with --dtype fp32, and give the result as --base");
@@ -49,6 +50,23 @@ void expect_same_weights(const Job& job, const StoredModel& run, const StoredMod
 }
 
 }  // namespace
+
+void expect_only_adapted(const Config& run, const Config& base) {
+  Config theirs = base;
+  theirs.model.context_length = run.model.context_length;
+  theirs.model.vocab_size = run.model.vocab_size;
+  if (const std::string key = changed_setting(run, theirs); !key.empty()) {
+    throw AgreedError(
+        concat(key, " in this run, but not in its base, and an adapter cannot carry that. ",
+               "Use --format hf or gguf, which hold the whole model"));
+  }
+  for (int64_t token = base.model.vocab_size; token < theirs.model.vocab_size; ++token) {
+    if (std::ranges::binary_search(run.lora.tokens, token)) continue;
+    throw AgreedError(concat("token ", token,
+                             " is new, but not in lora.tokens, so an adapter has no embedding for "
+                             "it. Use --format hf or gguf"));
+  }
+}
 
 AdapterAndBase::AdapterAndBase(const Job& job, const StoredModel& checkpoint,
                                const std::string& named, bool runs_model)
@@ -64,20 +82,8 @@ AdapterAndBase::AdapterAndBase(const Job& job, const StoredModel& checkpoint,
                              "--base, or export this run with --format hf"));
   }
   if (!is_pinned) expect_same_weights(job, run, base, family().hugging_face[0]);
-  Config theirs = base.config;
-  theirs.model.context_length = run.config.model.context_length;
-  theirs.model.vocab_size = run.config.model.vocab_size;
-  if (const std::string key = changed_setting(run.config, theirs); !key.empty()) {
-    throw AgreedError(
-        concat(key, " in this run, but not in its base, and an adapter cannot carry that. ",
-               "Use --format hf or gguf, which hold the whole model"));
-  }
-  for (int64_t token = base.config.model.vocab_size; token < theirs.model.vocab_size; ++token) {
-    if (std::ranges::binary_search(run.config.lora.tokens, token)) continue;
-    throw AgreedError(concat("token ", token,
-                             " is new, but not in lora.tokens, so an adapter has no embedding for "
-                             "it. Use --format hf or gguf"));
-  }
+  expect_only_adapted(run.config, base.config);
+  run.config.lora.published = base.config.lora.published;
   if (!base.weights) return;
   run.weights = [adapters = checkpoint.weights, frozen = base.weights](const Config& wanted) {
     return with_adapters(frozen(wanted), adapters(wanted));

@@ -5,6 +5,9 @@
 
 namespace conclave {
 
+// Refuses a LoRA run that has changed more of its base than an adapter can carry.
+void expect_only_adapted(const Config& run, const Config& base);
+
 // A LoRA run, and the published model that its adapter will be loaded onto.
 struct AdapterAndBase {
   // Collective. Refuses a base on which the adapter would not give the run's logits. `named` is the

@@ -12,11 +12,13 @@ namespace conclave {
 // Why this host cannot run the model beside its export, or nothing if it can.
 std::string why_too_large(const Config& config);
 
+using Tolerance = std::function<double(const ForeignTensor& tensor, double magnitude)>;
+
 // The first tensor in which two forms of a model differ by more than `allowed` gives for the
 // magnitude of its values, or nothing. It holds a few megabytes at a time.
 std::string first_difference(const TensorSource& ours, const TensorSource& theirs,
                              const Config& config, const TensorNames& names,
-                             const std::function<double(double)>& allowed);
+                             const Tolerance& allowed);
 
 class ExportCheck {
  public:
@@ -27,6 +29,7 @@ class ExportCheck {
   // `base` needs its weights only if the losses are compared.
   void check_hugging_face(const ExportedModel& exported, const Path& path);
   void check_gguf(const ExportedModel& exported, const Path& path);
+  void check_gguf_adapter(const ExportedModel& exported, const Path& path);
   void check_adapter(const ExportedModel& exported, const StoredModel& base, const Path& path);
 
   [[nodiscard]] Json result() const;
@@ -34,12 +37,15 @@ class ExportCheck {
 
  private:
   void check_whole(const ExportedModel& exported, const TensorNames& names,
-                   const ForeignWeights& read);
+                   const ForeignWeights& read, const Tolerance& rounding);
+  void check_changes(const ExportedModel& exported, const TensorNames& names,
+                     const TensorSource& read);
   void compare_losses(const Config& config, const TensorSource& read, ElementType type);
 
   const StoredModel& run_;
   std::optional<Sequences> sequences_;
   std::string why_no_loss_;
+  std::optional<double> kept_share_;  // of what training changed in the quantised matrices
   double run_loss_ = 0;
   double export_loss_ = 0;
 };

@@ -29,7 +29,8 @@ void copy_to(const Path& from, const Path& folder, const Path& name) {
 
 ExportSource::ExportSource(const Job& job, const StoredModel& stored, Wanted wanted,
                            const std::string& moved)
-    : record(Provenance::of(*stored.tokenizer)) {
+    : record(Provenance::of(*stored.tokenizer)),
+      keeps_towers_(wanted == Wanted::files_and_tensors) {
   const bool has_record = !record.location.empty();  // earlier releases kept none
   const bool needs_tensors =
       wanted == Wanted::files_and_tensors && !record.untrained_digest.empty();
@@ -59,9 +60,10 @@ ExportSource::ExportSource(const Job& job, const StoredModel& stored, Wanted wan
   const std::string lost =
       concat("the model that this one began as cannot be opened (", fault, ")");
   if (!model_ && needs_tensors) {
-    throw AgreedError(concat(
-        lost, ". It has the layers for multi-token prediction. Say where it is with --base, ",
-        "or leave them out with --trained-only"));
+    throw AgreedError(concat(lost,
+                             ". It has the tensors that were not trained, such as a vision tower "
+                             "or layers for multi-token prediction. Say where it is with --base, ",
+                             "or leave them out with --trained-only"));
   }
   if (!model_ && has_record)
     log::warn(concat(lost,
@@ -69,7 +71,11 @@ ExportSource::ExportSource(const Job& job, const StoredModel& stored, Wanted wan
                      "--base says where it is"));
   if (!model_ || wanted != Wanted::files_and_tensors) return;
   untrained = model_->untrained;
-  if (!untrained.empty() && model_->config.model.vocab_size != stored.config.model.vocab_size) {
+  const int64_t tokens = model_->config.model.vocab_size;
+  const auto has_all_tokens = [&](const auto& entry) {
+    return entry.second.shape.size() == 2 && entry.second.shape[0] == tokens;
+  };
+  if (tokens != stored.config.model.vocab_size && std::ranges::any_of(untrained, has_all_tokens)) {
     throw AgreedError(
         "the layers for multi-token prediction do not know this model's new tokens. Leave them out "
         "with --trained-only");
@@ -85,6 +91,13 @@ void ExportSource::copy_files(const Tokenizer& exported, const Path& folder) con
   const Tokenizer& own = *model_->tokenizer;
   const HfMetadata ours = HfMetadata::of(exported);
   const HfMetadata theirs = HfMetadata::of(own);
+  const auto is_for_processor = [](const std::string& name) {
+    return name.ends_with("processor_config.json");
+  };
+  for (const std::string& name : Provenance::of(own).files) {
+    if (is_for_processor(name) && keeps_towers_)
+      write_file(folder / name, read_public_settings(from / name).dump(2) + "\n");
+  }
   if (ours.is_placeholder != theirs.is_placeholder ||
       !exported.matches_fingerprint(own.fingerprint()))
     return;
@@ -93,7 +106,8 @@ void ExportSource::copy_files(const Tokenizer& exported, const Path& folder) con
                             exported.end_of_text() == own.end_of_text();
   for (const std::string& name : Provenance::of(own).files) {
     const bool lists_tokens = name == "added_tokens.json" || name == "special_tokens_map.json";
-    if ((lists_tokens || name == hub_template_file) && !is_unchanged) continue;
+    if (is_for_processor(name)) continue;
+    if ((lists_tokens || name.starts_with("chat_template.")) && !is_unchanged) continue;
     if (lists_tokens && !ours.is_placeholder && !has_tokens_of(from / name, exported)) continue;
     copy_to(from, folder, name);
     if (name != hub_template_file || !fs::is_directory(from / hub_templates_folder)) continue;

@@ -23,6 +23,7 @@ class ExportSource {
   WeightTensors untrained;
 
  private:
+  bool keeps_towers_;
   std::optional<StoredModel> model_;
 };
 

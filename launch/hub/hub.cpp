@@ -36,7 +36,7 @@ void fetch(const HubName& name, const Path& folder) try {
     if (body) write_file(draft.path() / file, *body);
     return body.has_value();
   };
-  if (!get("tokenizer.json") && !(get("vocab.json") && get("merges.txt")))
+  if (!get("tokenizer.json") && !(get("vocab.json") && get("merges.txt")) && !get("tiktoken.model"))
     reject("the Hub has no such tokenizer");
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
                            "chat_template.jinja"})

@@ -139,7 +139,8 @@ Hardware Job::connect(const Config& config) {
           .layout = layout,
           .mesh = Mesh(link.communicator, static_cast<int>(shape.expert_group), host_.numbers,
                        static_cast<int>(shape.stages)),
-          .gpu = {.reserved_sms = link.communicator->backend() == "nccl" ? nccl_sms : 0}};
+          .gpu = {.reserved_sms = link.communicator->backend() == "nccl" ? nccl_sms : 0,
+                  .device_bytes = config.parallel.reproducible ? 0 : shape.bytes_per_rank}};
 }
 
 void Job::print(const std::string& text) const {

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "core/formats/hugging_face/wrapper.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/random.h"
 #include "launch/hub/hub_name.h"
@@ -67,9 +68,18 @@ bool is_licence(const std::string& name) {
       [&](const char* start) { return lower.starts_with(start); });
 }
 
+// Or of a wrapper's processor.
 bool is_tokenizer_file(const std::string& name) {
-  const std::set<std::string> known{"added_tokens.json",       "chat_template.jinja", "merges.txt",
-                                    "special_tokens_map.json", "tekken.json",         "vocab.json"};
+  const std::set<std::string> known{"added_tokens.json",
+                                    "chat_template.jinja",
+                                    "merges.txt",
+                                    "special_tokens_map.json",
+                                    "tekken.json",
+                                    "vocab.json",
+                                    "chat_template.json",
+                                    "preprocessor_config.json",
+                                    "processor_config.json",
+                                    "video_preprocessor_config.json"};
   return known.contains(name) || name.ends_with(".model") || name.ends_with(".tiktoken");
 }
 
@@ -133,12 +143,13 @@ Provenance read_provenance(const Path& folder, const std::string& pinned_name,
   }
   source = with_licence_of(folder, source);
   std::ranges::sort(source.files);
-  const nlohmann::json said =
-      source.config.value("dtype", source.config.value("torch_dtype", nlohmann::json()));
+  nlohmann::json said;
+  for (const nlohmann::json& fields : {text_settings(source.config), source.config})
+    said = fields.value("dtype", fields.value("torch_dtype", said));
   if (said.is_string()) source.dtype = format_named(said.get<std::string>()).name;
   if (!model) return source;
   const ElementFormat& stored = format_of(model->weights.type_of("token_embedding"));
-  source.dtype = stored.encode ? stored.name : "bf16";
+  source.dtype = is_plain(stored.type) ? stored.name : "bf16";
   source.untrained_digest = sampled_digest(model->untrained);
   return source;
 }

@@ -15,7 +15,9 @@ namespace fs = std::filesystem;
 
 Config checked(Config config, const Path& file) {
   config.train.micro_batch_size = 1;  // contexts are long
-  return resolve(parse_settings(to_json(config), file));
+  Config resolved = resolve(parse_settings(to_json(config), file));
+  resolved.lora.published = config.lora.published;
+  return resolved;
 }
 
 StoredModel open_whole(const Path& folder, const std::string& pinned_name, HubFiles files) {

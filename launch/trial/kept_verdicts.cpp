@@ -21,7 +21,8 @@ Json subject_of(Fusable operation, gpu::TrialShape shape, const Device& device) 
     shape = {.tokens = shape.tokens,
              .width = shape.width,
              .vocabulary = shape.vocabulary,
-             .exact_gradients = shape.exact_gradients};
+             .exact_gradients = shape.exact_gradients,
+             .logit_cap = shape.logit_cap};
   }
   const Path program = "/proc/self/exe";
   return {

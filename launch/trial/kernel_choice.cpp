@@ -2,6 +2,7 @@
 
 #include <iomanip>
 
+#include "core/model/spec.h"
 #include "launch/job/log.h"
 #include "launch/trial/kept_verdicts.h"
 
@@ -13,6 +14,12 @@ constexpr double most_trial_seconds = 120;
 
 gpu::TrialShape shape_of(const Config& config, const Hardware& hardware, bool is_decoding) {
   const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
+  const ModelSpec spec(config);
+  const int64_t layer = spec.moe_layers.at(0);
+  const auto format = [&](const char* matrix) {
+    return find_parameter(spec.parameters, BlockNames(layer).feed_forward + matrix)
+        .format.value_or(ElementType::bf16);
+  };
   return {.tokens = is_decoding ? 1 : sequences * config.model.context_length,
           .width = config.model.emb_dim,
           .experts = ceil_div(config.moe.num_experts, hardware.shape.expert_group),
@@ -23,7 +30,11 @@ gpu::TrialShape shape_of(const Config& config, const Hardware& hardware, bool is
           .exact_gradients = config.parallel.reproducible,
           .expert_bias = config.moe.expert_bias,
           .lora_rank = config.lora.adapts(LoraTarget::experts) ? config.lora.rank : 0,
-          .is_inference = is_decoding};
+          .is_inference = is_decoding,
+          .routed_width = spec.moe(layer).routed_width(),
+          .logit_cap = static_cast<float>(config.model.logit_cap),
+          .up_format = format("experts.up"),
+          .down_format = format("experts.down")};
 }
 
 // The setting that keeps the fused products from this model, or nothing.
@@ -33,6 +44,8 @@ std::string obstacle(Fusable operation, const Config& config, const Hardware& ha
   if (operation == Fusable::experts && !suits_cutlass(config.moe.expert_dim)) {
     return "moe.expert_dim is not a multiple of 8";
   }
+  if (operation == Fusable::experts && !suits_cutlass(config.moe.latent_dim))
+    return "moe.latent_dim is not a multiple of 8";
   return "";
 }
 
@@ -41,8 +54,9 @@ std::string describe(Fusable operation, const gpu::TrialShape& shape) {
     return concat("the CUTLASS head (", shape.tokens, " tokens, width ", shape.width,
                   ", vocabulary ", shape.vocabulary, ")");
   }
-  return concat("the CUTLASS experts (", plural(shape.tokens, "token"), ", width ", shape.width,
-                ", top ", shape.top_k, " of ", shape.experts, " of width ", shape.expert_width,
+  return concat("the CUTLASS experts (", plural(shape.tokens, "token"), ", width ",
+                shape.routed_width, ", top ", shape.top_k, " of ", shape.experts, " of width ",
+                shape.expert_width,
                 shape.lora_rank > 0 ? concat(", LoRA rank ", shape.lora_rank) : "", ")");
 }
 

@@ -24,7 +24,7 @@ namespace conclave {
 namespace gpu {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrialShape, tokens, width, experts, top_k, expert_width,
                                    activation, vocabulary, exact_gradients, expert_bias, lora_rank,
-                                   is_inference)
+                                   is_inference, routed_width, logit_cap, up_format, down_format)
 }
 
 namespace {

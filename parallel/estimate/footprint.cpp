@@ -97,11 +97,12 @@ double update_bytes(const Config& config, const JobShape& job, const RankShare& 
 // The temporaries of the forward and backward passes.
 double pass_bytes(const Config& config, const JobShape& job, const RankShare& share,
                   const StageBytes& bytes) {
-  const double head = share.schedule.part.has_head
-                          ? head_workspace_bytes(share.micro_batch_tokens, config.model.emb_dim,
-                                                 config.model.vocab_size, job.element_bytes(),
-                                                 job.on_gpu, job.bytes_per_rank)
-                          : 0;
+  const double head =
+      share.schedule.part.has_head
+          ? head_workspace_bytes(share.micro_batch_tokens, config.model.emb_dim,
+                                 config.model.vocab_size, job.element_bytes(), job.on_gpu,
+                                 config.parallel.reproducible ? 0 : job.bytes_per_rank)
+          : 0;
   const double between_stages = job.stages > 1 ? 2 * bytes.stream : 0;
   const double side_by_side = share.schedule.interleaves() ? std::min(share.rounds(), 2.0) : 1;
   return head + bytes.workspace +

@@ -1,6 +1,7 @@
 // The emulated matrix instructions, against NVIDIA's definitions of them in CUTLASS: the traits
 // that map threads and registers to elements, and the descriptors that it builds from a layout.
 
+#include "core/kernels/warp/matrix_product.h"
 #include "tests/emulator/fixture.h"
 #include "tests/emulator/shared_memory.h"
 #include "tests/emulator/tensor_cores.h"
@@ -44,6 +45,43 @@ void expect_ldmatrix_to_be(bool is_transposed) {
 TEST_F(Instructions, LdmatrixGivesEachLaneTheElementsOfItsTraits) {
   expect_ldmatrix_to_be<cute::SM75_U32x4_LDSM_N>(false);
   expect_ldmatrix_to_be<cute::SM75_U16x8_LDSM_T>(true);
+}
+
+TEST_F(Instructions, MmaMultipliesTheFragmentsOfOneWarpsProduct) {
+  using namespace warp;
+  launch(1, warp_size, 0, [] {
+    const int lane = thread_index();
+    const auto fragment = [&](uint64_t key) {
+      Fragment own{};
+      for (int row = 0; row < pack_size; ++row) {
+        own.rows[row] = warp::to_bf16(make_pack([&](int k) {
+          return small_number(key, (lane / 4 * 8 + row) * fragment_depth + lane % 4 * 8 + k);
+        }));
+      }
+      return own;
+    };
+    Sums sums{};
+    multiply_fragments(fragment(1), fragment(2), sums,
+                       [](float& c0, float& c1, float& c2, float& c3, auto a0, auto a1, auto a2,
+                          auto a3, auto b0, auto b1) {
+                         std::array own{c0, c1, c2, c3};
+                         multiply(own, {a0, a1, a2, a3}, {b0, b1});
+                         std::tie(c0, c1, c2, c3) = std::tuple_cat(own);
+                       });
+    struct {
+      static int index() { return thread_index(); }
+    } lanes;
+    for_each_sum(sums, lanes, [](int row, int first, const Pack& found) {
+      for (int i = 0; i < pack_size; ++i) {
+        float expected = 0;
+        for (int k = 0; k < fragment_depth; ++k) {
+          expected += small_number(1, row * fragment_depth + k) *
+                      small_number(2, (first + i) * fragment_depth + k);
+        }
+        EXPECT_EQ(found[i], expected);
+      }
+    });
+  });
 }
 
 TEST_F(Instructions, MmaTakesAndGivesTheFragmentsOfItsTraits) {

@@ -1,6 +1,8 @@
 // Every tiled product's real kernel, against a plain loop and bit for bit.
 
+#include <cstring>
 #include <map>
+#include <optional>
 
 #include "core/kernels/cuda/tiles.h"
 #include "tests/emulator/fixture.h"
@@ -24,9 +26,48 @@ class Matrix {
   float operator()(int row, int column) const { return to_float(bits_[row * stride_ + column]); }
   Bf16* data() { return bits_.data(); }
 
+  // Returns random blocks, and takes on their values. Sums of their products are still exact.
+  const Bf16* quantise(ElementType format) {
+    with_block(format, [&]<class Block>(BlockTag<Block>) {
+      blocks_.resize(ceil_div(bits_.size() / Block::size * sizeof(Block), sizeof(Words)));
+      for (size_t first = 0; first < bits_.size(); first += Block::size) {
+        const auto block = random_block<Block>(first);
+        std::memcpy(reinterpret_cast<char*>(blocks_.data()) + first / Block::size * sizeof block,
+                    &block, sizeof block);
+        for (int i = 0; i < Block::size; ++i) {
+          float value = 0;
+          decode_run<1>(block, i, &value);
+          bits_[first + i] = to_bf16(value);
+        }
+      }
+    });
+    return reinterpret_cast<const Bf16*>(blocks_.data());
+  }
+
  private:
+  template <class Block>
+  static Block random_block(uint64_t key) {
+    std::array<uint8_t, sizeof(Block)> bytes{};
+    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = random_bits(key + 1, i);
+    auto block = std::bit_cast<Block>(bytes);
+    const int power = static_cast<int>(random_bits(0, key) % 2);
+    if constexpr (Block::type == ElementType::mxfp4) {
+      block.exponent = 127 + power;
+    } else if constexpr (std::is_same_v<decltype(block.d), float>) {
+      block.d = static_cast<float>(1 << power);
+    } else {
+      block.d = (15 + power) << 10;
+    }
+    if constexpr (Block::type == ElementType::q4_k) block.dmin = 0x4200;
+    if constexpr (Block::type == ElementType::block_fp8) {
+      for (uint8_t& code : block.codes) code = (code & 0x9f) | 0x20;
+    }
+    return block;
+  }
+
   int stride_;
   std::vector<Bf16> bits_;
+  std::vector<Words> blocks_;
 };
 
 struct Sizes {
@@ -35,6 +76,7 @@ struct Sizes {
   int out;
   int rank;
   int blocks;
+  std::optional<ElementType> format;  // of the experts' matrices
 };
 
 // Runs products on one architecture, and counts the values that are wrong.
@@ -60,8 +102,8 @@ class Trial {
     Matrix bias(groups(), width);
     Matrix hidden(slots(), width);
     Matrix work(slots(), sizes_.out);
-    run(Up{{given.product(sizes_.out), activation, gates_.data(), hidden.data(), work.data()},
-           bias.data()});
+    run_rows(Up{{given.product(sizes_.out), activation, gates_.data(), hidden.data(), work.data()},
+                bias.data()});
     for_each_element(width, [&](int slot, int column) {
       const float input = given.sum(slot, column) + bias(group_of_[slot], column);
       expect(hidden(slot, column), rounded(input));
@@ -77,7 +119,7 @@ class Trial {
     Matrix result(slots(), padded(out));
     Project product{given.product(out), result.data()};
     product.scale = scale;
-    run(product);
+    run_rows(product);
     for_each_element(padded(out), [&](int slot, int column) {
       expect(result(slot, column), column < out ? rounded(scale * given.sum(slot, column)) : 0);
     });
@@ -90,7 +132,7 @@ class Trial {
     Matrix work(slots(), sizes_.out);
     const int terms = count_of(sizes_.out, tile_columns);
     std::vector<float> d_gates(slots() * terms);
-    run(DownBackward{
+    run_rows(DownBackward{
         {given.product(sizes_.out), Activation::relu, gates_.data(), hidden.data(), work.data()},
         d_gates.data()});
     for_each_element(sizes_.out, [&](int slot, int column) {
@@ -167,7 +209,7 @@ class Trial {
       return {{trial_.ends_.data(), trial_.groups(), trial_.slots()},
               rows_.data(),
               trial_.gather_.data(),
-              weights_.data(),
+              trial_.sizes_.format ? weights_.quantise(*trial_.sizes_.format) : weights_.data(),
               trial_.sizes_.in,
               out,
               {narrow_.data(), thin_.data(), trial_.sizes_.rank}};
@@ -210,6 +252,11 @@ class Trial {
     (sm_ == 90 ? cuda::launch_sm90 : cuda::launch_sm80)(product, sizes_.blocks, nullptr);
   }
 
+  template <class Rows>
+  void run_rows(const Rows& product) {
+    sizes_.format ? run(Decoding<Rows>{product, *sizes_.format}) : run(product);
+  }
+
   void for_each_element(int width, const std::function<void(int slot, int column)>& check) const {
     for (int slot = 0; slot < slots(); ++slot) {
       for (int column = 0; column < width; ++column) check(slot, column);
@@ -227,6 +274,8 @@ class Trial {
 };
 
 class Products : public Emulated, public testing::WithParamInterface<int> {};
+
+constexpr size_t decoding_products = 4;
 
 TEST_P(Products, EqualAPlainLoopBitForBit) {
   const Sizes cases[] = {
@@ -262,9 +311,31 @@ TEST_P(Products, EqualAPlainLoopBitForBit) {
     check("TransposedGradient");
     trial.odds();
     check("Odds");
-    EXPECT_EQ(trial.tried.size(), std::variant_size_v<Product>);
+    EXPECT_EQ(trial.tried.size() + decoding_products, std::variant_size_v<Product>);
   }
   EXPECT_GT(statistics().tensor_core_instructions, 0);
+  EXPECT_EQ(statistics().bank_conflicts, 0);
+}
+
+TEST_P(Products, DecodeEachFormatAsTheyLoadIt) {
+  using enum ElementType;
+  const Sizes cases[] = {
+      {.groups = {129, 0, 1}, .in = 96, .out = 288, .rank = 3, .blocks = 1, .format = q8_0},
+      {.groups = {2, 9}, .in = 512, .out = 256, .rank = 8, .blocks = 2, .format = q4_k},
+      {.groups = {5, 0, 7}, .in = 288, .out = 160, .rank = 72, .blocks = 1, .format = mxfp4},
+      {.groups = {3, 4}, .in = 256, .out = 384, .rank = 0, .blocks = 2, .format = block_fp8},
+      {.groups = {6, 1}, .in = 32, .out = 96, .rank = 16, .blocks = 1, .format = int4}};
+  for (const Sizes& sizes : cases) {
+    ++settings().seed;
+    Trial trial(GetParam(), sizes);
+    trial.up(Activation::swiglu);
+    trial.up(Activation::relu);
+    trial.project<Down>(sizes.out, 1);
+    trial.project<UpBackward>(sizes.out, 1);
+    trial.down_backward();
+    EXPECT_EQ(trial.wrong, 0) << "with K = " << sizes.in;
+    EXPECT_EQ(trial.tried.size(), decoding_products);
+  }
   EXPECT_EQ(statistics().bank_conflicts, 0);
 }
 

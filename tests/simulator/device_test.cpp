@@ -76,7 +76,8 @@ TEST_F(GpuCode, TheTrialFindsNoFaultWhereAGroupIsASingleRow) {
                                 .top_k = 1,
                                 .expert_width = 16,
                                 .activation = Activation::swiglu,
-                                .lora_rank = 2};
+                                .lora_rank = 2,
+                                .routed_width = 16};
     EXPECT_EQ(gpu::run_trial(Fusable::experts, shape, gpu->cutlass_runner(), gpu->location()).fault,
               "");
   }

@@ -13,12 +13,12 @@ std::vector<TensorNames> hf_moe_forms(const NameRows& others) {
 }
 
 // clang-format off
-TensorNames hf_names(std::initializer_list<NameRows> layer, bool is_dense) {
+TensorNames hf_names(std::initializer_list<NameRows> layer, bool is_dense, std::string_view ffn_norm) {
   const NameRows before{
       {"token_embedding",               "", "model.embed_tokens.weight"},
       {"position_embedding",            "", "model.embed_positions.weight"},
       {"layers.{layer}.attention_norm", "", "model.layers.{layer}.input_layernorm.weight"},
-      {"layers.{layer}.moe_norm",       "", "model.layers.{layer}.post_attention_layernorm.weight"}};
+      {"layers.{layer}.moe_norm",       "", ffn_norm}};
   const NameRows after{{"final_norm", "", "model.norm.weight"}, {"head", "", "lm_head.weight"}};
   return {joined({before, joined(layer), after}), is_dense};
 }
@@ -109,6 +109,14 @@ NameRows hf_shared_experts() {
       {"layers.{layer}.moe.shared.gate",      "",     "model.layers.{layer}.mlp.shared_expert_gate.weight"}};
 }
 
+NameRows hf_gated_shared_expert() {
+  return {
+      {"layers.{layer}.moe.shared.up",   "gate", "model.layers.{layer}.mlp.shared_expert.gate_proj.weight"},
+      {"layers.{layer}.moe.shared.up",   "up",   "model.layers.{layer}.mlp.shared_expert.up_proj.weight"},
+      {"layers.{layer}.moe.shared.down", "",     "model.layers.{layer}.mlp.shared_expert.down_proj.weight"},
+      {"layers.{layer}.moe.shared.gate", "",     "model.layers.{layer}.mlp.shared_expert_gate.weight"}};
+}
+
 NameRows gguf_attention(Layout queries_and_keys) {
   return {
       {"layers.{layer}.attention.qkv",         "query", "blk.{layer}.attn_q.weight", queries_and_keys},
@@ -152,6 +160,18 @@ NameRows gguf_one_expert() {
       {"layers.{layer}.moe.experts.up_bias",   "gate", "blk.{layer}.ffn_gate.bias"},
       {"layers.{layer}.moe.experts.up_bias",   "up",   "blk.{layer}.ffn_up.bias"},
       {"layers.{layer}.moe.experts.down_bias", "",     "blk.{layer}.ffn_down.bias"}};
+}
+
+NameRows gguf_mamba() {
+  return {
+      {"layers.{layer}.recurrent.input",      "", "blk.{layer}.ssm_in.weight"},
+      {"layers.{layer}.recurrent.conv",       "", "blk.{layer}.ssm_conv1d.weight"},
+      {"layers.{layer}.recurrent.conv_bias",  "", "blk.{layer}.ssm_conv1d.bias"},
+      {"layers.{layer}.recurrent.decay_bias", "", "blk.{layer}.ssm_dt.bias"},
+      {"layers.{layer}.recurrent.log_rate",   "", "blk.{layer}.ssm_a", Layout::column, Coding::negative_exp},
+      {"layers.{layer}.recurrent.skip",       "", "blk.{layer}.ssm_d", Layout::column},
+      {"layers.{layer}.recurrent.norm",       "", "blk.{layer}.ssm_norm.weight", Layout::norm_groups},
+      {"layers.{layer}.recurrent.output",     "", "blk.{layer}.ssm_out.weight"}};
 }
 // clang-format on
 

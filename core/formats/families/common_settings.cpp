@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/model/layers/attention/rope_spec.h"
+
 namespace conclave {
 namespace {
 
@@ -245,6 +247,62 @@ Json write_deepseek_moe(const Config& config) {
         {"first_k_dense_replace", config.model.dense_layers.size()},
         {"intermediate_size", config.model.dense_width()},
         {"num_nextn_predict_layers", 0}}});
+}
+
+Json with_rotary_share(Json fields, const ModelConfig& model) {
+  const auto size = static_cast<double>(model.head_dim);
+  const auto turned =
+      std::min(size, model.rope_dim > 0 ? static_cast<double>(model.rope_dim) : size);
+  double share = turned / size;
+  if (size * share < turned) share = std::nextafter(share, 1.0);  // the reader rounds down
+  fields["partial_rotary_factor"] = share;
+  fields["rope_parameters"]["partial_rotary_factor"] = share;
+  return fields;
+}
+
+void read_multipliers(const ConfigFile& file, ModelConfig& model) {
+  model.embedding_multiplier = file.real("embedding_multiplier", 1);
+  model.residual_multiplier = file.real("residual_multiplier", 1);
+  model.logits_divisor = file.real("logits_scaling", 1);
+  model.attention_scale = file.real("attention_multiplier", 1);
+  if (model.attention_scale == 0) file.unsupported("attention_multiplier", 0);
+}
+
+Json write_multipliers(const ModelConfig& model) {
+  return {{"embedding_multiplier", model.embedding_multiplier},
+          {"residual_multiplier", model.residual_multiplier},
+          {"logits_scaling", model.logits_divisor},
+          {"attention_multiplier", attention_scale(model)}};
+}
+
+std::vector<int64_t> read_recurrent_layers(const ConfigFile& file, const char* key,
+                                           int64_t layers) {
+  const json types = file.get(key);
+  if (!types.is_array() || std::ssize(types) != layers)
+    reject(file.source(), ": ", key, " must list ", plural(layers, "layer"));
+  std::vector<int64_t> recurrent;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const json& type = types[layer];
+    if (type == "linear_attention" || type == "mamba") {
+      recurrent.push_back(layer);
+    } else if (type != "full_attention" && type != "attention") {
+      file.unsupported(key, type);
+    }
+  }
+  return recurrent;
+}
+
+Json write_recurrent_layers(const std::vector<int64_t>& recurrent, int64_t layers,
+                            const char* recurrent_name, const char* attention_name) {
+  std::vector<std::string> types(layers, attention_name);
+  for (const int64_t layer : recurrent) types[layer] = recurrent_name;
+  return {{"layer_types", types}};
+}
+
+void expect_unbounded_steps(const ConfigFile& file) {
+  const json unbounded = json::array({0, {{"__float__", "Infinity"}}});
+  file.require("time_step_limit", unbounded);
+  file.require("mamba_dt_limit", unbounded);
 }
 
 }  // namespace conclave

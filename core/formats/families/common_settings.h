@@ -52,6 +52,21 @@ Json write_qwen_dense_layers(const Config& config);
 void read_deepseek_moe(const ConfigFile& file, const Json& usual, Config& config);
 Json write_deepseek_moe(const Config& config);
 
+// partial_rotary_factor, in both of its places.
+Json with_rotary_share(Json fields, const ModelConfig& model);
+
+// Granite's four multipliers.
+void read_multipliers(const ConfigFile& file, ModelConfig& model);
+Json write_multipliers(const ModelConfig& model);
+
+// The layers that a list of layer types calls recurrent, in either version's spelling.
+std::vector<int64_t> read_recurrent_layers(const ConfigFile& file, const char* key, int64_t layers);
+Json write_recurrent_layers(const std::vector<int64_t>& recurrent, int64_t layers,
+                            const char* recurrent_name, const char* attention_name);
+
+// Refuses bounds on Mamba's Δ.
+void expect_unbounded_steps(const ConfigFile& file);
+
 // All the fields of some objects, with later ones taking precedence.
 Json merged(std::initializer_list<Json> objects);
 

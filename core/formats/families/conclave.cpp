@@ -56,6 +56,33 @@ const std::vector<OwnKey>& own_keys() {
       {"model.embedding_multiplier"},
       {"model.residual_multiplier"},
       {"model.logits_divisor"},
+      {"model.delta_layers"},
+      {"model.mamba_layers"},
+      {"model.recurrent_heads"},
+      {"model.recurrent_key_heads"},
+      {"model.recurrent_key_dim"},
+      {"model.recurrent_value_dim"},
+      {"model.recurrent_taps"},
+      {"model.recurrent_conv_bias"},
+      {"model.recurrent_bias"},
+      {"model.logit_cap"},
+      {"model.round_embedding_multiplier"},
+      {"model.zero_centered_norms"},
+      {"model.post_norms"},
+      {"model.layer_scalars"},
+      {"model.attention_gate"},
+      {"model.value_norm"},
+      {"model.full_head_dim"},
+      {"model.full_kv_heads"},
+      {"model.full_rope_theta"},
+      {"model.full_rope_share"},
+      {"model.full_keys_as_values"},
+      {"model.mixer_only_layers"},
+      {"model.feed_forward_only_layers"},
+      {"moe.latent_dim"},
+      {"moe.router_norm"},
+      {"moe.branch_norms"},
+      {"moe.expert_scales"},
       {"moe.shared_dim"},
       {"moe.shared_gate"},
       {"moe.routing_scale"},
@@ -73,7 +100,9 @@ const std::vector<OwnKey>& own_keys() {
   return keys;
 }
 
-constexpr std::array hidden_acts{"gelu", "relu", "silu", "clamped_swiglu"};  // by Activation
+// By Activation.
+constexpr std::array hidden_acts{"gelu",           "relu",  "silu",
+                                 "clamped_swiglu", "relu2", "gelu_pytorch_tanh"};
 
 // These read one field of config.json by the key's rule in fields.h.
 
@@ -137,17 +166,49 @@ Json write_config(const Config& config) {
   return fields;
 }
 
+// clang-format off
+NameRows own_recurrent_layer() {
+  return {
+      {"layers.{layer}.recurrent.input",       "", "model.layers.{layer}.self_attn.in_proj.weight"},
+      {"layers.{layer}.recurrent.input_bias",  "", "model.layers.{layer}.self_attn.in_proj.bias"},
+      {"layers.{layer}.recurrent.conv",        "", "model.layers.{layer}.self_attn.conv1d.weight", Layout::convolution},
+      {"layers.{layer}.recurrent.conv_bias",   "", "model.layers.{layer}.self_attn.conv1d.bias"},
+      {"layers.{layer}.recurrent.decay_bias",  "", "model.layers.{layer}.self_attn.dt_bias"},
+      {"layers.{layer}.recurrent.log_rate",    "", "model.layers.{layer}.self_attn.A_log"},
+      {"layers.{layer}.recurrent.skip",        "", "model.layers.{layer}.self_attn.D"},
+      {"layers.{layer}.recurrent.norm",        "", "model.layers.{layer}.self_attn.norm.weight"},
+      {"layers.{layer}.recurrent.output",      "", "model.layers.{layer}.self_attn.out_proj.weight"},
+      {"layers.{layer}.recurrent.output_bias", "", "model.layers.{layer}.self_attn.out_proj.bias"}};
+}
+
+NameRows own_tensors() {
+  return {
+      {"layers.{layer}.attention_output_norm",  "", "model.layers.{layer}.attention_output_norm.weight"},
+      {"layers.{layer}.moe_output_norm",        "", "model.layers.{layer}.mlp_output_norm.weight"},
+      {"layers.{layer}.scalar",                 "", "model.layers.{layer}.layer_scalar"},
+      {"layers.{layer}.moe.selection_bias",     "", "model.layers.{layer}.mlp.selection_bias"},
+      {"layers.{layer}.moe.router_norm",        "", "model.layers.{layer}.mlp.router_norm.weight"},
+      {"layers.{layer}.moe.expert_scales",      "", "model.layers.{layer}.mlp.expert_scales"},
+      {"layers.{layer}.moe.shared.norm",        "", "model.layers.{layer}.mlp.shared_norm.weight"},
+      {"layers.{layer}.moe.shared.output_norm", "", "model.layers.{layer}.mlp.shared_output_norm.weight"},
+      {"layers.{layer}.moe.output_norm",        "", "model.layers.{layer}.mlp.output_norm.weight"},
+      {"layers.{layer}.moe.latent_down",        "", "model.layers.{layer}.mlp.latent_down.weight"},
+      {"layers.{layer}.moe.latent_down_bias",   "", "model.layers.{layer}.mlp.latent_down.bias"},
+      {"layers.{layer}.moe.latent_up",          "", "model.layers.{layer}.mlp.latent_up.weight"},
+      {"layers.{layer}.moe.latent_up_bias",     "", "model.layers.{layer}.mlp.latent_up.bias"}};
+}
+// clang-format on
+
 }  // namespace
 
 Family conclave_family() {
-  const NameRows bias{
-      {"layers.{layer}.moe.selection_bias", "", "model.layers.{layer}.mlp.selection_bias"}};
-  return {.model_type = "conclave",
-          .read_config = read_config,
-          .write_config = write_config,
-          .hugging_face = hf_moe_forms(
-              joined({hf_attention(), hf_dense_layer(), hf_router(), bias, hf_shared_experts()})),
-          .modelling_file = modelling_file};
+  return {
+      .model_type = "conclave",
+      .read_config = read_config,
+      .write_config = write_config,
+      .hugging_face = hf_moe_forms(joined({hf_attention(), own_recurrent_layer(), hf_dense_layer(),
+                                           hf_router(), own_tensors(), hf_shared_experts()})),
+      .modelling_file = modelling_file};
 }
 
 }  // namespace conclave

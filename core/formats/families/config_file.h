@@ -38,6 +38,12 @@ class ConfigFile {
     return rest;
   }
 
+  [[nodiscard]] ConfigFile with(const std::string& key, const nlohmann::json& value) const {
+    ConfigFile changed = *this;
+    changed.fields_[key] = value;
+    return changed;
+  }
+
   // A whole number from `least` to `most`.
   [[nodiscard]] int64_t whole(const std::string& key, int64_t least, int64_t most,
                               const nlohmann::json& otherwise = {}) const {

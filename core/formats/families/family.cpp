@@ -9,10 +9,31 @@ namespace {
 
 // Export takes the first that fits, so the stock classes come before our own.
 const std::vector<Family>& families() {
-  static const std::vector all{qwen3_moe_family(), qwen3_family(),       llama_family(),
-                               mixtral_family(),   granite_moe_family(), olmoe_family(),
-                               qwen2_moe_family(), glm4_moe_family(),    deepseek_v3_family(),
-                               gpt_oss_family(),   conclave_family()};
+  static const std::vector all{qwen3_moe_family(),
+                               qwen3_family(),
+                               llama_family(),
+                               mixtral_family(),
+                               granite_moe_family(),
+                               olmoe_family(),
+                               qwen2_moe_family(),
+                               glm4_moe_family(),
+                               deepseek_v3_family(),
+                               gpt_oss_family(),
+                               qwen3_5_moe_family(),
+                               qwen3_5_family(),
+                               qwen3_next_family(),
+                               gemma4_family(),
+                               gemma4_dense_family(),
+                               nemotron_h_family(),
+                               nemotron_h_dense_family(),
+                               granite_hybrid_family(),
+                               granite_hybrid_dense_family(),
+                               glm4_moe_lite_family(),
+                               minimax_m2_family(),
+                               qwen2_family(),
+                               mistral_family(),
+                               granite_family(),
+                               conclave_family()};
   return all;
 }
 
@@ -31,19 +52,38 @@ RopeConfig effective_rope(const RopeConfig& rope) {
   return used;
 }
 
+RecurrentConfig effective_recurrence(const ModelConfig& model) {
+  RecurrentConfig used = model.recurrent;
+  if (used.delta_layers.empty() && used.mamba_layers.empty()) return {};
+  const RecurrentShape shape = RecurrentSpec::shape_of(model, Recurrence::delta);
+  used.heads = shape.heads;
+  used.key_heads = shape.key_heads;
+  used.key_dim = shape.key_dim;
+  used.value_dim = shape.value_dim;
+  return used;
+}
+
 // The values of the keys, with one spelling for each effect.
 Json effective_values(Config config) {
   ModelConfig& model = config.model;
   MoeConfig& moe = config.moe;
-  const double scale = attention_scale(model);
-  model.attention_scale = 0;
-  if (std::abs(scale / attention_scale(model) - 1) > 1e-9) model.attention_scale = scale;
+  FullAttentionConfig& full = model.full;
+  if (full.head_dim == model.head_dim) full.head_dim = 0;
+  if (full.kv_heads == model.num_kv_heads) full.kv_heads = 0;
+  if (full.rope_theta == model.rope_theta) full.rope_theta = 0;
+  if (const double scale = attention_scale(model); full.head_dim == 0) {
+    model.attention_scale = 0;
+    if (std::abs(scale / attention_scale(model) - 1) > 1e-9) model.attention_scale = scale;
+  }
+  model.recurrent = effective_recurrence(model);
+  if (model.positions != Positions::rope) model.rope_theta = ModelConfig().rope_theta;
   model.rope = effective_rope(model.rope);
   if (model.rope_dim == model.head_dim) model.rope_dim = 0;
   if (model.value_dim == model.head_dim) model.value_dim = 0;
   if (!model.qk_norm) model.qk_norm_scope = NormScope::head;
   if (std::ssize(model.full_attention_layers) == model.num_layers) model.sliding_window = 0;
-  if (model.sliding_window == 0) model.full_attention_layers.clear();
+  if (model.sliding_window == 0 && full == FullAttentionConfig())
+    model.full_attention_layers.clear();
   model.dense_dim = model.dense_layers.empty() ? 0 : model.dense_width();
 
   if (moe.top_groups == moe.num_groups) moe.top_groups = moe.num_groups = 1;
@@ -53,6 +93,11 @@ Json effective_values(Config config) {
   moe.shared_experts = is_whole ? shared / moe.expert_dim : 1;
   moe.shared_dim = is_whole ? 0 : shared;
   return values_by_key(config);
+}
+
+bool has_whole_mamba_expansion(const ModelConfig& model) {
+  return model.recurrent.mamba_layers.empty() ||
+         RecurrentSpec::shape_of(model, Recurrence::mamba).value_width() % model.emb_dim == 0;
 }
 
 std::string key_is(std::string_view key, const Json& value) {
@@ -85,7 +130,11 @@ std::string published_families() {
 
 const Family& family_of(const ConfigFile& file) {
   const std::string model_type = file.get("model_type", "");
-  if (const Family* family = find_family(model_type)) return *family;
+  // Kimi K2 has a name of its own for DeepSeek-V3's class.
+  if (const Family* family = find_family(model_type == "kimi_k2" ? "deepseek_v3" : model_type)) {
+    const bool is_dense = family->is_dense && family->is_dense(file);
+    return is_dense ? *find_family(model_type + "_dense") : *family;
+  }
   reject(file.source(), ": model_type is \"", model_type.substr(0, 80),
          "\". Choose a model of a family that Conclave reads: ", published_families());
 }
@@ -103,6 +152,9 @@ std::string lost_setting(const Family& family, const Config& config) {
   const ConfigFile written(nlohmann::json(family.write_config(config)), "the exported config.json");
   if (std::string lost = changed_setting(config, family.read_config(written)); !lost.empty())
     return lost;
+  if (family.model_type.starts_with("granitemoehybrid") && !has_whole_mamba_expansion(config.model))
+    return "model.recurrent_heads times model.recurrent_value_dim is not a multiple of "
+           "model.emb_dim";
   // transformers has this rule for Llama alone.
   if (family.model_type == "llama" && config.model.emb_dim % config.model.num_heads != 0) {
     return key_is("model.num_heads", config.model.num_heads) + " and does not divide model.emb_dim";

@@ -34,6 +34,9 @@ struct Family {
 
   GgufForm gguf;
 
+  // For a class that also has models without experts. Those are the family `model_type`_dense.
+  bool (*is_dense)(const ConfigFile& file) = nullptr;
+
   // The text of modeling_conclave.py, if transformers has no class of its own for the family.
   const char* modelling_file = nullptr;
 };
@@ -48,6 +51,20 @@ Family qwen2_moe_family();
 Family glm4_moe_family();
 Family deepseek_v3_family();
 Family gpt_oss_family();
+Family qwen3_5_moe_family();
+Family qwen3_5_family();
+Family qwen3_next_family();
+Family gemma4_family();
+Family gemma4_dense_family();
+Family nemotron_h_family();
+Family nemotron_h_dense_family();
+Family granite_hybrid_family();
+Family granite_hybrid_dense_family();
+Family glm4_moe_lite_family();
+Family minimax_m2_family();
+Family qwen2_family();
+Family mistral_family();
+Family granite_family();
 Family conclave_family();
 
 // Null if there is no such family.
@@ -56,7 +73,7 @@ const Family* find_family(std::string_view model_type);
 // The model_type of each family but our own, as a list for messages.
 std::string published_families();
 
-// The family that the file's model_type names, or else an InputError.
+// The family that a text model's model_type names, or else an InputError.
 const Family& family_of(const ConfigFile& file);
 
 // The first setting that affects inference and that `other` does not share, as "key is value"; or

@@ -143,7 +143,9 @@ class Lister {
       const int64_t layers = has(alike[0], layer_mark) ? std::ssize(spec_.blocks) : 1;
       for (int64_t layer = 0; layer < layers; ++layer) add_layer(alike, layer);
     }
-    for (const ParameterInfo& info : spec_.parameters) check_coverage(info);
+    for (const ParameterInfo& info : spec_.parameters) {
+      if (info.role == ParameterRole::base) check_coverage(info);
+    }
     return std::move(tensors_);
   }
 
@@ -233,6 +235,32 @@ class Lister {
   std::vector<ForeignTensor> tensors_;
 };
 
+// `values` are in the file's order, and from element `start` of the parameter on.
+std::string encode_piece(const ForeignTensor& tensor, std::span<const float> values, int64_t start,
+                         const TensorSource* base) {
+  const ElementType type = tensor.stored.type;
+  const Reordering& order = tensor.reordering;
+  std::string bytes(bytes_of(type, std::ssize(values)), '\0');
+  const bool was_held =
+      is_quantised(type) && base && base->read_blocks(tensor.parameter->name, type, start, bytes);
+  if (!was_held || order.transposes) {  // which cuts the base's blocks apart
+    encode_elements(values, type, bytes.data());
+  } else if (order.pairs) {
+    const std::string ours = bytes;
+    const int64_t each = bytes_of(type, order.columns);
+    for (int64_t row = 0; row * each < std::ssize(ours); ++row) {
+      const int64_t target = row - row % order.rows + order.foreign_row(row % order.rows);
+      ours.copy(&bytes[target * each], each, row * each);
+    }
+  }
+  if (was_held) round_onto_blocks(values, type, tensor.parameter->name, start, bytes.data());
+  if (first_damaged_block(bytes, type)) {
+    reject(tensor.stored.name, " cannot be held in ", format_of(type).name,
+           ": it has a value that is too large, or not finite. Choose another --dtype");
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void to_foreign_values(Coding coding, std::span<float> values) {
@@ -279,8 +307,9 @@ std::vector<ForeignTensor> list_foreign_tensors(const ModelSpec& spec, const Ten
   return Lister(spec, names).list(names.rows);
 }
 
-void for_each_piece(const ForeignTensor& tensor, const TensorSource& weights,
-                    const std::function<void(std::span<float>)>& use, ElementType grid) {
+void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file,
+                  const TensorSource* base) {
+  const std::string& name = tensor.parameter->name;
   const int64_t block = tensor.reordering.size();
   const int64_t least = block > 0 ? block : tensor.parameter->shape.back();
   const int64_t piece = std::max<int64_t>(1, (1 << 20) / least) * least;
@@ -288,19 +317,13 @@ void for_each_piece(const ForeignTensor& tensor, const TensorSource& weights,
   for (const auto& [start, size] : tensor.runs) {
     for (int64_t done = 0; done < size; done += piece) {
       values.resize(std::min(piece, size - done));
-      weights.read(tensor.parameter->name, start + done, values);
+      weights.read(name, start + done, values);
       to_foreign_values(tensor.coding, values);
-      round_without_bias(values, grid, tensor.parameter->name, start + done);
+      round_without_bias(values, tensor.stored.type, name, start + done);
       if (block > 0) values = tensor.reordering.to_foreign(values);
-      use(values);
+      file.write(encode_piece(tensor, values, start + done, base));
     }
   }
-}
-
-void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file) {
-  const ElementType type = tensor.stored.type;
-  const auto write = [&](std::span<float> values) { file.write(encode_elements(values, type)); };
-  for_each_piece(tensor, weights, write, type);
 }
 
 }  // namespace conclave

@@ -107,13 +107,9 @@ std::vector<ForeignTensor> list_foreign_tensors(const ModelSpec& spec, const Ten
 // Replaces "{layer}" and "{expert}" in a name of the table.
 std::string fill_in(std::string_view name, int64_t layer, int64_t expert);
 
-// Gives `use` the tensor's values in the file's order and coding, in whole rows, a few megabytes or
-// one reordered block at a time. They are rounded without bias to `grid`.
-void for_each_piece(const ForeignTensor& tensor, const TensorSource& weights,
-                    const std::function<void(std::span<float>)>& use,
-                    ElementType grid = ElementType::fp32);
-
-// Appends the tensor, rounded without bias to its stored type.
-void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file);
+// Appends the tensor, rounded without bias to its stored type. If that is quantised, and `base` has
+// the parameter in it, the rounding is onto those blocks. It holds a few megabytes at a time.
+void write_tensor(const ForeignTensor& tensor, const TensorSource& weights, OutputFile& file,
+                  const TensorSource* base = nullptr);
 
 }  // namespace conclave

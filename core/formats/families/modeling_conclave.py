@@ -1,5 +1,6 @@
 """A Mixture-of-Experts language model from Conclave, for transformers' trust_remote_code."""
 
+import copy
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
+from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -36,6 +38,35 @@ class ConclaveConfig(PretrainedConfig):
 
 def size_of(setting: Any, otherwise: int) -> int:
     return otherwise if setting == "auto" else int(setting)
+
+
+class Norm(nn.RMSNorm):
+    """A zero-centred one multiplies by one plus its weight."""
+
+    def __init__(self, config: Any, size: int, eps: float = 0) -> None:
+        super().__init__(size, eps or config.rms_norm_eps)
+        self.is_centered = config.zero_centered_norms
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = functional.rms_norm(x.float(), self.normalized_shape, eps=self.eps)
+        return (normed * (self.weight.float() + self.is_centered)).to(x.dtype)
+
+
+def norm_if(wanted: bool, config: Any) -> nn.Module:
+    return Norm(config, config.hidden_size) if wanted else nn.Identity()
+
+
+def as_in_layer(config: Any, layer: int) -> Any:
+    """The settings of one layer's attention, with any of the full_* ones applied."""
+    own = copy.copy(config)
+    if layer not in config.full_attention_layers:
+        own.full_rope_share, own.full_keys_as_values = 1, False
+        return own
+    own.window = 0
+    own.head_dim = size_of(config.full_head_dim, config.head_dim)
+    own.num_key_value_heads = size_of(config.full_kv_heads, config.num_key_value_heads)
+    own.rope_theta = config.full_rope_theta or config.rope_theta
+    return own
 
 
 def yarn_magnitude(config: Any, weight: float) -> float:
@@ -70,7 +101,8 @@ def rope_frequencies(config: Any, size: int, device: torch.device) -> Any:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, size - 1)
         share = ((pairs - low) / (high - low or 0.001)).clamp(0, 1)
-    return plain * (1 - share + share / config.rope_factor)
+    is_turning = pairs < int(config.full_rope_share * size) // 2
+    return plain * (1 - share + share / config.rope_factor) * is_turning
 
 
 def rotate(x: Tensor, positions: Tensor, config: Any) -> Tensor:
@@ -83,15 +115,21 @@ def rotate(x: Tensor, positions: Tensor, config: Any) -> Tensor:
     return torch.cat(turned, -1).to(x.dtype)
 
 
+def remember(cache: Any, k: Tensor, v: Tensor, layer: int) -> Any:
+    """A static cache is longer than the text, and in transformers 4 is told where to write."""
+    slots = torch.arange(k.shape[2], device=k.device) + cache.get_seq_length(layer)
+    return cache.update(k, v, layer, {"cache_position": slots})
+
+
 class Attention(nn.Module):
-    """A subclass makes the queries, keys and values, each [batch, tokens, heads, size]."""
+    """A subclass makes the queries, keys, values and any gates: [batch, tokens, heads, size]."""
 
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
         self.config, self.layer = config, layer
         self.heads = config.num_attention_heads
         self.value_size = size_of(config.value_dim, config.head_dim)
-        self.window = 0 if layer in config.full_attention_layers else config.window
+        self.window = config.window
         factor = yarn_magnitude(config, config.rope_mscale_all_dim if config.kv_rank else 0)
         self.scale = config.attention_scale or factor**2 / math.sqrt(config.head_dim)
         self.sinks = nn.Parameter(torch.zeros(self.heads)) if config.attention_sinks else None
@@ -123,39 +161,45 @@ class Attention(nn.Module):
         return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
 
     def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Any:
-        q, k, v = (part.transpose(1, 2) for part in self.project(x))
+        q, k, v, *gates = (part.transpose(1, 2) for part in self.project(x))
         if self.config.positions == "rope":
             q, k = (rotate(part, positions, self.config) for part in (q, k))
         if cache is not None:
-            # A static cache is longer than the text, and in transformers 4 is told where to write.
-            slots = torch.arange(x.shape[1], device=x.device) + cache.get_seq_length(self.layer)
-            stored = cache.update(k, v, self.layer, {"cache_position": slots})
-            k, v = (part[:, :, : visible.shape[-1]] for part in stored)
-        return self.o_proj(self.mix(q, k, v, visible).transpose(1, 2).flatten(2))
+            k, v = (part[:, :, : visible.shape[-1]] for part in remember(cache, k, v, self.layer))
+        mixed = self.mix(q, k, v, visible) * (gates[0].sigmoid() if gates else 1)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class GroupedAttention(Attention):
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__(config, layer)
         width, size, groups = config.hidden_size, config.head_dim, config.num_key_value_heads
-        self.q_proj = nn.Linear(width, self.heads * size, config.qkv_bias)
+        gate = self.value_size if config.attention_gate else 0
+        self.q_proj = nn.Linear(width, self.heads * (size + gate), config.qkv_bias)
         self.k_proj = nn.Linear(width, groups * size, config.qkv_bias)
-        self.v_proj = nn.Linear(width, groups * self.value_size, config.qkv_bias)
+        if not config.full_keys_as_values:
+            self.v_proj = nn.Linear(width, groups * self.value_size, config.qkv_bias)
         if config.qk_norm:
             is_wide = config.qk_norm_scope == "width"
-            self.q_norm = nn.RMSNorm(size * (self.heads if is_wide else 1), config.rms_norm_eps)
-            self.k_norm = nn.RMSNorm(size * (groups if is_wide else 1), config.rms_norm_eps)
+            self.q_norm = Norm(config, size * (self.heads if is_wide else 1))
+            self.k_norm = Norm(config, size * (groups if is_wide else 1))
 
     def project(self, x: Tensor) -> list[Tensor]:
         config = self.config
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        heads, k = self.q_proj(x).unflatten(-1, (self.heads, -1)), self.k_proj(x)
+        q, gates = heads[..., : config.head_dim].flatten(2), heads[..., config.head_dim :]
+        v = k if config.full_keys_as_values else self.v_proj(x)
+        if config.value_norm:
+            by_head = v.unflatten(-1, (-1, self.value_size))
+            v = functional.rms_norm(by_head, [self.value_size], eps=config.rms_norm_eps).flatten(2)
         if config.qk_norm:
             q = self.q_norm(q.unflatten(-1, (-1, len(self.q_norm.weight)))).flatten(2)
             k = self.k_norm(k.unflatten(-1, (-1, len(self.k_norm.weight)))).flatten(2)
         if config.qkv_clip:
             q, k, v = (part.clamp(-config.qkv_clip, config.qkv_clip) for part in (q, k, v))
         sizes = config.head_dim, config.head_dim, self.value_size
-        return [part.unflatten(-1, (-1, size)) for part, size in zip((q, k, v), sizes, strict=True)]
+        parts = [x.unflatten(-1, (-1, size)) for x, size in zip((q, k, v), sizes, strict=True)]
+        return [*parts, gates] if config.attention_gate else parts
 
 
 class LatentAttention(Attention):
@@ -164,14 +208,14 @@ class LatentAttention(Attention):
         width, self.plain = config.hidden_size, config.head_dim - config.rope_dim
         if config.query_rank:
             self.q_a_proj = nn.Linear(width, config.query_rank, config.qkv_bias)
-            self.q_a_layernorm = nn.RMSNorm(config.query_rank, 1e-6)
+            self.q_a_layernorm = Norm(config, config.query_rank, 1e-6)
             self.q_b_proj = nn.Linear(config.query_rank, self.heads * config.head_dim, bias=False)
         else:
             self.q_proj = nn.Linear(width, self.heads * config.head_dim, bias=False)
         self.kv_a_proj_with_mqa = nn.Linear(
             width, config.kv_rank + config.rope_dim, config.qkv_bias
         )
-        self.kv_a_layernorm = nn.RMSNorm(config.kv_rank, 1e-6)
+        self.kv_a_layernorm = Norm(config, config.kv_rank, 1e-6)
         self.kv_b_proj = nn.Linear(
             config.kv_rank, self.heads * (self.plain + self.value_size), bias=False
         )
@@ -196,21 +240,115 @@ class LatentAttention(Attention):
         return [self.for_rope(q[..., :plain], q[..., plain:]), k, kv[..., plain:]]
 
 
+def scan(parts: list[Tensor], documents: Tensor, is_delta: bool) -> Tensor:
+    """Takes q, k, v, the strengths and the fades' logarithms, as [batch, heads, tokens, size]."""
+    state = parts[0].new_zeros(*parts[0].shape[:2], parts[1].shape[-1], parts[2].shape[-1])
+    outputs, last = [], documents[:, None, :1, None]
+    chunks = [part.split(64, 2) for part in (*parts, documents[:, None, :, None])]
+    for q, k, v, strength, log_fade, own in zip(*chunks, strict=True):
+        total = log_fade.cumsum(2)
+        decays = (total - total.mT).where((own == own.mT).tril(), -torch.inf).exp()
+        from_start = total.exp() * (own == last)
+        u = strength * (v - from_start * (k @ state) if is_delta else v)
+        if is_delta:
+            lower = strength * (k @ k.mT) * decays
+            u = torch.linalg.solve_triangular(lower, u, upper=False, unitriangular=True)
+        outputs.append(from_start * (q @ state) + (q @ k.mT * decays) @ u)
+        state = from_start[:, :, -1:] * state + k.mT @ (decays[:, :, -1:].mT * u)
+        last = own[:, :, -1:]
+    return torch.cat(outputs, 2)
+
+
+class Recurrent(nn.Module):
+    """Gated DeltaNet or Mamba-2. Its cache has the projected inputs, which it scans again."""
+
+    def __init__(self, config: Any, layer: int) -> None:
+        super().__init__()
+        self.layer, self.is_delta = layer, layer in config.delta_layers
+        self.heads = size_of(config.recurrent_heads, config.num_attention_heads)
+        self.groups = size_of(config.recurrent_key_heads, self.heads)
+        self.keys = self.groups * size_of(config.recurrent_key_dim, config.head_dim)
+        self.values = self.heads * size_of(config.recurrent_value_dim, config.head_dim)
+        channels, self.eps = 2 * self.keys + self.values, config.rms_norm_eps
+        projected = channels + self.values + self.heads * (2 if self.is_delta else 1)
+        self.in_proj = nn.Linear(config.hidden_size, projected, config.recurrent_bias)
+        self.conv1d = nn.Conv1d(
+            channels,
+            channels,
+            config.recurrent_taps,
+            groups=channels,
+            bias=config.recurrent_conv_bias,
+        )
+        self.A_log, self.dt_bias = (nn.Parameter(torch.zeros(self.heads)) for _ in range(2))
+        self.D = None if self.is_delta else nn.Parameter(torch.ones(self.heads))
+        self.norm = nn.RMSNorm(self.values // self.heads if self.is_delta else self.values)
+        self.out_proj = nn.Linear(self.values, config.hidden_size, config.recurrent_bias)
+
+    def convolve(self, x: Tensor, documents: Tensor) -> Tensor:
+        total = torch.zeros_like(x) if self.conv1d.bias is None else self.conv1d.bias
+        for back, tap in enumerate(self.conv1d.weight[:, 0].flip(1).T):
+            is_own = functional.pad(documents, (back, 0), value=-1)[:, : x.shape[1]] == documents
+            earlier = functional.pad(x, (0, 0, back, 0))[:, : x.shape[1]]
+            total = total + earlier * is_own[..., None] * tap
+        return functional.silu(total)
+
+    def recur(self, projected: Tensor, documents: Tensor) -> Tensor:
+        keys, values, heads = self.keys, self.values, self.heads
+        if self.is_delta:
+            x, gate, strength, decay = projected.split(
+                [2 * keys + values, values, heads, heads], -1
+            )
+            q, k, v = self.convolve(x, documents).split([keys, keys, values], -1)
+        else:
+            gate, x, decay = projected.split([values, 2 * keys + values, heads], -1)
+            v, k, q = self.convolve(x, documents).split([values, keys, keys], -1)
+        q, k = (
+            x.unflatten(-1, (self.groups, -1)).repeat_interleave(heads // self.groups, 2)
+            for x in (q, k)
+        )
+        v, gate = v.unflatten(-1, (heads, -1)), functional.silu(gate)
+        step = functional.softplus(decay + self.dt_bias)[..., None]
+        if self.is_delta:
+            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+            q = q / math.sqrt(q.shape[-1])
+        writes = strength.sigmoid()[..., None] if self.is_delta else step
+        parts = q, k, v, writes, -step * self.A_log.float().exp()[:, None]
+        o = scan([x.transpose(1, 2) for x in parts], documents, self.is_delta).transpose(1, 2)
+        if self.D is None:
+            return (functional.rms_norm(o, o.shape[-1:], eps=self.eps) * self.norm.weight).flatten(
+                2
+            ) * gate
+        o = ((o + self.D[:, None] * v).flatten(2) * gate).unflatten(-1, (self.groups, -1))
+        return functional.rms_norm(o, o.shape[-1:], eps=self.eps).flatten(2) * self.norm.weight
+
+    def forward(self, x: Tensor, _: Tensor, visible: Tensor, cache: Any) -> Any:
+        # A document starts at each token that does not see the one before it.
+        sees = visible[:, 0] if visible.dtype == torch.bool else visible[:, 0] == 0
+        goes_on = functional.pad(sees, (1, 0)).diagonal(sees.shape[2] - x.shape[1], 1, 2)
+        rows = self.in_proj(x)
+        rows = torch.cat([rows, ~goes_on.expand(x.shape[:2])[..., None]], -1)[:, None]
+        if cache is not None:
+            rows = remember(cache, rows, rows, self.layer)[0][:, :, : visible.shape[-1]]
+        with torch.autocast(x.device.type, enabled=False):
+            y = self.recur(rows[:, 0, :, :-1].float(), rows[:, 0, :, -1].long().cumsum(1))
+        return self.out_proj(y[:, -x.shape[1] :].to(x.dtype))
+
+
 class Expert(nn.Module):
-    def __init__(self, config: Any, inner: int) -> None:
+    def __init__(self, config: Any, width: int, inner: int) -> None:
         super().__init__()
         self.activation = config.hidden_act
-        width, bias = config.hidden_size, config.expert_bias
-        is_gated = self.activation in ("silu", "clamped_swiglu")
+        bias = config.expert_bias
+        is_gated = self.activation in ("silu", "clamped_swiglu", "gelu_pytorch_tanh")
         self.gate_proj = nn.Linear(width, inner, bias) if is_gated else None
         self.up_proj = nn.Linear(width, inner, bias)
         self.down_proj = nn.Linear(inner, width, bias)
 
     def forward(self, x: Tensor) -> Any:
         if self.gate_proj is None:
-            return self.down_proj(getattr(functional, self.activation)(self.up_proj(x)))
-        if self.activation == "silu":
-            return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+            return self.down_proj(ACT2FN[self.activation](self.up_proj(x)))
+        if self.activation != "clamped_swiglu":
+            return self.down_proj(ACT2FN[self.activation](self.gate_proj(x)) * self.up_proj(x))
         gate, up = self.gate_proj(x).clamp(max=7), self.up_proj(x).clamp(-7, 7)
         return self.down_proj(gate * (1.702 * gate).sigmoid() * (up + 1))
 
@@ -232,10 +370,23 @@ class Mixture(nn.Module):
         super().__init__()
         self.config = config
         self.gate = nn.Linear(config.hidden_size, config.num_experts, config.router_bias)
-        inner = config.moe_intermediate_size
-        self.experts = nn.ModuleList(Expert(config, inner) for _ in range(config.num_experts))
+        width, inner = config.hidden_size, config.moe_intermediate_size
+        routed = config.latent_dim or width
+        self.experts = nn.ModuleList(
+            Expert(config, routed, inner) for _ in range(config.num_experts)
+        )
         shared = config.shared_experts * size_of(config.shared_dim, inner)
-        self.shared_experts = Expert(config, shared) if shared else None
+        self.shared_experts = Expert(config, width, shared) if shared else None
+        self.router_norm = norm_if(config.router_norm, config)
+        self.shared_norm = norm_if(config.branch_norms and shared, config)
+        self.shared_output_norm = norm_if(config.branch_norms and shared, config)
+        self.output_norm = norm_if(config.branch_norms, config)
+        self.latent_down, self.latent_up = (
+            nn.Linear(*sizes, config.expert_bias) if config.latent_dim else nn.Identity()
+            for sizes in ((width, routed), (routed, width))
+        )
+        if config.expert_scales:
+            self.expert_scales = nn.Parameter(torch.ones(config.num_experts))
         if config.shared_gate:
             self.shared_expert_gate = nn.Linear(config.hidden_size, 1, bias=False)
         self.selection_bias: Tensor | None
@@ -251,12 +402,14 @@ class Mixture(nn.Module):
         loses = best_first(worth).argsort() >= self.config.top_groups
         return keys.masked_fill(loses[..., None], -torch.inf).flatten(1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        config, rows = self.config, x.flatten(0, 1)
-        with torch.autocast(x.device.type, enabled=False):
+    def route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.config
+        with torch.autocast(rows.device.type, enabled=False):
             scores = functional.linear(rows.float(), self.gate.weight.float())
         if config.router_bias:
             scores = scores + self.gate.bias
+        if config.router_norm:
+            scores = scores / math.sqrt(config.hidden_size)
         affinities = affinities_of(scores, config)
         if config.selection_bias or config.top_groups < config.num_groups:
             scores = self.steer(affinities)
@@ -264,30 +417,64 @@ class Mixture(nn.Module):
         gates = affinities.gather(1, chosen)
         if config.norm_topk_prob:
             gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
-        gates = gates * config.routing_scale
-        total = torch.zeros_like(rows, dtype=torch.float32)
-        if self.shared_experts is not None:
-            gate = self.shared_expert_gate(rows).sigmoid() if config.shared_gate else 1
-            total += self.shared_experts(rows) * gate
+        if config.expert_scales:
+            gates = gates * self.expert_scales[chosen]
+        return chosen, gates * config.routing_scale
+
+    def forward(self, x: Tensor, stream: Tensor) -> Tensor:
+        """`x` is the normalised `stream`. A branch with a norm of its own starts from that."""
+        config, rows, stream = self.config, x.flatten(0, 1), stream.flatten(0, 1)
+        chosen, gates = self.route(self.router_norm(stream) if config.router_norm else rows)
+        sent = self.latent_down(rows)
+        total = torch.zeros_like(sent, dtype=torch.float32)
         for number, expert in enumerate(self.experts):
             row, choice = torch.where(chosen == number)
-            total.index_add_(0, row, expert(rows[row]) * gates[row, choice, None])
-        return total.to(x.dtype).view_as(x)
+            total.index_add_(0, row, expert(sent[row]) * gates[row, choice, None])
+        y: Tensor = self.output_norm(self.latent_up(total.to(x.dtype)))
+        if self.shared_experts is not None:
+            rows = self.shared_norm(stream) if config.branch_norms else rows
+            gate = self.shared_expert_gate(rows).sigmoid() if config.shared_gate else 1
+            y = y + self.shared_output_norm(self.shared_experts(rows) * gate)
+        return y.view_as(x)
+
+
+def mixer_of(config: Any, layer: int) -> nn.Module:
+    if layer in config.delta_layers or layer in config.mamba_layers:
+        return Recurrent(config, layer)
+    kind = LatentAttention if config.kv_rank else GroupedAttention
+    return kind(as_in_layer(config, layer), layer)
 
 
 class Block(GradientCheckpointingLayer):
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = (LatentAttention if config.kv_rank else GroupedAttention)(config, layer)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        dense = size_of(config.dense_dim, 4 * config.hidden_size)
-        self.mlp = Expert(config, dense) if layer in config.dense_layers else Mixture(config)
-        self.multiplier = config.residual_multiplier
+        self.layer, self.multiplier, width = layer, config.residual_multiplier, config.hidden_size
+        self.mixes = layer not in config.feed_forward_only_layers
+        self.feeds_forward = layer not in config.mixer_only_layers
+        self.is_dense = layer in config.dense_layers
+        if self.mixes:
+            self.input_layernorm = Norm(config, width)
+            self.self_attn = mixer_of(config, layer)
+            self.attention_output_norm = norm_if(config.post_norms, config)
+        if self.feeds_forward:
+            self.post_attention_layernorm = Norm(config, width)
+            dense = size_of(config.dense_dim, 4 * width)
+            self.mlp = Expert(config, width, dense) if self.is_dense else Mixture(config)
+            self.mlp_output_norm = norm_if(config.post_norms, config)
+        self.layer_scalar: Tensor | None
+        self.register_buffer("layer_scalar", torch.ones(1) if config.layer_scalars else None)
 
     def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Any:
-        x = x + self.self_attn(self.input_layernorm(x), positions, visible, cache) * self.multiplier
-        return x + self.mlp(self.post_attention_layernorm(x)) * self.multiplier
+        if self.mixes:
+            y = self.self_attn(self.input_layernorm(x), positions, visible, cache)
+            x = x + self.attention_output_norm(y) * self.multiplier
+        elif cache is not None:  # a cache tells its length by any layer's
+            remember(cache, x[:, None, :, :1], x[:, None, :, :1], self.layer)
+        if self.feeds_forward:
+            normed = self.post_attention_layernorm(x)
+            y = self.mlp(normed) if self.is_dense else self.mlp(normed, x)
+            x = x + self.mlp_output_norm(y) * self.multiplier
+        return x if self.layer_scalar is None else x * self.layer_scalar.to(x.dtype)
 
 
 def visible_keys(mask: Tensor | None, positions: Tensor, cached: int) -> Tensor:
@@ -308,11 +495,12 @@ class Backbone(nn.Module):
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.multiplier = config.embedding_multiplier
+        self.rounds_multiplier = config.round_embedding_multiplier
         self.embed_positions = None
         if config.positions == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
-        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = Norm(config, config.hidden_size)
 
     def forward(
         self,
@@ -334,7 +522,7 @@ class Backbone(nn.Module):
             if positions.max() >= (limit := self.embed_positions.num_embeddings):
                 raise ValueError(f"this model has learned positions for only {limit} tokens")
             x = x + self.embed_positions(positions)
-        x = x * self.multiplier
+        x = x * (x.new_tensor(self.multiplier) if self.rounds_multiplier else self.multiplier)
         states = []
         for block in self.layers:
             states += [x] if keeps_states else []
@@ -422,6 +610,8 @@ class ConclaveForCausalLM(PreTrainedModel, GenerationMixin):
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(x[:, kept]) / self.config.logits_divisor
+        if cap := self.config.logit_cap:
+            logits = cap * (logits / cap).tanh()
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, logits.shape[-1], **loss_options)

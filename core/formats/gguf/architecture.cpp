@@ -6,31 +6,14 @@
 namespace conclave {
 namespace {
 
-// Keeps the first rule that is broken.
-struct Rules {
-  std::string fault;
-
-  template <class... Parts>
-  void unless(bool holds, const Parts&... parts) {
-    if (fault.empty() && !holds) fault = concat(parts...);
+// llama.cpp tells a Mamba model's kinds of layer by which of their sizes are zero.
+std::vector<int32_t> key_heads_by_layer(const ModelSpec& spec) {
+  std::vector<int32_t> heads;
+  for (const BlockSpec& block : spec.blocks) {
+    const auto* attention = block.mixer ? std::get_if<GqaSpec>(&*block.mixer) : nullptr;
+    heads.push_back(attention ? static_cast<int32_t>(attention->kv_heads) : 0);
   }
-};
-
-void check_rope(std::string_view architecture, const ModelConfig& model, Rules& rules) {
-  const RopeConfig& rope = model.rope;
-  const RopeConfig usual;
-  rules.unless(rope.scaling != RopeScaling::llama3 || architecture == "llama",
-               "model.rope_scaling is llama3");
-  if (rope.scaling != RopeScaling::yarn) return;
-  rules.unless(rope.beta_fast == usual.beta_fast, "model.rope_beta_fast is ", rope.beta_fast);
-  rules.unless(rope.beta_slow == usual.beta_slow, "model.rope_beta_slow is ", rope.beta_slow);
-  rules.unless(rope.attention_factor == 0, "model.rope_attention_factor is ",
-               rope.attention_factor);
-  const bool has_usual_magnitude = architecture == "deepseek2"
-                                       ? rope.mscale == rope.mscale_all_dim
-                                       : rope.mscale == 0 || rope.mscale_all_dim == 0;
-  rules.unless(has_usual_magnitude, "model.rope_mscale is ", rope.mscale,
-               " and model.rope_mscale_all_dim is ", rope.mscale_all_dim);
+  return heads;
 }
 
 void describe_attention(const std::string& prefix, const ModelConfig& model,
@@ -69,69 +52,84 @@ void describe_experts(const std::string& prefix, const Config& config, GgufMetad
   metadata.whole(prefix + "expert_feed_forward_length", moe.expert_dim);
   metadata.whole(prefix + "expert_count", moe.num_experts);
   metadata.whole(prefix + "expert_used_count", moe.top_k);
-  if (moe.shared_gate)
+  if (moe.latent_dim > 0) metadata.whole(prefix + "moe_latent_size", moe.latent_dim);
+  if (moe.shared_experts > 0)
     metadata.whole(prefix + "expert_shared_feed_forward_length", moe.shared_width());
   if (moe.scoring != Scoring::sigmoid) return;
   constexpr int64_t sigmoid = 2;
   const bool has_groups = moe.top_groups < moe.num_groups;
   metadata.whole(prefix + "expert_gating_func", sigmoid);
   metadata.whole(prefix + "leading_dense_block_count", std::ssize(config.model.dense_layers));
-  metadata.whole(prefix + "expert_shared_count", moe.shared_width() / moe.expert_dim);
+  metadata.whole(prefix + "expert_shared_count", ceil_div(moe.shared_width(), moe.expert_dim));
   metadata.real(prefix + "expert_weights_scale", moe.routing_scale);
   metadata.flag(prefix + "expert_weights_norm", moe.normalize_top_k);
   metadata.whole(prefix + "expert_group_count", has_groups ? moe.num_groups : 1);
   metadata.whole(prefix + "expert_group_used_count", has_groups ? moe.top_groups : 1);
 }
 
-}  // namespace
-
-std::string setting_that_llama_cpp_lacks(std::string_view architecture, const Config& config) {
-  const ModelConfig& model = config.model;
-  const MoeConfig& moe = config.moe;
-  Rules rules;
-  rules.unless(moe.num_experts <= 512, "moe.num_experts is over 512");
-  rules.unless(model.num_layers <= 512, "model.num_layers is over 512");
-  rules.unless(moe.top_groups == moe.num_groups || moe.num_groups < moe.num_experts,
-               "moe.num_groups leaves one expert in a group");
-  check_rope(architecture, model, rules);
-  if (architecture == "olmoe" || architecture == "qwen2moe") {
-    rules.unless(!moe.normalize_top_k || moe.top_k == moe.num_experts,
-                 "moe.normalize_top_k is true");
-    rules.unless(model.head_dim * model.num_heads == model.emb_dim, "model.head_dim is ",
-                 model.head_dim, " and not model.emb_dim over model.num_heads");
-  }
-  if (architecture == "olmoe") {
-    rules.unless(model.num_kv_heads == model.num_heads,
-                 "model.num_kv_heads is less than model.num_heads");
-  }
-  if (architecture == "deepseek2") {  // it takes a model of this depth for DeepSeek-V2-Lite
-    rules.unless(model.query_rank == 0 || (model.num_layers != 26 && model.num_layers != 27),
-                 "model.query_rank is ", model.query_rank, " with ", model.num_layers, " layers");
-  }
-  if (architecture == "gpt-oss") {
-    std::vector<int64_t> odd;
-    for (int64_t layer = 1; layer < model.num_layers; layer += 2) odd.push_back(layer);
-    rules.unless(model.sliding_window > 0, "model.sliding_window is 0");
-    rules.unless(model.full_attention_layers == odd,
-                 "model.full_attention_layers is not the odd layers");
-  }
-  return rules.fault;
+void describe_recurrence(const std::string& prefix, const RecurrentShape& shape,
+                         GgufMetadata& metadata) {
+  metadata.whole(prefix + "ssm.conv_kernel", shape.taps);
+  metadata.whole(prefix + "ssm.state_size", shape.key_dim);
+  metadata.whole(prefix + "ssm.group_count", shape.key_heads);
+  metadata.whole(prefix + "ssm.time_step_rank", shape.heads);
+  metadata.whole(prefix + "ssm.inner_size", shape.value_width());
 }
 
-std::vector<std::string> settings_that_llama_cpp_changes(const Config& config) {
+void describe_delta_net(const std::string& prefix, const ModelConfig& model,
+                        GgufMetadata& metadata) {
+  describe_recurrence(prefix, RecurrentSpec::shape_of(model, Recurrence::delta), metadata);
+  metadata.whole(prefix + "full_attention_interval", attention_interval(model));
+  // RoPE's pairs for an image's time, height and width. Text gives all three the same position.
+  metadata.list(prefix + "rope.dimension_sections", GgufValue::i32, std::vector{11, 11, 10, 0});
+}
+
+void describe_mamba(const std::string& prefix, const Config& config, GgufMetadata& metadata) {
+  const ModelSpec spec(config);
+  const ModelConfig& model = spec.model;
+  describe_recurrence(prefix,
+                      model.recurrent.mamba_layers.empty()
+                          ? RecurrentShape{Recurrence::mamba, 2, 1, 1, model.emb_dim, 4}
+                          : RecurrentSpec::shape_of(model, Recurrence::mamba),
+                      metadata);
+  metadata.flag(prefix + "rope.scaling.finetuned", model.positions == Positions::rope);
+  metadata.list(prefix + "attention.head_count_kv", GgufValue::i32, key_heads_by_layer(spec));
+  if (model.mixer_only_layers.empty()) return;
+  std::vector<int32_t> widths(model.num_layers, static_cast<int32_t>(config.moe.expert_dim));
+  for (const int64_t layer : model.mixer_only_layers) widths[layer] = 0;
+  metadata.list(prefix + "feed_forward_length", GgufValue::i32, widths);
+}
+
+// The usual keys are for the layers without a window.
+void describe_gemma(const std::string& prefix, const Config& config, GgufMetadata& metadata) {
   const ModelConfig& model = config.model;
-  std::vector<std::string> warnings;
-  if (model.rope.scaling == RopeScaling::yarn && !model.rope.truncate) {
-    warnings.emplace_back(
-        "model.rope_truncate is false, but llama.cpp always rounds YaRN's bounds, so its logits "
-        "will differ");
+  const ModelConfig full = as_in_layer(model, model.num_layers - 1);
+  for (const char* key :
+       {"attention.key_length", "attention.value_length", "rope.dimension_count"}) {
+    metadata.whole(prefix + key, full.head_dim);
+    metadata.whole(concat(prefix, key, "_swa"), model.head_dim);
   }
-  if (model.kv_rank > 0 && model.norm_eps != LatentSpec::norm_eps) {
-    warnings.push_back(concat("llama.cpp normalises the latents with model.norm_eps (",
-                              model.norm_eps, ") and not ", LatentSpec::norm_eps,
-                              ", so its logits will differ a little"));
-  }
-  return warnings;
+  metadata.real(prefix + "rope.freq_base", full.rope_theta);
+  metadata.real(prefix + "rope.freq_base_swa", model.rope_theta);
+  metadata.list(prefix + "attention.head_count_kv", GgufValue::i32,
+                key_heads_by_layer(ModelSpec(config)));
+  std::vector<uint8_t> slides(model.num_layers, model.sliding_window > 0 ? 1 : 0);
+  for (const int64_t layer : model.full_attention_layers) slides[layer] = 0;
+  metadata.list(prefix + "attention.sliding_window_pattern", GgufValue::boolean, slides);
+  metadata.whole(prefix + "attention.sliding_window", std::max<int64_t>(1, model.sliding_window));
+  metadata.whole(prefix + "attention.shared_kv_layers", 0);
+  metadata.whole(prefix + "embedding_length_per_layer_input", 0);
+  metadata.real(prefix + "final_logit_softcapping", model.logit_cap);
+  if (config.moe.shared_experts > 0)
+    metadata.whole(prefix + "feed_forward_length", config.moe.shared_width());
+}
+
+}  // namespace
+
+int64_t attention_interval(const ModelConfig& model) {
+  int64_t layer = 0;
+  while (std::ranges::binary_search(model.recurrent.delta_layers, layer)) ++layer;
+  return layer + 1;
 }
 
 void describe_architecture(std::string_view architecture, bool is_dense, const Config& config,
@@ -147,14 +145,24 @@ void describe_architecture(std::string_view architecture, bool is_dense, const C
   if (!is_dense) describe_experts(prefix, config, metadata);
   describe_rope(prefix + "rope.", model, metadata);
   describe_attention(prefix + "attention.", model, metadata);
-  if (architecture != "granitemoe") return;
+  if (has_delta_net(architecture)) describe_delta_net(prefix, model, metadata);
+  if (architecture == "granitehybrid" || architecture.starts_with("nemotron_h"))
+    describe_mamba(prefix, config, metadata);
+  if (architecture == "gemma4") describe_gemma(prefix, config, metadata);
+  if (!architecture.starts_with("granite")) return;
   metadata.real(prefix + "embedding_scale", model.embedding_multiplier);
   metadata.real(prefix + "residual_scale", model.residual_multiplier);
   metadata.real(prefix + "logit_scale", model.logits_divisor);
   metadata.real(prefix + "attention.scale", attention_scale(model));
 }
 
-std::vector<float> rope_divisors(const ModelConfig& model) {
+std::vector<float> rope_divisors(std::string_view architecture, const ModelConfig& model) {
+  if (architecture == "gemma4") {
+    std::vector<float> divisors;
+    const RopeSpec rope = RopeSpec::in_layer(model, model.num_layers - 1);
+    for (const double frequency : rope.frequencies) divisors.push_back(frequency > 0 ? 1 : 1e30F);
+    return divisors;
+  }
   if (model.rope.scaling != RopeScaling::llama3) return {};
   ModelConfig plain = model;
   plain.rope = {};

@@ -15,12 +15,19 @@ std::string setting_that_llama_cpp_lacks(std::string_view architecture, const Co
 // Warnings of the settings that llama.cpp takes, but treats in its own way.
 std::vector<std::string> settings_that_llama_cpp_changes(const Config& config);
 
+inline bool has_delta_net(std::string_view architecture) {
+  return architecture.starts_with("qwen35") || architecture == "qwen3next";
+}
+
+// One more than the number of DeltaNet layers before the first that is not one.
+int64_t attention_interval(const ModelConfig& model);
+
 // A dense model's file has no experts.
 void describe_architecture(std::string_view architecture, bool is_dense, const Config& config,
                            GgufMetadata& metadata);
 
-// For llama3 scaling, which GGUF stores as a tensor: what each of RoPE's frequencies is divided by.
-// It is empty for any other model.
-std::vector<float> rope_divisors(const ModelConfig& model);
+// What each of RoPE's frequencies is divided by, which GGUF stores as a tensor for llama3 scaling
+// and for Gemma's layers without a window. It is empty for any other model.
+std::vector<float> rope_divisors(std::string_view architecture, const ModelConfig& model);
 
 }  // namespace conclave

@@ -21,7 +21,7 @@ struct GgufHeader {
   std::vector<int64_t> positions;  // in the file, of each tensor's first byte
 };
 
-// Checks that every tensor lies within the file. A quantised file is an InputError.
+// Checks that every tensor lies within the file. A type that we lack is an InputError.
 GgufHeader read_gguf_header(const Path& path);
 
 // Reads only the header.

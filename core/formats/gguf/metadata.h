@@ -18,6 +18,7 @@ inline std::string gguf_bytes(const std::string& text) {
 
 inline std::string gguf_bytes(GgufValue type) { return gguf_bytes(static_cast<uint32_t>(type)); }
 
+// A key that is set again keeps its place, and takes the new value.
 class GgufMetadata {
  public:
   void whole(const std::string& key, int64_t value) {
@@ -36,20 +37,26 @@ class GgufMetadata {
 
   template <class Item>
   void list(const std::string& key, GgufValue type, const std::vector<Item>& items) {
-    add(key, GgufValue::list, gguf_bytes(type) + gguf_bytes(uint64_t{items.size()}));
-    for (const Item& item : items) bytes_ += gguf_bytes(item);
+    std::string value = gguf_bytes(type) + gguf_bytes(uint64_t{items.size()});
+    for (const Item& item : items) value += gguf_bytes(item);
+    add(key, GgufValue::list, value);
   }
 
-  [[nodiscard]] std::string bytes() const { return gguf_bytes(count_) + bytes_; }
+  [[nodiscard]] std::string bytes() const {
+    std::string all = gguf_bytes(uint64_t{entries_.size()});
+    for (const auto& [key, value] : entries_) all += gguf_bytes(key) + value;
+    return all;
+  }
 
  private:
+  using Entry = std::pair<std::string, std::string>;
+
   void add(const std::string& key, GgufValue type, const std::string& value) {
-    bytes_ += gguf_bytes(key) + gguf_bytes(type) + value;
-    ++count_;
+    const auto found = std::ranges::find(entries_, key, &Entry::first);
+    (found == entries_.end() ? entries_.emplace_back() : *found) = {key, gguf_bytes(type) + value};
   }
 
-  std::string bytes_;
-  uint64_t count_ = 0;
+  std::vector<Entry> entries_;
 };
 
 // Adds the tokenizer, the chat template and the sampling settings, and returns warnings. If

@@ -80,11 +80,15 @@ GgufHeader read_gguf_header(const Path& path) {
       tensor.shape.insert(tensor.shape.begin(), cursor.number<int64_t>());
     const std::optional type = cursor.number<uint32_t>();
     const auto format = std::ranges::find(element_formats(), type, &ElementFormat::in_gguf);
-    if (format == element_formats().end() || is_quantised(format->type)) {
-      reject(path.string(), ": ", tensor.name,
-             " is quantised; Conclave reads only its own exports");
+    if (format == element_formats().end()) {
+      reject(path.string(), ": ", tensor.name, " is of GGUF's type ", *type,
+             ", which Conclave does not read");
     }
     tensor.type = format->type;
+    if (format->block > 1 && (dimensions == 0 || tensor.shape.back() % format->block != 0)) {
+      reject(path.string(), ": the rows of ", tensor.name, " are not whole blocks of ",
+             format->name);
+    }
     const auto offset = cursor.number<int64_t>();
     if (!tensor.has_possible_shape() || offset < end || offset > cursor.size()) cursor.damaged();
     header.positions.push_back(offset);
@@ -102,11 +106,17 @@ WeightTensors open_gguf_tensors(const Path& path) {
   WeightTensors tensors;
   for (size_t i = 0; i < header.tensors.size(); ++i) {
     const StoredTensor& stored = header.tensors[i];
-    const auto read = [file, type = stored.type, first = header.positions[i]](
-                          int64_t start, std::span<float> out) {
-      std::string bytes(out.size() * bytes_of(type), '\0');
-      file->read(first + start * bytes_of(type), bytes);
-      decode_elements(bytes.data(), type, out);
+    const auto read = [file, path, stored, first = header.positions[i]](int64_t start,
+                                                                        std::span<float> out) {
+      const int64_t block = format_of(stored.type).block;
+      std::vector<float> values(round_up(start % block + std::ssize(out), block));
+      std::string bytes(bytes_of(stored.type, std::ssize(values)), '\0');
+      file->read(first + bytes_of(stored.type, start - start % block), bytes);
+      if (const auto damaged = first_damaged_block(bytes, stored.type))
+        reject(path.string(), ": block ", start / block + *damaged, " of ", stored.name,
+               " is damaged");
+      decode_elements(bytes.data(), stored.type, values);
+      std::copy_n(values.begin() + start % block, out.size(), out.begin());
     };
     tensors[stored.name] = {path, stored.shape, stored.type, read};
   }

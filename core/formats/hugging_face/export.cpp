@@ -8,7 +8,7 @@ namespace {
 
 // Adds the keys of the source's config.json, unless they would change the model. Where the run has
 // changed a setting, our value wins for every key that we write, since the source's may be stale.
-void add_source_keys(const ExportedModel& exported, Json& fields) {
+void add_source_keys(const ExportedModel& exported, nlohmann::json theirs, Json& fields) {
   const nlohmann::json ours = fields;
   const auto read = [&](const nlohmann::json& all) {
     return exported.family.read_config({all, "config.json"});
@@ -21,19 +21,47 @@ void add_source_keys(const ExportedModel& exported, Json& fields) {
       return false;
     }
   };
-  nlohmann::json theirs = exported.source.config;
+  for (const char* key : {"model_type", "architectures", "auto_map", "quantization_config"})
+    theirs.erase(key);
   theirs["max_position_embeddings"] = ours["max_position_embeddings"];
   theirs["vocab_size"] = ours["vocab_size"];
   const bool is_unchanged = reads_alike(theirs);
   for (const auto& [key, value] : theirs.items()) {
     nlohmann::json trial = ours;
     trial[key] = value;
-    const bool counts_untrained = key == "num_nextn_predict_layers";
+    const bool counts_untrained =
+        key == "num_nextn_predict_layers" || key == "mtp_num_hidden_layers";
     if (counts_untrained ? !exported.untrained.empty()
                          : (is_unchanged || !ours.contains(key)) && reads_alike(trial)) {
       fields[key] = value;
     }
   }
+  // How RoPE treats images holds whatever else has changed.
+  for (const nlohmann::json rope = theirs.value("rope_parameters", nlohmann::json());
+       const auto& [key, value] : rope.items()) {
+    for (const char* section : {"rope_parameters", "rope_scaling"}) {
+      if (key.starts_with("mrope_") && fields.value(section, Json()).is_object())
+        fields[section][key] = value;
+    }
+  }
+}
+
+bool is_of_family(const nlohmann::json& config, const Family& family) try {
+  return &family_of({config, "config.json"}) == &family;
+} catch (const InputError&) {
+  return false;
+}
+
+Json wrapped(const ExportedModel& exported, Json text) {
+  Json fields = exported.source.config;
+  fields["architectures"] = {exported.wrapper->class_name};
+  for (const char* key : {"tie_word_embeddings", "dtype", "torch_dtype", "conclave", "bos_token_id",
+                          "eos_token_id", "pad_token_id"}) {
+    if (text.contains(key)) fields[key] = text[key];
+  }
+  for (const char* key : {"architectures", "conclave"}) text.erase(key);
+  fields["text_config"] = text;
+  return fields;
 }
 
 Json describe(const ExportedModel& exported) {
@@ -41,9 +69,9 @@ Json describe(const ExportedModel& exported) {
   Config config = exported.config;
   config.model.context_length = exported.context_length();
   Json fields = family.write_config(config);
-  if (exported.source.config.value("model_type", nlohmann::json()) ==
-      fields["model_type"].get<std::string>())
-    add_source_keys(exported, fields);
+  if (const nlohmann::json theirs = text_settings(exported.source.config);
+      is_of_family(theirs, family))
+    add_source_keys(exported, theirs, fields);
   if (!family.modelling_file) {
     const HfMetadata imported = HfMetadata::of(*exported.tokenizer);
     for (const char* key : training_settings) {
@@ -99,6 +127,12 @@ PendingTensor carried(const std::string& name, const WeightTensor& tensor, Eleme
           }};
 }
 
+// A buffer, such as the router's bias, changes by steps too small for bf16. An error in a recurrent
+// layer's rate of decay grows with the length of the text.
+bool stays_in_fp32(const ParameterInfo& info) {
+  return !info.is_learned || info.name.ends_with(".log_rate") || info.name.ends_with(".decay_bias");
+}
+
 void write_weights(const ExportedModel& exported, const Path& folder, int64_t shard_bytes) {
   const ModelSpec spec(exported.config);
   std::vector<std::vector<PendingTensor>> shards;
@@ -113,9 +147,10 @@ void write_weights(const ExportedModel& exported, const Path& folder, int64_t sh
     total += tensor.stored.bytes();
     shards.back().push_back(std::move(tensor));
   };
-  for (ForeignTensor& tensor : list_foreign_tensors(spec, exported.family.hugging_face[0])) {
-    // A buffer, such as the router's bias, changes by steps too small for bf16.
-    tensor.stored.type = tensor.parameter->is_learned ? exported.type : ElementType::fp32;
+  TensorNames names = exported.family.hugging_face[0];
+  if (exported.wrapper) names.prefixes = exported.wrapper->in_files;
+  for (ForeignTensor& tensor : list_foreign_tensors(spec, names)) {
+    tensor.stored.type = stays_in_fp32(*tensor.parameter) ? ElementType::fp32 : exported.type;
     add({tensor.stored,
          [&, tensor](OutputFile& file) { write_tensor(tensor, exported.weights, file); }});
   }
@@ -159,6 +194,7 @@ void write_hugging_face(const ExportedModel& exported, const Path& folder, int64
     write_file(folder / "modeling_conclave.py", code);
   Json config = describe(exported);
   config.update(write_text_settings(exported, folder));
+  if (exported.wrapper) config = wrapped(exported, config);
   write_file(folder / "config.json", config.dump(2) + "\n");
   write_weights(exported, folder, shard_bytes);
 }

@@ -2,6 +2,7 @@
 
 #include "core/formats/families/family.h"
 #include "core/formats/hugging_face/weight_files.h"
+#include "core/formats/hugging_face/wrapper.h"
 
 namespace conclave {
 
@@ -11,7 +12,9 @@ struct HuggingFaceSettings {
   explicit HuggingFaceSettings(const Path& file);
 
   const Family* family = nullptr;
-  Config config;  // only `model` and `moe` are set; a dense model is described as having one expert
+  const Wrapper* wrapper = nullptr;
+  // Only `model`, `moe` and lora.published are set. A dense model has one expert here.
+  Config config;
   Quantization quantization;
   int64_t step = 0;  // zero unless we exported it
   int64_t prediction_layers = 0;
@@ -24,7 +27,8 @@ struct HuggingFaceModel {
   HuggingFaceModel(const Path& folder, const HuggingFaceSettings& settings);
 
   ForeignWeights weights;
-  WeightTensors untrained;  // what Conclave does not run: the layers for multi-token prediction
+  // What Conclave does not run: a wrapper's towers, and the layers for multi-token prediction.
+  WeightTensors untrained;
 };
 
 }  // namespace conclave

@@ -59,6 +59,22 @@ struct Factor {
   int64_t rank_stride;
 };
 
+int64_t size_of(const AdapterSite& site) {
+  int64_t size = 0;
+  for (const ParameterRun& run : site.runs) size += run.size;
+  return size;
+}
+
+// `apply` takes offsets within the runs, end to end.
+void add_by_run(const std::vector<ParameterRun>& runs, std::vector<Change>& changes,
+                const decltype(Change::apply)& apply) {
+  for (int64_t before = 0; const ParameterRun& run : runs) {
+    changes.push_back(
+        {run, [=](int64_t offset, std::span<float> rows) { apply(before + offset, rows); }});
+    before += run.size;
+  }
+}
+
 // Lists the changes, which keep it alive.
 class ChangeLister : public std::enable_shared_from_this<ChangeLister> {
  public:
@@ -102,10 +118,14 @@ class ChangeLister : public std::enable_shared_from_this<ChangeLister> {
   }
 
   // PEFT names the wrapper of a stack after the experts alone, so the factors' sizes must tell
-  // which.
-  static std::string name_of(std::string wrapper, const AdaptedModule& module,
-                             const AdapterSites& sites) {
-    if (wrapper.ends_with(".experts.base_layer")) wrapper.resize(wrapper.rfind('.'));
+  // which. Without a gate they are alike, but the up projection is wrapped first.
+  [[nodiscard]] std::string name_of(std::string wrapper, const AdaptedModule& module,
+                                    const AdapterSites& sites) const {
+    const bool is_inner = wrapper.ends_with(".experts.base_layer");
+    if (is_inner) wrapper.resize(wrapper.rfind('.'));
+    if (wrapper.ends_with(".experts") && sites.find(wrapper + ".up_proj"))
+      return wrapper +
+             (is_inner || !settings_.targets(wrapper + ".down_proj") ? ".up_proj" : ".down_proj");
     const AdapterSite* up = sites.find(wrapper + ".gate_up_proj");
     if (!up || !module.a || !module.b || module.a->shape.size() != 2 || module.b->shape.size() != 2)
       return wrapper;
@@ -117,13 +137,13 @@ class ChangeLister : public std::enable_shared_from_this<ChangeLister> {
 
   void add_whole(const StoredTensor& tensor, const AdapterSite& site,
                  std::vector<Change>& changes) {
-    expect(tensor.size() == site.run.size &&
+    expect(tensor.size() == size_of(site) &&
                (tensor.shape.size() < 2 || tensor.shape.back() == site.parameter->shape.back()),
            tensor);
-    changes.push_back(
-        {site.run, [self = shared_from_this(), &tensor](int64_t offset, std::span<float> rows) {
-           self->file_.read(tensor.name, offset, rows);
-         }});
+    add_by_run(site.runs, changes,
+               [self = shared_from_this(), &tensor](int64_t offset, std::span<float> rows) {
+                 self->file_.read(tensor.name, offset, rows);
+               });
   }
 
   void add_rows(const StoredTensor& tensor, const AdapterSite& site, std::vector<Change>& changes) {
@@ -150,7 +170,7 @@ class ChangeLister : public std::enable_shared_from_this<ChangeLister> {
     expect(b.shape.size() == 2 && b.shape[1] == a.shape[0], b);
     const int64_t rank = a.shape[0] / count;
     const int64_t width = site.parameter->shape.back();
-    const int64_t height = site.run.size / count / width;
+    const int64_t height = size_of(site) / count / width;
     const bool is_embedding = a.name.ends_with("embedding_A");
     const bool swaps =
         is_embedding || (count > 1 && swaps_stacks_.value_or(settings_.swaps_factors &&
@@ -170,11 +190,11 @@ class ChangeLister : public std::enable_shared_from_this<ChangeLister> {
       Factor out{&b, b.shape[0], i, b.shape[1], count};
       if (swaps) std::swap(in, out);
       const Product product{out, in, rank, scale, site.reordering.pairs, module.magnitudes};
-      changes.push_back(
-          {{site.run.start + i * height * width, height * width},
-           [product, self = shared_from_this()](int64_t offset, std::span<float> rows) {
-             self->apply(product, offset, rows);
-           }});
+      const ParameterRun in_stack{i * height * width, height * width};
+      add_by_run(count > 1 ? std::vector{in_stack} : site.runs, changes,
+                 [product, self = shared_from_this()](int64_t offset, std::span<float> rows) {
+                   self->apply(product, offset, rows);
+                 });
     }
   }
 
@@ -279,7 +299,13 @@ PeftAdapter::PeftAdapter(const Path& folder, const PeftSettings& settings, const
 
   ModelConfig& model = config_.model;
   bool parts_them = settings.copies_embeddings;
-  for (const std::string name : {"model.embed_tokens", "lm_head"}) {
+  std::string embeddings_name;
+  std::string head_name = "lm_head";
+  for (const auto& [name, module] : modules) {
+    if (usual_name(name) == "model.embed_tokens.") embeddings_name = name;
+    if (usual_name(name) == "lm_head.") head_name = name;
+  }
+  for (const std::string& name : {embeddings_name, head_name}) {
     if (!modules.contains(name)) continue;
     const AdaptedModule& module = modules[name];
     if (module.whole && !module.whole->shape.empty()) model.vocab_size = module.whole->shape[0];
@@ -292,11 +318,11 @@ PeftAdapter::PeftAdapter(const Path& folder, const PeftSettings& settings, const
   unties_ = model.tie_embeddings && parts_them && !settings.keeps_tying;
   if (unties_) model.tie_embeddings = false;
   // PEFT still shares the tokens' rows with a head that is not a copy.
-  if (const auto embeddings = modules.find("model.embed_tokens");
+  if (const auto embeddings = modules.find(embeddings_name);
       unties_ && embeddings != modules.end() && !settings.copies_embeddings) {
-    if (embeddings->second.rows) modules["lm_head"].rows = embeddings->second.rows;
+    if (embeddings->second.rows) modules[head_name].rows = embeddings->second.rows;
   }
-  if (model.tie_embeddings) modules.erase("lm_head");
+  if (model.tie_embeddings) modules.erase(head_name);
 
   const ModelSpec spec(config_);
   const AdapterSites sites(spec, family);

@@ -69,8 +69,8 @@ PeftSettings::PeftSettings(const Path& file) : source_(file) {
     if (!revision.empty() && !std::filesystem::is_directory(base)) base += "@" + revision;
     keeps_tying = settings.flag("ensure_weight_tying", false);
     for (const std::string module : settings.get("modules_to_save")) {
-      copies_embeddings =
-          copies_embeddings || module.ends_with("embed_tokens") || module.ends_with("lm_head");
+      copies_embeddings = copies_embeddings || module.ends_with("embed_tokens") ||
+                          module.ends_with("embeddings") || module.ends_with("lm_head");
     }
     const std::string version = settings.get("peft_version", "");
     swaps_factors = version.starts_with("0.17.") || version.starts_with("0.18.");
@@ -82,18 +82,21 @@ PeftSettings::PeftSettings(const Path& file) : source_(file) {
       alphas_.push_back({key, expression_for(key, file), alpha});
     const nlohmann::json tokens = settings.get("trainable_token_indices");
     if (tokens.is_array()) {
-      tokens_["embed_tokens"] = whole_numbers(tokens);
+      tokens_["embed_tokens"] = tokens_["embeddings"] = whole_numbers(tokens);
     } else {
       for (const auto& [module, ids] : tokens.items()) tokens_[module] = whole_numbers(ids);
     }
   });
 }
 
+bool PeftSettings::targets(const std::string& parameter) const {
+  return std::ranges::any_of(
+      parameters_, [&](const std::string& end) { return ends_with_name(parameter, end); });
+}
+
 double PeftSettings::scale_of(const std::string& module, int64_t rank) const {
   const std::string weight = module + ".weight";
-  const bool is_parameter = std::ranges::any_of(
-      parameters_, [&](const std::string& end) { return ends_with_name(weight, end); });
-  const std::string& name = is_parameter ? weight : module;
+  const std::string& name = targets(weight) ? weight : module;
   const auto found = std::ranges::find_if(alphas_, [&](const AlphaPattern& pattern) {
     return pattern.expression ? matches(pattern.expression.get(), name, source_)
                               : ends_with_name(name, pattern.key);

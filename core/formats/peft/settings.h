@@ -20,6 +20,9 @@ class PeftSettings {
   // What multiplies B·A, for the module or stack of this name in transformers.
   [[nodiscard]] double scale_of(const std::string& module, int64_t rank) const;
 
+  // Whether target_parameters has the stack of this name.
+  [[nodiscard]] bool targets(const std::string& parameter) const;
+
   // The tokens whose rows the adapter has for this module.
   [[nodiscard]] std::vector<int64_t> tokens_of(const std::string& module) const;
 

@@ -1,12 +1,13 @@
 #include "core/formats/peft/sites.h"
 
 namespace conclave {
-namespace {
 
-// Qwen's spelling of a name.
 std::string usual_name(std::string name) {
   name += ".";
   for (const auto& [other, usual] : std::initializer_list<std::pair<std::string_view, const char*>>{
+           {"language_model.", ""},
+           {"backbone.", "model."},
+           {".embeddings.", ".embed_tokens."},
            {".weight.", "."},
            {".block_sparse_moe.", ".mlp."},
            {".router.layer.", ".gate."},
@@ -22,7 +23,10 @@ std::string usual_name(std::string name) {
   return name;
 }
 
-}  // namespace
+std::string name_of_stack(const ParameterInfo& experts) {
+  if (!experts.name.ends_with(".up")) return "down_proj";
+  return experts.parts.size() > 1 ? "gate_up_proj" : "up_proj";
+}
 
 AdapterSites::AdapterSites(const ModelSpec& spec, const Family& family) {
   const TensorNames& names = family.hugging_face[0];
@@ -31,18 +35,19 @@ AdapterSites::AdapterSites(const ModelSpec& spec, const Family& family) {
     const bool is_stack =
         info.kind == ParameterKind::expert && info.shape.size() == 3 && !names.is_dense;
     if (!is_stack) {
-      sites_[usual_name(tensor.stored.name)] = {&info, tensor.runs[0], 1, tensor.reordering};
+      sites_[usual_name(tensor.stored.name)] = {&info, tensor.runs, 1, tensor.reordering};
       continue;
     }
     if (tensor.runs[0].start > 0) continue;
-    const std::string module = concat("model.layers.", info.unit - layer_unit(0), ".mlp.experts.");
+    const std::string module =
+        usual_name(concat("model.layers.", info.unit - layer_unit(0), ".", family.experts_module));
     const bool is_up = info.name.ends_with(".up");
-    sites_[module + (is_up ? "gate_up_proj." : "down_proj.")] = {
-        &info, {0, info.size()}, info.shape[0], tensor.reordering};
+    sites_[concat(module, name_of_stack(info), ".")] = {
+        &info, {{0, info.size()}}, info.shape[0], tensor.reordering};
     for (int64_t expert = 0, start = 0; expert < info.shape[0]; ++expert) {
       for (const ParameterPart& part : info.parts) {
         const ParameterRun run{start, part.rows * info.shape.back()};
-        sites_[concat(module, expert, ".", is_up ? part.name : "down", "_proj.")] = {&info, run};
+        sites_[concat(module, expert, ".", is_up ? part.name : "down", "_proj.")] = {&info, {run}};
         start += run.size;
       }
     }

@@ -6,9 +6,15 @@
 
 namespace conclave {
 
+// Qwen's spelling of a module's or a tensor's name, less any ".weight", and with a final dot.
+std::string usual_name(std::string name);
+
+// What the newest transformers calls a matrix of all experts.
+std::string name_of_stack(const ParameterInfo& experts);
+
 struct AdapterSite {
   const ParameterInfo* parameter;
-  ParameterRun run;
+  std::vector<ParameterRun> runs;
   int64_t matrices = 1;   // more if it is all experts, stacked
   Reordering reordering;  // of the family's files
 };

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "core/formats/peft/sites.h"
 #include "core/formats/rounding.h"
 #include "core/model/lora/adapter_spec.h"
 
@@ -39,14 +40,20 @@ class AdapterLister {
     const ModelSpec spec(plain);
     const Family& family = exported.family;
     const bool has_experts = !family.hugging_face[0].is_dense && !family.modelling_file;
-    for (const ForeignTensor& tensor : list_foreign_tensors(spec, family.hugging_face[0])) {
+    // The newest transformers renames what it loads, and the other readers go by the files.
+    const Wrapper* wrapper = exported.wrapper;
+    if (wrapper) prefixes_ = wrapper->loaded;
+    if (reader != AdapterReader::transformers)
+      prefixes_ = wrapper ? wrapper->in_files : family.hugging_face[0].prefixes;
+    for (const ForeignTensor& tensor :
+         list_foreign_tensors(spec, family.hugging_face[0].under(prefixes_))) {
       const ParameterInfo& info = *tensor.parameter;
       if (info.name == "token_embedding" || info.name == "head") add_token_rows(tensor);
       if (!exported.config.lora.adapts(info.lora_target)) continue;
       if (info.kind == ParameterKind::expert && has_experts) {
         add_experts(tensor);
       } else {
-        add_module(parent_of(tensor.stored.name), info, tensor.runs[0]);
+        add_module(parent_of(tensor.stored.name), info, tensor.runs);
       }
     }
     // Where nothing matches, PEFT stops by itself.
@@ -92,7 +99,9 @@ class AdapterLister {
   // PEFT takes a short name such as down_proj for the stacked experts' too, and SGLang knows
   // Mixtral's names for tensors but not for targets.
   [[nodiscard]] std::string target_for(const std::string& module) const {
-    if (reader_ == AdapterReader::transformers) return module;
+    // A tower has modules with the same short names.
+    if (reader_ == AdapterReader::transformers || (exported_.wrapper && !is_server(reader_)))
+      return module;
     std::string leaf = leaf_of(module);
     if (!is_server(reader_)) return leaf;
     return leaf == "w1"   ? "gate_proj"
@@ -101,21 +110,24 @@ class AdapterLister {
                           : leaf;
   }
 
-  void add_module(const std::string& module, const ParameterInfo& info, const ParameterRun& run) {
+  void add_module(const std::string& module, const ParameterInfo& info,
+                  const std::vector<ParameterRun>& runs) {
     const int64_t width = info.shape.back();
     const int64_t height = info.shape[info.shape.size() - 2];
-    const int64_t first = run.start / width;
-    const int64_t rows = run.size / width;
-    const std::vector<int64_t> parts = adapter_rows(info);
-    int64_t adapter = first / height * std::ssize(parts);
-    for (int64_t end = 0; const int64_t part : parts)
-      adapter += (end += part) <= first % height ? 1 : 0;
+    const int64_t first = runs[0].start / width;
+    const int64_t adapter = first / height + adapter_of_row(info, first % height);
+    int64_t rows = 0;
+    for (const ParameterRun& run : runs) rows += run.size / width;
     modules.insert(target_for(module));
     add(module, "A", {rank_, width}, [=, this, name = concat(info.name, a_suffix)] {
       return read(name, adapter * rank_ * width, rank_ * width);
     });
     add(module, "B", {rows, rank_}, [=, this, name = concat(info.name, b_suffix)] {
-      return read(name, first * rank_, rows * rank_);
+      std::vector<float> all;
+      for (const auto& [start, size] : runs)
+        std::ranges::copy(read(name, start / width * rank_, size / width * rank_),
+                          std::back_inserter(all));
+      return all;
     });
   }
 
@@ -124,10 +136,10 @@ class AdapterLister {
   void add_experts(const ForeignTensor& tensor) {
     const ParameterInfo& info = *tensor.parameter;
     const std::string& stored = tensor.stored.name;
-    const std::string module =
-        concat("model.layers.", info.unit - layer_unit(0), ".", exported_.family.experts_module);
+    const std::string module = concat(prefixes_.body, "layers.", info.unit - layer_unit(0), ".",
+                                      exported_.family.experts_module);
     const bool is_up = info.name.ends_with(".up");
-    const std::string stack = module + (is_up ? ".gate_up_proj" : ".down_proj");
+    const std::string stack = concat(module, ".", name_of_stack(info));
     const bool is_whole = tensor.runs[0].size == info.size() && tensor.stored.shape.size() == 3;
     if (reader_ == AdapterReader::transformers ||
         (stored == stack && reader_ != AdapterReader::sglang)) {
@@ -137,7 +149,7 @@ class AdapterLister {
       // base_layer.
       add_stack(stack, is_up ? module + ".base_layer" : module, tensor);
     } else if (!is_whole) {
-      add_module(parent_of(stored), info, tensor.runs[0]);
+      add_module(parent_of(stored), info, tensor.runs);
     } else if (reader_ == AdapterReader::transformers4) {
       tripwire_ = module;
       add_stack(stored, parent_of(stored), tensor);
@@ -146,7 +158,7 @@ class AdapterLister {
         for (const ParameterPart& part : info.parts) {
           const ParameterRun run{start, part.rows * info.shape.back()};
           add_module(concat(module, ".", expert, ".", is_up ? part.name : "down", "_proj"), info,
-                     run);
+                     {run});
           start += run.size;
         }
       }
@@ -182,6 +194,7 @@ class AdapterLister {
   const ExportedModel& exported_;
   AdapterReader reader_;
   int64_t rank_;
+  Prefixes prefixes_;
   // A module that only the other versions of transformers have, and that PEFT cannot adapt. As a
   // target it makes PEFT stop there, where it would go on without the experts' adapters.
   std::string tripwire_;

@@ -8,10 +8,6 @@
 
 namespace conclave::cpu {
 
-// The forward pass saves the states at this interval within a document. The backward pass
-// recomputes those between, so a thread's working memory does not grow with the context.
-constexpr int64_t saved_state_interval = 512;
-
 constexpr int64_t heads_per_scan = 4;  // at most
 
 struct ScanTask {

@@ -13,6 +13,7 @@
 
 namespace conclave::cuda {
 
+using warp::computed_here;
 using Element = cutlass::bfloat16_t;
 using TileShape = cute::Shape<cute::Int<tile::tile_rows>, cute::Int<tile::tile_columns>>;
 
@@ -37,11 +38,18 @@ __device__ __forceinline__ void load_next(Loader& loader, Shared& shared, int st
   });
 }
 
-// Returns its argument, but keeps the compiler from moving what depends on it out of a loop. It
-// would hold an epilogue's addresses in registers through the multiplication, and spill others.
-__device__ __forceinline__ int computed_here(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
+// Loads both operands of a step. A quantised B is decoded in registers, and stored from them.
+template <class Loaders, class Product, class SharedA, class SharedB>
+__device__ __forceinline__ void load_step(Loaders& loaders, const Product& product,
+                                          const tile::Tile& tile, int step, int thread, SharedA& a,
+                                          SharedB& b, int stage) {
+  load_next(loaders.a, a, stage);
+  loaders.load_b(
+      product, tile, step, computed_here(thread),
+      [&](auto& loader) { load_next(loader, b, stage); },
+      [&](tile::Place place, const warp::Words& chunk) {
+        *reinterpret_cast<warp::Words*>(&b(place.mn, place.k, stage)) = chunk;
+      });
 }
 
 template <int Depth, class Product>

@@ -54,8 +54,7 @@ __global__ void __launch_bounds__(Loading::threads, 1)
     const auto load = [&](int step) {
       if (step < steps) {
         loaders.begin_step(product, tile, step, computed_here(thread));
-        load_next(loaders.a, shared_a, step % stages);
-        load_next(loaders.b, shared_b, step % stages);
+        load_step(loaders, product, tile, step, thread, shared_a, shared_b, step % stages);
       }
       cp_async_fence();
     };

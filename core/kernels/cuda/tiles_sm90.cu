@@ -64,8 +64,8 @@ struct Kernel {
       for (int step = 0; step < steps; ++step, ++state) {
         loaders.begin_step(product, tile, step, computed_here(thread));
         pipeline.producer_acquire(state);
-        load_next(loaders.a, shared_a, state.index());
-        load_next(loaders.b, shared_b, state.index());
+        load_step(loaders, product, tile, step, thread, shared_a, shared_b, state.index());
+        if constexpr (tile::decodes<Product>) cutlass::arch::fence_view_async_shared();
         pipeline.producer_commit(state, cutlass::arch::cpasync_barrier_arrive);
       }
     }

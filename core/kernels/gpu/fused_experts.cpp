@@ -24,10 +24,14 @@ enum Saved : std::uint8_t {
 };
 }  // namespace fused
 
-bool suits(const ExpertWeights& weights) {
-  const Tensor& down = weights.down.value;
-  return down.scalar_type() == at::kBFloat16 && suits_cutlass(down.size(1)) &&
-         suits_cutlass(down.size(2));
+// Quantised matrices are loaded in whole, aligned pieces of 16 bytes.
+bool suits(const ExpertWeights& weights, at::ScalarType compute_type = at::kBFloat16) {
+  return std::ranges::all_of(std::array{&weights.up, &weights.down}, [&](const Weight* weight) {
+    const Tensor& stack = weight->value;
+    if (!weight->format)
+      return stack.scalar_type() == at::kBFloat16 && suits_cutlass(stack.size(2));
+    return compute_type == at::kBFloat16 && stack.size(1) * stack.size(2) % 16 == 0;
+  });
 }
 
 int32_t rank_of(const Adapter& adapter) { return static_cast<int32_t>(adapter.a.value.size(1)); }
@@ -86,6 +90,15 @@ class Products {
     return {rows(input, weight.value, result.size(1), thin.term()), bf16(result)};
   }
 
+  // `weight` is the product's B.
+  template <class Product>
+  void run(const Weight& weight, const Product& product) const {
+    if (!weight.format) return runner_.run(product);
+    if (reinterpret_cast<uintptr_t>(product.weights) % 16 != 0)
+      throw std::logic_error("quantised experts must start at a multiple of 16 bytes");
+    runner_.run(tile::Decoding<Product>{product, *weight.format});
+  }
+
   // Computes scale · x·Aᵀ, which goes on through B.
   [[nodiscard]] ThinOperands forward_through(const Adapter& adapter,
                                              const tile::SlotRows& x) const {
@@ -124,8 +137,9 @@ class Products {
  private:
   [[nodiscard]] tile::RowProduct rows(const tile::SlotRows& input, const Tensor& matrices,
                                       int64_t out, const tile::AdapterTerm& adapter) const {
-    return {groups_,        input.rows,  input.gather,
-            bf16(matrices), input.width, static_cast<int32_t>(out),
+    return {groups_,      input.rows,
+            input.gather, static_cast<const tile::Bf16*>(matrices.data_ptr()),
+            input.width,  static_cast<int32_t>(out),
             adapter};
   }
 
@@ -152,7 +166,7 @@ class FusedExperts final : public ExpertsKernel {
       : runner_(std::move(runner)), rows_(std::move(rows)), library_(std::move(library)) {}
 
   ExpertOutput forward(const ExpertBatch& batch, const ExpertWeights& weights) const override {
-    if (!suits(weights)) return library_->forward(batch, weights);
+    if (!suits(weights, batch.rows.scalar_type())) return library_->forward(batch, weights);
     const ExpertSort::Sorted sorted =
         ExpertSort(*runner_, batch.experts, weights.up.value.size(0))
             .place(batch, batch.experts.new_empty({batch.assignments, 1}));
@@ -163,9 +177,9 @@ class FusedExperts final : public ExpertsKernel {
     const tile::SlotRows x = products.by_row(batch.rows);
     const ThinOperands of_up = products.forward_through(weights.up_adapter, x);
     saved[fused::hidden] = products.new_rows(weights.up.value.size(1));
-    Tensor work = products.new_rows(weights.down.value.size(2));
-    runner_->run(
-        tile::Up{products.activated(x, weights.up, of_up, work), bf16(weights.up_bias.value)});
+    Tensor work = products.new_rows(weights.down.columns());
+    products.run(weights.up, tile::Up{products.activated(x, weights.up, of_up, work),
+                                      bf16(weights.up_bias.value)});
     const tile::SlotRows activated = Products::by_slot(work);
     const ThinOperands of_down = products.forward_through(weights.down_adapter, activated);
     saved[fused::narrow_up] = of_up.narrow;
@@ -176,7 +190,7 @@ class FusedExperts final : public ExpertsKernel {
     auto down = products.projected<tile::Down>(activated, weights.down, of_down, output);
     down.bias = bf16(weights.down_bias.value);
     down.gates = pointer<float>(sorted.slot_gates);
-    runner_->run(down);
+    products.run(weights.down, down);
     work.reset();
     return {combined(output, batch, saved), saved};
   }
@@ -184,16 +198,18 @@ class FusedExperts final : public ExpertsKernel {
   ExpertGradients backward(const Tensor& d_output, const ExpertBatch& batch,
                            const std::vector<Tensor>& saved, const ExpertWeights& weights,
                            DeferredProducts* later) const override {
-    if (!suits(weights)) return library_->backward(d_output, batch, saved, weights, later);
+    if (!suits(weights, d_output.scalar_type()))
+      return library_->backward(d_output, batch, saved, weights, later);
     const Products products(*runner_, weights, saved);
-    const int64_t width = weights.down.value.size(2);
+    const int64_t width = weights.down.columns();
     const Tensor d_gate_terms = runner_->new_output(
         d_output, {batch.assignments, ceil_div(width, tile::tile_columns)}, at::kFloat);
     {
       const tile::SlotRows d_y = products.by_row(d_output);
       const ThinOperands thin = products.backward_through(weights.down_adapter, d_y);
       const Tensor work = products.new_rows(width);
-      runner_->run(tile::DownBackward{products.activated(d_y, weights.down, thin, work),
+      products.run(weights.down,
+                   tile::DownBackward{products.activated(d_y, weights.down, thin, work),
                                       pointer<float>(d_gate_terms)});
       products.add_gradient(weights.down, d_y, Products::by_slot(work), {d_output, work}, later);
       products.add_gradients(weights.down_adapter, d_y, Products::by_slot(work),
@@ -212,7 +228,8 @@ class FusedExperts final : public ExpertsKernel {
                   saved[fused::ends]}}
         .backward(d_output, saved[fused::hidden], d_gate_terms);
     const Tensor d_rows = products.new_rows(x.width);
-    runner_->run(products.projected<tile::UpBackward>(d_hidden, weights.up, thin, d_rows));
+    products.run(weights.up,
+                 products.projected<tile::UpBackward>(d_hidden, weights.up, thin, d_rows));
     return {combined(d_rows, batch, saved),
             gate_gradients(*runner_, d_gate_terms, saved[fused::slots])};
   }

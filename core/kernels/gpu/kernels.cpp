@@ -29,7 +29,9 @@ class Linear final : public OnRunner<LinearKernel> {
   using OnRunner::OnRunner;
 
   Tensor forward(const Tensor& x, const Weight& weight, const Weight& bias) const override {
-    Tensor y = weight.format || x.dtype() == weight.value.dtype() ? product(x, weight, x.scalar_type()) : exact_product(x, weight.value);
+    Tensor y = weight.format || x.dtype() == weight.value.dtype()
+                   ? product(x, weight, x.scalar_type())
+                   : exact_product(x, weight.value);
     return bias.defined() ? y.add_(bias.value) : y;
   }
 
@@ -247,7 +249,7 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner,
           .attention = make_flash_attention(
               runner, attention_by_group(make_library_attention(runner), rows)),
           .gate = std::make_shared<Gate>(runner),
-          .recurrent = reference_kernels().recurrent,
+          .recurrent = make_recurrent(runner),
           .router = std::make_shared<Router>(runner),
           .experts = experts_part_by_part(experts),
           .rows = rows,

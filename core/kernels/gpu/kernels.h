@@ -15,6 +15,7 @@ std::shared_ptr<const AttentionKernel> make_library_attention(SharedRunner runne
 std::shared_ptr<const AttentionKernel> make_flash_attention(
     SharedRunner runner, std::shared_ptr<const AttentionKernel> library);
 
+std::shared_ptr<const RecurrentKernel> make_recurrent(SharedRunner runner);
 std::shared_ptr<const RowsKernel> make_rows(SharedRunner runner);
 std::shared_ptr<const HeadKernel> make_head(SharedRunner runner, const GpuOptions& options);
 

@@ -7,6 +7,7 @@
 #include <iomanip>
 #include <map>
 
+#include "core/elements/elements.h"
 #include "core/util/text.h"
 
 namespace conclave::gpu {
@@ -99,9 +100,9 @@ class TrialExperts {
   TrialExperts(const TrialShape& shape, at::Device device) {
     const int64_t halves = is_gated(shape.activation) ? 2 : 1;
     // Halving keeps the sums clear of the clamps, where rounding to bf16 would switch a slope off.
-    up_ = {random_weight({shape.experts, halves * shape.expert_width, shape.width}, device)};
+    up_ = {random_weight({shape.experts, halves * shape.expert_width, shape.routed_width}, device)};
     up_.matrix.mul_(0.5);
-    down_ = {random_weight({shape.experts, shape.width, shape.expert_width}, device)};
+    down_ = {random_weight({shape.experts, shape.routed_width, shape.expert_width}, device)};
     for (Projection* one : {&up_, &down_}) {
       const int64_t out = one->matrix.size(1);
       if (shape.expert_bias) one->bias = random_bf16({shape.experts, out}, device, 0.25);
@@ -109,6 +110,8 @@ class TrialExperts {
       one->a = random_weight({shape.experts, shape.lora_rank, one->matrix.size(2)}, device);
       one->b = random_weight({shape.experts, out, shape.lora_rank}, device).mul_(0.5);
     }
+    up_.quantise(shape.up_format);
+    down_.quantise(shape.down_format);
   }
 
   [[nodiscard]] ExpertWeights weights(Activation activation, bool has_adapters,
@@ -116,11 +119,14 @@ class TrialExperts {
     const auto base = [&](const Tensor& value) {
       return up_.a.defined() ? Weight{value} : with_gradient(value);
     };
+    const auto matrix = [&](const Projection& one) {
+      return one.format ? Weight{.value = one.matrix, .format = one.format} : base(one.matrix);
+    };
     const auto adapter = [&](const Projection& one) {
       return has_adapters ? Adapter{with_gradient(one.a), with_gradient(one.b), 0.5} : Adapter{};
     };
-    return {base(up_.matrix), base(down_.matrix), activation,    base(up_.bias),
-            base(down_.bias), adapter(up_),       adapter(down_)};
+    return {matrix(up_),      matrix(down_), activation,    base(up_.bias),
+            base(down_.bias), adapter(up_),  adapter(down_)};
   }
 
  private:
@@ -129,6 +135,22 @@ class TrialExperts {
     Tensor bias;
     Tensor a;
     Tensor b;
+    std::optional<ElementType> format;
+
+    // Encoding is slow, so the stack is made of a prime number of rows, over and over.
+    void quantise(ElementType type) {
+      if (!is_quantised(type)) return;
+      const Tensor rows = matrix.flatten(0, 1).slice(0, 0, 509).to(at::kCPU, at::kFloat);
+      const Tensor bytes = allocate(rows, {rows.size(0), bytes_of(type, rows.size(1))}, at::kByte);
+      encode_elements({pointer<float>(rows), static_cast<size_t>(rows.numel())}, type,
+                      static_cast<char*>(bytes.data_ptr()));
+      const int64_t all = matrix.size(0) * matrix.size(1);
+      matrix = bytes.repeat({ceil_div(all, rows.size(0)), 1})
+                   .slice(0, 0, all)
+                   .unflatten(0, {matrix.size(0), -1})
+                   .to(matrix.device());
+      format = type;
+    }
   };
 
   Projection up_;
@@ -159,11 +181,14 @@ std::vector<Case> expert_cases(const TrialShape& shape, at::Device device) {
   const TrialExperts values(shape, device);
   // A sum with an adapter's term is rounded, so ReLU's slope would differ near zero. Adapters are
   // then tried with GELU, and ReLU by itself.
-  const bool tries_relu_apart = shape.lora_rank > 0 && shape.activation == Activation::relu;
+  // Decoded weights are rounded too, so with them it is not tried.
+  const bool is_decoded = is_quantised(shape.up_format);
+  const bool tries_relu_apart =
+      (shape.lora_rank > 0 || is_decoded) && shape.activation == Activation::relu;
   std::vector<Case> cases;
   const auto add = [&](const std::string& name, const std::pair<Tensor, int64_t>& chosen) {
     const Tensor& experts = chosen.first;
-    const ExpertBatch batch{random_bf16({experts.size(0), shape.width}, device), experts,
+    const ExpertBatch batch{random_bf16({experts.size(0), shape.routed_width}, device), experts,
                             allocate(experts, experts.sizes(), at::kFloat).uniform_(0.5, 1),
                             chosen.second};
     const Tensor d_output = shape.is_inference ? Tensor() : random_bf16(batch.rows.sizes(), device);
@@ -178,7 +203,7 @@ std::vector<Case> expert_cases(const TrialShape& shape, at::Device device) {
                        }});
     };
     add_with(tries_relu_apart ? Activation::gelu : shape.activation, shape.lora_rank > 0);
-    if (tries_relu_apart) add_with(Activation::relu, false);
+    if (tries_relu_apart && !is_decoded) add_with(Activation::relu, false);
   };
   add("even loads", choices(shape.tokens, shape.top_k, device, [&](int64_t row, int64_t j) {
         return (static_cast<int64_t>(random_bits(1, row) >> 1) % shape.experts + j) % shape.experts;
@@ -216,7 +241,7 @@ std::vector<Case> head_cases(const TrialShape& shape, at::Device device) {
     cases.push_back(
         {plural(tokens, "token"), [=](const Kernels& kernels, const WithGradient& with_gradient) {
            const Weight head = with_gradient(weight);
-           const HeadResult result = kernels.head->run(x, head, targets, scale, 0);
+           const HeadResult result = kernels.head->run(x, head, targets, scale, shape.logit_cap);
            return Outputs{{"the loss", result.losses},
                           {"the input's gradient", result.d_x},
                           {"the weight's gradient", head.grad}};

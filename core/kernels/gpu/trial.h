@@ -18,8 +18,12 @@ struct TrialShape {
   int64_t vocabulary;
   bool exact_gradients;
   bool expert_bias;
-  int64_t lora_rank;  // above 0, the experts are frozen and have adapters
-  bool is_inference;  // only the experts' forward pass is tried
+  int64_t lora_rank;     // above 0, the experts are frozen and have adapters
+  bool is_inference;     // only the experts' forward pass is tried
+  int64_t routed_width;  // of the experts' rows
+  float logit_cap;
+  ElementType up_format = ElementType::bf16;
+  ElementType down_format = ElementType::bf16;
 };
 
 struct TrialResult {

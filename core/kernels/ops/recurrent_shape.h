@@ -66,6 +66,10 @@ struct RecurrentShape {
 // The tuned scans take a document this many tokens at a time, counted from its start.
 constexpr int64_t scan_chunk = 64;
 
+// A CPU's forward pass saves the states at this interval within a document. The backward pass
+// recomputes those between, so a thread's working memory does not grow with the context.
+constexpr int64_t saved_state_interval = 512;
+
 // The delta rule divides each query and key by √(Σx² + this).
 constexpr float unit_length_eps = 1e-6F;
 

@@ -97,7 +97,8 @@ struct Up : ActivatedProduct {
 
   [[nodiscard]] CONCLAVE_PORTABLE Window b(const Tile& tile) const {
     if (!is_gated()) return weights_of(tile, true);
-    return {matrix_of(tile, 2 * out, padded(in)), padded(in), tile.column * half, out, 0, nullptr, out};
+    const Bf16* own = weights + int64_t{tile.group} * 2 * out * padded(in);
+    return {own, padded(in), tile.column * half, out, 0, nullptr, out};
   }
 
   template <class Lanes>

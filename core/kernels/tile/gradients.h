@@ -22,7 +22,6 @@ struct SumOverSlots : Groups {
   static constexpr bool b_is_k_major = false;
   static constexpr bool is_staged = false;
   static constexpr bool takes_adapter = false;
-  static constexpr bool takes_quantised = false;
 
   SlotRows left;
   SlotRows right;       // its width is a multiple of 8

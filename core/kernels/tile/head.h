@@ -11,7 +11,6 @@ namespace conclave::tile {
 struct Odds : RowProduct {
   static constexpr bool b_is_k_major = true;
   static constexpr bool takes_adapter = false;
-  static constexpr bool takes_quantised = false;
 
   const int32_t* targets;
   const float* target_logits;
@@ -49,7 +48,8 @@ struct Odds : RowProduct {
           return counts ? warp::fast_exp(logits[j] - target_logit[i]) : 0.0F;
         });
         const float sum = lanes.sum(warp::sum_of(own));
-        if (capped.cap > 0) own = own * warp::make_pack([&](int j) { return capped.slope(logits[j]); });
+        if (capped.cap > 0)
+          own = own * warp::make_pack([&](int j) { return capped.slope(logits[j]); });
         if (odds && column < out) Array(odds, true).store_aligned(token * stride + column, own);
         if (at == 0) sums[token * count_of(out, tile_columns) + tile.column] = sum;
       }

@@ -6,6 +6,8 @@
 // Neighbouring threads read different rows, so every load is slow, and only whole, aligned Words
 // are loaded. The stack of matrices must therefore start and end at multiples of 16 bytes.
 
+#include <cstddef>
+
 #include "core/elements/blocks.h"
 #include "core/kernels/warp/pack.h"
 

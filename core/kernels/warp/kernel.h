@@ -15,6 +15,7 @@
 #include "core/kernels/warp/router_forward.h"
 #include "core/kernels/warp/router_support.h"
 #include "core/kernels/warp/rows.h"
+#include "core/kernels/warp/scan_tokens.h"
 #include "core/kernels/warp/send_plan.h"
 #include "core/kernels/warp/sinks.h"
 #include "core/kernels/warp/sort.h"
@@ -22,13 +23,15 @@
 namespace conclave::warp {
 
 // A variant of all warp kernels. Nothing that this header includes needs LibTorch or CUDA.
-using Kernel =
-    std::variant<RouterForward, RouterLosses, RouterBackward, SplitIntoBf16, AddToTotals, GatherSum,
-                 ScatterAdd, SendCount, SendPlace, NormForward, NormBackward, GammaGradient,
-                 HeadsForward, HeadsBackward, AddSinks, SinkGradient, SortCount, PackGroups,
-                 SortPlace, Activate, ActivateBackward, GateGradients, AddExpertBias,
-                 BiasToGateGradient, ExpertBiasSums, AddGroups, AddToGradient, CrossEntropy,
-                 TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm, AdamWUpdate,
-                 MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows>;
+using Kernel = std::variant<
+    RouterForward, RouterLosses, RouterBackward, SplitIntoBf16, AddToTotals, GatherSum, ScatterAdd,
+    SendCount, SendPlace, NormForward, NormBackward, GammaGradient, HeadsForward, HeadsBackward,
+    AddSinks, SinkGradient, SortCount, PackGroups, SortPlace, Activate, ActivateBackward,
+    GateGradients, AddExpertBias, BiasToGateGradient, ExpertBiasSums, AddGroups, AddToGradient,
+    CrossEntropy, TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm, AdamWUpdate,
+    MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows, Convolve, ConvolveBackward,
+    ConvolutionTerms, IntoChunks, IntoChunksBackward, GradientIntoChunks, ScanPairs, ScanInverse,
+    ScanStates, ScanOutputs, ScanStatesBackward, ScanPairsBackward, ScanKeysBackward,
+    ScanScalarsBackward, GatedNorm, GatedNormBackward>;
 
 }  // namespace conclave::warp

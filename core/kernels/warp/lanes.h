@@ -6,6 +6,7 @@
 //   lanes.sum(x), lanes.max(x)      reductions, whose result every lane gets
 //   lanes.sum(x, team)              a sum within each run of `team` lanes, a power of two
 //   lanes.sync()                    a barrier, after which each lane sees the others' writes
+//   lanes.multiply(a, b, c)         only on a GPU: c += a·bᵀ, as in matrix_product.h
 // All lanes must reach the same calls in the same order. Warps share nothing, and use no atomics.
 
 #include <cstdint>

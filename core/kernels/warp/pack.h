@@ -118,6 +118,15 @@ CONCLAVE_PORTABLE Pack from_bf16(const Words& words) {
   });
 }
 
+// Returns its argument, but keeps the compiler from moving what depends on it out of a loop. It
+// would hold an epilogue's addresses in registers through the multiplication, and spill others.
+CONCLAVE_PORTABLE int computed_here(int value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // Asks for the cache line to be brought into the L2 cache.
 CONCLAVE_PORTABLE void prefetch_line(const void* address) {
 #ifdef __CUDA_ARCH__
@@ -153,6 +162,11 @@ class Array {
 
   [[nodiscard]] CONCLAVE_PORTABLE bool exists() const { return data_ != nullptr; }
 
+  [[nodiscard]] CONCLAVE_PORTABLE bool is_bf16() const { return is_bf16_; }
+  [[nodiscard]] CONCLAVE_PORTABLE Array from(int64_t offset) const {
+    return {address(offset), is_bf16_};
+  }
+
   [[nodiscard]] CONCLAVE_PORTABLE float at(int64_t offset) const {
     if (!is_bf16_) return access<float>(offset);
     return same_bits<float>(static_cast<uint32_t>(access<uint16_t>(offset)) << 16);
@@ -178,7 +192,24 @@ class Array {
     }
   }
 
-  // These three are for a full Pack whose address is known to be a multiple of 16 bytes.
+  // The rest are for full Packs whose addresses are known to be multiples of 16 bytes.
+
+  // Packs that lie `stride` apart, in bf16. Of fp32 values, part 0 is the nearest bf16, and each
+  // further part is the nearest to what is left.
+  CONCLAVE_PORTABLE void load_bf16(int32_t stride, int part, Words (&rows)[pack_size]) const {
+    if (is_bf16_) {
+      CONCLAVE_UNROLL
+      for (int i = 0; i < pack_size; ++i) rows[i] = access<Words>(int64_t{i} * stride);
+      return;
+    }
+    CONCLAVE_UNROLL
+    for (int i = 0; i < pack_size; ++i) {
+      Pack rest = load_aligned(int64_t{i} * stride);
+      CONCLAVE_NO_UNROLL
+      for (int taken = 0; taken < part; ++taken) rest = rest - from_bf16(to_bf16(rest));
+      rows[i] = to_bf16(rest);
+    }
+  }
 
   [[nodiscard]] CONCLAVE_PORTABLE Pack load_aligned(int64_t offset) const {
     const Words first = access<Words>(offset);

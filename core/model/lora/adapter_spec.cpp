@@ -152,6 +152,13 @@ std::vector<int64_t> adapter_rows(const ParameterInfo& matrix) {
   return rows;
 }
 
+int64_t adapter_of_row(const ParameterInfo& matrix, int64_t row) {
+  int64_t adapter = 0;
+  for (int64_t end = 0; const int64_t rows : adapter_rows(matrix))
+    adapter += (end += rows) <= row ? 1 : 0;
+  return adapter;
+}
+
 void add_adapters(const LoraConfig& lora, Catalogue& catalogue) {
   if (!lora.is_on()) return;
   Catalogue adapters;

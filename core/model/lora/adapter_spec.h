@@ -21,6 +21,9 @@ constexpr std::string_view rows_suffix = ".lora_rows";
 // one each, and any other matrix has one in all.
 std::vector<int64_t> adapter_rows(const ParameterInfo& matrix);
 
+// Which of them has this row.
+int64_t adapter_of_row(const ParameterInfo& matrix, int64_t row);
+
 // Freezes every parameter, and appends the adapters of the matrices that `lora` targets, and the
 // rows of its tokens. Layers learn of them from the catalogue. Without a rank it does nothing.
 void add_adapters(const LoraConfig& lora, Catalogue& catalogue);

@@ -2,6 +2,7 @@
 
 #include "core/tokenizer/files/tokenizer_settings.h"
 #include "core/tokenizer/unicode.h"
+#include "core/util/python_json.h"
 
 namespace conclave {
 namespace {
@@ -87,12 +88,13 @@ json read_settings_file(const Path& file) {
   constexpr int deepest = 32;
   constexpr int64_t largest = int64_t{32} << 20;
   if (!std::filesystem::exists(file)) return json::object();
-  return with_json(read_file(file, largest), file.string(), [&](const json& fields) {
-    if (!fields.is_object()) reject(file.string(), ": expected a JSON object");
-    if (is_deeper_than(fields, deepest))
-      reject(file.string(), ": this JSON is nested more than ", deepest, " levels deep");
-    return fields;
-  });
+  return with_json(
+      without_bare_floats(read_file(file, largest)), file.string(), [&](const json& fields) {
+        if (!fields.is_object()) reject(file.string(), ": expected a JSON object");
+        if (is_deeper_than(fields, deepest))
+          reject(file.string(), ": this JSON is nested more than ", deepest, " levels deep");
+        return fields;
+      });
 }
 
 json read_public_settings(const Path& file) {

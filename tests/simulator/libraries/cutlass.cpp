@@ -31,6 +31,8 @@ float plant_faults(const tile::Product& product) {
   if (is_broken("cutlass_slow")) pass_time(1e-3);
   if (std::holds_alternative<tile::TransposedGradient>(product))
     return is_broken("cutlass_adapter_wrong") ? 1e3 : 0;
+  if (std::holds_alternative<tile::Decoding<tile::Down>>(product))
+    return is_broken("cutlass_decoding_wrong") ? 1 : 0;
   const auto* down = std::get_if<tile::Down>(&product);
   if (!down) return 0;
   if (is_broken("cutlass_crash")) violation("a tiled product makes an illegal access");

@@ -18,22 +18,22 @@ void TileMemory::begin_tile() {
   std::memset(b, 0xff, sizeof b);
 }
 
-void TileMemory::multiply(int depth, bool a_is_k_major, bool b_is_k_major) {
+void TileMemory::multiply(int depth, bool a_is_k_major, bool b_is_k_major, int rows, int columns) {
   for (int k = 0; k < depth; ++k) {
     float right[tile_columns];
     int not_finite = 0;
-    for (int n = 0; n < tile_columns; ++n) {
+    for (int n = 0; n < columns; ++n) {
       right[n] = widened(b[b_is_k_major ? n * depth + k : k * tile_columns + n]);
       not_finite |= std::isfinite(right[n]) ? 0 : 1;
     }
-    for (int m = 0; m < tile_rows; ++m) {
+    for (int m = 0; m < rows; ++m) {
       const float left = widened(a[a_is_k_major ? m * depth + k : k * tile_rows + m]);
       if (left == 0 && not_finite == 0) continue;  // most of a small test's tile is padding
-      for (int n = 0; n < tile_columns; ++n) sums[m][n] += left * right[n];
+      for (int n = 0; n < columns; ++n) sums[m][n] += left * right[n];
     }
   }
-  std::memset(a, 0xff, sizeof a);
-  std::memset(b, 0xff, sizeof b);
+  std::memset(a, 0xff, sizeof *a * rows * depth);
+  std::memset(b, 0xff, sizeof *b * columns * depth);
 }
 
 void TileMemory::stage() {

@@ -17,7 +17,8 @@ struct TileMemory {
   // Zeroes the sums, and fills the operands with NaN, so that a chunk that is not loaded shows.
   void begin_tile();
   // Stands for the tensor cores. It then fills the operands with NaN again.
-  void multiply(int depth, bool a_is_k_major, bool b_is_k_major);
+  void multiply(int depth, bool a_is_k_major, bool b_is_k_major, int rows = tile::tile_rows,
+                int columns = tile::tile_columns);
   // Rounds the sums into `staged`.
   void stage();
 };

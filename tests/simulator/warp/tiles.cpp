@@ -34,7 +34,15 @@ void multiply(const Product& product, const tile::Tile& tile, TileMemory& memory
     for (int i = 0; i < own_threads; ++i) {
       loaders[i].begin_step(product, tile, step, thread(i));
       load_next<tile::tile_rows, Loading::depth, Product::a_is_k_major>(loaders[i].a, memory.a);
-      load_next<tile::tile_columns, Loading::depth, Product::b_is_k_major>(loaders[i].b, memory.b);
+      constexpr bool is_k_major = Product::b_is_k_major;
+      loaders[i].load_b(
+          product, tile, step, thread(i),
+          [&](auto& b) { load_next<tile::tile_columns, Loading::depth, is_k_major>(b, memory.b); },
+          [&](tile::Place at, const warp::Words& chunk) {
+            *reinterpret_cast<warp::Words*>(
+                memory.b + (is_k_major ? at.mn * Loading::depth + at.k
+                                       : at.k * tile::tile_columns + at.mn)) = chunk;
+          });
     }
     Lanes::sync();
     if (lanes.index() == 0)

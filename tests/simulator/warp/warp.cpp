@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 
+#include <cstring>
 #include <memory>
 #include <mutex>
 
@@ -122,6 +123,26 @@ uint64_t barrier_reduce(uint64_t value, Combine combine, int team, std::source_l
   switch_to(the_warp.scheduler, lane.resumption);
   KernelAccesses::is_checking = true;
   return lane.value;
+}
+
+void Lanes::multiply(const warp::Fragment& a, const warp::Fragment& b, warp::Sums& c) const {
+  using warp::pack_size;
+  TileMemory& memory = tile_memory();
+  const int top = lane / 4 * pack_size;
+  for (int i = 0; i < pack_size; ++i) {
+    const int at = (top + i) * warp::fragment_depth + lane % 4 * pack_size;
+    std::memcpy(memory.a + at, &a.rows[i], sizeof(warp::Words));
+    std::memcpy(memory.b + at, &b.rows[i], sizeof(warp::Words));
+    std::memcpy(&memory.sums[top + i][lane % 4 * 2 * pack_size], c.rows[i], sizeof c.rows[i]);
+  }
+  sync();
+  if (lane == 0) {
+    memory.multiply(warp::fragment_depth, true, true, warp::square, warp::square);
+    simulator::count(Count::product_flops, 2 * warp::fragment_depth * warp::square * warp::square);
+  }
+  sync();
+  for (int i = 0; i < pack_size; ++i)
+    std::memcpy(c.rows[i], &memory.sums[top + i][lane % 4 * 2 * pack_size], sizeof c.rows[i]);
 }
 
 void launch_warps(Entry kernel, std::span<const std::byte> arguments, int64_t warps, Count bytes) {

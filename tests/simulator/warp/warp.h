@@ -45,6 +45,8 @@ struct Lanes {
                                                                                    place);
   }
 
+  void multiply(const warp::Fragment& a, const warp::Fragment& b, warp::Sums& c) const;
+
  private:
   template <class Value, class Operation>
   static Value reduce(Value value, int team, Place place) {

@@ -22,16 +22,11 @@ Config read_glm4_moe(const ConfigFile& file) {
 
 Json write_glm4_moe(const Config& config) {
   const ModelConfig& model = config.model;
-  const auto size = static_cast<double>(model.head_dim);
-  const auto turned = static_cast<double>(model.rope_dim > 0 ? model.rope_dim : model.head_dim);
-  double share = turned / size;
-  if (size * share < turned) share = std::nextafter(share, 1.0);  // the reader rounds down
-  Json fields = merged({write_common(config, "glm4_moe", "Glm4MoeForCausalLM"),
-                        write_deepseek_moe(config),
-                        {{"attention_bias", model.qkv_bias}, {"use_qk_norm", model.qk_norm}}});
-  fields["partial_rotary_factor"] = share;
-  fields["rope_parameters"]["partial_rotary_factor"] = share;
-  return fields;
+  return with_rotary_share(
+      merged({write_common(config, "glm4_moe", "Glm4MoeForCausalLM"),
+              write_deepseek_moe(config),
+              {{"attention_bias", model.qkv_bias}, {"use_qk_norm", model.qk_norm}}}),
+      model);
 }
 
 }  // namespace

@@ -1,22 +1,16 @@
-// Granite-MoE: Mixtral's layers, with four multipliers.
+// Granite-MoE and the dense Granite: Mixtral's and Llama's layers, with four multipliers.
 
 #include "core/formats/families/common_names.h"
 #include "core/formats/families/common_settings.h"
 #include "core/formats/families/family.h"
-#include "core/model/layers/attention/rope_spec.h"
 
 namespace conclave {
 namespace {
 
 Config read_granite_moe(const ConfigFile& file) {
   Config config = read_common(file, {});
-  ModelConfig& model = config.model;
-  read_attention_bias(file, false, model);
-  model.embedding_multiplier = file.real("embedding_multiplier", 1);
-  model.residual_multiplier = file.real("residual_multiplier", 1);
-  model.logits_divisor = file.real("logits_scaling", 1);
-  model.attention_scale = file.real("attention_multiplier", 1);
-  if (model.attention_scale == 0) file.unsupported("attention_multiplier", 0);
+  read_attention_bias(file, false, config.model);
+  read_multipliers(file, config.model);
   read_experts(file, "num_local_experts", "intermediate_size", config.moe);
   return config;
 }
@@ -25,11 +19,20 @@ Json write_granite_moe(const Config& config) {
   const ModelConfig& model = config.model;
   return merged({write_common(config, "granitemoe", "GraniteMoeForCausalLM"),
                  write_experts(config.moe, "num_local_experts", "intermediate_size"),
-                 {{"attention_bias", has_attention_bias(model)},
-                  {"embedding_multiplier", model.embedding_multiplier},
-                  {"residual_multiplier", model.residual_multiplier},
-                  {"logits_scaling", model.logits_divisor},
-                  {"attention_multiplier", attention_scale(model)}}});
+                 write_multipliers(model),
+                 {{"attention_bias", has_attention_bias(model)}}});
+}
+
+Config read_granite(const ConfigFile& file) {
+  Config config = llama_family().read_config(file);
+  read_multipliers(file, config.model);
+  return config;
+}
+
+Json write_granite(const Config& config) {
+  return merged({llama_family().write_config(config),
+                 write_common(config, "granite", "GraniteForCausalLM"),
+                 write_multipliers(config.model)});
 }
 
 // clang-format off
@@ -52,6 +55,14 @@ Family granite_moe_family() {
           .gguf = {
               .architecture = "granitemoe",
               .names = gguf_names({gguf_attention(Layout::paired_in_heads), gguf_feed_forward()})}};
+}
+
+Family granite_family() {
+  Family family = llama_family();
+  family.model_type = family.gguf.architecture = "granite";
+  family.read_config = read_granite;
+  family.write_config = write_granite;
+  return family;
 }
 
 }  // namespace conclave

@@ -37,16 +37,6 @@ Json write_qwen2_moe(const Config& config) {
         {"shared_expert_intermediate_size", std::clamp<int64_t>(moe.shared_width(), 1, 1 << 18)}}});
 }
 
-// clang-format off
-NameRows shared_expert() {
-  return {
-      {"layers.{layer}.moe.shared.up",   "gate", "model.layers.{layer}.mlp.shared_expert.gate_proj.weight"},
-      {"layers.{layer}.moe.shared.up",   "up",   "model.layers.{layer}.mlp.shared_expert.up_proj.weight"},
-      {"layers.{layer}.moe.shared.down", "",     "model.layers.{layer}.mlp.shared_expert.down_proj.weight"},
-      {"layers.{layer}.moe.shared.gate", "",     "model.layers.{layer}.mlp.shared_expert_gate.weight"}};
-}
-// clang-format on
-
 }  // namespace
 
 Family qwen2_moe_family() {
@@ -54,7 +44,7 @@ Family qwen2_moe_family() {
           .read_config = read_qwen2_moe,
           .write_config = write_qwen2_moe,
           .hugging_face = hf_moe_forms(
-              joined({hf_attention(), hf_dense_layer(), hf_router(), shared_expert()})),
+              joined({hf_attention(), hf_dense_layer(), hf_router(), hf_gated_shared_expert()})),
           .gguf = {.architecture = "qwen2moe",
                    .names = gguf_names({gguf_attention(), gguf_feed_forward()}),
                    .fixed = {{"model.sliding_window", 0}, {"model.dense_layers", Json::array()}},

@@ -92,16 +92,30 @@ void RecurrentSpec::declare(const Declarer& add) const {
   if (bias) add.vector("output_bias", width, 0);
 }
 
-LayerCost RecurrentSpec::cost_per_token(bool /*on_gpu*/) const {
+LayerCost RecurrentSpec::cost_per_token(bool on_gpu) const {
   // The recurrence's own arithmetic, which leaves out what chunks add. A token writes to each state
   // and reads it once, or twice under the delta rule.
   const int64_t memory = shape.heads * shape.key_dim * shape.value_dim;
   const int64_t scan = flops_per_weight * (shape.is_delta() ? 3 : 2) * memory;
   const int64_t projections =
       flops_per_weight * (shape.projected_width() + shape.value_width()) * width;
-  return {.flops = {.attention = projections + scan},
-          .score_flops = scan,
-          .saved = shape.projected_width() + shape.value_width()};
+  const int64_t around = shape.projected_width() + shape.value_width();
+  LayerCost cost{.flops = {.attention = projections + scan},
+                 .score_flops = scan,
+                 .saved = around,
+                 .attention_workspace = around};
+  if (!on_gpu) {
+    cost.saved += (shape.is_delta() ? 2 : 1) * shape.value_width();
+    cost.saved_fp32 = memory / saved_state_interval;
+    return cost;
+  }
+  // A GPU saves no more, but its backward pass has all the buffers of kernels/warp/scan.h.
+  const int64_t keys = round_up(shape.key_dim, scan_chunk);
+  const int64_t values = round_up(shape.value_dim, scan_chunk);
+  cost.attention_workspace +=
+      shape.channels() + shape.value_width() + 2 * shape.key_heads * keys +
+      shape.heads * (2 * keys + 6 * values + 4 * scan_chunk + 2 * keys * values / scan_chunk);
+  return cost;
 }
 
 }  // namespace conclave
