@@ -131,6 +131,15 @@ def run_llama(program, *arguments, stderr=subprocess.PIPE, aborts=False):
     return done.stdout
 
 
+def llama_text(file, prompt, count, *options):
+    """Its greedy continuation."""
+    options = ["-m", file, "-p", prompt, "-n", count, "--temp", 0, "-no-cnv", *options]
+    options += ["--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1]
+    # On a busy machine it may exit before its logging thread has printed the closing blank line.
+    tries = (run_llama("llama-completion", *options) for _ in range(10))
+    return next(text for text in tries if text.endswith("\n\n")).strip()
+
+
 @pytest.mark.parametrize(
     ("options", "dtype", "learns_tokenizer"),
     [

@@ -10,7 +10,7 @@ import yaml
 from conftest import ROOT, assert_same_state, conclave, metrics, refusal, result_of, write_tokens
 from published import PUBLISHED_YARN, UNUSUAL, USUAL, WIDE, make_published, make_writer
 from simulator import assert_follows, simulated
-from test_export import export, greedy, load, loss_of, run_llama
+from test_export import export, greedy, llama_text, load, loss_of
 
 LENGTH = 24
 
@@ -87,11 +87,7 @@ def test_llama_cpp_writes_the_text_of_transformers(project, family, changes):
     ids = model.generate(torch.tensor([list(prompt.encode())]), max_new_tokens=24, do_sample=False)
     expected = bytes(ids[0, len(prompt) :].tolist()).decode()
     assert len(set(expected)) > 3
-    options = ["-m", project.folder / "m.gguf", "-p", prompt, "-n", 24, "--temp", 0, "-no-cnv"]
-    options += ["--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1]
-    # On a busy machine it may exit before its logging thread has printed the closing blank line.
-    tries = (run_llama("llama-completion", *options) for _ in range(10))
-    assert next(text for text in tries if text.endswith("\n\n")).strip() == expected
+    assert llama_text(project.folder / "m.gguf", prompt, 24) == expected
 
 
 @pytest.mark.parametrize(
@@ -169,7 +165,8 @@ def test_a_recipe_trains_from_scratch_and_exports_as_its_family(project, recipe)
     torch.testing.assert_close(logits, torch.tensor(ours), atol=1e-4, rtol=0)
     gguf = result_of("export", run, "--format", "gguf", "--output", project.folder / "m.gguf")
     assert gguf["family"] == family
-    unlisted = 0 if family != "llama" else model.config.num_hidden_layers * model.config.hidden_size
+    is_dense = yaml.safe_load(recipe.read_text())["moe"]["num_experts"] == 1
+    unlisted = model.config.num_hidden_layers * model.config.hidden_size if is_dense else 0
     planned = result_of("plan", recipe, *options, "--ranks", 2)
     assert planned["parameters"] - unlisted == model.num_parameters()
 
@@ -185,7 +182,18 @@ MIXES = {
     "latent": """
         kv_rank=6 rope_dim=4 rope_scaling=yarn rope_factor=4 rope_original_context=8
         rope_mscale_all_dim=2 sliding_window=5 dense_layers=[1] moe.routing_scale=2
-        moe.expert_bias=true""",
+        moe.expert_bias=true zero_centered_norms=true""",
+    "recurrent": """
+        num_layers=4 context_length=80 delta_layers=[1] mamba_layers=[2] feed_forward_only_layers=[0]
+        mixer_only_layers=[2] recurrent_heads=6 recurrent_key_heads=2 recurrent_key_dim=5
+        recurrent_conv_bias=true recurrent_bias=true attention_gate=true value_dim=6
+        moe.activation=relu_squared moe.latent_dim=10 moe.expert_bias=true moe.shared_experts=1""",
+    "norms": """
+        sliding_window=5 full_attention_layers=[1] full_head_dim=12 full_kv_heads=1
+        full_rope_theta=50 full_rope_share=0.5 full_keys_as_values=true value_norm=true qk_norm=true
+        post_norms=true layer_scalars=true logit_cap=3 zero_centered_norms=true
+        moe.activation=geglu moe.shared_experts=1 moe.shared_gate=true moe.router_norm=true
+        moe.router_bias=true moe.branch_norms=true moe.expert_scales=true""",
 }
 
 
@@ -200,12 +208,16 @@ def test_a_mix_that_no_family_has_exports_with_its_own_code(project, mix):
         in conclave("export", run, "--format", "hf", "--output", folder).stderr
     )
     model = load(folder, trust_remote_code=True)
-    ours = greedy(run, "Zoë ", 10)
-    continued = model.generate(torch.tensor([list("Zoë ".encode())]), max_new_tokens=10)
-    assert continued[0, 5:].tolist() == ours["tokens"]
-    logits = model(continued[:, :-1]).logits[0, 4:]
+    prompt = "Zoë " * (13 if mix == "recurrent" else 1)  # past the end of a scan's chunk
+    ours, ids = greedy(run, prompt, 10), list(prompt.encode())
+    continued = model.generate(torch.tensor([ids]), max_new_tokens=10)
+    assert continued[0, len(ids) :].tolist() == ours["tokens"]
+    logits = model(continued[:, :-1]).logits[0, len(ids) - 1 :]
     torch.testing.assert_close(logits, torch.tensor(ours["logits"]), atol=1e-4, rtol=0)
-    assert greedy(folder, "Zoë ", 10) == ours
+    assert greedy(folder, prompt, 10) == ours
+    positions = torch.tensor([[0, 1, 2, *range(len(ids))]])
+    packed = model(torch.tensor([[7, 8, 9, *ids]]), position_ids=positions, use_cache=False)
+    torch.testing.assert_close(packed.logits[0, -1], logits[0], atol=1e-4, rtol=0)
     other = ["--format", "hf", "--output", project.folder / "other", "--family"]
     assert "which the olmoe class lacks" in refusal("export", run, *other, "olmoe")
 

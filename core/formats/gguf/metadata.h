@@ -53,7 +53,8 @@ class GgufMetadata {
 
   void add(const std::string& key, GgufValue type, const std::string& value) {
     const auto found = std::ranges::find(entries_, key, &Entry::first);
-    (found == entries_.end() ? entries_.emplace_back() : *found) = {key, gguf_bytes(type) + value};
+    (found == entries_.end() ? entries_.emplace_back() : *found) =
+        Entry{key, gguf_bytes(type) + value};
   }
 
   std::vector<Entry> entries_;
