@@ -18,7 +18,7 @@ from torch.nn import functional
 
 LENGTH = 70  # more than a chunk of the scans
 PROMPT = "TheQuickBrownFox"
-IDS = random.Random(1).choices(range(257), k=24 * LENGTH + 1)
+IDS = random.Random(1).choices(range(256), k=24 * LENGTH + 1)
 
 ROPE = {"rope_type": "default", "rope_theta": 70.0}
 DELTA = {
@@ -147,7 +147,7 @@ FAMILIES = {
     "nemotron_h_dense": (
         "nemotron_h",
         NEMOTRON | {"hybrid_override_pattern": "M-*M-", "use_conv_bias": False},
-        WIDE_NEMOTRON,
+        WIDE_NEMOTRON | {"use_conv_bias": True},
     ),
     "granitemoehybrid": (
         "granitemoehybrid",
@@ -173,7 +173,7 @@ FAMILIES = {
             "rotary_dim": 6,
             "rope_parameters": ROPE,
         },
-        {"head_dim": 32, "rotary_dim": 16},
+        {"head_dim": 16, "rotary_dim": 8},
     ),
     "qwen2": (
         "qwen2",
@@ -236,7 +236,7 @@ def random_model(model_type, settings):
 def train(model):
     """Each step's loss and gradient norm, and then some logits."""
     rows = torch.tensor(IDS).unfold(0, LENGTH + 1, LENGTH)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.003, (0.9, 0.95), 1e-5, weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.002, (0.9, 0.95), 1e-3, weight_decay=0)
     steps = []
     for batch in rows.split(6):
         logits = model(batch[:, :-1], use_cache=False).logits
@@ -274,7 +274,7 @@ def make(folder):
         (folder / f"{name}.txt").write_text(write_letters(writer))
         writer.save_pretrained(folder / f"{name}-writer")
     for name, (model_type, settings, tower) in WRAPPERS.items():
-        text = common | settings | {"model_type": model_type}
+        text = common | settings | {"model_type": model_type, "pad_token_id": 256}
         tied = settings.get("tie_word_embeddings", name == "gemma4")
         whole = {"text_config": text, "vision_config": tower, "tie_word_embeddings": tied}
         models[name] = random_model(name, whole)

@@ -30,7 +30,7 @@ def on_tokens(project, model):
         f"model: {{context_length: {LENGTH}}}\nmoe: {{balance_loss: none, bias_rate: 0}}\n"
         "parallel: {device: cpu}\n"
         f"train: {{steps: 4, batch_size: 6, micro_batch_size: 1, log_every: 1, init_from: {model}}}\n"
-        "optimizer: {lr: 0.003, warmup_steps: 0, schedule: constant, weight_decay: 0, eps: 1e-5}\n"
+        "optimizer: {lr: 0.002, warmup_steps: 0, schedule: constant, weight_decay: 0, eps: 1e-3}\n"
     )
     return project
 
@@ -42,7 +42,7 @@ def trained(models, tmp_path_factory):
     for name in ALL:
         project = on_tokens(Project(tmp_path_factory.mktemp(name)), models / name)
         run = project.train("run", ranks=3)
-        lora = project.train("lora", "lora.rank=3", "lora.alpha=5", "optimizer.lr=0.02")
+        lora = project.train("lora", "lora.rank=3", "lora.alpha=5", "optimizer.lr=0.05")
         own = found[name] = SimpleNamespace(
             run=run,
             lora=lora,
@@ -94,7 +94,7 @@ def test_llama_cpp_writes_the_text_of_transformers_and_applies_an_adapter(projec
     assert len(set(expected)) > 3
     assert llama_text(file, PROMPT, 24) == expected
 
-    options = ["lora.rank=4", "lora.alpha=6", "optimizer.lr=0.02"]
+    options = ["lora.rank=4", "lora.alpha=6", "optimizer.lr=0.05"]
     run = on_tokens(project, base).train("run", *options)
     adapter = [
         "export",
@@ -115,7 +115,9 @@ def test_llama_cpp_writes_the_text_of_transformers_and_applies_an_adapter(projec
 
 def test_a_wrapped_model_keeps_its_tower_and_its_prediction_layers(project, models):
     source = shutil.copytree(models / "qwen3_5_moe", project.folder / "source")
-    tensors = load_file(source / "model.safetensors") | {"mtp.fc.weight": torch.randn(36, 72)}
+    tensors = load_file(models / "qwen3_5_moe/model.safetensors") | {
+        "mtp.fc.weight": torch.randn(36, 72)
+    }
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     (source / "preprocessor_config.json").write_text('{"patch_size": 2}')
     settings = json.loads((source / "config.json").read_text())

@@ -47,6 +47,8 @@ void check_recurrence(std::string_view architecture, const ModelConfig& model, R
     rules.unless(shape.key_dim == shape.value_dim, "model.recurrent_key_dim is ", shape.key_dim,
                  " and not model.recurrent_value_dim");
   }
+  rules.unless(model.recurrent.mamba_layers.empty() || model.recurrent.conv_bias,
+               "model.recurrent_conv_bias is false");
   if (architecture == "granitehybrid" && !model.recurrent.mamba_layers.empty()) {
     rules.unless(
         shape.value_width() == 2 * model.emb_dim,

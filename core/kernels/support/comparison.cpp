@@ -378,7 +378,7 @@ class Trial {
             .decay_bias = around(-1, 1, {shape.heads}),
             .skip = shape.is_delta() ? Weight{} : around(1, 0.2F, {shape.heads}),
             .norm = around(1, 0.2F, {shape.is_delta() ? shape.value_dim : shape.value_width()}),
-            .eps = eps};
+            .eps = 0.1F};  // a norm of almost nothing would magnify every rounding
   }
 
   [[nodiscard]] RandomSite site() const {

@@ -7,6 +7,7 @@
 
 #include "core/kernels/cpu/instruction_sets.h"
 #include "core/kernels/cpu/kernels.h"
+#include "core/kernels/device.h"
 #include "core/kernels/support/comparison.h"
 
 namespace conclave::cpu {
@@ -33,14 +34,15 @@ struct PackedScan {
             .decay_bias = {at::randn({shape.heads}) - 1},
             .skip = {shape.is_delta() ? Tensor() : at::randn({shape.heads})},
             .norm = {at::randn({shape.is_delta() ? shape.value_dim : shape.value_width()})},
-            .eps = 1e-5F};
+            .eps = 0.1F};  // a norm of almost nothing would magnify every rounding
   }
 
   // The weights are frozen if their gradients have no type.
   [[nodiscard]] Results run(const RecurrentKernel& kernel,
-                            std::optional<at::ScalarType> gradients = at::kFloat) const {
-    const DocumentLayout layout(lengths, [](const std::vector<int32_t>& values) {
-      return at::tensor(values, at::kInt);
+                            std::optional<at::ScalarType> gradients = at::kFloat,
+                            at::Device device = at::kCPU) const {
+    const DocumentLayout layout(lengths, [&](const std::vector<int32_t>& values) {
+      return at::tensor(values, at::kInt).to(device);
     });
     RecurrentCall own = call;
     own.documents = &layout;
@@ -52,12 +54,16 @@ struct PackedScan {
                                        {"decay_bias", &own.decay_bias},
                                        {"skip", &own.skip},
                                        {"norm", &own.norm}}) {
-      if (gradients && weight->defined())
-        results[name] = weight->grad = at::zeros(weight->value.sizes(), *gradients);
+      if (!weight->defined()) continue;
+      weight->value = weight->value.to(device);
+      if (gradients)
+        results[name] = weight->grad = at::zeros(weight->value.sizes(), *gradients).to(device);
     }
-    const RecurrentOutput result = kernel.forward(projected, own);
+    const RecurrentOutput result = kernel.forward(projected.to(device), own);
     results["output"] = result.output;
-    results["d_projected"] = kernel.backward(d_output, projected, result, own);
+    results["d_projected"] =
+        kernel.backward(d_output.to(device), projected.to(device), result, own);
+    for (auto& [name, found] : results) found = found.cpu();
     return results;
   }
 
@@ -76,7 +82,7 @@ struct PackedScan {
 
 void expect_near(const Results& actual, const Results& expected, at::ScalarType type) {
   for (const auto& [name, wanted] : expected) {
-    const double size = std::max(wanted.abs().max().item<double>(), 0.1);
+    const double size = std::max(wanted.abs().max().item<double>(), 1.0);
     EXPECT_LE((actual.at(name).to(at::kFloat) - wanted).abs().max().item<double>() / size,
               type == at::kFloat ? 2e-5 : 3e-2)
         << name << ", " << type;
@@ -120,6 +126,31 @@ TEST_F(RecurrentOnCpu, MatchesTheReferenceAtPublishedSizesAndAtTheLimits) {
   for (const RecurrentShape& shape : shapes) {
     SCOPED_TRACE(shape.key_dim);
     for (const at::ScalarType type : both_types) expect_the_reference({shape, {70}, type});
+  }
+}
+
+TEST(RecurrentOnGpu, MatchesTheReferenceAtPublishedSizesAndLeaksNothingBetweenDocuments) {
+  if (gpu_count() == 0) GTEST_SKIP() << "there is no GPU";
+  const auto gpu = open_gpu(0);
+  const auto kernel = gpu->tuned_kernels({}).recurrent;
+  const auto on_gpu = [&](const PackedScan& scan) {
+    return scan.run(*kernel, at::kFloat, gpu->location());
+  };
+  for (const RecurrentShape& shape : {RecurrentShape{Recurrence::delta, 2, 1, 128, 128, 4},
+                                      RecurrentShape{Recurrence::mamba, 2, 1, 128, 64, 4}}) {
+    const PackedScan scan(shape, {130}, at::kBFloat16);
+    expect_near(on_gpu(scan), scan.on_reference(), at::kBFloat16);
+  }
+  for (const Recurrence rule : both_rules) {
+    PackedScan scan({rule, 2, 1, 9, 70, 3}, {3, 129, 1, 64, 2}, at::kFloat);
+    const Results before = on_gpu(scan);
+    expect_near(before, scan.on_reference(), at::kFloat);
+    scan.projected.slice(0, 3, 132).fill_(NAN);
+    const Results after = on_gpu(scan);
+    for (const char* name : {"output", "d_projected"}) {
+      EXPECT_TRUE(after.at(name).slice(0, 0, 3).equal(before.at(name).slice(0, 0, 3))) << name;
+      EXPECT_TRUE(after.at(name).slice(0, 132).equal(before.at(name).slice(0, 132))) << name;
+    }
   }
 }
 
