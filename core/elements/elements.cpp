@@ -107,7 +107,8 @@ const ElementFormat& format_of(ElementType type) {
 
 const ElementFormat& format_named(std::string_view name) {
   for (const ElementFormat& format : known_formats) {
-    if (format.encode && (format.name == name || format.in_torch == name)) return format;
+    if (format.encode && format.name == name) return format;
+    if (is_plain(format.type) && format.in_torch == name) return format;
   }
   return format_of(ElementType::fp32);
 }

@@ -146,7 +146,8 @@ Provenance read_provenance(const Path& folder, const std::string& pinned_name,
   nlohmann::json said;
   for (const nlohmann::json& fields : {text_settings(source.config), source.config})
     said = fields.value("dtype", fields.value("torch_dtype", said));
-  if (said.is_string()) source.dtype = format_named(said.get<std::string>()).name;
+  if (said.is_string() && is_plain(format_named(said.get<std::string>()).type))
+    source.dtype = format_named(said.get<std::string>()).name;
   if (!model) return source;
   const ElementFormat& stored = format_of(model->weights.type_of("token_embedding"));
   source.dtype = is_plain(stored.type) ? stored.name : "bf16";

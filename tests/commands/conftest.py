@@ -188,6 +188,12 @@ def two_hosts():
 
 
 @pytest.fixture
+def gguf(monkeypatch):
+    monkeypatch.syspath_prepend(Path(os.environ["PYTHON_EXTRAS"]) / "gguf")
+    return importlib.import_module("gguf")
+
+
+@pytest.fixture
 def arrow(monkeypatch):
     if not (BUILD / "lib/conclave/parquet.so").exists():
         pytest.skip("this build has no Apache Arrow")

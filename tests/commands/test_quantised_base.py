@@ -15,7 +15,6 @@ from conftest import (
     result_of,
     shared_file,
 )
-from gguf import GGMLQuantizationType, dequantize, quantize
 from safetensors.torch import load_file, save_file
 
 # Rows of 256 hold any format, and the experts' rows of 96 only those with blocks of 32.
@@ -55,14 +54,14 @@ def loss_of(project, model, *options):
     return result_of("eval", model, "--data", short, *options)["loss"]
 
 
-def test_q8_0_is_the_gguf_packages_rounding_of_all_but_routers_and_norms(project, base):
+def test_q8_0_is_the_gguf_packages_rounding_of_all_but_routers_and_norms(project, base, gguf):
     found = loss_of(project, base.folder, "--quantize", "q8_0")
     assert found != loss_of(project, base.folder)
-    kind, file = GGMLQuantizationType.Q8_0, base.folder / "model.safetensors"
+    kind, file = gguf.GGMLQuantizationType.Q8_0, base.folder / "model.safetensors"
     tensors = load_file(file)
     for name, value in tensors.items():
         if value.dim() > 1 and value.shape[-1] % 32 == 0 and not name.endswith("mlp.gate.weight"):
-            tensors[name] = torch.tensor(dequantize(quantize(value.numpy(), kind), kind))
+            tensors[name] = torch.tensor(gguf.dequantize(gguf.quantize(value.numpy(), kind), kind))
     save_file(tensors, file, {"format": "pt"})
     assert found == pytest.approx(loss_of(project, base.folder), abs=2e-6)
 
@@ -78,7 +77,9 @@ def test_training_equals_that_on_the_decoded_weights(project, base, form):
         assert metrics(run, key) == pytest.approx(metrics(decoded, key), abs=1e-4)
     assert_same_state(run, decoded, 1e-4)
     assert f"rows of 40 are not whole blocks of {form}, so they are not quantised" in base.log
-    assert ("rows of 96 are not whole blocks of q4_k, so they take q8_0" in base.log) == (form == "q4_k")
+    assert ("rows of 96 are not whole blocks of q4_k, so they take q8_0" in base.log) == (
+        form == "q4_k"
+    )
     held = result_of("inspect", run)["lora"]["base_held_as"]
     assert held == (form if form == "q8_0" else f"{form} and q8_0")
     assert loss_of(project, run) == pytest.approx(loss_of(project, decoded), abs=1e-4)
@@ -152,7 +153,9 @@ def test_plan_fits_lora_on_the_cards_that_people_have(model, card, gibibytes):
     assert not plan_of(model, "lora.base_format=bf16", *lora)["fits"]
 
 
-@pytest.mark.parametrize(("card", "form"), [("h100", "auto"), ("l40s", "q8_0"), ("rtx4090", "q4_k")])
+@pytest.mark.parametrize(
+    ("card", "form"), [("h100", "auto"), ("l40s", "q8_0"), ("rtx4090", "q4_k")]
+)
 def test_plan_names_the_base_format_that_would_fit(card, form):
     machine = ["--ranks", 1, "--gpu", card]
     plan = plan_of("qwen3-30b-a3b", *machine)

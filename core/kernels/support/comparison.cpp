@@ -1,5 +1,6 @@
 #include "core/kernels/support/comparison.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
@@ -115,23 +116,27 @@ class Trial {
     const RecurrentOutput result = kernels_.recurrent->forward(projected, call);
     const Tensor d_projected =
         kernels_.recurrent->backward(values(result.output.sizes()), projected, result, call);
-    return {{"output", result.output},          {"d_projected", d_projected},
-            {"d_conv", call.conv.grad},         {"d_conv_bias", call.conv_bias.grad},
-            {"d_log_rate", call.log_rate.grad}, {"d_decay_bias", call.decay_bias.grad},
-            {"d_skip", call.skip.grad},         {"d_norm", call.norm.grad}};
+    return {{"output", result.output},
+            {"d_projected", d_projected},
+            {"d_conv", call.conv.grad},
+            {"d_conv_bias", call.conv_bias.grad},
+            {"summed d_log_rate", call.log_rate.grad},
+            {"summed d_decay_bias", call.decay_bias.grad},
+            {"summed d_skip", call.skip.grad},
+            {"d_norm", call.norm.grad}};
   }
 
   // A prompt, one token, and then two.
   Outputs recurrent_state() {
     RecurrentCall call = recurrent_call();
     const RecurrentState state = blank_state(call.shape, at::device(device_).dtype(type_));
-    Outputs outputs{{"history", state.history}, {"memory", state.memory}};
+    std::vector<Tensor> outputs;
     for (const int64_t length : {sizes_.length, int64_t{1}, int64_t{2}}) {
       call.length = length;
-      outputs["output " + std::to_string(outputs.size() - 1)] =
-          kernels_.recurrent->extend(values({length, call.shape.projected_width()}), call, state);
+      outputs.push_back(
+          kernels_.recurrent->extend(values({length, call.shape.projected_width()}), call, state));
     }
-    return outputs;
+    return {{"outputs", at::cat(outputs)}, {"history", state.history}, {"memory", state.memory}};
   }
 
   Outputs router() {
@@ -396,7 +401,8 @@ class Trial {
 };
 
 // An output whose name starts with "exact" is held to fp32's tolerance in bf16 too. One that starts
-// with "bf16" has that type whatever the compute type.
+// with "bf16" has that type whatever the compute type. One that starts with "summed" is a few sums
+// over all tokens, whose terms mostly cancel.
 Deviation worst_of(const std::string& operation, const Outputs& actual, const Outputs& expected,
                    at::ScalarType type) {
   Deviation worst{operation, "", 0, 1};
@@ -409,7 +415,7 @@ Deviation worst_of(const std::string& operation, const Outputs& actual, const Ou
     const double size = std::max(wanted.abs().max().item<double>(), 0.1);
     const bool is_fp32 = type == at::kFloat ? !name.starts_with("bf16") : name.starts_with("exact");
     const Deviation found{operation, name, difference.max().item<double>() / size,
-                          is_fp32 ? 2e-5 : 3e-2};
+                          (is_fp32 ? 2e-5 : 3e-2) * (name.starts_with("summed") ? 4 : 1)};
     if (found.error / found.tolerance >= worst.error / worst.tolerance) worst = found;
   }
   return worst;

@@ -83,8 +83,10 @@ struct PackedScan {
 void expect_near(const Results& actual, const Results& expected, at::ScalarType type) {
   for (const auto& [name, wanted] : expected) {
     const double size = std::max(wanted.abs().max().item<double>(), 1.0);
+    // A head's scalars are sums over all tokens, whose terms mostly cancel.
+    const int slack = name == "log_rate" || name == "decay_bias" || name == "skip" ? 4 : 1;
     EXPECT_LE((actual.at(name).to(at::kFloat) - wanted).abs().max().item<double>() / size,
-              type == at::kFloat ? 2e-5 : 3e-2)
+              slack * (type == at::kFloat ? 2e-5 : 3e-2))
         << name << ", " << type;
   }
 }
