@@ -16,12 +16,12 @@ struct Gpu {
   double fp32_flops;
   double memory_bytes;
   double link_bytes;
-  int64_t gibibytes;  // memory that a program can use
+  double gibibytes;  // the memory that CUDA reports, rounded down
 };
 
-constexpr std::array gpus{Gpu{"rtx3090", 71e12, 35.6e12, 0.936e12, 32e9, 23},
-                          Gpu{"rtx4080", 97e12, 48.7e12, 0.717e12, 32e9, 15},
-                          Gpu{"rtx4090", 165e12, 82.6e12, 1.008e12, 32e9, 23},
+constexpr std::array gpus{Gpu{"rtx3090", 71e12, 35.6e12, 0.936e12, 32e9, 23.5},
+                          Gpu{"rtx4080", 97e12, 48.7e12, 0.717e12, 32e9, 15.5},
+                          Gpu{"rtx4090", 165e12, 82.6e12, 1.008e12, 32e9, 23.5},
                           Gpu{"rtx5090", 209e12, 104.8e12, 1.792e12, 64e9, 31},
                           Gpu{"a10", 125e12, 31.2e12, 0.6e12, 32e9, 22},
                           Gpu{"l4", 121e12, 30.3e12, 0.3e12, 32e9, 22},
@@ -79,7 +79,7 @@ Machine of_gpu(const Gpu& gpu, Precision precision) {
   const double memory = bandwidth_share * gpu.memory_bytes;
   return {.has_gpus = true,
           .bf16 = bf16,
-          .device_bytes = gpu.gibibytes << 30,
+          .device_bytes = std::llround(gpu.gibibytes * 0x1p30),
           .ranks_per_host = 8,
           .peak_flops = bf16 ? gpu.bf16_flops : gpu.fp32_flops,
           .compute = ComputeRates{flops, flops, flops, product_share * gpu.fp32_flops,

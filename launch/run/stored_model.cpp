@@ -175,8 +175,9 @@ StoredModel open_model(const Job& job, const ModelOptions& options) {
     model.config = resolve(settings);
     model.config.lora.published = published;
     if (!options.quantize) return;
-    const Settings asked{{"lora.base_format", {{*options.quantize}, false, "--quantize"}}};
-    model.config.lora.base_format = resolve_only(asked, "lora.base_format").lora.base_format;
+    const Settings asked{{"lora.base_format", {{*options.quantize}, false, "--quantize"}},
+                         {"lora.rank", {{"1"}}}};
+    model.config.lora.base_format = resolve(asked).lora.base_format;
   });
   return model;
 }

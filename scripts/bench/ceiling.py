@@ -14,7 +14,7 @@ PHASES = ("attention", "router", "experts", "head", "gradient_sync", "optimizer"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=[*SHAPES, "long"])
+    parser.add_argument("--shapes", nargs="+", default=[*SHAPES, "long", "hybrid"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
     args = parser.parse_args()

@@ -1,6 +1,6 @@
 """Times `conclave generate` beside llama.cpp, and prints a Markdown table.
 
-Both run the same bf16 weights on all cores, alternately, and neither counts loading. llama.cpp is
+Both run the same model on all cores, alternately, and neither counts loading. llama.cpp is
 compiled for this CPU, through its Python binding, because conda-forge's build uses only SSE. It is
 timed after a warm-up run, and draws no tokens. Conclave is timed as it starts.
 """
@@ -21,8 +21,9 @@ from transformers import AutoTokenizer
 Speeds = tuple[float, float]  # tokens a second, of the prompt and of new tokens
 
 
-def time_conclave(model: str, prompt: str, count: int, temperature: int) -> Speeds:
+def time_conclave(model: str, prompt: str, count: int, temperature: int, form: str) -> Speeds:
     options = [f"--prompt={prompt}", f"--max-tokens={count}", f"--temperature={temperature}"]
+    options += [f"--quantize={form}"]
     result = conclave(1, "generate", model, "--precision=bf16", "--device=cpu", *options)
     return result["prompt_tokens_per_second"], result["tokens_per_second"]
 
@@ -59,19 +60,21 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3, help="turns of each side")
+    parser.add_argument("--format", choices=["bf16", "q8_0", "q4_k"], default="bf16")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     text = (CONFIGS.parent / "docs" / "architecture.md").read_text()
     prompt = str(tokenizer.decode(tokenizer.encode(text)[: args.prompt_tokens]))
     with tempfile.TemporaryDirectory() as folder:
         gguf = str(Path(folder, "model.gguf"))
-        export = ["conclave", "export", args.model, "--format=gguf", "--dtype=bf16"]
+        dtype = "q4_k_m" if args.format == "q4_k" else args.format
+        export = ["conclave", "export", args.model, "--format=gguf", f"--dtype={dtype}"]
         subprocess.run([*export, f"--output={gguf}"], check=True)
         same = gguf, tokenizer.encode(prompt), args.new_tokens
         rounds = [
             (
-                time_conclave(args.model, prompt, args.new_tokens, 0),
-                time_conclave(args.model, prompt, args.new_tokens, 1),
+                time_conclave(args.model, prompt, args.new_tokens, 0, args.format),
+                time_conclave(args.model, prompt, args.new_tokens, 1, args.format),
                 time_llama_apart(*same, False),
                 time_llama_apart(*same, True),
             )

@@ -1,6 +1,6 @@
 """Times one variant of the PyTorch baseline on a Conclave configuration, and prints a JSON line.
 
-The baseline is transformers' Qwen3MoeForCausalLM with grouped experts, fused AdamW, clipping and
+The baseline is transformers' Qwen3-MoE or Qwen3.5, with grouped experts, fused AdamW, clipping and
 its balance loss. Under torchrun it uses DistributedDataParallel. Its optimizer state has the
 model's precision, unless --fp32-state gives it fp32 master weights and moments, as Conclave has.
 """
@@ -14,9 +14,23 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def hybrid_settings(model: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "layer_types": [
+            "linear_attention" if layer in model["delta_layers"] else "full_attention"
+            for layer in range(model["num_layers"])
+        ],
+        "partial_rotary_factor": model["rope_dim"] / model["head_dim"],
+        "linear_num_value_heads": model["recurrent_heads"],
+        "linear_num_key_heads": model["recurrent_key_heads"],
+        "linear_key_head_dim": model["head_dim"],
+        "linear_value_head_dim": model["head_dim"],
+    }
 
 
 def build_model(config: dict[str, Any]) -> torch.nn.Module:
@@ -38,7 +52,12 @@ def build_model(config: dict[str, Any]) -> torch.nn.Module:
         "use_cache": False,
         "experts_implementation": "grouped_mm",
     }
-    peer: torch.nn.Module = Qwen3MoeForCausalLM(Qwen3MoeConfig(**settings))
+    if "delta_layers" in model:
+        settings |= hybrid_settings(model) | {"shared_expert_intermediate_size": moe["expert_dim"]}
+    family = "qwen3_5_moe_text" if "delta_layers" in model else "qwen3_moe"
+    peer: torch.nn.Module = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **settings)
+    )
     return peer
 
 

@@ -31,6 +31,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
     },
+    "qwen3.5": {
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "full_attention_interval": 4,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
     "gpt-oss": {
         "model_type": "gpt_oss",
         "vocab_size": 201088,
@@ -48,7 +65,12 @@ SHAPES: dict[str, dict[str, Any]] = {
 SMALL = {"vocab_size": 300, "hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
 SMALL |= {"head_dim": 8, "num_experts": 8, "num_local_experts": 8, "sliding_window": 8}
 SMALL |= {"moe_intermediate_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+SMALL |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
+SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+SMALL |= {"shared_expert_intermediate_size": 16}
 RANK, BATCH, END_OF_TEXT = 16, 4, 256
+FORMS = {"lora": [f"lora.rank={RANK}"], "full": ["lora.rank=0"]}
+FORMS |= {"q4_k": [*FORMS["lora"], "lora.base_format=q4_k"]}
 GIB = 2**30
 
 
@@ -69,12 +91,12 @@ def write_tokens(file: Path, count: int, length: int, vocabulary: int) -> None:
     file.write_bytes(struct.pack(f"<256i{count}I", 20240801, 7, count, *[0] * 253, *tokens))
 
 
-def train(folder: Path, rank: int, length: int, steps: int, gpu: str) -> tuple[Result, Result]:
+def train(folder: Path, form: str, length: int, steps: int, gpu: str) -> tuple[Result, Result]:
     """Returns what was measured, which is nothing if the run failed, and what `plan` expects."""
-    run = folder / f"rank-{rank}"
+    run = folder / form
     settings = [CONFIGS / "finetune.yaml", f"train.init_from={folder / 'model'}", f"output={run}"]
     settings += [f"data.train={folder / 'tokens.bin'}", "data.validation_fraction=0"]
-    settings += [f"lora.rank={rank}", f"model.context_length={length}", "parallel.device=cuda"]
+    settings += [*FORMS[form], f"model.context_length={length}", "parallel.device=cuda"]
     settings += [f"train.batch_size={BATCH}", f"train.steps={steps}", "train.epochs=null"]
     settings += ["optimizer.state_precision=bf16", "optimizer.lr=1e-5", "checkpoint.keep=0"]
     plan = printed_by("conclave", "plan", *settings, "--ranks=1", f"--gpu={gpu}", "--json")
@@ -117,8 +139,8 @@ def main() -> None:
         if not peer:
             sys.exit("error: transformers could not make the model")
         ours, plan = {}, {}
-        for form, rank in [("lora", RANK), ("full", 0)]:
-            ours[form], plan[form] = train(folder, rank, length, steps, args.gpu)
+        for form in FORMS:
+            ours[form], plan[form] = train(folder, form, length, steps, args.gpu)
         generate = ["generate", folder / "model", "--prompt=The ", "--temperature=0", "--json"]
         ours["generate"] = printed_by(
             "conclave", *generate, f"--max-tokens={new_tokens}", "--device=cuda"
@@ -132,7 +154,8 @@ def main() -> None:
                 print(f"| {form} | {side} | {found['tokens_per_second']:.0f} | {peak} |")
     if failed := [form for form, result in ours.items() if not result]:
         sys.exit(f"error: Conclave failed in: {', '.join(failed)}")
-    speeds = (f"{form} {ratio(ours[form], peer.get(form, {}))}" for form in ours)
+    print(f"LoRA on q4_k has {ratio(ours['q4_k'], ours['lora'])} of the speed of that on bf16")
+    speeds = (f"{form} {ratio(ours[form], peer.get(form, {}))}" for form in ours if form != "q4_k")
     print(
         f"speed over transformers: {', '.join(speeds)}; over plan:",
         *(ratio(ours[form], plan[form]) for form in plan),

@@ -56,8 +56,20 @@ def lora_speed(model: Any) -> float:
 
     adapters = LoraConfig(
         r=REQUEST["rank"],
-        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=[name for name, weight in model.named_parameters() if weight.dim() == 3],
+        target_modules=[
+            "q_proj",
+            "k_proj",
+            "v_proj",
+            "o_proj",
+            "in_proj_qkv",
+            "in_proj_z",
+            "out_proj",
+        ],
+        target_parameters=[
+            name
+            for name, weight in model.named_parameters()
+            if weight.dim() == 3 and "experts" in name
+        ],
     )
     return training_speed(get_peft_model(model, adapters))
 

@@ -104,7 +104,7 @@ void json_line(std::string_view input) {
 void tokenizer(std::string_view input) {
   lay_out(input, {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt",
                   "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-                  "config.json", "generation_config.json"});
+                  "config.json", "generation_config.json", "tiktoken.model"});
   const SharedTokenizer loaded = load_model_tokenizer(folder());
   std::ignore = HfMetadata::of(*loaded).stop_tokens();
   std::ignore = HfMetadata::of(*loaded).context_length();
@@ -175,6 +175,13 @@ void hugging_face(std::string_view input) {
   const Catalogue catalogue = ModelSpec(settings.config).parameters;
   const auto weights = model.weights.with(std::make_shared<RandomWeights>(catalogue, 1));
   for (const ParameterInfo& info : catalogue) read_all(*weights, info.name, info.size());
+  if (const auto formats = model.weights.formats()) {
+    for (const auto& [name, format] : *formats) {
+      std::string blocks(bytes_of(format, find_parameter(catalogue, name).size()), '\0');
+      weights->read_blocks(name, format, 0, blocks);
+      if (first_damaged_block(blocks, format)) std::abort();
+    }
+  }
 }
 
 void peft(std::string_view input) {
@@ -194,7 +201,11 @@ void peft(std::string_view input) {
 
 void gguf(std::string_view input) {
   lay_out(input, {"model.gguf"});
-  read_gguf_header(folder() / "model.gguf");
+  for (const auto& [name, tensor] : open_gguf_tensors(folder() / "model.gguf")) {
+    const int64_t size = StoredTensor{name, tensor.shape}.size();
+    std::vector<float> values(std::min<int64_t>(size, 300));
+    tensor.read(size - std::ssize(values), values);
+  }
 }
 
 }  // namespace

@@ -85,8 +85,11 @@ __global__ void __launch_bounds__(Loading::threads, 1)
     wait_and_read(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      read(step, _1{});
-      load(step + stages - 1);  // into the stage that all warps had read by the last barrier
+      // This loads the stage that all warps had read by the last barrier. Decoding needs the
+      // registers that the second half is read into.
+      if constexpr (!tile::decodes<Product>) read(step, _1{});
+      load(step + stages - 1);
+      if constexpr (tile::decodes<Product>) read(step, _1{});
       prefetch_if_due<Loading::depth>(product, tile, step, steps, thread);
       gemm(mma, own_a(_, _, _0{}), own_b(_, _, _0{}), sums);
       wait_and_read(step + 1);  // after the last step, what it reads is not used

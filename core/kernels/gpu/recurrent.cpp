@@ -28,7 +28,11 @@ class ScanPass {
     runner.run(warp::IntoChunks{scan_}, row_warps(2 * shape_.key_heads + shape_.heads));
     runner.run(warp::ScanPairs{scan_}, units());
     if (shape_.is_delta()) runner.run(warp::ScanInverse{scan_}, 2 * units());
-    runner.run(warp::ScanStates{scan_, array(state.memory)}, scan_.strands());
+    const bool goes_on = state.memory.defined();
+    runner.run(warp::ScanEnds{scan_, array(state.memory), /*is_after=*/false}, scan_.strands());
+    runner.run(warp::ScanStates{scan_, goes_on}, scan_.strands());
+    if (goes_on)
+      runner.run(warp::ScanEnds{scan_, array(state.memory), /*is_after=*/true}, scan_.strands());
     runner.run(warp::ScanOutputs{scan_}, units() * (scan_.value_stride / square));
   }
 

@@ -41,7 +41,6 @@ class Run {
     const char* first = block;
     uint32_t size = bytes_before(format, run_size);
     if (format == Fp8Block::type) {
-      words_[12] = warp::counted_access<uint32_t>(const_cast<char*>(block));
       first += offsetof(Fp8Block, codes) + column % Fp8Block::size;
       size = run_size;
     }
@@ -50,6 +49,8 @@ class Run {
     load<0>(first);
     load<1>(first + sizeof(Words));
     if (place_ + size > 2 * sizeof(Words)) load<2>(first + 2 * sizeof(Words));
+    if (format == Fp8Block::type)
+      words_[11] = warp::counted_access<uint32_t>(const_cast<char*>(block));
   }
 
   CONCLAVE_PORTABLE void skip() { place_ = absent; }
@@ -115,7 +116,7 @@ class Run {
     Codes codes{};
     if (format == Q8Block::type || format == Fp8Block::type) {
       const bool is_q8 = format == Q8Block::type;
-      codes.scale = is_q8 ? from_fp16(word(0, rest) & 0xffff) : same_bits<float>(words_[12]);
+      codes.scale = is_q8 ? from_fp16(word(0, rest) & 0xffff) : same_bits<float>(words_[11]);
       CONCLAVE_UNROLL
       for (int i = 0; i < 8; ++i) codes.bytes[i] = is_q8 ? word(i, rest + 2) ^ 0x80808080 : own[i];
       return codes;
@@ -146,7 +147,7 @@ class Run {
     return codes;
   }
 
-  uint32_t words_[13]{};  // three Words, and then an FP8 block's scale
+  uint32_t words_[12]{};  // three Words; an FP8 run never reaches the last, which has its scale
   // Where the run's bytes start in them; or for Q4_K, which of its block's runs this is.
   uint32_t place_ = absent;
 };

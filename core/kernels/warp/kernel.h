@@ -31,7 +31,7 @@ using Kernel = std::variant<
     CrossEntropy, TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm, AdamWUpdate,
     MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows, Convolve, ConvolveBackward,
     ConvolutionTerms, IntoChunks, IntoChunksBackward, GradientIntoChunks, ScanPairs, ScanInverse,
-    ScanStates, ScanOutputs, ScanStatesBackward, ScanPairsBackward, ScanKeysBackward,
+    ScanEnds, ScanStates, ScanOutputs, ScanStatesBackward, ScanPairsBackward, ScanKeysBackward,
     ScanScalarsBackward, GatedNorm, GatedNormBackward>;
 
 }  // namespace conclave::warp

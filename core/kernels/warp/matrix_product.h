@@ -58,14 +58,7 @@ CONCLAVE_PORTABLE void multiply_fragments(const Fragment& a, const Fragment& b, 
 // Whether an operand is used as it is stored, or transposed.
 enum class Form : std::uint8_t { plain, transposed };
 
-template <bool IsKMajor>
-CONCLAVE_PORTABLE Fragment load_fragment(const Matrix& matrix, int first, int part, int lane) {
-  const int side = lane / 4 * pack_size;
-  const int depth = first + lane % 4 * pack_size;
-  const Matrix own = IsKMajor ? matrix.from(side, depth) : matrix.from(depth, side);
-  Fragment stored;
-  own.data.load_bf16(own.stride, part, stored.rows);
-  if constexpr (IsKMajor) return stored;
+CONCLAVE_PORTABLE Fragment transposed(const Fragment& stored) {
   Fragment turned;
   CONCLAVE_UNROLL
   for (int row = 0; row < pack_size; ++row) {
@@ -77,6 +70,16 @@ CONCLAVE_PORTABLE Fragment load_fragment(const Matrix& matrix, int first, int pa
     }
   }
   return turned;
+}
+
+template <bool IsKMajor>
+CONCLAVE_PORTABLE Fragment load_fragment(const Matrix& matrix, int first, int part, int lane) {
+  const int side = lane / 4 * pack_size;
+  const int depth = first + lane % 4 * pack_size;
+  const Matrix own = IsKMajor ? matrix.from(side, depth) : matrix.from(depth, side);
+  Fragment stored;
+  own.data.load_bf16(own.stride, part, stored.rows);
+  return IsKMajor ? stored : transposed(stored);
 }
 
 // sums += a·b, of two matrices of one type. An fp32 value is the sum of three bf16 parts, and the
@@ -103,6 +106,11 @@ CONCLAVE_PORTABLE void for_each_sum(Sums& sums, Lanes lanes, Body body) {
   CONCLAVE_UNROLL
   for (int i = 0; i < 2 * pack_size; ++i)
     body(lane / 4 * pack_size + i / 2, (lane % 4 * 2 + i % 2) * pack_size, sums.rows[i / 2][i % 2]);
+}
+
+template <class Lanes>
+CONCLAVE_PORTABLE void scale_rows(Sums& sums, const float* factors, Lanes lanes) {
+  for_each_sum(sums, lanes, [&](int row, int /*column*/, Pack& own) { own = own * factors[row]; });
 }
 
 template <class Lanes>

@@ -65,9 +65,7 @@ struct ScanStatesBackward : ScanGradients {
     Sums sums{};
     add_product<Form::plain, Form::plain>(sums, keys(k, unit), state(d_states, unit).from(0, first),
                                           key_stride, lanes);
-    for_each_sum(sums, lanes, [&](int row, int /*column*/, Pack& found) {
-      found = found * scalar(Scalar::to_end, unit)[row];
-    });
+    scale_rows(sums, scalar(Scalar::to_end, unit), lanes);
     add_product<Form::transposed, Form::plain>(sums, pairs(p, unit), own(d_o), square, lanes);
     store_sums(sums, own(d_r), lanes);
     if (!shape.is_delta()) return;

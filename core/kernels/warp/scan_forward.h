@@ -91,91 +91,87 @@ struct ScanInverse : Scan {
   }
 };
 
+// Sets each document's first state, or after the scan hands its last one on. There is one warp per
+// Strand.
+struct ScanEnds : Scan {
+  Array memory;  // optional, for one sequence: RecurrentState::memory
+  bool is_after;
+
+  template <class Lanes>
+  CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
+    const Strand own = strand(warp);
+    const Matrix kept = state(Array(running), own.index);
+    const int column = own.column + lanes.index() % pack_size * pack_size;
+    for (int row = lanes.index() / pack_size; row < key_stride; row += Lanes::count / pack_size) {
+      const int64_t at = (own.index * shape.key_dim + row) * shape.value_dim + column;
+      const int64_t count = memory.exists() && row < shape.key_dim ? shape.value_dim - column : 0;
+      if (is_after) {
+        memory.store(at, count, kept.load(row, column));
+        continue;
+      }
+      const Pack values = count > 0 ? memory.load(at, count) : Pack{};
+      kept.store(row, column, values);
+      state(states, own.first_unit).store(row, column, values);
+    }
+  }
+};
+
 // U and the states, a chunk after another. There is one warp per Strand.
 struct ScanStates : Scan {
-  Array memory;  // optional, for one sequence: RecurrentState::memory, which is carried on
+  bool wants_last_state;
 
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t warp, Lanes lanes) const {
     const Strand own = strand(warp);
     const auto heads = static_cast<int32_t>(shape.heads);
-    begin(own, lanes);
+    const auto kept = [&](int top) {
+      return state(Array(running), computed_here(own.index)).from(top, own.column);
+    };
     for (int32_t unit = own.first_unit; unit <= own.last_unit; unit += heads) {
       lanes.sync();
       find_updates(unit, own.column, lanes);
-      if (unit == own.last_unit && !memory.exists()) return;
+      if (unit == own.last_unit && !wants_last_state) return;
       lanes.sync();
       CONCLAVE_NO_UNROLL
       for (int top = 0; top < key_stride; top += square) {
-        const Matrix kept = state(Array(running), own.index).from(top, own.column);
         const float fade = scalar(Scalar::from_start, unit)[square - 1];
+        const Matrix before = kept(top);
         Sums sums;
-        for_each_sum(sums, lanes, [&](int row, int column, Pack& values) {
-          values = kept.load(row, column) * fade;
+        for_each_sum(sums, lanes, [&](int row, int column, Pack& found) {
+          found = before.load(row, column) * fade;
         });
         add_product<Form::transposed, Form::plain>(sums, keys(k, unit).from(0, top),
                                                    values(faded_u, unit).from(0, own.column),
                                                    square, lanes);
-        store_sums(sums, state(Array(running), own.index).from(top, own.column), lanes);
+        store_sums(sums, kept(top), lanes);
         if (unit < own.last_unit)
           store_sums(sums, state(states, unit + heads).from(top, own.column), lanes);
       }
     }
-    lanes.sync();
-    for_each_remembered(own, lanes, [&](int row, int column, int64_t at, int64_t count) {
-      memory.store(at, count, state(Array(running), own.index).load(row, column));
-    });
   }
 
  private:
-  // Calls body(row, column, the offset in `memory`, the elements left in its row).
-  template <class Lanes, class Body>
-  CONCLAVE_PORTABLE void for_each_remembered(const Strand& own, Lanes lanes, Body body) const {
-    const int column = own.column + lanes.index() % pack_size * pack_size;
-    for (int row = lanes.index() / pack_size; row < shape.key_dim;
-         row += Lanes::count / pack_size) {
-      body(row, column, (own.index * shape.key_dim + row) * shape.value_dim + column,
-           shape.value_dim - column);
-    }
-  }
-
-  template <class Lanes>
-  CONCLAVE_PORTABLE void begin(const Strand& own, Lanes lanes) const {
-    const auto set = [&](int row, int column, const Pack& values) {
-      state(Array(running), own.index).store(row, column, values);
-      state(states, own.first_unit).store(row, column, values);
-    };
-    for (int row = lanes.index() / pack_size; row < key_stride; row += Lanes::count / pack_size)
-      set(row, own.column + lanes.index() % pack_size * pack_size, Pack{});
-    if (!memory.exists()) return;
-    for_each_remembered(own, lanes, [&](int row, int column, int64_t at, int64_t count) {
-      set(row, column, memory.load(at, count));
-    });
-  }
-
   template <class Lanes>
   CONCLAVE_PORTABLE void find_updates(int32_t unit, int first, Lanes lanes) const {
     const auto own = [&](const Array& all) { return values(all, unit).from(0, first); };
+    const auto keep = [&](int row, int column, const Pack& update) {
+      own(u).store(row, column, update);
+      own(faded_u).store(row, column, update * scalar(Scalar::to_end, unit)[row]);
+    };
     Sums sums{};
-    if (shape.is_delta()) {
-      add_product<Form::plain, Form::plain>(sums, keys(k, unit), state(states, unit).from(0, first),
-                                            key_stride, lanes);
-    }
-    for_each_sum(sums, lanes, [&](int row, int column, Pack& values) {
-      values = (own(v).load(row, column) - values * scalar(Scalar::from_start, unit)[row]) *
-               scalar(Scalar::strength, unit)[row];
+    add_product<Form::plain, Form::plain>(sums, keys(k, unit), state(states, unit).from(0, first),
+                                          shape.is_delta() ? key_stride : 0, lanes);
+    for_each_sum(sums, lanes, [&](int row, int column, const Pack& recalled) {
+      const Pack left = own(v).load(row, column) - recalled * scalar(Scalar::from_start, unit)[row];
+      const Pack written = left * scalar(Scalar::strength, unit)[row];
+      shape.is_delta() ? own(u).store(row, column, written) : keep(row, column, written);
     });
-    if (shape.is_delta()) {
-      store_sums(sums, own(u), lanes);
-      lanes.sync();
-      sums = {};
-      add_product<Form::plain, Form::plain>(sums, pairs(inverse, unit), own(u), square, lanes);
-      lanes.sync();
-    }
-    for_each_sum(sums, lanes, [&](int row, int column, const Pack& values) {
-      own(u).store(row, column, values);
-      own(faded_u).store(row, column, values * scalar(Scalar::to_end, unit)[row]);
-    });
+    if (!shape.is_delta()) return;
+    lanes.sync();
+    sums = {};
+    add_product<Form::plain, Form::plain>(sums, pairs(inverse, unit), own(u), square, lanes);
+    lanes.sync();
+    for_each_sum(sums, lanes, keep);
   }
 };
 
