@@ -49,23 +49,22 @@ def ceiling() -> float:
     return 1e9 * float(conclave(1, "bench", "matmul", "--device=cpu")["bf16"]["gflops"])
 
 
-def time_conclave(args: argparse.Namespace, text: Path, recompute: bool) -> tuple[Side, float]:
+def time_conclave(args: argparse.Namespace, text: Path, setting: str) -> tuple[Side, float]:
     """Also returns the share of the ceiling, which is the mean of one measured before and after."""
-    output = text.with_name(f"run-{recompute}")
+    output = Path(tempfile.mkdtemp(dir=text.parent), "run")
     command = ["conclave", "train", str(ROOT / "configs" / "finetune.yaml"), "--json"]
     command += [f"train.init_from={args.model}", f"data.train={text}", f"output={output}"]
     command += [f"lora.rank={RANK}", f"model.context_length={LENGTH}", "train.precision=bf16"]
     command += [f"train.batch_size={BATCH}", f"train.micro_batch_size={BATCH}"]
     command += [f"train.steps={1 + args.steps}", "train.epochs=null", "parallel.device=cpu"]
     command += ["data.packing=false", "data.validation_fraction=0", "checkpoint.keep=0"]
-    command += [f"train.recompute={recompute}"]
+    command += [setting]
     flops = conclave(1, "plan", *command[2:3], *command[4:], "--ranks=1")["flops_per_token"]
     before = ceiling()
     result, peak = run(command, {})
     lines = (output / "metrics.jsonl").read_text().splitlines()
     seconds = [json.loads(line)["step_seconds"] for line in lines]
-    name = "Conclave, bf16" + (", recomputing" if recompute else "")
-    side = Side(name, seconds, result["trained_parameters"], peak)
+    side = Side(f"Conclave, {setting}", seconds, result["trained_parameters"], peak)
     return side, side.speed * flops / statistics.mean([before, ceiling()])
 
 
@@ -90,8 +89,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "manual.txt")
         text.write_text("".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))))
-        ours, share = time_conclave(args, text, recompute=False)
-        lean, lean_share = time_conclave(args, text, recompute=True)
+        ours, share = time_conclave(args, text, "train.recompute=false")
+        lean, lean_share = time_conclave(args, text, "train.recompute=true")
         peers = [time_peer(args, text, precision) for precision in args.peer_precision]
     if any(peer.trained_parameters != ours.trained_parameters for peer in peers):
         sys.exit(f"error: the two sides train different adapters: {ours}, {peers}")
