@@ -12,14 +12,25 @@ struct Started {
   size_t start;
 };
 
-// The generation prompt with thinking switched on, unless the row itself has set the switch.
-std::optional<std::string> thinking_prompt(Renderer& renderer, const jinja::List& history) {
+// What switches thinking on, unless the row itself has set the switch.
+jinja::Namespace thinking_switches(const Renderer& renderer) {
   jinja::Namespace switches;
   for (const char* name : {"thinking", "enable_thinking"}) {
-    if (renderer.has_variable(name)) return renderer.try_render(history, true);
+    if (renderer.has_variable(name)) return {};
     switches[name] = true;
   }
-  return renderer.try_render(history, true, switches);
+  return switches;
+}
+
+std::optional<std::string> thinking_prompt(Renderer& renderer, const jinja::List& history) {
+  return renderer.try_render(history, true, thinking_switches(renderer));
+}
+
+// Whether `extra`, the end of a generation prompt, is an empty thought that keeps thinking off.
+bool is_empty_thought(Renderer& renderer, const jinja::List& history, std::string_view extra) {
+  const std::optional<std::string> thinking =
+      renderer.try_render(history, true, {{"enable_thinking", true}});
+  return thinking && !thinking->ends_with(extra);
 }
 
 // Puts an answer whose reasoning the template would drop after the generation prompt, as it is.
@@ -60,15 +71,23 @@ std::optional<Started> find_start(Renderer& renderer, const AnswerForm& form,
   const jinja::List history = messages_of(turns.first(turns.size() - 1));
   if (answer.needs_own_text) return write_as_given(renderer, history, answer);
   std::string text = renderer.render(messages_of(turns));
+  const bool thinks =
+      !answer.reasoning.empty() || answer.content.find(think_closing) != std::string::npos;
   // Templates write a proper generation prompt only after a question.
   std::optional<std::string> prompt;
   if (!history.empty() && turns[turns.size() - 2].asks) {
     prompt = renderer.try_render(history, true);
-    if (prompt && text.starts_with(*prompt)) return Started{std::move(text), prompt->size()};
-    if (!answer.reasoning.empty() || answer.content.find(think_closing) != std::string::npos) {
-      const std::optional<std::string> other = thinking_prompt(renderer, history);
-      if (other && text.starts_with(*other)) return Started{std::move(text), other->size()};
+    const std::optional<std::string> other =
+        thinks ? thinking_prompt(renderer, history) : std::nullopt;
+    // The switch may also change the start of the conversation, as Gemma 4's does.
+    if (other && other != prompt && !text.starts_with(*other)) {
+      std::optional<std::string> switched =
+          renderer.try_render(messages_of(turns), false, thinking_switches(renderer));
+      if (switched && switched->starts_with(*other))
+        return Started{std::move(*switched), other->size()};
     }
+    if (prompt && text.starts_with(*prompt)) return Started{std::move(text), prompt->size()};
+    if (other && text.starts_with(*other)) return Started{std::move(text), other->size()};
   }
   // The answer starts where a plain one would.
   const std::optional<Probe> probe = probe_answer(renderer, history);
@@ -77,7 +96,12 @@ std::optional<Started> find_start(Renderer& renderer, const AnswerForm& form,
   if (before.ends_with(form.opening)) before.remove_suffix(form.opening.size());
   if (!text.starts_with(before)) return std::nullopt;
   // The answer made the template rewrite the history, which the model sees as the prompt has it.
-  if (prompt && form.follows_prompt && !prompt->starts_with(before))
+  const bool rewrites = prompt && form.follows_prompt && !prompt->starts_with(before);
+  // Only the prompt has the empty thought after which the model is to answer.
+  const bool skips_thought =
+      prompt && !thinks && form.opening.empty() && prompt->starts_with(before) &&
+      is_empty_thought(renderer, history, std::string_view(*prompt).substr(before.size()));
+  if (rewrites || skips_thought)
     return Started{*prompt + text.substr(before.size()), prompt->size()};
   return Started{std::move(text), before.size()};
 }

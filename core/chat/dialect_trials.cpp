@@ -144,6 +144,20 @@ void Dialect::try_calls(Trials& trials, const AddedTokens& added) {
   if (!writes_calls) needs_null_content_ = needs_short_ids_ = needs_argument_text_ = false;
   const Json& arguments = needs_argument_text_ ? text : object;
 
+  // A template may look a result's function up by the call's id, without writing that.
+  const auto two_results = [&](bool has_ids) {
+    Json message = calling(arguments, 2);
+    message["tool_calls"][1]["function"]["name"] = "g";
+    std::array results{said("tool", trial_text), said("tool", trial_other)};
+    for (size_t i = 0; has_ids && i < results.size(); ++i)
+      message["tool_calls"][i]["id"] = results[i]["tool_call_id"] = concat(trial_id, i);
+    return trials.after_question({message, results[0], results[1]});
+  };
+  if (writes_calls && !needs_short_ids_) {
+    const std::string with_ids = two_results(true);
+    needs_short_ids_ = !shows(with_ids, trial_id) && with_ids != two_results(false);
+  }
+
   const auto with_result = [&](const char* role, const Json& content) {
     Json result = said(role, content);
     result["tool_call_id"] = trial_id;

@@ -22,7 +22,7 @@ from test_tokenizers import make_tokenizer, save
 
 DATE = "2024-02-29"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ADDED = r"<\|\w+\|>|<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response|s)>|\[/?[A-Z_]{9,}\]"  # noqa: RUF001
+ADDED = r"<\|\w+\|?>|<\w+\|>|<\|\"\|>|<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response|s)>|\[/?[A-Z_]{9,}\]"  # noqa: RUF001
 
 
 @functools.cache
@@ -65,6 +65,13 @@ class Template:
 CHATML = ("<|im_end|>",)
 QWEN3 = Template(CHATML, calls=3, tools=True, reasoning="reasoning_content")
 GLM = Template(("<|user|>", "<|observation|>"), calls=3, tools=True, reasoning="reasoning_content")
+GEMMA = Template(
+    ("<turn|>", "<|tool_response>"),
+    calls=3,
+    tools=True,
+    text_beside_calls=False,
+    reasoning="reasoning_content",
+)
 LLAMA = Template(("<|eot_id|>",), calls=1, tools=True, text_beside_calls=False)
 DEEPSEEK = {"ends": ("<｜end▁of▁sentence｜>",), "argument_text": True, "reasoning": "content"}  # noqa: RUF001
 EARLY_DEEPSEEK = Template(**DEEPSEEK, calls=2, text_beside_calls=False, one_calling_message=True)
@@ -89,6 +96,16 @@ TEMPLATES = {
     "qwen3_thinking_2507": QWEN3,
     "qwen3_instruct_2507": Template(CHATML, calls=3, tools=True),
     "qwen3_coder": Template(CHATML, calls=3, tools=True),
+    "qwen3_5_think": QWEN3,
+    "qwen3_5_nothink": QWEN3,
+    "qwen3_6": QWEN3,
+    "qwen3_8": QWEN3,
+    "qwen3_coder_next": Template(CHATML, calls=3, tools=True),
+    "nemotron_3_nano": QWEN3,
+    "nemotron_3_super": QWEN3,
+    "gemma4_v5": GEMMA,
+    "gemma4_v10": GEMMA,
+    "mistral_nemo": Template(("</s>",), calls=3, tools=True, text_beside_calls=False),
     "glm4moe": GLM,
     "glm4_7": GLM,
     "deepseek_r1_distill": EARLY_DEEPSEEK,

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from conftest import command_line, refusal, result_of
-from test_export import make_foreign
+from test_export import export, greedy, make_foreign
 from test_hf_metadata import edit
 from test_tokenizers import make_tokenizer, printable, save
 
@@ -80,6 +80,24 @@ def test_each_line_is_answered_from_the_cached_history(model, ranks):
         assert turn["prompt_tokens_computed"] == length - cached
         history.append(message("assistant", text))
         cached = length + 5  # the last token that was drawn never went through the model
+
+
+@pytest.mark.parametrize("rule", ["delta", "mamba"])
+def test_a_recurrent_state_is_kept_while_it_holds_and_made_again_after_a_rewind(
+    model, project, rule
+):
+    keys = [f"data.tokenizer={model}", f"model.{rule}_layers=[0]", "model.positions=rope"]
+    run = project.train("run", *keys, f"model.context_length={CONTEXT}", "train.steps=20")
+    folder = export(run, project.folder / "hf")
+    # This template drops earlier answers, so the second turn goes back within the first.
+    forgets = CHAT.replace("{{ m.content }}", "{{ m.content if m.role == 'user' or loop.last }}")
+    for template, is_kept in [(CHAT, True), (forgets, False)]:
+        (folder / "chat_template.jinja").write_text(template)
+        turns, text = answers(folder, b"Zo\nthe cat\n"), "<t>u:Zo<end><t>a:"
+        assert turns[0]["tokens"] == greedy(folder, text, 6)["tokens"] and turns[0]["text"]
+        text += f"{turns[0]['text'] if is_kept else ''}<end><t>u:the cat<end><t>a:"
+        assert turns[1]["tokens"] == greedy(folder, text, 6)["tokens"]
+        assert (turns[1]["prompt_tokens_reused"] > 0) == is_kept
 
 
 def test_a_full_context_loses_its_oldest_exchange(model):

@@ -141,12 +141,15 @@ def check(model, messages, functions, runs):
         history = as_the_template_takes(form, messages[:place])
         tools = [{"type": "function", "function": f} for f in functions] or None
         variables = {"tools": tools, "thinking": bool(answer["reasoning"])}
+        variables |= {"enable_thinking": True} if answer["reasoning"] else {}
         prompt = model.theirs(history, add_generation_prompt=True, **variables)
         # Some prompts open the reasoning, which the template does not write for a plain answer.
         allowed = [prompt]
         if not answer["reasoning"]:
             allowed.append(prompt.rstrip("\n").removesuffix("<think>"))
             allowed.append(re.sub("<think>$", "</think>", prompt))
+            variables["enable_thinking"] = False
+            allowed.append(model.theirs(history, add_generation_prompt=True, **variables))
         assert before in allowed
         if prompt.rstrip().endswith("<think>"):
             assert "<think>" not in text
