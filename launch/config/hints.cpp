@@ -26,6 +26,7 @@ constexpr ForeignKey translated_keys[] = {
     {" sequence_len max_length max_seq_length max_seq_len cutoff_len ", "model.context_length"},
     {" r lora_r lora_rank use_peft adapter ", "lora.rank"},
     {" lora_alpha ", "lora.alpha"},
+    {" load_in_4bit load_in_8bit bnb_4bit_quant_type ", "lora.base_format"},
     {" target_modules lora_target_modules lora_target_linear target_parameters ", "lora.targets"},
     {" trainable_token_indices modules_to_save lora_modules_to_save ", "lora.tokens"},
     {" num_epochs num_train_epochs ", "train.epochs"},

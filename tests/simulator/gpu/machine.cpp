@@ -9,18 +9,31 @@
 namespace conclave::simulator {
 namespace {
 
-constexpr std::array parts{"cudnn_attention", "cudnn_attention_backward",
-                           "flash_attention", "flash_attention_backward",
-                           "flash_atomics",   "efficient_attention",
-                           "grouped_product", "grouped_product_later",
-                           "nvrtc",           "kernel_image",
-                           "graph_capture",   "nccl_start",
-                           "nccl_transport",  "nccl_error_later",
-                           "nccl_hang_later", "data_race",
-                           "cutlass_absent",  "cutlass_slow",
-                           "cutlass_wrong",   "cutlass_adapter_wrong",
-                           "cutlass_overrun", "cutlass_unrepeatable",
-                           "cutlass_crash",   "cutlass_hang"};
+constexpr std::array parts{"cudnn_attention",
+                           "cudnn_attention_backward",
+                           "flash_attention",
+                           "flash_attention_backward",
+                           "flash_atomics",
+                           "efficient_attention",
+                           "grouped_product",
+                           "grouped_product_later",
+                           "nvrtc",
+                           "kernel_image",
+                           "graph_capture",
+                           "nccl_start",
+                           "nccl_transport",
+                           "nccl_error_later",
+                           "nccl_hang_later",
+                           "data_race",
+                           "cutlass_absent",
+                           "cutlass_slow",
+                           "cutlass_wrong",
+                           "cutlass_adapter_wrong",
+                           "cutlass_overrun",
+                           "cutlass_unrepeatable",
+                           "cutlass_crash",
+                           "cutlass_hang",
+                           "cutlass_decoding_wrong"};
 
 std::vector<std::string> list_in(const char* name) {
   std::vector<std::string> items;
