@@ -16,7 +16,8 @@ struct GpuOptions {
   // By Fusable. Shapes that the fused products cannot take go the library's way all the same.
   std::array<bool, fusable_names.size()> uses_cutlass{};
   int reserved_sms = 0;  // multiprocessors that grouped products leave free for NCCL
-  // What sizes the buffers that change the order of sums. It is 0, for unknown, in reproducible mode.
+  // What sizes the buffers that change the order of sums. It is 0, for unknown, in reproducible
+  // mode.
   int64_t device_bytes = 0;
 
   [[nodiscard]] bool fuses(Fusable operation) const {

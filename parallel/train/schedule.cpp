@@ -181,7 +181,7 @@ ScheduleOptions schedule_options(const Config& config, const StagePlace& place,
           .shards_weights = config.parallel.shard_weights && place.dense_replicas > 1,
           .ties_embeddings = config.model.tie_embeddings,
           .is_training = is_training,
- .finish_reads_matrices = config.moe.latent_dim > 0};
+          .finish_reads_matrices = config.moe.latent_dim > 0};
 }
 
 std::vector<Action> make_schedule(const ScheduleOptions& options) {

@@ -71,7 +71,7 @@ struct ScheduleOptions {
   int64_t stages = 1;
   bool shards_weights = false;
   bool ties_embeddings = false;
-  bool is_training = true;  // if not, there is no backward pass
+  bool is_training = true;             // if not, there is no backward pass
   bool finish_reads_matrices = false;  // as it does to widen the output of latent experts
 
   // Whether forward and backward passes share a sweep through the layers, so that one micro-batch

@@ -22,7 +22,8 @@ from test_tokenizers import make_tokenizer, save
 
 DATE = "2024-02-29"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ADDED = r"<\|\w+\|?>|<\w+\|>|<\|\"\|>|<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response|s)>|\[/?[A-Z_]{9,}\]"  # noqa: RUF001
+ADDED = r'<\|\w+\|?>|<\w+\|>|<\|"\|>|'
+ADDED += r"<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response|s)>|\[/?[A-Z_]{9,}\]"  # noqa: RUF001
 
 
 @functools.cache

@@ -285,7 +285,7 @@ def make(folder):
 
 @torch.no_grad()
 def load(job):
-    import peft  # noqa: PLC0415
+    import peft
 
     model, report = auto_class(
         transformers.AutoConfig.from_pretrained(job["model"])

@@ -109,7 +109,7 @@ def test_routing_is_that_of_transformers_deepseek_v3(project):
     )
     x = torch.randn(2, 100, 32, generator=torch.Generator().manual_seed(1))
     assert ours.selection_bias.abs().max() > 0
-    torch.testing.assert_close(ours(x), theirs(x))
+    torch.testing.assert_close(ours(x, x), theirs(x))
     narrow = load(export(run, project.folder / "bf16", "--dtype", "bf16"), trust_remote_code=True)
     assert narrow.model.layers[0].mlp.selection_bias.equal(ours.selection_bias)
 
@@ -304,7 +304,7 @@ def test_nothing_in_a_foreign_model_is_skipped(project):
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     config = json.loads(config_file.read_text())
     for key, value in [
-        ("model_type", "qwen3_next"),
+        ("model_type", "deepseek_v4"),
         ("attention_bias", "yes"),
         ("partial_rotary_factor", 0.5),
         ("rope_parameters", {"rope_type": "longrope"}),

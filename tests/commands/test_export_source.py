@@ -41,6 +41,7 @@ def chats(project):
     chats.untrained = {
         "model.layers.3.eh_proj.weight": torch.randn(36, 72).bfloat16(),
         "model.layers.3.mlp.gate.e_score_correction_bias": torch.randn(12),
+        "model.layers.3.embed_tokens.weight": torch.randn(257, 36),
     }
     weights = read_weights(chats.model) | chats.untrained
     rewrite(chats.model, weights, num_nextn_predict_layers=1, **KEYS)

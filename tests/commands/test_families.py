@@ -184,7 +184,8 @@ MIXES = {
         rope_mscale_all_dim=2 sliding_window=5 dense_layers=[1] moe.routing_scale=2
         moe.expert_bias=true zero_centered_norms=true""",
     "recurrent": """
-        num_layers=4 context_length=80 delta_layers=[1] mamba_layers=[2] feed_forward_only_layers=[0]
+        num_layers=4 context_length=80 delta_layers=[1] mamba_layers=[2]
+        feed_forward_only_layers=[0]
         mixer_only_layers=[2] recurrent_heads=6 recurrent_key_heads=2 recurrent_key_dim=5
         recurrent_conv_bias=true recurrent_bias=true attention_gate=true value_dim=6
         moe.activation=relu_squared moe.latent_dim=10 moe.expert_bias=true moe.shared_experts=1""",

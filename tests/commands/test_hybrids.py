@@ -100,7 +100,9 @@ def test_packed_and_unpacked_rows_give_the_same_loss_and_gradients(project, mode
         ("mamba", []),
         ("norms", ["train.precision=bf16"]),
         pytest.param("delta", [], marks=pytest.mark.full),
-        pytest.param("mamba", ["train.precision=bf16", "optimizer.name=muon"], marks=pytest.mark.full),
+        pytest.param(
+            "mamba", ["train.precision=bf16", "optimizer.name=muon"], marks=pytest.mark.full
+        ),
         pytest.param("norms", ["optimizer.name=muon"], marks=pytest.mark.full),
     ],
 )

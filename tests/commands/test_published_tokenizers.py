@@ -3,7 +3,6 @@
 import json
 import random
 
-import gguf
 import pytest
 import tokenizers
 import transformers
@@ -181,7 +180,7 @@ def gemma(merges=(), **options):
 
 
 @pytest.mark.parametrize(("merges", "kind"), [([], "gemma4"), ([("\n", "▁")], "llama")])
-def test_gemma_has_the_same_ids_in_transformers_here_and_in_llama_cpp(tmp_path, merges, kind):
+def test_gemma_has_the_same_ids_in_transformers_here_and_in_llama_cpp(tmp_path, merges, kind, gguf):
     theirs = gemma(merges, add_bos_token=True)
     text = " " + mixture([*WORDS, *UNSEEN, "<turn|>", "<|channel>", "▁"], 1000)
     ids, log = through_gguf(theirs, tmp_path, text)

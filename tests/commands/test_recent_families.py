@@ -29,7 +29,8 @@ def on_tokens(project, model):
         f"data: {{train: {project.folder}/tokens.bin, shuffle: false, validation_fraction: 0}}\n"
         f"model: {{context_length: {LENGTH}}}\nmoe: {{balance_loss: none, bias_rate: 0}}\n"
         "parallel: {device: cpu}\n"
-        f"train: {{steps: 4, batch_size: 6, micro_batch_size: 1, log_every: 1, init_from: {model}}}\n"
+        f"train: {{steps: 4, batch_size: 6, micro_batch_size: 1, log_every: 1, "
+        f"init_from: {model}}}\n"
         "optimizer: {lr: 0.002, warmup_steps: 0, schedule: constant, weight_decay: 0, eps: 1e-3}\n"
     )
     return project
@@ -37,7 +38,7 @@ def on_tokens(project, model):
 
 @pytest.fixture(scope="module")
 def trained(models, tmp_path_factory):
-    """Each model in full on three ranks and with LoRA, and what transformers makes of the exports."""
+    """Each model in full on three ranks and with LoRA, and its exports in transformers."""
     found, jobs = {}, {}
     for name in ALL:
         project = on_tokens(Project(tmp_path_factory.mktemp(name)), models / name)

@@ -257,7 +257,7 @@ def test_code_for_wider_instruction_sets_is_not_shared_by_the_linker():
     objects = subprocess.check_output(
         ["find", build, "-path", "*simd_avx*", "-name", "*.o"]
     ).split()
-    assert len(objects) == 3
+    assert len(objects) == 3 * len(list(ROOT.glob("core/kernels/cpu/simd/*.cpp")))
     for path in objects:
         symbols = subprocess.check_output(
             ["nm", "--defined-only", "--extern-only", path], text=True

@@ -47,7 +47,7 @@ class Norm(nn.RMSNorm):
         super().__init__(size, eps or config.rms_norm_eps)
         self.is_centered = config.zero_centered_norms
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         normed = functional.rms_norm(x.float(), self.normalized_shape, eps=self.eps)
         return (normed * (self.weight.float() + self.is_centered)).to(x.dtype)
 

@@ -11,8 +11,9 @@ namespace {
 enum GgufTokenType : std::uint8_t { normal = 1, unknown, control, user_defined, unused, one_byte };
 
 // llama.cpp leaves control tokens out of a model's text, where its parser of answers needs these.
-constexpr std::array gemma4_markup{"<|channel>",   "<channel|>",       "<|tool_call>", "<tool_call|>",
-                                   "<|\"|>",      "<|tool_response>", "<tool_response|>"};
+constexpr std::array gemma4_markup{"<|channel>",      "<channel|>", "<|tool_call>",
+                                   "<tool_call|>",    "<|\"|>",     "<|tool_response>",
+                                   "<tool_response|>"};
 
 constexpr const char* han_and_kana_pattern = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+";
 
@@ -85,8 +86,8 @@ std::string pre_tokenizer_name(const Tokenizer& tokenizer, std::vector<std::stri
     refuse_tokenizer("its data.tokenizer needs ignore_merges for the token ", token,
                      ", and llama.cpp has that setting only with other split patterns");
   }
-  warnings.push_back(
-      concat("llama.cpp lacks ignore_merges for this tokenizer, so it splits words such as ", token));
+  warnings.push_back(concat(
+      "llama.cpp lacks ignore_merges for this tokenizer, so it splits words such as ", token));
   return nearest.name;
 }
 

@@ -95,8 +95,7 @@ class Head final : public HeadKernel {
     parallel_uneven(work, [&](int64_t index) {
       const Range words = tiles.words(index);
       thread_local Scratch storage;
-      const Packed packed =
-          gemm.pack(weight.from(words.begin).t(), dim, words.size(), storage);
+      const Packed packed = gemm.pack(weight.from(words.begin).t(), dim, words.size(), storage);
       parallel_blocks(chunk.tokens, block_tokens, [&](Range block) {
         thread_local Scratch logits;
         float* row = logits.reserve(block_tokens * tile_width);

@@ -181,7 +181,8 @@ Matrix matrix(const Weight& weight) {
   if (!weight.format) return view;
   const ElementFormat& format = format_of(*weight.format);
   TORCH_CHECK(can_be_held(format.type), "CPU kernels cannot multiply by ", format.name);
-  view.blocks = {format.type, static_cast<uint8_t>(format.block_bytes), static_cast<int16_t>(format.block)};
+  view.blocks = {format.type, static_cast<uint8_t>(format.block_bytes),
+                 static_cast<int16_t>(format.block)};
   return view;
 }
 

@@ -44,7 +44,8 @@ struct Matrix {
     const int64_t down = transposed ? first_column : first_row;
     const int64_t across = transposed ? first_row : first_column;
     Matrix view = *this;
-    view.data = static_cast<char*>(data) + (gather ? 0 : down * stride * size_of(type)) + bytes_in(across);
+    view.data =
+        static_cast<char*>(data) + (gather ? 0 : down * stride * size_of(type)) + bytes_in(across);
     view.gather = gather ? gather + down : nullptr;
     return view;
   }

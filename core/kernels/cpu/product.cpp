@@ -15,11 +15,14 @@ constexpr int64_t rows_alone = 8 * fewest_rows;
 int64_t depth_step(Type precision, int64_t depth, const Matrix& right = {}) {
   const int64_t per_word = values_per_word(precision);
   const int64_t steps = ceil_div(depth, max_depth_words * per_word);
-  return round_up(ceil_div(depth, steps), std::max<int64_t>(16 * per_word, right.transposed ? right.blocks.elements : 1));
+  return round_up(ceil_div(depth, steps),
+                  std::max<int64_t>(16 * per_word, right.transposed ? right.blocks.elements : 1));
 }
 
 int64_t column_step(const Routines& simd, int64_t columns, const Matrix& right) {
-  return round_up(ceil_div(columns, ceil_div(columns, block_columns)), std::max<int64_t>(simd.panel_width, right.transposed ? 1 : right.blocks.elements));
+  return round_up(
+      ceil_div(columns, ceil_div(columns, block_columns)),
+      std::max<int64_t>(simd.panel_width, right.transposed ? 1 : right.blocks.elements));
 }
 
 // Splits the depth into blocks, and calls product(done, depth, addend, target) for each in order. A
@@ -74,26 +77,26 @@ void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matr
     const int64_t size = round_up(arranged_size(extent.depth), 16);
     float* arranged = storage.reserve(extent.rows * size);
     for (int64_t row = 0; row < extent.rows; ++row)
-      gemm.simd.blocks->arrange(left.from(row), extent.depth, right.blocks.format, arranged + row * size);
+      gemm.simd.blocks->arrange(left.from(row), extent.depth, right.blocks.format,
+                                arranged + row * size);
     left = dense(arranged, size);
   }
   const auto multiply = is_quantised ? gemm.simd.blocks->multiply_few : gemm.simd.multiply_few;
   constexpr int64_t elements_per_task = 1 << 17;
-  parallel_blocks(extent.columns, round_up(ceil_div(elements_per_task, extent.depth), 32),
-                  [&](Range columns) {
-                    const Matrix part = out.from(0, columns.begin);
-                    multiply(left, right.from(0, columns.begin),
-                                           write == Write::add ? part : Matrix{}, part,
-                                           {extent.rows, columns.size(), extent.depth});
-                  });
+  parallel_blocks(
+      extent.columns, round_up(ceil_div(elements_per_task, extent.depth), 32), [&](Range columns) {
+        const Matrix part = out.from(0, columns.begin);
+        multiply(left, right.from(0, columns.begin), write == Write::add ? part : Matrix{}, part,
+                 {extent.rows, columns.size(), extent.depth});
+      });
 }
 
 }  // namespace
 
 void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
                     const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
-  if (extent.rows <= few_rows && right.transposed && (right.type == precision || right.type == Type::blocks) &&
-      out.type != Type::exact) {
+  if (extent.rows <= few_rows && right.transposed &&
+      (right.type == precision || right.type == Type::blocks) && out.type != Type::exact) {
     return multiply_few(*this, left, right, out, extent, write);
   }
   const int64_t threads = available_threads();
@@ -138,7 +141,8 @@ void Gemm::multiply(const Matrix& left, const Packed& right, const Matrix& out,
                     const GemmShape& extent, Write write) const {
   for (int64_t column = 0; column < extent.columns; column += block_columns) {
     const int64_t columns = std::min(block_columns, extent.columns - column);
-    sum_over_depth(depth_step(precision, extent.depth), out.from(0, column), {extent.rows, columns, extent.depth}, write,
+    sum_over_depth(depth_step(precision, extent.depth), out.from(0, column),
+                   {extent.rows, columns, extent.depth}, write,
                    [&](int64_t done, int64_t depth, const Matrix& addend, const Matrix& sums) {
                      simd.multiply(left.from(0, done), from(right, done, column), addend, sums,
                                    {extent.rows, columns, depth}, {});

@@ -11,7 +11,8 @@ constexpr int64_t block_columns = 256;
 enum class Write : std::uint8_t { replace, add };
 
 // The CPU GEMM. Operands are rounded to `precision`, and accumulation is in fp32. A quantised
-// right operand is decoded as it is packed, or for a few rows in registers, where it is not rounded.
+// right operand is decoded as it is packed, or for a few rows in registers, where it is not
+// rounded.
 struct Gemm {
   const Routines& simd;
   Type precision;
@@ -46,8 +47,8 @@ struct Gemm {
 // The memory of a matrix with these sizes, unless it gathers its rows.
 inline PrefetchRange memory_of(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.gather) return {};
-  return {matrix.row(0), matrix.stride * size_of(matrix.type), matrix.bytes_in(matrix.transposed ? rows : columns),
-          matrix.transposed ? columns : rows};
+  return {matrix.row(0), matrix.stride * size_of(matrix.type),
+          matrix.bytes_in(matrix.transposed ? rows : columns), matrix.transposed ? columns : rows};
 }
 
 // Views contiguous fp32 rows of this width as a matrix.

@@ -77,7 +77,8 @@ class Recurrent final : public RecurrentKernel {
     const Matrix inputs = matrix(projected).from(0, shape.channels_column());
     for (int64_t row = 0, kept = shape.taps - 1; row < kept; ++row) {
       const int64_t source = row + tokens;
-      std::memmove(history.row(row), source < kept ? history.row(source) : inputs.row(source - kept),
+      std::memmove(history.row(row),
+                   source < kept ? history.row(source) : inputs.row(source - kept),
                    shape.channels() * size_of(history.type));
     }
     return output;

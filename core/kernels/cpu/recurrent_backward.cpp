@@ -85,8 +85,9 @@ class BackwardScan : ChunkScan {
 
   void pass_head(int64_t head) {
     float* d_state = d_states_ + (head - task_.heads.begin) * state_size_;
-    const Matrix in_place = in_chunk(
-        gradients_.projected, shape_.channels_column() + shape_.value_channel() + head * value_dim_);
+    const Matrix in_place =
+        in_chunk(gradients_.projected,
+                 shape_.channels_column() + shape_.value_channel() + head * value_dim_);
     simd_.copy(in_place, by_value(d_outputs_), count(), value_dim_);
     load_writes(head);
     loops_.weigh_chunk(weights());
@@ -180,7 +181,8 @@ class BackwardScan : ChunkScan {
     gradients_.log_rate[head] += d_log_rate;
     gradients_.decay_bias[head] += d_bias;
     const auto keep = [&](ByToken& values, int64_t column) {
-      simd_.copy(dense(values.data(), 1), in_chunk(gradients_.projected, column + head), count(), 1);
+      simd_.copy(dense(values.data(), 1), in_chunk(gradients_.projected, column + head), count(),
+                 1);
     };
     keep(d_decays, shape_.decay_column());
     if (shape_.is_delta()) keep(d_strengths, shape_.strength_column());

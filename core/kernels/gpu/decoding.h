@@ -1,7 +1,8 @@
 #pragma once
 
 // cuBLAS's products on a matrix W, [out, in], that may be quantised. Such a matrix is decoded into
-// one buffer, some rows at a time: as many multiples of 64 as fit `piece` elements, and at least 64.
+// one buffer, some rows at a time: as many multiples of 64 as fit `piece` elements, and at
+// least 64.
 
 #include "core/kernels/gpu/runner.h"
 #include "core/kernels/gpu_options.h"

@@ -79,7 +79,8 @@ Tensor ExpertProducts::forward(const Tensor& x, const Weight& weights, const Gro
   if (y.defined()) return y;
   y = x.new_empty({x.size(0), weights.value.size(1)});
   for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
-    multiply_forward(*runner_, x.slice(0, begin, end), one_of(weights, expert), y.slice(0, begin, end));
+    multiply_forward(*runner_, x.slice(0, begin, end), one_of(weights, expert),
+                     y.slice(0, begin, end));
   });
   return y;
 }
@@ -89,7 +90,8 @@ Tensor ExpertProducts::backward(const Tensor& d_y, const Weight& weights, const 
   if (d_x.defined()) return d_x;
   d_x = d_y.new_empty({d_y.size(0), weights.columns()});
   for_each_group(groups, [&](int64_t expert, int64_t begin, int64_t end) {
-    multiply_backward(*runner_, d_y.slice(0, begin, end), one_of(weights, expert), d_x.slice(0, begin, end), /*add=*/false);
+    multiply_backward(*runner_, d_y.slice(0, begin, end), one_of(weights, expert),
+                      d_x.slice(0, begin, end), /*add=*/false);
   });
   return d_x;
 }

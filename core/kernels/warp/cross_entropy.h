@@ -63,7 +63,7 @@ struct CrossEntropy {
       const Pack x = capped(logits.load(start + at, count));
       logits.store(start + at, count, make_pack([&](int i) {
                      const float hit = at + i == target ? 1.0F : 0.0F;
- return (expf(x[i] - log_sum) - hit) * factor * capped.slope(x[i]);
+                     return (expf(x[i] - log_sum) - hit) * factor * capped.slope(x[i]);
                    }));
     });
   }

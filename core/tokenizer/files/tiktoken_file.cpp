@@ -109,8 +109,8 @@ json kimi_special_tokens(const json& config, const json& ids, const Path& file) 
   constexpr int64_t reserved = 256;
   const auto first = static_cast<int64_t>(ids.size());
   const auto refuse = [&](int64_t id) {
-    reject(file.string(), ": it has ", with_commas(first), " tokens, which does not fit the id ", id,
-           " in the added_tokens_decoder of tokenizer_config.json. It may be cut short");
+    reject(file.string(), ": it has ", with_commas(first), " tokens, which does not fit the id ",
+           id, " in the added_tokens_decoder of tokenizer_config.json. It may be cut short");
   };
   std::map<int64_t, json> by_id;
   for (const json named = config.value("added_tokens_decoder", json::object());
@@ -161,7 +161,8 @@ std::string json_from_tiktoken_file(const Path& file, const json& config) try {
     const std::string_view token = tokens[rank];
     ids[to_printable(token)] = rank;
     if (const std::optional<size_t> cut = last_cut(token, ranks))
-      merges.push_back(to_printable(token.substr(0, *cut)) + " " + to_printable(token.substr(*cut)));
+      merges.push_back(to_printable(token.substr(0, *cut)) + " " +
+                       to_printable(token.substr(*cut)));
   }
   json fields = tokenizer_json(ids, merges, false);
   fields["model"]["ignore_merges"] = true;

@@ -168,7 +168,8 @@ Path vocabulary_file_in(const Path& folder) {
   for (const char* name : {"tokenizer.json", "vocab.json", tiktoken_file_name}) {
     if (fs::exists(folder / name)) return folder / name;
   }
-  if (fs::exists(folder / "tokenizer.model")) reject_sentence_piece_file(folder / "tokenizer.model");
+  if (fs::exists(folder / "tokenizer.model"))
+    reject_sentence_piece_file(folder / "tokenizer.model");
   reject(folder.string(), ": found neither tokenizer.json nor vocab.json with merges.txt here");
 }
 

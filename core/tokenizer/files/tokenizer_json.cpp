@@ -114,7 +114,8 @@ class Parser {
     const json& pattern = step.at("pattern");
     const bool is_inverted = is_set(step, "invert");
     // Gemma splits at spaces, of which its normaliser has left none.
-    if (style_.normalizer_replaces && !is_inverted && pattern.value("String", json()) == " ") return;
+    if (style_.normalizer_replaces && !is_inverted && pattern.value("String", json()) == " ")
+      return;
     // Granite 4 and MiniMax drop the text between matches, of which their patterns leave none.
     const bool keeps_matches = step.at("behavior") == "Removed" && is_inverted;
     if (!pattern.contains("Regex") ||

@@ -34,8 +34,10 @@ class Tuned : public testing::TestWithParam<std::string> {
     }
   }
 
-  void expect_agreement(const KernelCase& sizes, at::ScalarType type, const std::vector<std::string>& operations = {}) const {
-    for (const Deviation& found : compare_with_reference(kernels, device, type, sizes, operations)) {
+  void expect_agreement(const KernelCase& sizes, at::ScalarType type,
+                        const std::vector<std::string>& operations = {}) const {
+    for (const Deviation& found :
+         compare_with_reference(kernels, device, type, sizes, operations)) {
       EXPECT_TRUE(found.passed()) << found.operation << ", " << found.worst_output << ", " << type
                                   << ", seed " << sizes.seed << ": " << found.error << " "
                                   << found.exception;
@@ -332,7 +334,8 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
     [[nodiscard]] Tensor gather_sum(const Tensor& rows, const Tensor& slots) const override {
       return right->gather_sum(rows, slots) * 1.0001;
     }
-    [[nodiscard]] Tensor gather_decoded(const Weight& matrix, const Tensor& indices, at::ScalarType type) const override {
+    [[nodiscard]] Tensor gather_decoded(const Weight& matrix, const Tensor& indices,
+                                        at::ScalarType type) const override {
       return right->gather_decoded(matrix, indices, type);
     }
     void scatter_add(const Tensor& rows, const Tensor& indices,
@@ -350,8 +353,8 @@ TEST(Comparison, CatchesAKernelThatIsSlightlyWrongOrThrows) {
   };
   struct Throwing final : HeadKernel {
     [[nodiscard]] HeadResult run(const Tensor& /*x*/, const Weight& /*weight*/,
-                                 const Tensor& /*targets*/,
-                                 const Tensor& /*scale*/, float /*cap*/) const override {
+                                 const Tensor& /*targets*/, const Tensor& /*scale*/,
+                                 float /*cap*/) const override {
       throw std::runtime_error("no such kernel\nand its backtrace");
     }
   };

@@ -21,7 +21,8 @@ CONCLAVE_PORTABLE Value bytes_as(const void* bytes) {
 // Sign-extends `lanes` bytes.
 CONCLAVE_PORTABLE Ints load_bytes(const void* bytes) {
 #if defined(__AVX512F__)
-  return same_bits<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(bytes))));
+  return same_bits<Ints>(
+      _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(bytes))));
 #elif defined(__AVX2__)
   return same_bits<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
 #elif defined(CONCLAVE_NEON)
@@ -102,7 +103,8 @@ CONCLAVE_PORTABLE void unpack_scales(const Q4KBlock& block, float* out) {
   const auto first = bytes_as<uint64_t>(block.scales);
   const uint64_t last = bytes_as<uint32_t>(block.scales + 8);
   const uint64_t low = first & 0x3f3f3f3f3f3f3f3f;
-  const uint64_t high = (first >> 2 & 0x3030303030303030) | ((last | last << 28) & 0x0f0f0f0f0f0f0f0f);
+  const uint64_t high =
+      (first >> 2 & 0x3030303030303030) | ((last | last << 28) & 0x0f0f0f0f0f0f0f0f);
   const uint64_t bytes[2] = {(low & 0xffffffff) | high << 32, low >> 32 | high >> 32 << 32};
   const float d = fp16_value(block.d);
   const float dmin = fp16_value(block.dmin);

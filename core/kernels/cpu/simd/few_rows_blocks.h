@@ -65,7 +65,8 @@ CONCLAVE_PORTABLE float dot(const Block* blocks, const float* row, int64_t depth
     prefetch_after(*blocks);
     Vec sum = codes_of(*blocks, 0) * load(row, 0);
 #pragma GCC unroll 32
-    for (int at = lanes; at < Block::size; at += lanes) sum += codes_of(*blocks, at) * load(row, at);
+    for (int at = lanes; at < Block::size; at += lanes)
+      sum += codes_of(*blocks, at) * load(row, at);
     total += sum * scale_of(*blocks);
   }
   return sum_of(total);

@@ -8,7 +8,8 @@
 namespace conclave::cpu {
 namespace {
 
-// Smaller values count as zero, since many CPUs are slow on the subnormal numbers that they lead to.
+// Smaller values count as zero, since many CPUs are slow on the subnormal numbers that they lead
+// to.
 constexpr float least_decay = 1e-18F;
 constexpr float least_state = 1e-30F;
 

@@ -26,8 +26,8 @@ struct Window {
       if (source >= 0) {
         rows[tap] = conv.input.row(source);
       } else {
-        rows[tap] = conv.history.data ? static_cast<const void*>(conv.history.row(token + tap))
-                                      : zeros;
+        rows[tap] =
+            conv.history.data ? static_cast<const void*>(conv.history.row(token + tap)) : zeros;
       }
     }
   }

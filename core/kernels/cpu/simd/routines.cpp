@@ -114,6 +114,6 @@ constinit const Routines CONCLAVE_ISA = {.name = CONCLAVE_ISA_NAME,
                                          .sum_of_squares = sum_of_squares,
                                          .adamw = adamw,
                                          .blocks = &blocks::CONCLAVE_ISA,
-.recurrent = &recurrent::CONCLAVE_ISA};
+                                         .recurrent = &recurrent::CONCLAVE_ISA};
 
 }  // namespace conclave::cpu

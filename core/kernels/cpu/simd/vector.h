@@ -227,8 +227,9 @@ CONCLAVE_PORTABLE Vec narrow(Vec low, Vec high) {
 #elif defined(CONCLAVE_NEON)
   return __builtin_bit_cast(Vec, vcombine_u16(narrow(low), narrow(high)));
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-  const __m256i quarters = _mm256_packus_epi32(__builtin_bit_cast(__m256i, round_to_bf16(low) >> 16),
-                                               __builtin_bit_cast(__m256i, round_to_bf16(high) >> 16));
+  const __m256i quarters =
+      _mm256_packus_epi32(__builtin_bit_cast(__m256i, round_to_bf16(low) >> 16),
+                          __builtin_bit_cast(__m256i, round_to_bf16(high) >> 16));
   return __builtin_bit_cast(Vec, _mm256_permute4x64_epi64(quarters, 0xd8));
 #else
   const Halves halves[2] = {narrow(low), narrow(high)};
