@@ -156,8 +156,9 @@ std::string encode_elements(std::span<const float> values, ElementType type) {
 
 std::optional<int64_t> first_damaged_block(std::string_view bytes, ElementType type) {
   const ElementFormat& format = format_of(type);
-  if (!format.is_sound || format.is_sound(bytes.data(), std::ssize(bytes) / format.block_bytes))
-    return {};
+  const int64_t blocks = std::ssize(bytes) / format.block_bytes;
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the count of blocks bounds it.
+  if (!format.is_sound || format.is_sound(bytes.data(), blocks)) return {};
   int64_t index = 0;
   while (format.is_sound(&bytes[index * format.block_bytes], 1)) ++index;
   return index;

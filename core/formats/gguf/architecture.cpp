@@ -158,8 +158,9 @@ void describe_architecture(std::string_view architecture, bool is_dense, const C
 
 std::vector<float> rope_divisors(std::string_view architecture, const ModelConfig& model) {
   if (architecture == "gemma4") {
-    std::vector<float> divisors;
     const RopeSpec rope = RopeSpec::in_layer(model, model.num_layers - 1);
+    std::vector<float> divisors;
+    divisors.reserve(rope.frequencies.size());
     for (const double frequency : rope.frequencies) divisors.push_back(frequency > 0 ? 1 : 1e30F);
     return divisors;
   }

@@ -78,7 +78,8 @@ void allow_only(const ConfigFile& parent, const std::string& name,
 void expect_one_of(const ConfigFile& section, const std::string& key,
                    std::initializer_list<const char*> values) {
   const json value = section.get(key);
-  if (!value.is_null() && std::ranges::none_of(values, [&](json one) { return one == value; }))
+  if (!value.is_null() &&
+      std::ranges::none_of(values, [&](const char* one) { return value == one; }))
     section.unsupported(key, value);
 }
 

@@ -99,6 +99,7 @@ class ChunkScan {
 
  private:
   Convolution query_conv_{}, key_conv_{};
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): each is set before it is read.
   std::array<Convolution, heads_per_scan> value_convs_{};
 };
 

@@ -21,7 +21,7 @@ struct DecodeRows {
     const int64_t row = warp / spans;
     const int64_t source = indices ? indices[row] : row;
     with_block(format, [&](auto tag) {
-      using Block = typename decltype(tag)::Type;
+      using Block = decltype(tag)::Type;
       const Block* own = static_cast<const Block*>(blocks) + source * (width / Block::size);
       for_each_pack_in_span(warp % spans, span, width, lanes, [&](int64_t at, int64_t count) {
         Pack values;

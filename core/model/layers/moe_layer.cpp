@@ -11,9 +11,7 @@ Result await(std::function<Result()>& pending, Phase phase) {
   return std::exchange(pending, {})();
 }
 
-const Tensor& own_or(const Tensor& own, const Tensor& common) {
-  return own.defined() ? own : common;
-}
+Tensor own_or(const Tensor& own, const Tensor& common) { return own.defined() ? own : common; }
 
 }  // namespace
 
@@ -84,7 +82,7 @@ void MoeLayer::dispatch(Saved& saved) const {
   // The shared experts run while the tokens are in flight, here and in `start_backward`.
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
-  const Tensor& x = own_or(saved.shared_input, saved.input);
+  const Tensor x = own_or(saved.shared_input, saved.input);
   if (shared_gate_.defined()) {
     // In fp64, so that ATen's vector and scalar loops give the same fp32 value.
     const Tensor logits = kernels_.linear->forward(x, shared_gate_, {});
@@ -152,7 +150,7 @@ void MoeLayer::start_backward(const Tensor& d_y, Saved& saved, DeferredProducts*
   saved.d_output = saved.handle->dispatch_gradient(routed_term_backward(d_y, saved, later));
   if (!runs_shared_experts(saved)) return;
   const TraceRange computing(Phase::experts);
-  const Tensor& x = own_or(saved.shared_input, saved.input);
+  const Tensor x = own_or(saved.shared_input, saved.input);
   const Tensor& gates = saved.shared_gates;
   const ExpertGradients gradients = kernels_.experts->backward(
       shared_output_norm_.exists() ? shared_output_norm_.gradient_of(saved.shared.rows, d_y) : d_y,
