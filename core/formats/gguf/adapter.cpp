@@ -1,5 +1,7 @@
 #include "core/formats/gguf/adapter.h"
 
+#include <utility>
+
 #include "core/formats/gguf/gguf.h"
 #include "core/model/lora/adapter_spec.h"
 #include "core/util/error.h"
