@@ -108,16 +108,16 @@ def with_added_tokens(theirs):
     return theirs
 
 
-def model_with(theirs, folder):
+def model_with(theirs, folder, **files):
     make_foreign(folder, vocab_size=theirs.get_vocab_size(), norm_topk_prob=True)
-    return save(theirs, folder)
+    return save(theirs, folder, **files)
 
 
-def through_gguf(theirs, folder, text):
+def through_gguf(theirs, folder, text, **files):
     """llama.cpp's ids for the text, and the export's warnings."""
     file = folder / "model.gguf"
     done = conclave(
-        "export", model_with(theirs, folder / "hf"), "--format", "gguf", "--output", file
+        "export", model_with(theirs, folder / "hf", **files), "--format", "gguf", "--output", file
     )
     return json.loads(run_llama("llama-tokenize", "-m", file, "-p", text, "--ids")), done.stderr
 
@@ -194,7 +194,8 @@ def test_gemma_has_the_same_ids_in_transformers_here_and_in_llama_cpp(tmp_path, 
 
 def test_gguf_warns_that_llama_cpp_gives_gemma_a_bos(tmp_path):
     theirs = gemma()
-    ids, log = through_gguf(theirs, tmp_path, "the cat")
+    named = {"bos_token": "<bos>", "eos_token": "<eos>"}
+    ids, log = through_gguf(theirs, tmp_path, "the cat", tokenizer_config=named)
     assert ids == [theirs.token_to_id("<bos>"), *theirs.encode("the cat").ids]
     assert "BOS" in log
 
