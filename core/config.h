@@ -240,6 +240,8 @@ struct OptimizerConfig {
 struct ParallelConfig {
   int64_t expert = 0;  // 0: auto, here and in the next
   int64_t pipeline = 1;
+  int64_t context = 1;
+  int64_t spare_experts = -1;  // -1: auto
   bool shard_weights = false;
   DeviceChoice device = DeviceChoice::automatic;
   Backend backend = Backend::automatic;
@@ -248,6 +250,7 @@ struct ParallelConfig {
   int64_t nccl_sms = 16;  // 0: NCCL and the products each take what they find
   int64_t rebalance_every = 100;
   bool reproducible = false;
+  int64_t token_block = 0;  // 0: auto
 };
 
 struct CheckpointConfig {
@@ -274,6 +277,14 @@ struct Config {
   ParallelConfig parallel;
   CheckpointConfig checkpoint;
   LoraConfig lora;
+
+  // The size of reproducible mode's blocks of tokens, or 0 outside that mode. Each block costs a
+  // pass over the gradients, so there are no more than a long context needs to be shared.
+  [[nodiscard]] int64_t token_block(bool on_gpu) const {
+    if (!parallel.reproducible) return 0;
+    if (parallel.token_block > 0) return parallel.token_block;
+    return std::max<int64_t>(on_gpu ? 8192 : 1024, (model.context_length + 15) / 16);
+  }
 };
 
 }  // namespace conclave

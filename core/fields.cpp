@@ -16,7 +16,7 @@ Json value_of(const Numbers& field, const Real& /*rule*/) {
 }
 
 Json value_of(int64_t field, const Whole& rule) {
-  return rule.may_be_auto && field == 0 ? Json("auto") : Json(field);
+  return rule.may_be_auto && field == rule.automatic() ? Json("auto") : Json(field);
 }
 
 Json value_of(const std::vector<int64_t>& field, const Whole& /*rule*/) { return field; }

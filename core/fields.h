@@ -16,7 +16,10 @@ constexpr int64_t most_steps = 99'999'999;  // checkpoint names have eight digit
 struct Whole {
   int64_t least;
   int64_t most;
-  bool may_be_auto = false;  // stored as 0
+  bool may_be_auto = false;
+
+  // What `auto` is stored as.
+  [[nodiscard]] int64_t automatic() const { return least > 0 ? 0 : -1; }
 };
 
 struct Real {
@@ -242,6 +245,8 @@ void for_each_field(AnyConfig& c, Visit visit) {
 
   visit("parallel.expert", c.parallel.expert, Whole{1, 1 << 20, true});
   visit("parallel.pipeline", c.parallel.pipeline, Whole{1, 1 << 10, true});
+  visit("parallel.context", c.parallel.context, Whole{1, 1 << 10, true});
+  visit("parallel.spare_experts", c.parallel.spare_experts, Whole{0, 1 << 8, true});
   visit("parallel.shard_weights", c.parallel.shard_weights);
   visit("parallel.device", c.parallel.device, Names{"auto", "cpu", "cuda"});
   visit("parallel.backend", c.parallel.backend, Names{"auto", "mpi", "nccl"});
@@ -250,6 +255,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("parallel.nccl_sms", c.parallel.nccl_sms, Whole{0, 32});
   visit("parallel.rebalance_every", c.parallel.rebalance_every, Whole{0, INT64_MAX});
   visit(Key{"parallel.reproducible", training}, c.parallel.reproducible);
+  visit(Key{"parallel.token_block", training}, c.parallel.token_block, Whole{1, 1 << 24, true});
 
   visit("checkpoint.every", c.checkpoint.every, Whole{0, INT64_MAX});
   visit("checkpoint.every_minutes", c.checkpoint.every_minutes, Real{0, 1e6});

@@ -1,7 +1,8 @@
 # What can be tested without ranks, apart so that the unit tests need not build the rest.
 file(GLOB logic CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} estimate/*.cpp)
 list(APPEND logic
-  backends/watchdog.cpp experts/placement.cpp topology/layout.cpp train/gathering.cpp train/schedule.cpp)
+  backends/watchdog.cpp experts/copies.cpp experts/placement.cpp topology/layout.cpp
+  train/gathering.cpp train/schedule.cpp)
 add_library(parallel_logic STATIC ${logic})
 compile_by_folder(parallel_logic)
 target_link_libraries(parallel_logic PUBLIC core)

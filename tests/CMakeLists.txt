@@ -76,7 +76,7 @@ function(add_simulated_ranks ranks filter)
     $<TARGET_FILE:simulated_parallel_tests> cuda nccl --gtest_brief=1 --gtest_filter=${filter})
 endfunction()
 add_simulated_ranks(1 OneRank.*)
-add_simulated_ranks(2 Clipping.*:*Reproducible:*Overlap:*ValidationSequenceOnce)
+add_simulated_ranks(2 Clipping.*:*Reproducible:Copies.*EveryToken:*Overlap:*ValidationSequenceOnce)
 add_simulated_ranks(4 Layouts.*RawGradients:*NoMicroBatch:*GoesToOneRank)
 set_tests_properties(simulated_sm80 simulated_2_ranks PROPERTIES ENVIRONMENT CONCLAVE_SIMULATED_SM=80)
 

@@ -163,6 +163,7 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
   for (const Json& owners : fields.at("placement")) {
     manifest.placement.push_back(whole_numbers(owners));
   }
+  if (fields.contains("copies")) manifest.copies = whole_numbers(fields["copies"]);
   for (const auto& [name, shape] : fields.at("parameters").items()) {
     manifest.shapes[name] = whole_numbers(shape);
     if (!StoredTensor{name, manifest.shapes[name]}.has_possible_shape()) {
@@ -259,6 +260,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
                  {"digest", manifest.digest()},
                  {"placement", manifest.placement},
                  {"files", files_to_json(manifest.files)}};
+  if (!manifest.copies.empty()) fields["copies"] = manifest.copies;
   if (const BaseRecord& base = manifest.base; !base.digest.empty()) {
     fields["base"] = Json::parse(to_line({{"location", base.location}, {"digest", base.digest}}));
     if (base.is_unbiased) fields["base"]["unbiased"] = true;

@@ -54,6 +54,9 @@ struct Manifest {
   // placement[layer][expert] is the expert's rank within its expert group. A resume on the same
   // layout restores it, and so gives the same bits.
   std::vector<std::vector<int64_t>> placement;
+  // Likewise for the copies of experts: four numbers for each, which are a rank of the job, a
+  // layer, a spare slot of that rank, and the expert in it.
+  std::vector<int64_t> copies;
   DataRecord data;  // empty in version 1
   BaseRecord base;  // empty for a run from scratch
 

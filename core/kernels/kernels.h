@@ -31,6 +31,7 @@ struct Kernels {
   std::shared_ptr<const HeadKernel> head;
   std::shared_ptr<const AdamWKernel> adamw;
   std::shared_ptr<const MuonKernel> muon;
+  int64_t token_block = 0;  // as in ops/token_blocks.h; 0 if a micro-batch is one block
 };
 
 // Plain ATen on any device, differentiated by autograd: the oracle for the tuned forms.

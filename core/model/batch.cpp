@@ -4,6 +4,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/kernels/device.h"
+#include "core/model/token_share.h"
 
 namespace conclave {
 
@@ -34,11 +35,22 @@ Batch Batch::of(const Documents& given, const Device& device) {
   const std::vector<Tensor> parts = upload(all).unsqueeze(1).split_with_sizes(sizes);
   Batch batch{parts[0].view({1, -1}), parts[1].view({1, -1}),
               std::make_shared<DocumentLayout>(given.lengths, upload)};
+  batch.positions = batch.documents->positions;
   if (std::ssize(trained) < tokens) {
+    batch.trained_on_host = std::make_shared<std::vector<int32_t>>(std::move(trained));
     batch.trained_tokens = parts[2];
     batch.target_slots = parts[3];
   }
   return batch;
+}
+
+int64_t Batch::length() const {
+  return documents ? documents->longest() : (share ? share->whole : *this).inputs.size(1);
+}
+
+int64_t Batch::targets_before(int64_t token) const {
+  if (!trained_on_host) return token;
+  return std::ranges::lower_bound(*trained_on_host, token) - trained_on_host->begin();
 }
 
 }  // namespace conclave

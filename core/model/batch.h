@@ -8,6 +8,7 @@ namespace conclave {
 
 class Device;
 struct SequenceState;
+struct TokenShare;
 
 // One micro-batch, on the device. Unless it is ragged, its tensors in training are views of buffers
 // at fixed addresses, so that a CUDA graph can replay a step with new contents. It may have no
@@ -23,6 +24,12 @@ struct Batch {
   std::shared_ptr<const DocumentLayout> documents;
   Tensor trained_tokens;  // [M, 1] int32: the token of each target
   Tensor target_slots;    // [N, 1] int32: each token's target, or -1
+  std::shared_ptr<const std::vector<int32_t>> trained_on_host;  // `trained_tokens` again
+  Tensor positions;  // [N] int32; undefined if each row of `inputs` counts from 0
+
+  // If set, the batch is one row with some of a micro-batch's tokens, and `documents` is of them
+  // all.
+  std::shared_ptr<const TokenShare> share;
 
   // If set, `inputs` are the next tokens of this one sequence, and the mixers add them to it.
   SequenceState* continued = nullptr;
@@ -38,7 +45,9 @@ struct Batch {
   float router_loss_scale = 0;        // 1 / (MoE layers × micro-batches in the step)
 
   // Of the longest sequence or document.
-  [[nodiscard]] int64_t length() const { return documents ? documents->longest() : inputs.size(1); }
+  [[nodiscard]] int64_t length() const;
+  // The number of targets that the tokens before this one have.
+  [[nodiscard]] int64_t targets_before(int64_t token) const;
 
   // A site's number is 4·layer + use, and stored runs depend on that. A fifth use needs a range of
   // numbers of its own.

@@ -45,9 +45,12 @@ Block::Block(const ModelSpec& spec, int64_t layer, const LayerContext& context)
       feed_forward_(std::visit([&](const auto& kind) { return make_layer(kind, layer, context); },
                                spec.blocks[layer].feed_forward)) {
   if (const std::optional<MixerSpec>& mixer = spec.blocks[layer].mixer) {
+    LayerContext own = context;
+    own.ordinal = std::ranges::count(std::span(spec.blocks).first(layer), mixer, &BlockSpec::mixer);
     mixer_ = std::visit(
-        [&](const auto& kind) { return kind.make_layer(BlockNames(layer).mixer, context); },
-        *mixer);
+        [&](const auto& kind) { return kind.make_layer(BlockNames(layer).mixer, own); }, *mixer);
+    if (context.context_shares > 1 && !mixer_->takes_shares())
+      reject("parallel.context cannot be used with the mixer of layer ", layer);
   }
 }
 
@@ -71,6 +74,7 @@ ResidualStream Block::mix(const ResidualStream& input, const Batch& batch, Saved
 
 void Block::start(const ResidualStream& input, const Batch& batch, Saved& saved) const {
   if (input.branch.size(0) == 0) {
+    if (mixer_ && batch.share) std::ignore = mixer_->forward(input.branch, batch, saved.mixer);
     return feed_forward_->start(input.branch, batch, saved.feed_forward);
   }
   const ResidualStream mixed = mixer_ ? mix(input, batch, saved) : input;
@@ -111,7 +115,10 @@ void Block::start_backward(Tensor d_branch, const Tensor& d_residual, Saved& sav
 Tensor Block::finish_backward(const Tensor& d_residual, const Batch& batch, Saved& saved,
                               DeferredProducts* later) const {
   Tensor gradient = feed_forward_->finish_backward(batch, saved.feed_forward);
-  if (gradient.size(0) == 0) return gradient;
+  if (gradient.size(0) == 0) {
+    const bool serves = mixer_ && batch.share;
+    return serves ? mixer_->backward(gradient, gradient, batch, saved.mixer, later) : gradient;
+  }
 
   if (feed_forward_norm_.exists()) {
     feed_forward_->add_stream_gradient(saved.feed_forward_input, saved.feed_forward, d_residual);

@@ -9,7 +9,8 @@ namespace conclave {
 
 // x += mixer(norm(x)); x += feed_forward(norm(x)).
 // It may lack either line, have a norm after each layer too, and end by multiplying x by a scalar.
-// A micro-batch of no tokens skips all but the feed-forward layer, which other ranks may need.
+// A batch of no tokens skips all but what other ranks may need: the feed-forward layer, and the
+// mixer if it is a share.
 class Block {
  public:
   Block(const ModelSpec& spec, int64_t layer, const LayerContext& context);

@@ -33,8 +33,12 @@ struct ModelPart {
   int64_t first_layer;
   int64_t end_layer;
   bool has_head;
+  // The share of the head's targets that the first stage trains on, for the last. All parts of a
+  // model have the same.
+  double lent_head = 0;
 
   [[nodiscard]] bool has_embedding() const { return first_layer == 0; }
+  [[nodiscard]] bool helps_with_head() const { return has_embedding() && lent_head > 0; }
   [[nodiscard]] bool has_layer(int64_t layer) const {
     return layer >= first_layer && layer < end_layer;
   }

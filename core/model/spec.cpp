@@ -190,9 +190,14 @@ std::vector<Flops> ModelSpec::flops_by_unit() const {
 Catalogue ModelSpec::parameters_of(const ModelPart& part) const {
   Catalogue own;
   for (const ParameterInfo& info : parameters) {
-    const bool is_head = model.tie_embeddings && info.name.starts_with("token_embedding");
-    if (!part.has_unit(info.used_in) && !(is_head && part.has_head)) continue;
-    own.emplace_back(info).spans_stages = is_head && part != whole();
+    const bool is_head = info.name.starts_with(head_name());
+    const bool is_used_here = is_head && (part.has_head || part.helps_with_head());
+    if (!part.has_unit(info.used_in) && !is_used_here) continue;
+    own.push_back(info);
+    if (!is_head || part == whole() || !(model.tie_embeddings || part.lent_head > 0)) continue;
+    // Two stages sum its gradient once both have finished, which is when unit 0's is summed.
+    own.back().spans_stages = true;
+    own.back().unit = 0;
   }
   return own;
 }

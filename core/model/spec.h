@@ -48,6 +48,10 @@ struct ModelSpec {
   [[nodiscard]] std::vector<Flops> flops_by_unit() const;
 
   [[nodiscard]] ModelPart whole() const { return {0, model.num_layers, true}; }
+  // The parameter that gives the logits.
+  [[nodiscard]] std::string head_name() const {
+    return model.tie_embeddings ? "token_embedding" : "head";
+  }
   [[nodiscard]] Catalogue parameters_of(const ModelPart& part) const;
 
   // The cost of one token in a block: its two layers and their norms.

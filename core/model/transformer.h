@@ -1,9 +1,7 @@
 #pragma once
 
 #include "core/model/block.h"
-#include "core/model/lora/token_rows.h"
-#include "core/model/objectives/objective.h"
-#include "core/model/totals.h"
+#include "core/model/head_layer.h"
 
 namespace conclave {
 
@@ -15,7 +13,7 @@ struct DeferredGradients {
 
 // One micro-batch's activations, from its embedding to the end of its backward pass.
 struct MicroBatchState {
-  const Batch& batch;
+  Batch batch;
   ResidualStream stream;  // in the forward pass: the input of the next block, or of the head
   // In the backward pass: the gradients of the stream that leaves the next block to run.
   Tensor d_branch;
@@ -23,6 +21,7 @@ struct MicroBatchState {
   std::vector<Block::Saved> saved;           // by layer
   std::vector<ResidualStream> block_inputs;  // by layer, for recomputation
   std::vector<DeferredGradients> deferred;   // by layer; empty if the schedule puts nothing off
+  HeadLayer::Saved head;
 };
 
 // Embeddings, blocks, a final norm and the head. The backward pass is written out, not recorded by
@@ -71,36 +70,30 @@ class Transformer {
   // For Batch::continued: a sequence that has no tokens yet.
   [[nodiscard]] SequenceState new_sequence() const;
 
+  // If two stages share the head, its three steps take the place of `head_and_loss`.
+  [[nodiscard]] const HeadLayer& head() const { return head_; }
+  void start_head(MicroBatchState& state, int64_t lent, const Objective& objective,
+                  const Totals& totals) const;
+  void run_head(MicroBatchState& state) const;
+  void finish_head(MicroBatchState& state, const Totals& totals) const;
+
   [[nodiscard]] const Block& block(int64_t layer) const {
     return blocks_[layer - part_.first_layer];
   }
 
  private:
-  // The final norm. Dividing its weight by `logits_divisor` divides the logits.
-  [[nodiscard]] NormOutput head_input(const ResidualStream& stream) const;
-
   // The embeddings, [N, D].
   [[nodiscard]] Tensor look_up(const Batch& batch) const;
 
-  // The rows of `x` whose tokens have a target.
-  [[nodiscard]] Tensor with_targets(const Tensor& x, const Batch& batch) const;
-  // Both passes of the output projection. It returns the losses, and the gradient of all of `x`.
-  [[nodiscard]] HeadResult train_head(const Tensor& x, const Batch& batch,
-                                      const Objective& objective, const Totals& totals) const;
-
   const Kernels& kernels_;
   ModelPart part_;
-  int64_t vocabulary_;
   double dropout_;
   float embedding_multiplier_;
   float residual_multiplier_;
-  double logits_divisor_;
-  float logit_cap_;
   at::ScalarType compute_type_;
-  TokenMatrix token_embedding_;  // these four are undefined in a part that has no use for them
+  TokenMatrix token_embedding_;  // these two are undefined in a part that has no use for them
   const Weight& position_embedding_;
-  RmsNorm final_norm_;
-  TokenMatrix head_;
+  HeadLayer head_;
   std::vector<Block> blocks_;
 };
 

@@ -329,6 +329,7 @@ void add_plan(CLI::App& app, Job& job) {
       .add_option("--rates", options->machine.rates,
                   "The JSON of bench step or bench all-to-all; may be repeated")
       ->allow_extra_args(false);
+  command.add_option("--loads", options->loads, "A run whose experts' loads to plan for");
   add_json_flag(command, options->json);
   command.callback([&job, options] { plan(job, *options); });
 }

@@ -184,6 +184,7 @@ struct PlanOptions {
   std::string config;
   std::vector<std::string> overrides;
   MachineOptions machine;
+  std::string loads;  // a run folder; empty: even ones
   bool json = false;
 };
 

@@ -3,6 +3,7 @@
 #include "launch/commands/commands.h"
 #include "launch/config/consistency.h"
 #include "launch/data/entry_files.h"
+#include "launch/experiments/run_record.h"
 #include "launch/hub/hub_data.h"
 #include "launch/plan/plan_report.h"
 #include "launch/run/run_setup.h"
@@ -47,13 +48,14 @@ Request read_request(const PlanOptions& options) {
 }
 
 // A key is left alone if it is on the command line, or if the file has changed it from its default.
-// A file's micro-batch may still shrink, or grow if it is left open. This sets parallel.pipeline to
-// auto if it is free.
+// A file's micro-batch may still shrink, or grow if it is left open. This sets parallel.pipeline
+// and parallel.context to auto if they are free.
 Freedom grant_freedom(const Request& request, const JobShape& shape, Config& config) {
   const auto is_free = [&](const char* key, bool has_default) {
     return has_default && !request.typed.contains(key);
   };
   if (is_free("parallel.pipeline", config.parallel.pipeline == 1)) config.parallel.pipeline = 0;
+  if (is_free("parallel.context", config.parallel.context == 1)) config.parallel.context = 0;
   const int64_t possible = most_assignments / (config.model.context_length * config.moe.top_k);
   const int64_t largest = request.is_model || fills_gpu(config, shape)
                               ? std::min<int64_t>(16, possible)
@@ -95,8 +97,9 @@ std::optional<SmallestJob> on_fewest_ranks(const Request& request, Config config
     return LayoutSearch(config, machine.shape(ranks), machine.rates());
   };
   const int64_t host = machine.ranks_per_host;
-  const int64_t unit =
-      std::max<int64_t>(1, config.parallel.expert) * std::max<int64_t>(1, config.parallel.pipeline);
+  const int64_t unit = std::lcm(std::max<int64_t>(1, config.parallel.expert),
+                                std::max<int64_t>(1, config.parallel.context)) *
+                       std::max<int64_t>(1, config.parallel.pipeline);
   int64_t enough = std::lcm(host, unit);
   while (enough <= most_ranks && !search(enough).has_any(freedom)) enough *= 2;
   if (enough > most_ranks) return {};
@@ -145,6 +148,18 @@ Config resolve_for_plan(const Job& job, const Settings& settings) {
   return can_read ? resolve_on_data(job, settings).as_filled : on_text;
 }
 
+// Those of the last step that the run has logged.
+std::vector<std::vector<int64_t>> measured_loads(const Path& run, const Config& config) {
+  const std::vector<std::vector<int64_t>> loads = read_run(run).expert_tokens;
+  const auto suits = [&](const std::vector<int64_t>& layer) {
+    return std::ssize(layer) == config.moe.num_experts && std::ranges::min(layer) >= 0 &&
+           std::ranges::max(layer) > 0;
+  };
+  if (loads.size() != ModelSpec(config).moe_layers.size() || !std::ranges::all_of(loads, suits))
+    reject("--loads: ", run.string(), " has logged no step with this model's layers and experts");
+  return loads;
+}
+
 }  // namespace
 
 void plan(Job& job, const PlanOptions& options) {
@@ -152,19 +167,22 @@ void plan(Job& job, const PlanOptions& options) {
   Request request;
   job.run_on_all_ranks([&] { request = read_request(options); });
   Plan plan{.config = resolve_for_plan(job, request.settings),
+            .loads_from = options.loads,
             .is_model = request.is_model,
             .has_length = request.settings.contains("train.tokens") ||
                           request.settings.contains("train.steps")};
   const Config& config = plan.config;
+  std::vector<std::vector<int64_t>> loads;
   job.run_on_all_ranks([&] {
-    check_layout(config.parallel.expert, config.parallel.pipeline, ranks);
+    check_layout(config.parallel.expert, config.parallel.pipeline, ranks, config.parallel.context);
+    if (!options.loads.empty()) loads = measured_loads(options.loads, config);
     plan.machine = describe_machine(options.machine, config);
   });
   const bool has_rates = plan.machine.missing_rates(ranks).empty();
 
   Config open = config;
   const Freedom freedom = grant_freedom(request, plan.machine.shape(ranks), open);
-  const LayoutSearch search(open, plan.machine.shape(ranks), plan.machine.rates());
+  const LayoutSearch search(open, plan.machine.shape(ranks), plan.machine.rates(), loads);
   plan.candidates = search.fitting(freedom);
   plan.candidates.resize(std::min(plan.candidates.size(), shown_candidates));
 
@@ -176,6 +194,7 @@ void plan(Job& job, const PlanOptions& options) {
   // A configuration that fits as it is written keeps its settings.
   Knobs written = Knobs::of(config);
   written.pipeline = std::max<int64_t>(1, written.pipeline);
+  written.context = std::max<int64_t>(1, written.context);
   if (fills_gpu(config, plan.machine.shape(ranks))) {
     written.micro_batch_size = 1;
     choose(written);

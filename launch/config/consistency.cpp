@@ -170,6 +170,10 @@ void check_consistency(const Config& config, const Settings& settings) {
     conflict(settings, "parallel.reproducible", "needs train.kernels: tuned, since the order of ",
              "LibTorch's own sums changes with the layout");
   }
+  if (config.parallel.context > 1 && config.train.kernels == KernelChoice::reference) {
+    conflict(settings, "parallel.context", "needs train.kernels: tuned, since the reference ",
+             "router takes a micro-batch whole");
+  }
   if (config.train.gpu_kernels == GpuKernels::cutlass &&
       config.train.kernels == KernelChoice::reference) {
     conflict(settings, "train.gpu_kernels", "is cutlass, which needs train.kernels: tuned");

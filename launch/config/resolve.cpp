@@ -55,7 +55,7 @@ class Reader {
                                       : concat("from ", rule.least, " to ", with_commas(rule.most)),
                rule.may_be_auto ? ", or auto" : "");
     if (rule.may_be_auto && lower_case(text(wanted)) == "auto") {
-      field = 0;
+      field = rule.automatic();
       return;
     }
     const std::string written = digits(wanted);

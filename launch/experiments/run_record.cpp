@@ -55,7 +55,7 @@ void take_line(const Json& line, RunRecord& run) {
 std::string scaling_family(Config config) {
   config.output.clear();
   config.seed = config.train.batch_size = config.train.steps = config.parallel.expert = 0;
-  config.parallel.pipeline = 1;
+  config.parallel.pipeline = config.parallel.context = 1;
   config.parallel.shard_weights = false;
   return to_json(config);
 }

@@ -121,7 +121,8 @@ Hardware Job::connect(const Config& config) {
   LayoutChoice layout;
   int nccl_sms = 0;
   run_on_all_ranks([&] {
-    check_layout(config.parallel.expert, config.parallel.pipeline, world_->size());
+    check_layout(config.parallel.expert, config.parallel.pipeline, world_->size(),
+                 config.parallel.context);
     shape = shape_of_job(config, *world_, host_, *device);
     layout = choose_layout(config, host_.numbers, shape);
     Config chosen = config;
@@ -138,7 +139,7 @@ Hardware Job::connect(const Config& config) {
           .link_remark = link.remark,
           .layout = layout,
           .mesh = Mesh(link.communicator, static_cast<int>(shape.expert_group), host_.numbers,
-                       static_cast<int>(shape.stages)),
+                       static_cast<int>(shape.stages), static_cast<int>(shape.context)),
           .gpu = {.reserved_sms = link.communicator->backend() == "nccl" ? nccl_sms : 0,
                   .device_bytes = config.parallel.reproducible ? 0 : shape.bytes_per_rank}};
 }

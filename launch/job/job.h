@@ -45,7 +45,9 @@ struct Hardware {
 
   // What to build a model from. It refers to this object, which must outlive the model.
   [[nodiscard]] Runtime runtime(const Config& config) const {
-    return {config, *device, mesh, compute_type(), gpu};
+    Runtime made(config, *device, mesh, compute_type(), gpu);
+    made.spare_experts = shape.spare_experts;
+    return made;
   }
   [[nodiscard]] at::ScalarType compute_type() const { return device->compute_type(precision); }
 };

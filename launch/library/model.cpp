@@ -12,6 +12,8 @@ WeightsFor weights_of(const Job& job, const Config& config) {
     reject("conclave::Model takes no lora.rank; name a LoRA run in train.init_from");
   if (config.parallel.pipeline != 1)
     reject("conclave::Model has no stages; set parallel.pipeline to 1");
+  if (config.parallel.context != 1)
+    reject("conclave::Model takes whole sequences; set parallel.context to 1");
   if (config.train.init_from.empty()) {
     return [](const Config& wanted) {
       return std::make_shared<RandomWeights>(initial_weights(wanted));

@@ -18,6 +18,8 @@ Hardware connect(Job& job, const Config& config) {
     reject("conclave::Moe is one layer with its own weights, and cannot be used with ",
            config.parallel.shard_weights ? "parallel.shard_weights" : "parallel.pipeline");
   }
+  if (config.parallel.context != 1)
+    reject("conclave::Moe sees no sequences, and cannot be used with parallel.context");
   if (config.moe.router_norm || config.moe.branch_norms) {
     reject("conclave::Moe never sees the residual stream, and so cannot be used with ",
            config.moe.router_norm ? "moe.router_norm" : "moe.branch_norms");

@@ -30,21 +30,13 @@ bool has_collapsed(const std::vector<int64_t>& counts) {
   return even >= 10 && 2 * starved >= std::ssize(counts);
 }
 
-// The load of an expert group's busiest rank over the mean, in the worst layer.
-double rank_imbalance(const std::vector<Placement>& placements,
-                      const std::vector<std::vector<int64_t>>& expert_tokens) {
-  double worst = 1;
-  for (size_t layer = 0; layer < placements.size(); ++layer) {
-    worst = std::max(worst, placements[layer].imbalance(expert_tokens[layer]));
-  }
-  return worst;
-}
-
 std::string describe_stages(const std::vector<ModelPart>& stages) {
   std::string text = "layers by stage:";
   for (const ModelPart& part : stages) {
     text += concat(" ", part.end_layer - part.first_layer, part.has_head ? " and the head" : ",");
   }
+  if (const double lent = stages[0].lent_head; lent > 0)
+    text += concat(", of which the first stage does ", fixed(100 * lent, 0), "%");
   return text;
 }
 
@@ -89,16 +81,26 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
                    plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
                    " x data ", mesh.expert_replicas->size(),
                    mesh.pipeline->size() > 1 ? concat(" x pipeline ", mesh.pipeline->size()) : "",
+                   mesh.context_group->size() > 1
+                       ? concat(", with ", mesh.context_group->size(), " ranks to a sequence")
+                       : "",
                    config.parallel.shard_weights ? ", with sharded weights" : "",
                    "; micro-batches per step: ", micro_batches,
                    mesh.world->backend() != "none" ? "; " + mesh.world->backend() : ""));
   for (const std::string& reason : hardware.layout.reasons) log::info("        " + reason);
   if (model.stages().size() > 1) log::info("        " + describe_stages(model.stages()));
+  if (const int64_t slots = hardware.shape.spare_experts; slots > 0)
+    log::info(concat("        ", plural(slots, "spare slot"), " on each rank, for busy experts"));
   log::info(concat("device  ", hardware.device->description(), "; ",
                    config.train.precision == Precision::bf16 ? "bf16" : "fp32", "; ",
                    model.kernels_description()));
   log::info("output  " + config.output);
   if (!hardware.link_remark.empty()) log::warn(hardware.link_remark);
+  const int64_t block = model.runtime().kernels.token_block;
+  if (block > 0 && ceil_div(model.micro_batch_tokens(), block) < mesh.context_group->size()) {
+    log::warn(concat("reproducible mode shares a micro-batch in blocks of ", plural(block, "token"),
+                     ", so some ranks get none; lower parallel.token_block to use them all"));
+  }
   if (micro_batches < mesh.data_parallel->size()) {
     log::warn(concat("there are fewer micro-batches than ranks, so some ranks only serve experts; ",
                      "lower train.micro_batch_size or raise train.batch_size to use them all"));
@@ -171,9 +173,7 @@ Json Reporter::measure(const Trainer& trainer) {
       {"ranks", hardware_.shape.ranks},
       {"oversubscribed", hardware_.is_oversubscribed},
       {"imbalance", std::ranges::max(by_layer)},
-      {"rank_imbalance",
-       rank_imbalance(trainer.model().spec().of_moe_layers(trainer.model().placements()),
-                      metrics.expert_tokens)},
+      {"rank_imbalance", metrics.rank_imbalance},
       {"layer_imbalance", by_layer},
       {"router_entropy", metrics.router_entropy},
       {"unused_experts", unused},

@@ -60,39 +60,46 @@ Json describe_speed(const Plan& plan, const Candidate& layout) {
 }
 
 Json describe(const Plan& plan, const Candidate& layout) {
-  const auto& [knobs, shape, memory, traffic, time] = layout;
+  const auto& [knobs, shape, memory, traffic, time, lending] = layout;
   Config config = plan.config;
   knobs.apply_to(config);
   Json stage_layers = Json::array();
   for (const ModelPart& part : split_into_stages(config, Workload(config, false), shape.stages)) {
     stage_layers.push_back(part.end_layer - part.first_layer);
   }
-  Json fields = {{"expert", shape.expert_group},
-                 {"data", shape.expert_replicas()},
-                 {"pipeline", shape.stages},
-                 {"stage_layers", stage_layers},
-                 {"shard_weights", knobs.shard_weights},
-                 {"recompute", knobs.recompute},
-                 {"overlap", knobs.overlap},
-                 {"micro_batch_size", knobs.micro_batch_size},
-                 {"overrides", overrides_for(plan, knobs)},
-                 {"peak_bytes_per_rank", memory.peak()},
-                 {"bytes_per_rank",
-                  {{"weights", memory.weights},
-                   {"gradients", memory.gradients},
-                   {"optimizer", memory.optimizer},
-                   {"activations", memory.activations},
-                   {"buffers", memory.buffers},
-                   {"checkpoint", memory.checkpoint},
-                   {"runtime", memory.runtime}}},
-                 {"fits", shape.bytes_per_rank > 0 ? Json(layout.fits()) : Json()},
-                 {"bytes_sent_per_step",
-                  {{"tokens", traffic.tokens},
-                   {"gradients", traffic.gradients},
-                   {"weights", traffic.weights},
-                   {"stages", traffic.stages},
-                   {"total", traffic.total()},
-                   {"between_hosts", traffic.between_hosts}}}};
+  Json fields = {
+      {"expert", shape.expert_group},
+      {"data", shape.expert_replicas()},
+      {"pipeline", shape.stages},
+      {"stage_layers", stage_layers},
+      {"context", shape.context},
+      {"spare_experts", shape.spare_experts},
+      {"rank_imbalance", plan.loads_from.empty() ? Json() : Json(lending.worst_imbalance)},
+      {"shard_weights", knobs.shard_weights},
+      {"recompute", knobs.recompute},
+      {"overlap", knobs.overlap},
+      {"micro_batch_size", knobs.micro_batch_size},
+      {"overrides", overrides_for(plan, knobs)},
+      {"peak_bytes_per_rank", memory.peak()},
+      {"bytes_per_rank",
+       {{"weights", memory.weights},
+        {"gradients", memory.gradients},
+        {"optimizer", memory.optimizer},
+        {"copies", memory.copies},
+        {"activations", memory.activations},
+        {"buffers", memory.buffers},
+        {"checkpoint", memory.checkpoint},
+        {"runtime", memory.runtime}}},
+      {"fits", shape.bytes_per_rank > 0 ? Json(layout.fits()) : Json()},
+      {"bytes_sent_per_step",
+       {{"tokens", traffic.tokens},
+        {"gradients", traffic.gradients},
+        {"weights", traffic.weights},
+        {"stages", traffic.stages},
+        {"context", traffic.context},
+        {"copies", traffic.copies},
+        {"total", traffic.total()},
+        {"between_hosts", traffic.between_hosts}}}};
   fields.update(describe_speed(plan, layout));
   return fields;
 }
@@ -126,8 +133,10 @@ std::string explain_misfit(const Plan& plan) {
 
 std::vector<std::string> notes_on(const Plan& plan) {
   const JobShape& shape = plan.chosen.shape;
-  std::vector<std::string> notes{
-      "Memory, traffic and time are estimates, for evenly loaded experts."};
+  std::vector<std::string> notes{"Memory, traffic and time are estimates, for " +
+                                 (plan.loads_from.empty()
+                                      ? "evenly loaded experts; --loads RUN takes a run's own."
+                                      : concat("the experts' loads in ", plan.loads_from, "."))};
   const std::string missing = plan.machine.missing_rates(shape.ranks);
   if (!missing.empty()) notes.push_back("For step times, add " + missing + ".");
   for (const std::string& source : plan.machine.sources)
@@ -213,6 +222,7 @@ std::string tabulate_layouts(const Json& layouts) {
   table.add_memory();
   table.add_bytes("bytes_per_rank");
   table.add("fits", [](const Json& layout) { return yes_or_no(layout["fits"]); });
+  table.add("rank imbalance", "rank_imbalance", [](double value) { return fixed(value, 2); });
   table.text += "sent per rank and step\n";
   table.add_bytes("bytes_sent_per_step");
   table.add_speed();
@@ -223,6 +233,7 @@ std::string tabulate_candidates(const Json& candidates) {
   Table table(candidates);
   table.add("pipeline stages", "pipeline", to_line);
   table.add_groups();
+  table.add("ranks to a sequence", "context", to_line);
   table.add("sharded weights", "shard_weights", yes_or_no);
   table.add("recompute", "recompute", yes_or_no);
   table.add("overlap", "overlap", yes_or_no);

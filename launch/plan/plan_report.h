@@ -19,9 +19,10 @@ struct LighterJob {
 
 // What `plan` has found.
 struct Plan {
-  Config config;    // as it was given
-  bool is_model;    // a published model or a run, with no configuration file
-  bool has_length;  // whether the run's length was given
+  Config config;             // as it was given
+  std::string loads_from{};  // the run whose experts' loads it takes, if any
+  bool is_model;             // a published model or a run, with no configuration file
+  bool has_length;           // whether the run's length was given
   Machine machine;
   Candidate chosen;
   std::vector<Candidate> layouts;           // the chosen one with each size of expert group

@@ -21,7 +21,9 @@ StageBytes count_blocks(const Config& config, const JobShape& job, const Workloa
   const double row = element * config.model.emb_dim;
   const double routed_row = config.moe.latent_dim > 0 ? element * config.moe.latent_dim : row;
   const double tokens = share.micro_batch_tokens;
-  const double served = share.served_tokens * tokens / share.tokens;
+  // Past twice its share, a rank's experts run in pieces.
+  const double served = share.served_tokens * tokens / share.tokens *
+                        std::min(workload.expert_loads.empty() ? 1 : share.lending.imbalance, 2.0);
   const bool may_use_library = job.on_gpu && config.train.gpu_kernels != GpuKernels::cutlass;
   StageBytes bytes{.units = std::vector<UnitBytes>(workload.units.size()),
                    .stream = tokens * config.model.emb_dim * (element + 4)};
@@ -33,7 +35,10 @@ StageBytes count_blocks(const Config& config, const JobShape& job, const Workloa
     const LayerCost& cost = load.cost;
     UnitBytes& block = bytes.units[layer_unit(layer)];
     const double dispatched = load.is_moe ? bytes.received : 0;
-    const double saved = cost.saved + (job.bf16 ? 0 : cost.unfused_copies);
+    const bool is_shared = job.context > 1;
+    const double saved =
+        cost.saved + (job.bf16 ? 0 : cost.unfused_copies) + (is_shared ? cost.saved_twice : 0);
+    const double by_heads = cost.attention_workspace + (is_shared ? 2 * cost.exchanged : 0);
     const double narrow = element * (tokens * saved + served * cost.saved_by_experts) + dispatched;
     block.input = bytes.stream + element * tokens * cost.never_dropped;
     block.saved = narrow + 4 * tokens * cost.saved_fp32;
@@ -52,7 +57,7 @@ StageBytes count_blocks(const Config& config, const JobShape& job, const Workloa
                               ? served * config.moe.top_k * routed_row
                               : 0;
     bytes.workspace =
-        std::max({bytes.workspace, element * tokens * cost.attention_workspace,
+        std::max({bytes.workspace, element * tokens * by_heads * head_imbalance(config, job),
                   element * served * cost.expert_workspace + copies + returned + update});
   }
   return bytes;
@@ -98,7 +103,7 @@ double update_bytes(const Config& config, const JobShape& job, const RankShare& 
 double pass_bytes(const Config& config, const JobShape& job, const RankShare& share,
                   const StageBytes& bytes) {
   const double head =
-      share.schedule.part.has_head
+      share.schedule.part.has_head || share.schedule.part.helps_with_head()
           ? head_workspace_bytes(share.micro_batch_tokens, config.model.emb_dim,
                                  config.model.vocab_size, job.element_bytes(), job.on_gpu,
                                  config.parallel.reproducible ? 0 : job.bytes_per_rank)
@@ -124,6 +129,7 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
 
   const double optimizer = optimizer_bytes(config, job, share);
   const Tally& own = share.optimized;
+  const double spare = job.spare_experts / (share.expert_share * config.moe.num_experts);
   const bool saves_copy = !job.on_gpu && config.checkpoint.every > 0 && config.checkpoint.keep > 0;
   return {
       .weights = whole_bytes(kept(share.held_bytes, share.tied.held_bytes(element)) +
@@ -131,6 +137,8 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
       .gradients = whole_bytes((kept(share.trained, share.tied.trained) + share.trained.small) *
                                gradient_bytes(config)),
       .optimizer = whole_bytes(optimizer),
+      .copies = whole_bytes(
+          spare * (share.held_bytes.experts + share.trained.experts * gradient_bytes(config))),
       .activations = whole_bytes(peaks.activations),
       .buffers = whole_bytes(pass_bytes(config, job, share, bytes) + peaks.gathered +
                              std::max(0.0, update_bytes(config, job, share) - peaks.activations)),

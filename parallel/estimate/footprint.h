@@ -11,6 +11,7 @@ struct Memory {
   int64_t weights;
   int64_t gradients;
   int64_t optimizer;
+  int64_t copies;  // the spare slots for experts, with their gradients
   int64_t activations;
   int64_t buffers;     // temporaries of one operation or exchange, and gathered weights
   int64_t checkpoint;  // the copy that a save writes from, if there is room; a GPU's is on the host
@@ -18,7 +19,7 @@ struct Memory {
 
   [[nodiscard]] int64_t state() const { return weights + gradients + optimizer; }
   [[nodiscard]] int64_t peak() const {
-    return state() + activations + buffers + checkpoint + runtime;
+    return state() + copies + activations + buffers + checkpoint + runtime;
   }
 };
 

@@ -1,6 +1,7 @@
 #include "parallel/estimate/rank_share.h"
 
 #include "core/util/portable.h"
+#include "parallel/estimate/lending.h"
 
 namespace conclave {
 namespace {
@@ -14,14 +15,22 @@ void add_parameters(const JobShape& job, const Workload& workload, RankShare& sh
     update += load.update;
     share.flops += load.cost.flops;
     share.moe_layers += load.is_moe ? 1 : 0;
+    share.exchanged += load.cost.exchanged;
   };
   for (int64_t unit = 0; unit < std::ssize(workload.units); ++unit) {
-    if (part.has_unit(unit)) add(workload.units[unit]);
+    if (part.has_unit(unit) && (part.lent_head == 0 || unit + 1 < std::ssize(workload.units)))
+      add(workload.units[unit]);
   }
   if (job.stages == 1) {
     add(workload.tied);
   } else if (part.has_embedding() || part.has_head) {
-    share.tied = workload.tied;
+    const UnitLoad& head = workload.units.back();
+    share.tied =
+        part.lent_head > 0 && workload.tied.held_bytes(1).total() == 0 ? head : workload.tied;
+    if (part.lent_head > 0) {
+      const double own = part.has_head ? 1 - part.lent_head : part.lent_head;
+      share.flops.head = std::llround(own * head.cost.flops.head);
+    }
   }
   // Two stages' ranks share the state of tied embeddings.
   const auto own_part = [&](const Tally& of_stage, const Tally& tied) {
@@ -42,15 +51,18 @@ void add_parameters(const JobShape& job, const Workload& workload, RankShare& sh
 std::vector<RankShare> shares_by_stage(const Config& config, const JobShape& job,
                                        const Workload& workload) {
   const TrainConfig& train = config.train;
-  const double length = config.model.context_length;
+  const double length = config.model.context_length / static_cast<double>(job.context);
   const double held = ceil_div(config.moe.num_experts, job.expert_group) /
                       static_cast<double>(config.moe.num_experts);
   const int64_t each_round = train.micro_batch_size * job.data_parallel();
   const auto taken_by_first = [&](int64_t ranks) {
-    const int64_t size = train.micro_batch_size * ranks;
+    const int64_t groups = ceil_div(ranks, job.context);
+    const int64_t size = train.micro_batch_size * groups;
     const int64_t full_rounds = train.batch_size / each_round;
-    return length * (full_rounds * size + std::min(train.batch_size % each_round, size));
+    return length * ranks / groups *
+           (full_rounds * size + std::min(train.batch_size % each_round, size));
   };
+  const Lending lending = estimate_lending(config, job, workload);
   std::vector<RankShare> shares;
   for (const ModelPart& part : split_into_stages(config, workload, job.stages)) {
     const StagePlace place{.part = part,
@@ -64,7 +76,8 @@ std::vector<RankShare> shares_by_stage(const Config& config, const JobShape& job
          .expert_share = held,
          .micro_batch_tokens = length * std::min(train.micro_batch_size, train.batch_size),
          .tokens = taken_by_first(1),
-         .served_tokens = taken_by_first(job.expert_group) * held});
+         .served_tokens = taken_by_first(job.expert_group) * held,
+         .lending = lending});
     add_parameters(job, workload, shares.back());
   }
   return shares;

@@ -37,7 +37,8 @@ Peaks replay(const ScheduleOptions& options, const std::vector<UnitBytes>& units
 // By then the first micro-batch has been to the last stage and back, the weight gradients trail as
 // far as they will, and two more have followed.
 ScheduleOptions shortened(ScheduleOptions options) {
-  const int64_t in_flight = (options.interleaves() ? 2 : 1) * (options.stages - options.stage);
+  const int64_t each = options.interleaves() || options.shares_head() ? 2 : 1;
+  const int64_t in_flight = each * (options.stages - options.stage);
   options.micro_batches = std::min(options.micro_batches, in_flight + options.weight_lag() + 2);
   return options;
 }

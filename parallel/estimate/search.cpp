@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "core/util/text.h"
+#include "parallel/estimate/lending.h"
 #include "parallel/topology/layout.h"
 
 namespace conclave {
@@ -19,6 +20,27 @@ std::vector<int64_t> sizes_within(int64_t ranks, int64_t requested, int64_t most
   return sizes;
 }
 
+// Each entry with each size of context group that its stages allow. Sharing a sequence gains
+// nothing that a smaller micro-batch does not, so a size that is left open is tried only with
+// micro-batches of one long sequence.
+std::vector<Knobs> with_context_groups(const std::vector<Knobs>& grid, const Config& config,
+                                       int64_t ranks) {
+  constexpr int64_t shortest_share = 2048;
+  if (grid.empty()) return {};
+  const int64_t smallest = std::ranges::min(grid, {}, &Knobs::micro_batch_size).micro_batch_size;
+  const int64_t most =
+      std::clamp<int64_t>(config.model.context_length / shortest_share, 1, config.model.num_heads);
+  std::vector<Knobs> all;
+  for (Knobs knobs : grid) {
+    for (const int64_t size : sizes_within(ranks / knobs.pipeline, config.parallel.context,
+                                           knobs.micro_batch_size == smallest ? most : 1)) {
+      knobs.context = size;
+      all.push_back(knobs);
+    }
+  }
+  return all;
+}
+
 // Adds a copy of each entry for which `applies`, with the switch the other way.
 void try_both(std::vector<Knobs>& grid, bool Knobs::* knob, const auto& applies) {
   for (Knobs other : std::vector(grid)) {
@@ -32,12 +54,14 @@ void try_both(std::vector<Knobs>& grid, bool Knobs::* knob, const auto& applies)
 Knobs Knobs::of(const Config& config) {
   const ParallelConfig& parallel = config.parallel;
   return {parallel.expert,        parallel.pipeline, parallel.shard_weights,
-          config.train.recompute, parallel.overlap,  config.train.micro_batch_size};
+          config.train.recompute, parallel.overlap,  config.train.micro_batch_size,
+          parallel.context};
 }
 
 void Knobs::apply_to(Config& config) const {
   config.parallel.expert = expert;
   config.parallel.pipeline = pipeline;
+  config.parallel.context = context;
   config.parallel.shard_weights = shard_weights;
   config.train.recompute = recompute;
   config.parallel.overlap = overlap;
@@ -49,18 +73,34 @@ std::pair<Config, JobShape> LayoutSearch::set_to(const Knobs& knobs) const {
   knobs.apply_to(result.first);
   result.second.expert_group = knobs.expert;
   result.second.stages = knobs.pipeline;
+  result.second.context = knobs.context;
+  result.second.spare_experts =
+      std::max<int64_t>(0, knobs.expert > 1 ? config_.parallel.spare_experts : 0);
   return result;
 }
 
 Candidate LayoutSearch::examine(const Knobs& knobs) const {
-  const auto [config, shape] = set_to(knobs);
+  auto [config, shape] = set_to(knobs);
+  // Slots that are left to `auto` take only memory that is to spare.
+  JobShape with_slots = shape;
+  with_slots.spare_experts = wanted_slots(config, shape, workload_);
+  Memory memory = estimate_memory(config, with_slots, workload_);
+  if (shape.bytes_per_rank == 0 || memory.peak() <= shape.bytes_per_rank) {
+    shape = with_slots;
+  } else if (with_slots.spare_experts != shape.spare_experts) {
+    memory = estimate_memory(config, shape, workload_);
+  }
   const std::vector<RankShare> shares = shares_by_stage(config, shape, workload_);
   Traffic most{};
   for (const RankShare& share : shares) {
     most = std::ranges::max(estimate_traffic(config, shape, share), most, {}, &Traffic::total);
   }
-  return {knobs, shape, estimate_memory(config, shape, workload_), most,
-          estimate_step_time(config, shape, shares, rates_)};
+  return {knobs,
+          shape,
+          memory,
+          most,
+          estimate_step_time(config, shape, shares, rates_),
+          shares[0].lending};
 }
 
 std::vector<Knobs> LayoutSearch::grid(const Freedom& freedom) const {
@@ -83,6 +123,7 @@ std::vector<Knobs> LayoutSearch::grid(const Freedom& freedom) const {
       }
     }
   }
+  grid = with_context_groups(grid, config_, hardware_.ranks);
   try_both(grid, &Knobs::recompute, [&](const Knobs&) { return freedom.recompute; });
   try_both(grid, &Knobs::shard_weights, [&](const Knobs& other) {
     return freedom.shard_weights && other.pipeline < hardware_.ranks;
@@ -107,7 +148,7 @@ std::vector<Candidate> LayoutSearch::fitting(const Freedom& freedom) const {
 
 int64_t LayoutSearch::best_micro_batch(Knobs knobs) const {
   const int64_t batch = config_.train.batch_size;
-  const int64_t ranks = hardware_.ranks / knobs.pipeline;
+  const int64_t ranks = hardware_.ranks / knobs.pipeline / knobs.context;
   const int64_t most = most_assignments / (config_.model.context_length * config_.moe.top_k);
   const int64_t share = ceil_div(batch, ranks);
   int64_t best = 1;
@@ -118,8 +159,9 @@ int64_t LayoutSearch::best_micro_batch(Knobs knobs) const {
     if (size > most || ceil_div(batch, size) < std::min(batch, ranks)) continue;
     knobs.micro_batch_size = size;
     const Candidate candidate = examine(knobs);
-    const bool has_room = hardware_.bytes_per_rank == 0 ||
-                          candidate.memory.peak() <= hardware_.bytes_per_rank / 10 * 9;
+    const bool has_room =
+        hardware_.bytes_per_rank == 0 ||
+        candidate.memory.peak() - candidate.memory.copies <= hardware_.bytes_per_rank / 10 * 9;
     if (!has_room || candidate.time.total >= least_seconds) continue;
     best = size;
     least_seconds = candidate.time.total;
@@ -146,6 +188,7 @@ LayoutChoice choose_layout(Config config, const std::vector<int>& hosts, JobShap
   const LayoutSearch search(config, shape, nominal_rates(shape.on_gpu));
   Knobs knobs = Knobs::of(config);
   knobs.pipeline = std::max<int64_t>(1, knobs.pipeline);
+  knobs.context = std::max<int64_t>(1, knobs.context);
   const GroupChoice group = choose_expert_group(
       asked.expert, hosts, config.moe.num_experts, static_cast<int>(knobs.pipeline), [&](int size) {
         knobs.expert = size;
@@ -159,11 +202,15 @@ LayoutChoice choose_layout(Config config, const std::vector<int>& hosts, JobShap
   shape = chosen.shape;
   LayoutChoice choice{config.train.micro_batch_size};
   if (!others.empty()) {
+    std::string keys;
+    int64_t count = 0;
+    for (const auto& [key, value] : {std::pair{"parallel.expert", asked.expert},
+                                     {"parallel.pipeline", asked.pipeline},
+                                     {"parallel.context", asked.context}}) {
+      if (value == 0) keys += concat(count++ > 0 ? " and " : "", key);
+    }
     choice.reasons.push_back(
-        concat(asked.expert == 0 ? "parallel.expert" : "",
-               asked.expert + asked.pipeline == 0 ? " and " : "",
-               asked.pipeline == 0 ? "parallel.pipeline" : "",
-               asked.expert + asked.pipeline == 0 ? " are" : " is",
+        concat(keys, count > 1 ? " are" : " is",
                " auto: this is the fastest layout that fits, by the estimates of `plan`"));
   } else if (!group.reason.empty()) {
     choice.reasons.push_back(concat("parallel.expert is auto: ", group.size, " is ", group.reason));

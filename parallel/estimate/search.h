@@ -8,7 +8,7 @@
 
 namespace conclave {
 
-// The settings that a search chooses. Only the last changes what a run computes.
+// The settings that a search chooses. Only the micro-batch changes what a run computes.
 struct Knobs {
   int64_t expert;
   int64_t pipeline;
@@ -16,6 +16,7 @@ struct Knobs {
   bool recompute;
   bool overlap;
   int64_t micro_batch_size;
+  int64_t context = 1;
 
   static Knobs of(const Config& config);
   void apply_to(Config& config) const;
@@ -28,6 +29,7 @@ struct Candidate {
   Memory memory;
   Traffic traffic;  // of the rank that sends most
   StepTime time;
+  Lending lending{};
 
   [[nodiscard]] bool fits() const {
     return shape.bytes_per_rank == 0 || memory.peak() <= shape.bytes_per_rank;
@@ -44,9 +46,12 @@ struct Freedom {
 
 class LayoutSearch {
  public:
-  // Of `hardware`, the expert group and the stages are ignored.
-  LayoutSearch(const Config& config, const JobShape& hardware, const Rates& rates)
-      : config_(config), hardware_(hardware), rates_(rates), workload_(config, hardware.on_gpu) {}
+  // Of `hardware`, the layout is ignored. `expert_loads` is as in Workload.
+  LayoutSearch(const Config& config, const JobShape& hardware, const Rates& rates,
+               std::vector<std::vector<int64_t>> expert_loads = {})
+      : config_(config), hardware_(hardware), rates_(rates), workload_(config, hardware.on_gpu) {
+    workload_.expert_loads = std::move(expert_loads);
+  }
 
   [[nodiscard]] Candidate examine(const Knobs& knobs) const;
 
@@ -79,7 +84,7 @@ struct LayoutChoice {
   std::vector<std::string> reasons;  // for what was left to auto
 };
 
-// Sets the expert group and the stages of `shape`. One stage, with the group of
+// Sets the layout of `shape`. One stage, with the group of
 // choose_expert_group, is kept if it fits. If not, the search decides. `hosts` holds each rank's
 // host index.
 LayoutChoice choose_layout(Config config, const std::vector<int>& hosts, JobShape& shape);

@@ -8,8 +8,8 @@ namespace conclave {
 namespace {
 
 constexpr double hidden_share = 0.7;  // of communication, when there is compute to hide it
-constexpr double uneven_load = 1.1;   // the busiest rank of an expert group, over the mean
 constexpr double exchanges_per_layer = 9;
+constexpr double context_exchanges_per_layer = 5;
 // The router's fixed cost for a token equals that of scoring this many more experts.
 constexpr double router_overhead = 32;
 
@@ -52,9 +52,10 @@ StageTime time_stage(const Config& config, const JobShape& job, const RankShare&
   const double experts =
       amounts.expert_flops / rates.expert_flops + expert_bytes / rates.memory_bytes;
   const double passes =
-      experts * (job.expert_group > 1 ? uneven_load : 1) +
-      amounts.attention_flops / rates.attention_flops + amounts.head_flops / rates.head_flops +
-      amounts.router_flops / rates.router_flops + amounts.activations / rates.activations;
+      experts * share.lending.imbalance +
+      amounts.attention_flops / rates.attention_flops * head_imbalance(config, job) +
+      amounts.head_flops / rates.head_flops + amounts.router_flops / rates.router_flops +
+      amounts.activations / rates.activations;
   const double update =
       amounts.memory_bytes / rates.memory_bytes + share.update.flops.total() / rates.head_flops;
   if (job.ranks == 1) return {passes, update, 0, 0};
@@ -63,16 +64,18 @@ StageTime time_stage(const Config& config, const JobShape& job, const RankShare&
   const double rounds = share.rounds();
   const LinkRate& of_tokens = job.expert_group > job.ranks_per_host ? between_hosts : within_host;
   const double exchanges =
-      job.expert_group > 1 ? exchanges_per_layer * share.moe_layers * rounds : 0;
+      (job.expert_group > 1 ? exchanges_per_layer * share.moe_layers * rounds : 0) +
+      (job.context > 1 ? context_exchanges_per_layer * share.layers() * rounds : 0);
   const double communication =
       std::max<int64_t>(0, traffic.total() - traffic.between_hosts) / within_host.bytes_per_second +
       traffic.between_hosts / between_hosts.bytes_per_second +
       exchanges * of_tokens.latency_seconds;
   // All-to-alls overlap with the other micro-batches. Unless they are sharded, gradients and
-  // weights overlap with only one micro-batch's passes. A stage waits for what its neighbours send.
+  // weights overlap with only one micro-batch's passes. A stage waits for what its neighbours send,
+  // and a context group for its heads.
   const double per_byte = communication / std::max<int64_t>(1, traffic.total());
   const double hidden = (rounds > 1 ? std::min(per_byte * traffic.tokens, passes) : 0) +
-                        std::min(per_byte * (traffic.gradients + traffic.weights),
+                        std::min(per_byte * (traffic.gradients + traffic.weights + traffic.copies),
                                  passes / (share.schedule.shards_weights ? 1 : rounds));
   return {passes, update, communication,
           communication - (config.parallel.overlap ? hidden_share * std::min(hidden, passes) : 0)};
@@ -126,7 +129,11 @@ StepTime estimate_step_time(const Config& config, const JobShape& job,
   const double rounds = stages[0].rounds();
   const bool defers = stages.back().schedule.weight_lag() > 0 && !config.lora.is_on();
   const double filled = defers ? (rounds >= 2.0 * job.stages ? 2.0 : 1.0) / 3 : 0;
-  const double bubble = (all_passes - slowest.passes) / rounds * (1 - filled);
+  // A shared head is no part of the way through the stages.
+  const Flops& flops = stages.back().flops;
+  const double in_layers =
+      stages[0].schedule.shares_head() ? 1 - flops.head / static_cast<double>(flops.total()) : 1;
+  const double bubble = (all_passes - slowest.passes) / rounds * (1 - filled) * in_layers;
   return {slowest.passes + slowest.update, slowest.communication, total(slowest) + bubble};
 }
 

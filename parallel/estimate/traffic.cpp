@@ -62,13 +62,22 @@ Traffic estimate_traffic(const Config& config, const JobShape& job, const RankSh
 
   const double neighbours =
       (schedule.part.has_embedding() ? 0 : 1) + (schedule.part.has_head ? 0 : 1);
-  const double stream = neighbours * share.tokens * config.model.emb_dim * (element + 4);
+  const bool is_at_end = schedule.part.has_embedding() || schedule.part.has_head;
+  const double lent = is_at_end ? schedule.part.lent_head * element : 0;
+  const double stream = share.tokens * config.model.emb_dim * (neighbours * (element + 4) + lent);
+  const double context = share.tokens * share.exchanged * element * (1 - 1.0 / job.context) *
+                         (config.train.recompute ? 3 : 2);
+  const double copies = share.lending.copies * share.trained.experts /
+                        (share.expert_share * moe.num_experts) * (element + gradient_bytes(config));
   return {.tokens = whole_bytes(token_bytes(job.expert_group)),
           .gradients = whole_bytes(all.gradients),
           .weights = whole_bytes(all.weights),
           .stages = whole_bytes(stream),
+          .context = whole_bytes(context),
+          .copies = whole_bytes(copies),
           .between_hosts =
-              whole_bytes(crossing_tokens + all.crossing + (job.ranks > per_host ? stream : 0))};
+              whole_bytes(crossing_tokens + all.crossing + (job.ranks > per_host ? stream : 0) +
+                          (context * (1 - 1.0 / ceil_div(job.context, per_host))))};
 }
 
 }  // namespace conclave

@@ -10,6 +10,10 @@ namespace {
 
 // Updating a parameter is bound by memory, and takes about as long as this many FLOPs of a product.
 constexpr double flops_per_update = 1000;
+// Sharing the head takes a second copy of it and keeps more micro-batches alive. So it is done only
+// if the head is this much of an even stage's work, and the slowest stage gains this factor.
+constexpr double large_head = 0.8;
+constexpr double least_gain = 1.08;
 
 // The first of `costs` for each stage, when each takes up to `limit`, from the last backwards. The
 // first stage's is 0 only if the limit was enough.
@@ -24,6 +28,35 @@ std::vector<int64_t> fill_from_last(const std::vector<double>& costs, int64_t st
     firsts[stage] = first;
   }
   return firsts;
+}
+
+struct Split {
+  std::vector<ModelPart> parts;
+  std::vector<double> sums;  // of their costs
+};
+
+// `costs` has each block's, and then the head's.
+Split split_costs(const std::vector<double>& costs, int64_t stages) {
+  double too_little = std::ranges::max(costs);
+  double enough = 2 * std::reduce(costs.begin(), costs.end());
+  for (int halving = 0; halving < 40; ++halving) {
+    const double limit = std::midpoint(too_little, enough);
+    if (fill_from_last(costs, stages, limit)[0] == 0) {
+      enough = limit;
+    } else {
+      too_little = limit;
+    }
+  }
+  std::vector<int64_t> firsts = fill_from_last(costs, stages, enough);
+  firsts.push_back(std::ssize(costs));
+  Split split;
+  for (int64_t stage = 0; stage < stages; ++stage) {
+    const bool is_last = stage == stages - 1;
+    split.parts.push_back({firsts[stage], firsts[stage + 1] - (is_last ? 1 : 0), is_last});
+    split.sums.push_back(
+        std::reduce(costs.begin() + firsts[stage], costs.begin() + firsts[stage + 1]));
+  }
+  return split;
 }
 
 }  // namespace
@@ -75,23 +108,20 @@ std::vector<ModelPart> split_into_stages(const Config& config, const Workload& w
     costs[std::max<int64_t>(0, unit - 1)] += tokens * again * load.cost.flops.total() +
                                              flops_per_update * updated + load.update.flops.total();
   }
-  double too_little = std::ranges::max(costs);
-  double enough = 2 * std::reduce(costs.begin(), costs.end());
-  for (int halving = 0; halving < 40; ++halving) {
-    const double limit = std::midpoint(too_little, enough);
-    if (fill_from_last(costs, stages, limit)[0] == 0) {
-      enough = limit;
-    } else {
-      too_little = limit;
-    }
-  }
-  const std::vector<int64_t> firsts = fill_from_last(costs, stages, enough);
-  std::vector<ModelPart> parts;
-  for (int64_t stage = 0; stage < stages; ++stage) {
-    const bool is_last = stage == stages - 1;
-    parts.push_back({firsts[stage], is_last ? layers : firsts[stage + 1], is_last});
-  }
-  return parts;
+  const double head = costs.back();
+  const Split whole = split_costs(costs, stages);
+  if (stages == 1 || head < large_head * std::reduce(costs.begin(), costs.end()) / stages)
+    return whole.parts;
+  costs.front() += head / 2;
+  costs.back() = head / 2;
+  Split shared = split_costs(costs, stages);
+  const double shift =
+      std::clamp((shared.sums.back() - shared.sums.front()) / 2, -head / 4, head / 4);
+  shared.sums.front() += shift;
+  shared.sums.back() -= shift;
+  if (std::ranges::max(shared.sums) * least_gain > std::ranges::max(whole.sums)) return whole.parts;
+  for (ModelPart& part : shared.parts) part.lent_head = 0.5 + shift / head;
+  return shared.parts;
 }
 
 }  // namespace conclave

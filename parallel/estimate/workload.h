@@ -53,17 +53,19 @@ struct UnitLoad {
   bool is_moe = false;
 };
 
-// It depends on the `model`, `moe` and `lora` sections and on optimizer.name alone.
+// Its constructor depends on the `model`, `moe` and `lora` sections and on optimizer.name alone.
 struct Workload {
   Workload(const Config& config, bool on_gpu);
 
   std::vector<UnitLoad> units;  // the embeddings, each block, and the head
   UnitLoad tied;                // tied embeddings, which `units` leaves out
+  // If a run has measured them: the choices of each expert, by MoE layer.
+  std::vector<std::vector<int64_t>> expert_loads;
 };
 
 // Makes the slowest stage as fast as it can be, by the arithmetic of its products and of its
 // optimizer step. Earlier stages hold more activations, so they get what is left over. There must
-// be no more stages than layers.
+// be no more stages than layers. A head that is too much for one stage is shared with the first.
 std::vector<ModelPart> split_into_stages(const Config& config, const Workload& workload,
                                          int64_t stages);
 

@@ -1,302 +1,309 @@
-// P is the number of ranks in a group. A layer and micro-batch take one all-gather of counts, which
-// the host waits for, and then four all-to-alls for each hop.
+// A layer and micro-batch take one all-gather of counts, which the host waits for, and then four
+// all-to-alls for each hop. Tables are indexed by a choice's "key". That is its holding, or in
+// reproducible mode block · E + expert.
 
 #include "parallel/experts/all_to_all_dispatcher.h"
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include <numeric>
 
+#include "parallel/experts/hop_exchange.h"
+#include "parallel/topology/layout.h"
+
 namespace conclave {
 namespace {
-
-// One all-to-all of a dispatch. There is one hop, or one between hosts and then one within each.
-struct Hop {
-  std::shared_ptr<Communicator> group;
-  std::shared_ptr<const RowsKernel> rows;
-  ExpertTable table;
-  // Defined in reproducible mode, where each sender's rows are computed as a part of their own, and
-  // each expert's result is returned by itself: the experts' order by rank, then by number.
-  Tensor result_order;
-};
-
-// What this rank sends to each rank of a hop, and receives from each, in the dispatch.
-struct Splits {
-  explicit Splits(int ranks) : sent(ranks), received(ranks) {}
-
-  std::vector<int64_t> sent;
-  std::vector<int64_t> received;
-};
-
-int64_t total(const std::vector<int64_t>& counts) {
-  return std::reduce(counts.begin(), counts.end());
-}
-
-// One micro-batch's exchanges over one hop. Fill in its sizes before the first.
-class HopExchange {
- public:
-  // It plans on the device, and writes its own counts to `counts`, [P, 2].
-  HopExchange(Hop hop, const Tensor& experts, const Tensor& gates, const Tensor& counts)
-      : hop_(std::move(hop)), plan_(hop_.rows->plan_send(experts, gates, hop_.table, counts)) {
-    if (keeps_apart()) result_slots_ = hop_.rows->sort_choices(experts, hop_.result_order);
-  }
-
-  // `counts` is a number of rows and one of assignments.
-  void add_sent(int to, const int32_t* counts) {
-    rows_.sent[to] += counts[0];
-    assignments_.sent[to] += counts[1];
-  }
-
-  void add_received(int from, const int32_t* counts) {
-    rows_.received[from] += counts[0];
-    assignments_.received[from] += counts[1];
-  }
-
-  // Rows, experts and gates go in one all-to-all.
-  PendingBatch dispatch(const Tensor& x) {
-    const int64_t rows = total(rows_.sent);
-    plan_.tokens = plan_.tokens.narrow(0, 0, rows);
-    const auto pending = start({outwards(hop_.rows->gather_sum(x, plan_.tokens)),
-                                outwards(std::exchange(plan_.experts, {}).narrow(0, 0, rows)),
-                                outwards(std::exchange(plan_.gates, {}).narrow(0, 0, rows))});
-    std::vector<BatchPart> parts;
-    for (size_t from = 0; keeps_apart() && from < rows_.received.size(); ++from) {
-      if (rows_.received[from] > 0)
-        parts.push_back({rows_.received[from], assignments_.received[from]});
-    }
-    return [pending, parts, assignments = total(assignments_.received)] {
-      const std::vector<Tensor> received = pending();
-      return ExpertBatch{received[0], received[1], received[2], assignments, parts};
-    };
-  }
-
-  PendingTensor combine(const Tensor& results) {
-    return [this, pending = start({back(results, result_splits())})] {
-      return sum_results(pending()[0]);
-    };
-  }
-
-  PendingTensor dispatch_gradient(const Tensor& d_y) {
-    return [pending = start({outwards(hop_.rows->gather_sum(d_y, plan_.tokens))})] {
-      return pending()[0];
-    };
-  }
-
-  PendingGradients combine_gradients(const ExpertGradients& gradients) {
-    return [this, pending = start(
-                      {back(gradients.rows, result_splits()), back(gradients.gates, rows_)})] {
-      const std::vector<Tensor> returned = pending();
-      return ExpertGradients{sum_results(returned[0]),
-                             hop_.rows->gather_sum(returned[1], plan_.slots)};
-    };
-  }
-
- private:
-  [[nodiscard]] bool keeps_apart() const { return hop_.result_order.defined(); }
-  [[nodiscard]] const Splits& result_splits() const { return keeps_apart() ? assignments_ : rows_; }
-
-  [[nodiscard]] Tensor sum_results(const Tensor& returned) const {
-    return hop_.rows->gather_sum(returned, keeps_apart() ? result_slots_ : plan_.slots);
-  }
-
-  [[nodiscard]] AllToAll outwards(const Tensor& sent) const {
-    return {sent, rows_.sent, sent.new_empty({total(rows_.received), sent.size(1)}),
-            rows_.received};
-  }
-
-  static AllToAll back(const Tensor& sent, const Splits& splits) {
-    return {sent, splits.received, sent.new_empty({total(splits.sent), sent.size(1)}), splits.sent};
-  }
-
-  // The result waits for the tensors, and returns them in order.
-  [[nodiscard]] std::function<std::vector<Tensor>()> start(const std::vector<AllToAll>& all) const {
-    std::vector<Tensor> received(all.size());
-    std::ranges::transform(all, received.begin(), &AllToAll::received);
-    return [received, work = std::shared_ptr(hop_.group->all_to_all(all))] {
-      work->wait();
-      return received;
-    };
-  }
-
-  Hop hop_;
-  SendPlan plan_;
-  Tensor result_slots_;  // [N, k]: the row in which each choice's result comes back, if kept apart
-  Splits rows_{hop_.group->size()};
-  Splits assignments_{hop_.group->size()};
-};
-
-// Reads counts[sender][table][destination], a pair of int32, from all ranks' tables on the host.
-const int32_t* counts_of(const Tensor& counts, int64_t sender, int64_t table, int64_t destination) {
-  return pointer<int32_t>(counts) +
-         ((sender * counts.size(1) + table) * counts.size(2) + destination) * 2;
-}
-
-void take_sizes(const Tensor& counts, int own_rank, HopExchange& exchange) {
-  for (int other = 0; other < counts.size(0); ++other) {
-    exchange.add_sent(other, counts_of(counts, own_rank, 0, other));
-    exchange.add_received(other, counts_of(counts, other, 0, own_rank));
-  }
-}
-
-// The counts set off when the handle is made, and the host waits for them only in `dispatch`. By
-// then the schedule has queued other work for the device.
-class DirectHandle final : public DispatchHandle {
- public:
-  DirectHandle(const Hop& hop, const Tensor& experts, const Tensor& gates)
-      : rank_(hop.group->rank()),
-        counts_(experts.new_empty({hop.group->size(), 1, hop.group->size(), 2})),
-        exchange_(hop, experts, gates, counts_[rank_][0]),
-        all_counts_(hop.group->all_gather_to_host(counts_)) {}
-
-  PendingBatch dispatch(const Tensor& x) override {
-    take_sizes(std::exchange(all_counts_, {})(), rank_, exchange_);
-    return exchange_.dispatch(x);
-  }
-
-  PendingTensor combine(const Tensor& results) override { return exchange_.combine(results); }
-  PendingTensor dispatch_gradient(const Tensor& d_y) override {
-    return exchange_.dispatch_gradient(d_y);
-  }
-  PendingGradients combine_gradients(const ExpertGradients& gradients) override {
-    return exchange_.combine_gradients(gradients);
-  }
-
- private:
-  int rank_;
-  Tensor counts_;
-  HopExchange exchange_;
-  PendingTensor all_counts_;
-};
 
 // How tokens are relayed in an expert group that spans hosts.
 struct Relaying {
   Hop between;
-  Hop within;
-  ExpertTable owners;           // the rank that holds each expert
-  std::vector<int> host_ranks;  // the group's ranks on this host, in the order of `within`
+  std::vector<int> host_ranks;  // the group's ranks on this host, in the order of the last hop
   std::vector<int64_t> relays;  // by sender: the one of those that takes its tokens first
 };
 
-// Two hops: between hosts, then within one. Only the first, which is the slow one, overlaps with
-// the caller's work. Each sender also counts its tokens by final owner, which gives every rank the
-// second hop's sizes with no second wait.
-class RelayedHandle final : public DispatchHandle {
+struct Routes {
+  std::shared_ptr<Communicator> group;
+  Hop last;
+  std::optional<Relaying> relaying{};
+  ExpertTable servers{};    // the destination in `group` that computes each key
+  ExpertTable to_copies{};  // the same for the keys of copies alone; undefined if there are none
+  HoldingTable holdings{};  // defined if choices are divided by their counts
+  int64_t experts = 0;
+  int64_t token_block = 0;
+  std::shared_ptr<LayerLoad> load{};
+
+  [[nodiscard]] bool has_copies() const { return to_copies.destinations.defined(); }
+
+  [[nodiscard]] Tensor keys_of(const Choices& choices) const {
+    const Tensor& chosen = choices.experts;
+    const int64_t tokens = chosen.size(0);
+    if (holdings.firsts.defined() && tokens > 0)
+      return last.rows->divide_choices(chosen, choices.counts, holdings);
+    if (last.blocks == 1 || tokens <= token_block) return chosen;
+    const Tensor blocks =
+        at::arange(tokens, chosen.options()).floor_divide_(token_block).clamp_max_(last.blocks - 1);
+    return chosen.add(blocks.unsqueeze(1), experts).masked_fill_(chosen.lt(0), -1);
+  }
+};
+
+// What every rank tells the others of a micro-batch: a table of [destinations, 2] counts for each
+// of these, and then perhaps its number of choices of each expert.
+class Counts {
  public:
-  RelayedHandle(std::shared_ptr<const Relaying> relaying, const Tensor& experts,
-                const Tensor& gates)
-      : relaying_(std::move(relaying)),
-        group_(*relaying_->between.group),
-        counts_(experts.new_empty({group_.size(), 2, group_.size(), 2})),
-        between_(relaying_->between, experts, gates, counts_[group_.rank()][0]) {
-    std::ignore = relaying_->between.rows->plan_send(experts, {}, relaying_->owners,
-                                                     counts_[group_.rank()][1]);
-    all_counts_ = group_.all_gather_to_host(counts_);
+  enum Table : std::uint8_t { by_server, for_copies, first_hop };
+
+  Counts(const Routes& routes, const Tensor& like)
+      : destinations_(routes.group->size() * routes.last.blocks),
+        tables_(routes.relaying       ? 3
+                : routes.has_copies() ? 2
+                                      : 1),
+        all_(like.new_empty(
+            {routes.group->size(),
+             experts_at() + (routes.load ? std::ssize(routes.load->by_expert) : 0)})),
+        own_(all_[routes.group->rank()]) {}
+
+  [[nodiscard]] Tensor own(Table table) const {
+    return own_.narrow(0, table * destinations_ * 2, destinations_ * 2).view({-1, 2});
+  }
+
+  // Counts what is still missing, and starts the all-gather.
+  void send(const Routes& routes, const Tensor& keys, const Tensor& by_expert) {
+    const RowsKernel& rows = *routes.last.rows;
+    if (routes.relaying) std::ignore = rows.plan_send(keys, {}, routes.servers, own(by_server));
+    if (routes.has_copies())
+      std::ignore = rows.plan_send(keys, {}, routes.to_copies, own(for_copies));
+    if (const Tensor rest = own_.slice(0, experts_at()); rest.numel() > 0)
+      by_expert.defined() ? rest.copy_(by_expert) : rest.zero_();
+    pending_ = routes.group->all_gather_to_host(all_);
+  }
+
+  void wait(LayerLoad* load) {
+    on_host_ = std::exchange(pending_, {})();
+    for (int64_t sender = 0; load && sender < on_host_.size(0); ++sender) {
+      const int64_t blocks = destinations_ / on_host_.size(0);
+      for (int64_t to = 0; to < destinations_; ++to)
+        load->by_rank[to / blocks] += of(sender, by_server, to)[1];
+      const int32_t* counted = of(sender, by_server, 0) + experts_at();
+      for (int64_t& sum : load->by_expert) sum += *counted++;
+    }
+  }
+
+  // A number of rows and one of assignments.
+  [[nodiscard]] const int32_t* of(int64_t sender, Table table, int64_t destination) const {
+    return pointer<int32_t>(on_host_) + sender * on_host_.size(1) +
+           (table * destinations_ + destination) * 2;
+  }
+
+ private:
+  [[nodiscard]] int64_t experts_at() const { return tables_ * destinations_ * 2; }
+
+  int64_t destinations_;
+  int64_t tables_;
+  Tensor all_;
+  Tensor own_;
+  PendingTensor pending_;
+  Tensor on_host_;
+};
+
+// The counts set off when the handle is made, and the host waits for them only in `dispatch`. By
+// then the schedule has queued other work for the device.
+//
+// Of two hops only the first, which is the slow one, overlaps with the caller's work. The counts by
+// server give every rank the second hop's sizes with no second wait.
+class Handle final : public DispatchHandle {
+ public:
+  Handle(std::shared_ptr<const Routes> routes, const Tensor& keys, const Choices& choices)
+      : routes_(std::move(routes)),
+        is_relayed_(routes_->relaying.has_value()),
+        counts_(*routes_, keys),
+        first_(routes_->relaying ? routes_->relaying->between : routes_->last, keys, choices.gates,
+               counts_.own(first_table())) {
+    counts_.send(*routes_, keys, choices.counts);
   }
 
   PendingBatch dispatch(const Tensor& x) override {
-    const Tensor counts = std::exchange(all_counts_, {})();
-    take_sizes(counts, group_.rank(), between_);
-    return [this, counts, pending = between_.dispatch(x)] {
-      const ExpertBatch relayed = pending();
-      plan_within(relayed, counts);
+    counts_.wait(routes_->load.get());
+    const int64_t rank = routes_->group->rank();
+    const int64_t blocks = routes_->last.blocks;
+    for (int64_t i = 0; i < routes_->group->size() * blocks; ++i) {
+      const int64_t other = i / blocks;
+      const int64_t here = rank * blocks + i % blocks;
+      first_.add_sent(other, counts_.of(rank, first_table(), i));
+      first_.add_received(other, counts_.of(other, first_table(), here),
+                          is_relayed_ ? 0 : for_copies(other, here));
+    }
+    if (!is_relayed_) return first_.dispatch(x);
+    return [this, pending = first_.dispatch(x)] {
+      const ExpertBatch relayed = pending().own;
+      plan_within(relayed);
       return within_->dispatch(relayed.rows)();
     };
   }
 
   PendingTensor combine(const Tensor& results) override {
-    return between_.combine(within_->combine(results)());
+    return first_.combine(is_relayed_ ? within_->combine(results)() : results);
   }
 
   PendingTensor dispatch_gradient(const Tensor& d_y) override {
-    return [this, pending = between_.dispatch_gradient(d_y)] {
+    if (!is_relayed_) return first_.dispatch_gradient(d_y);
+    return [this, pending = first_.dispatch_gradient(d_y)] {
       return within_->dispatch_gradient(pending())();
     };
   }
 
   PendingGradients combine_gradients(const ExpertGradients& gradients) override {
-    return between_.combine_gradients(within_->combine_gradients(gradients)());
+    return first_.combine_gradients(is_relayed_ ? within_->combine_gradients(gradients)()
+                                                : gradients);
   }
 
  private:
-  void plan_within(const ExpertBatch& relayed, const Tensor& counts) {
-    const std::vector<int>& here = relaying_->host_ranks;
-    within_.emplace(relaying_->within, relayed.experts, relayed.gates,
-                    relayed.experts.new_empty({std::ssize(here), 2}));
-    for (int sender = 0; sender < group_.size(); ++sender) {
-      const int64_t relay = relaying_->relays[sender];
+  [[nodiscard]] Counts::Table first_table() const {
+    return is_relayed_ ? Counts::first_hop : Counts::by_server;
+  }
+
+  [[nodiscard]] int64_t for_copies(int64_t sender, int64_t destination) const {
+    return routes_->has_copies() ? counts_.of(sender, Counts::for_copies, destination)[1] : 0;
+  }
+
+  void plan_within(const ExpertBatch& relayed) {
+    const Relaying& relaying = routes_->relaying.value();
+    const std::vector<int>& here = relaying.host_ranks;
+    const int rank = routes_->group->rank();
+    within_ = std::make_unique<HopExchange>(routes_->last, relayed.experts, relayed.gates,
+                                            relayed.experts.new_empty({std::ssize(here), 2}));
+    for (int sender = 0; sender < routes_->group->size(); ++sender) {
+      const int64_t relay = relaying.relays[sender];
       for (int local = 0; local < std::ssize(here); ++local) {
-        if (relay == group_.rank())
-          within_->add_sent(local, counts_of(counts, sender, 1, here[local]));
-        if (relay == here[local])
-          within_->add_received(local, counts_of(counts, sender, 1, group_.rank()));
+        if (relay == rank)
+          within_->add_sent(local, counts_.of(sender, Counts::by_server, here[local]));
+        if (relay == here[local]) {
+          within_->add_received(local, counts_.of(sender, Counts::by_server, rank),
+                                for_copies(sender, rank));
+        }
       }
     }
   }
 
-  std::shared_ptr<const Relaying> relaying_;
-  Communicator& group_;
-  Tensor counts_;
-  HopExchange between_;
-  std::optional<HopExchange> within_;
-  PendingTensor all_counts_;
+  std::shared_ptr<const Routes> routes_;
+  bool is_relayed_;
+  Counts counts_;
+  HopExchange first_;
+  std::unique_ptr<HopExchange> within_;
 };
 
-template <class Handle, class Hops>
 class AllToAllDispatcher final : public Dispatcher {
  public:
-  explicit AllToAllDispatcher(Hops hops) : hops_(std::move(hops)) {}
+  explicit AllToAllDispatcher(Routes routes)
+      : routes_(std::make_shared<const Routes>(std::move(routes))) {}
 
-  std::unique_ptr<DispatchHandle> plan(const Tensor& experts, const Tensor& gates,
-                                       bool /*has_drops*/) const override {
-    return std::make_unique<Handle>(hops_, experts, gates);
+  std::unique_ptr<DispatchHandle> plan(const Choices& choices) const override {
+    return std::make_unique<Handle>(routes_, routes_->keys_of(choices), choices);
   }
 
  private:
-  Hops hops_;
+  std::shared_ptr<const Routes> routes_;
 };
+
+// Builds tables with an entry for each key, without waiting for the device.
+class Tables {
+ public:
+  Tables(const Device& device, const Holdings& holdings, const DispatchOptions& options, int rank)
+      : device_(device),
+        holdings_(holdings),
+        blocks_(std::max<int64_t>(1, options.blocks)),
+        chosen_(holdings.ranks.size()) {
+    std::iota(chosen_.begin(), chosen_.end(), 0);
+    if (options.blocks > 0 && !options.copies.empty())
+      chosen_ = holdings.chosen_by(rank, options.expected);
+  }
+
+  [[nodiscard]] int64_t keys() const { return blocks_ * std::ssize(chosen_); }
+  [[nodiscard]] int32_t holding(int64_t key) const { return chosen_[key % std::ssize(chosen_)]; }
+  [[nodiscard]] int64_t server(int64_t key) const {
+    return holdings_.ranks[holding(key)] * blocks_ + key / std::ssize(chosen_);
+  }
+  [[nodiscard]] int64_t number(int64_t key) const { return holdings_.numbers[holding(key)]; }
+
+  [[nodiscard]] Tensor upload(const std::vector<int32_t>& values) const {
+    Tensor table = at::empty({std::ssize(values)}, at::device(device_.location()).dtype(at::kInt));
+    device_.upload(at::tensor(values, at::kInt), table);
+    return table;
+  }
+
+  [[nodiscard]] Tensor of(const std::function<int64_t(int64_t key)>& entry) const {
+    std::vector<int32_t> entries(keys());
+    for (int64_t key = 0; key < keys(); ++key) entries[key] = static_cast<int32_t>(entry(key));
+    return upload(entries);
+  }
+
+  [[nodiscard]] Tensor result_order() const {
+    std::vector<int64_t> sorted(keys());
+    std::iota(sorted.begin(), sorted.end(), 0);
+    std::ranges::sort(sorted, {}, [&](int64_t key) { return std::pair(server(key), number(key)); });
+    std::vector<int32_t> positions(keys());
+    for (int32_t at = 0; at < keys(); ++at) positions[sorted[at]] = at;
+    return upload(positions);
+  }
+
+ private:
+  const Device& device_;
+  const Holdings& holdings_;
+  int64_t blocks_;
+  std::vector<int32_t> chosen_;  // the holding of each key of one block
+};
+
+void add_relays(const Mesh& mesh, const Tables& tables, Routes& routes) {
+  const int rank = mesh.expert_group->rank();
+  const Relays own = plan_relays(mesh.group_hosts, rank);
+  const auto first_hop = [&](int64_t key) { return own.between_hosts[tables.server(key)]; };
+  Relaying& relaying = routes.relaying.emplace(Relaying{
+      {mesh.expert_group, routes.last.rows, {tables.of(first_hop), tables.of(std::identity())}}});
+  for (int other = 0; other < mesh.expert_group->size(); ++other) {
+    if (mesh.group_hosts[other] == mesh.group_hosts[rank]) relaying.host_ranks.push_back(other);
+    relaying.relays.push_back(plan_relays(mesh.group_hosts, other).between_hosts[rank]);
+  }
+  routes.last.group = mesh.local_group;
+  routes.last.table.destinations = tables.of([&](int64_t key) {
+    const int64_t local = own.within_host[tables.server(key)];
+    return local < mesh.local_group->size() ? local : -1;
+  });
+}
 
 }  // namespace
 
-SharedDispatcher make_dispatcher(const Mesh& mesh, const Placement& placement,
-                                 const std::shared_ptr<const RowsKernel>& rows, at::Device device,
-                                 bool reproducible) {
-  const int ep_size = mesh.expert_group->size();
-  if (ep_size == 1) return std::make_shared<LocalDispatcher>();
-  const int ep_rank = mesh.expert_group->rank();
-  const std::vector<int64_t>& owners = placement.owners();
-  const auto table = [&](const std::function<int64_t(int64_t expert)>& entry) {
-    std::vector<int32_t> entries(owners.size());
-    for (int64_t e = 0; e < std::ssize(owners); ++e) entries[e] = static_cast<int32_t>(entry(e));
-    return at::tensor(entries, at::kInt).to(device);
-  };
-  const std::vector<int64_t> numbers = placement.local_numbers();
-  const ExpertTable direct{table([&](int64_t e) { return owners[e]; }),
-                           table([&](int64_t e) { return numbers[e]; })};
-  if (!mesh.local_group || reproducible) {
-    std::vector<int64_t> firsts(ep_size);  // of each rank's experts, in the order by rank
-    for (const int64_t owner : owners) ++firsts[owner];
-    std::exclusive_scan(firsts.begin(), firsts.end(), firsts.begin(), int64_t{0});
-    const auto position = [&](int64_t e) { return firsts[owners[e]] + numbers[e]; };
-    return std::make_shared<AllToAllDispatcher<DirectHandle, Hop>>(
-        Hop{mesh.expert_group, rows, direct, reproducible ? table(position) : Tensor()});
+SharedDispatcher make_dispatcher(const Runtime& runtime, const Placement& placement,
+                                 const DispatchOptions& options) {
+  const std::shared_ptr<Communicator>& group = runtime.mesh.expert_group;
+  if (group->size() == 1) return std::make_shared<LocalDispatcher>();
+  const Holdings holdings(placement, options.copies);
+  const Tables tables(runtime.device, holdings, options, group->rank());
+  const ExpertTable servers{tables.of(std::bind_front(&Tables::server, &tables)),
+                            tables.of(std::bind_front(&Tables::number, &tables))};
+  Routes routes{.group = group,
+                .last = {group, runtime.kernels.rows, servers, std::max<int64_t>(1, options.blocks),
+                         std::ssize(placement.experts_of(group->rank()))},
+                .servers = servers,
+                .experts = holdings.experts(),
+                .token_block = runtime.kernels.token_block,
+                .load = options.load};
+  if (!options.copies.empty()) {
+    routes.to_copies = {tables.of([&](int64_t key) {
+                          return holdings.is_copy[tables.holding(key)] ? tables.server(key) : -1;
+                        }),
+                        servers.numbers};
   }
-
-  const Relays own = plan_relays(mesh.group_hosts, ep_rank);
-  const auto on_this_host = [&](int64_t e) {
-    return own.within_host[owners[e]] < mesh.local_group->size() ? own.within_host[owners[e]] : -1;
-  };
-  Relaying relaying{.between = {mesh.expert_group,
-                                rows,
-                                {table([&](int64_t e) { return own.between_hosts[owners[e]]; }),
-                                 table(std::identity())}},
-                    .within = {mesh.local_group, rows, {table(on_this_host), direct.numbers}},
-                    .owners = direct};
-  for (int other = 0; other < ep_size; ++other) {
-    if (mesh.group_hosts[other] == mesh.group_hosts[ep_rank]) relaying.host_ranks.push_back(other);
-    relaying.relays.push_back(plan_relays(mesh.group_hosts, other).between_hosts[ep_rank]);
+  if (options.blocks > 0) {
+    routes.last.result_order = tables.result_order();
+    return std::make_shared<AllToAllDispatcher>(std::move(routes));
   }
-  return std::make_shared<AllToAllDispatcher<RelayedHandle, std::shared_ptr<const Relaying>>>(
-      std::make_shared<const Relaying>(std::move(relaying)));
+  if (!options.copies.empty()) {
+    routes.holdings = {tables.upload(holdings.firsts), servers.destinations,
+                       tables.of(std::identity()).narrow(0, 0, holdings.experts()), group->size()};
+  }
+  if (runtime.mesh.local_group) add_relays(runtime.mesh, tables, routes);
+  return std::make_shared<AllToAllDispatcher>(std::move(routes));
 }
 
 }  // namespace conclave

@@ -45,7 +45,7 @@ Generator::Draw Generator::step(const SamplingOptions& sampling) {
     own = sample_token(std::span(pointer<float>(logits), choices_), sampling, draws_++);
   }
   // Every rank must go on with the same token, whatever its own rounding.
-  const bool decides = logits.defined() && model_.runtime().mesh.data_parallel->rank() == 0;
+  const bool decides = logits.defined() && model_.runtime().mesh.dense_replicas->rank() == 0;
   const Tensor agreed = at::scalar_tensor(decides ? own : 0, at::kInt);
   ranks_.all_reduce(agreed)->wait();
   return {tokens_.emplace_back(agreed.item<int32_t>()), logits};

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "core/util/json.h"
 #include "core/util/stopwatch.h"
 
 namespace conclave {
@@ -105,6 +106,15 @@ void CheckpointWriter::save(const Trainer& trainer) {
   manifest_.placement.clear();
   for (const Placement& placement : trainer.model().placements()) {
     manifest_.placement.push_back(placement.owners());
+  }
+  manifest_.copies.clear();
+  for (const std::string& own : gather_texts(*world_, to_line(trainer.list_copies())))
+    std::ranges::copy(Json::parse(own).get<std::vector<int64_t>>(),
+                      std::back_inserter(manifest_.copies));
+  manifest_.copies.clear();
+  for (const std::string& text : gather_texts(*world_, to_line(trainer.list_copies()))) {
+    const std::vector<int64_t> own = Json::parse(text);
+    manifest_.copies.insert(manifest_.copies.end(), own.begin(), own.end());
   }
   const auto suffix = concat("-", zero_padded(world_->rank(), 5), ".safetensors");
   Contents weights{.file = {"weights" + suffix, false}};

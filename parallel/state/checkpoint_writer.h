@@ -22,7 +22,7 @@ struct SaveReport {
 // whose files are deleted meanwhile is written again.
 class CheckpointWriter {
  public:
-  // `description` gives the manifest's fields other than progress, placement and files.
+  // `description` gives the manifest's fields other than progress, placement, copies and files.
   // `world` takes host tensors. `on_saved` is called on rank 0, from `poll` or `finish`.
   CheckpointWriter(Path run, CheckpointConfig kept, Manifest description,
                    std::shared_ptr<Communicator> world,

@@ -8,15 +8,17 @@
 
 namespace conclave {
 
-void check_layout(int64_t expert_group, int64_t stages, int64_t ranks) {
-  for (const auto& [key, size] :
-       {std::pair{"parallel.expert", expert_group}, {"parallel.pipeline", stages}}) {
+void check_layout(int64_t expert_group, int64_t stages, int64_t ranks, int64_t context_group) {
+  const std::pair experts{"parallel.expert", expert_group};
+  const std::pair context{"parallel.context", context_group};
+  for (const auto& [key, size] : {experts, context, {"parallel.pipeline", stages}}) {
     if (size > 0 && ranks % size != 0)
       reject(key, " is ", size, ", which does not divide the job's ", plural(ranks, "rank"));
   }
-  if (expert_group > 0 && stages > 0 && ranks / stages % expert_group != 0) {
-    reject("parallel.expert is ", expert_group, ", which does not divide the ",
-           plural(ranks / stages, "rank"), " of a stage, with parallel.pipeline at ", stages);
+  for (const auto& [key, size] : {experts, context}) {
+    if (size == 0 || stages == 0 || ranks / stages % size == 0) continue;
+    reject(key, " is ", size, ", which does not divide the ", plural(ranks / stages, "rank"),
+           " of a stage, with parallel.pipeline at ", stages);
   }
 }
 

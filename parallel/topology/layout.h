@@ -10,8 +10,8 @@
 
 namespace conclave {
 
-// Refuses sizes that do not divide the job. Either may be 0, for auto.
-void check_layout(int64_t expert_group, int64_t stages, int64_t ranks);
+// Refuses sizes that do not divide the job. Each may be 0, for auto.
+void check_layout(int64_t expert_group, int64_t stages, int64_t ranks, int64_t context_group = 1);
 
 struct GroupChoice {
   int size;

@@ -20,7 +20,7 @@ std::vector<int> number_pipeline(const std::vector<int>& stage_of, int stages, i
 }  // namespace
 
 Mesh::Mesh(std::shared_ptr<Communicator> all, int expert_group_size, std::vector<int> hosts,
-           int stages)
+           int stages, int context_size)
     : world(std::move(all)), tied_replicas(world), pipeline(single_rank()), pipeline_ranks(stages) {
   hosts.resize(world->size());
   std::shared_ptr<Communicator> stage = world;
@@ -36,13 +36,20 @@ Mesh::Mesh(std::shared_ptr<Communicator> all, int expert_group_size, std::vector
     tied_replicas = world->split(is_at_end ? 0 : 1 + world->rank());
   }
   data_parallel = stage;
+  context_group = single_rank();
+  if (context_size > 1) {
+    context_group = world->split(form_groups(hosts, context_size)[world->rank()]);
+    data_parallel = stage->split(context_group->rank());
+  }
   dense_replicas = stage;
   const std::vector<int> groups = form_groups(hosts, expert_group_size);
   const int own_group = groups[world->rank()];
   expert_group = world->split(own_group);
   expert_replicas = stage->split(expert_group->rank());
   for (int rank = 0; rank < world->size(); ++rank) {
-    if (groups[rank] == own_group) group_hosts.push_back(hosts[rank]);
+    if (groups[rank] != own_group) continue;
+    group_ranks.push_back(rank);
+    group_hosts.push_back(hosts[rank]);
   }
   const size_t host_count = std::set(group_hosts.begin(), group_hosts.end()).size();
   if (host_count > 1 && host_count < group_hosts.size()) {

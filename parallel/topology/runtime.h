@@ -2,6 +2,7 @@
 
 #include "core/config.h"
 #include "core/kernels/device.h"
+#include "core/kernels/ops/token_blocks.h"
 #include "core/model/parameters.h"
 #include "parallel/topology/mesh.h"
 
@@ -16,8 +17,10 @@ struct Runtime {
         mesh(mesh),
         compute_type(compute_type),
         gpu(gpu),
-        kernels(device.kernels(config.train.kernels, gpu)),
-        reproducible(config.parallel.reproducible) {}
+        kernels(in_token_blocks(device.kernels(config.train.kernels, gpu),
+                                config.token_block(!device.location().is_cpu()))),
+        reproducible(config.parallel.reproducible),
+        spare_experts(std::max<int64_t>(0, config.parallel.spare_experts)) {}
 
   // The ranks that hold the same parameters of this kind as this rank does.
   [[nodiscard]] const std::shared_ptr<Communicator>& replicas_of(ParameterKind kind) const {
@@ -33,6 +36,7 @@ struct Runtime {
   GpuOptions gpu;
   Kernels kernels;
   bool reproducible;
+  int64_t spare_experts;  // slots in each layer; a job sets it, if the key is auto
 };
 
 }  // namespace conclave

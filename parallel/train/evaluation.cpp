@@ -86,7 +86,8 @@ Evaluation evaluate(const ShardedModel& model, const Sequences& data,
       run_forward(model, std::exchange(batches, {}), totals);
   }
   mesh.world->all_reduce(totals.all)->wait();
-  const Tensor all_bytes = totals.all.new_full({1}, mesh.stage_index == 0 ? bytes : 0);
+  const bool counts_bytes = mesh.stage_index == 0 && mesh.context_group->rank() == 0;
+  const Tensor all_bytes = totals.all.new_full({1}, counts_bytes ? bytes : 0);
   mesh.world->all_reduce(all_bytes)->wait();
   const int64_t tokens = data.epoch_tokens().trained;
   return {totals.cross_entropy.item<double>() / static_cast<double>(tokens), tokens,

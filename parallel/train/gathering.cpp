@@ -25,6 +25,10 @@ Touch touch_of(const Action& action, const ScheduleOptions& options) {
     case Op::head_alone:
       return {
           .unit = options.ties_embeddings ? 0 : unit, .reads = true, .adds = options.is_training};
+    case Op::return_gradients:
+    case Op::finish_returning:
+      return {.unit = unit, .adds = true};
+    case Op::lend:
     case Op::start:
     case Op::dispatch:
     case Op::run_experts:

@@ -1,6 +1,6 @@
 #include "parallel/train/run_schedule.h"
 
-#include "parallel/train/stage_link.h"
+#include "parallel/comm/messages.h"
 
 namespace conclave {
 namespace {
@@ -11,7 +11,7 @@ constexpr int previous_stage = -1;
 class Runner {
  public:
   Runner(const ShardedModel& model, const ScheduleContext& context)
-      : model_(model), context_(context), link_(model.runtime().mesh) {}
+      : model_(model), context_(context), mesh_(model.runtime().mesh), messages_(*mesh_.pipeline) {}
 
   // A micro-batch's forward pass is embed; for each layer start, dispatch, run_experts and finish;
   // and then head_and_loss. schedule.cpp makes the list.
@@ -36,12 +36,25 @@ class Runner {
       case Op::finish_backward:      return model.finish_backward(layer, state);
       case Op::embed_backward:       return model.embed_backward(state);
       case Op::add_weight_gradients: return Transformer::add_weight_gradients(layer, state);
+      case Op::start_head:           return model.start_head(state, lent(action, state), *context_.objective, *context_.totals);
+      case Op::run_head:             return model.run_head(state);
+      case Op::finish_head:          return model.finish_head(state, *context_.totals);
+
+      case Op::lend:                 return model_.servers().lend(layer);
+      case Op::finish_lending:       return model_.servers().finish_lending(layer);
+      case Op::return_gradients:     return model_.servers().return_gradients(layer);
+      case Op::finish_returning:     return model_.servers().finish_returning(layer);
+
       case Op::send_forward:         return send(next_stage, state.stream.residual, state.stream.branch);
       case Op::receive_forward:      return receive_forward(state);
       case Op::send_backward:        return send(previous_stage, state.d_residual, state.d_branch);
       case Op::receive_backward:     return receive(next_stage, state.batch, state.d_residual, state.d_branch);
-      case Op::start_exchange:       return link_.start_exchange();
-      case Op::finish_exchanges:     return link_.finish();
+      case Op::send_head:            return send_head(state.head.lent);
+      case Op::receive_head:         return receive_head(lent(action, state), state);
+      case Op::send_head_result:     return send_head_result(std::exchange(state.head.lent.result, {}));
+      case Op::receive_head_result:  return receive_head_result(lent(action, state), state);
+      case Op::start_exchange:       return in_flight_.push_back(messages_.start());
+      case Op::finish_exchanges:     return finish_exchanges();
       case Op::gather_weights:       return context_.store->gather(layer);
       case Op::reduce_gradients:     return context_.store->start_reduction(layer);
       case Op::fetch:                return gathered.fetch(layer);
@@ -58,8 +71,8 @@ class Runner {
   // The stream crosses as its two terms, so the next norm adds them as it would on one rank.
   void send(int direction, Tensor& residual, Tensor& branch) {
     if (branch.size(0) > 0) {
-      link_.send(direction, residual);
-      link_.send(direction, branch);
+      messages_.send(neighbour(direction), residual);
+      messages_.send(neighbour(direction), branch);
     }
     residual.reset();
     branch.reset();
@@ -70,8 +83,8 @@ class Runner {
     branch = batch.inputs.new_empty(shape, model_.runtime().compute_type);
     if (branch.size(0) == 0) return;
     residual = batch.inputs.new_empty(shape, at::kFloat);
-    link_.receive(direction, residual);
-    link_.receive(direction, branch);
+    messages_.receive(neighbour(direction), residual);
+    messages_.receive(neighbour(direction), branch);
   }
 
   void receive_forward(MicroBatchState& state) {
@@ -79,9 +92,57 @@ class Runner {
     receive(previous_stage, state.batch, state.stream.residual, state.stream.branch);
   }
 
+  [[nodiscard]] int64_t lent(const Action& action, const MicroBatchState& state) const {
+    return model_.transformer().head().lent_targets(state.batch, action.micro_batch);
+  }
+
+  // The head's four messages go between the last stage and the first.
+  void send_head(HeadLayer::Targets& lent) {
+    if (!lent.x.defined()) return;
+    messages_.send(mesh_.pipeline_ranks.front(),
+                   lent.weights.expand({lent.x.size(0)}).contiguous());
+    messages_.send(mesh_.pipeline_ranks.front(), std::exchange(lent.x, {}));
+  }
+
+  void receive_head(int64_t count, MicroBatchState& state) {
+    receive_targets(mesh_.pipeline_ranks.back(), count, state.batch, state.head.lent.weights,
+                    state.head.lent.x);
+  }
+
+  void send_head_result(const HeadResult& result) {
+    if (!result.losses.defined()) return;
+    messages_.send(mesh_.pipeline_ranks.back(), result.losses);
+    messages_.send(mesh_.pipeline_ranks.back(), result.d_x);
+  }
+
+  void receive_head_result(int64_t count, MicroBatchState& state) {
+    HeadResult& result = state.head.lent.result;
+    receive_targets(mesh_.pipeline_ranks.front(), count, state.batch, result.losses, result.d_x);
+  }
+
+  // A number and a row for each.
+  void receive_targets(int rank, int64_t count, const Batch& batch, Tensor& numbers, Tensor& rows) {
+    if (count == 0) return;
+    numbers = batch.inputs.new_empty({count}, at::kFloat);
+    rows =
+        batch.inputs.new_empty({count, model_.spec().model.emb_dim}, model_.runtime().compute_type);
+    messages_.receive(rank, numbers);
+    messages_.receive(rank, rows);
+  }
+
+  void finish_exchanges() {
+    for (const Pending& exchange : std::exchange(in_flight_, {})) exchange->wait();
+  }
+
+  [[nodiscard]] int neighbour(int direction) const {
+    return mesh_.pipeline_ranks[mesh_.stage_index + direction];
+  }
+
   const ShardedModel& model_;
   ScheduleContext context_;
-  StageLink link_;
+  const Mesh& mesh_;
+  Messages messages_;  // for the next exchange between stages
+  std::vector<Pending> in_flight_;
 };
 
 }  // namespace
@@ -93,7 +154,8 @@ void run_schedule(const std::vector<Action>& schedule, const ShardedModel& model
   std::vector<MicroBatchState> states;
   states.reserve(micro_batches.size());
   for (const Batch& batch : micro_batches) {
-    states.push_back({batch});
+    // A pass that wants logits wants them all on each rank.
+    states.push_back({batch.logits ? batch : model.share_of(batch)});
     if (defers) states.back().deferred.resize(model.part().end_layer);
   }
   Runner runner(model, context);

@@ -14,7 +14,8 @@ struct ScheduleContext {
   ParameterStore* store = nullptr;
 };
 
-// Collective. Takes this rank's micro-batches through a schedule, an action at a time.
+// Collective. Takes this rank's micro-batches through a schedule, an action at a time. The ranks of
+// a context group pass the same ones.
 void run_schedule(const std::vector<Action>& schedule, const ShardedModel& model,
                   std::span<const Batch> micro_batches, const ScheduleContext& context);
 

@@ -32,11 +32,26 @@ enum class Op : std::uint8_t {
   // A layer's products for its weights' gradients. A schedule that has any defers them all.
   add_weight_gradients,
 
-  // Between stages. The first four add a micro-batch's stream or its gradient to the next exchange.
+  // A head that two stages share, in place of `head_and_loss`.
+  start_head,
+  run_head,
+  finish_head,
+
+  // The methods of ExpertServers.
+  lend,
+  finish_lending,
+  return_gradients,
+  finish_returning,
+
+  // Between stages. The first eight add something of a micro-batch to the next exchange.
   send_forward,
   receive_forward,
   send_backward,
   receive_backward,
+  send_head,
+  receive_head,
+  send_head_result,
+  receive_head_result,
   start_exchange,
   finish_exchanges,
 
@@ -73,6 +88,9 @@ struct ScheduleOptions {
   bool ties_embeddings = false;
   bool is_training = true;             // if not, there is no backward pass
   bool finish_reads_matrices = false;  // as it does to widen the output of latent experts
+  std::vector<int64_t> lent_layers{};  // sorted: those whose experts may have copies
+
+  [[nodiscard]] bool shares_head() const { return is_training && part.lent_head > 0; }
 
   // Whether forward and backward passes share a sweep through the layers, so that one micro-batch
   // computes while another's all-to-all is in flight.
@@ -102,7 +120,7 @@ ScheduleOptions schedule_options(const Config& config, const StagePlace& place,
 // Otherwise each micro-batch runs forward and backward before the next one starts.
 //
 // Several stages run one forward and one backward pass in turn (1F1B), or side by side if they
-// interleave.
+// interleave. A shared head takes a tick of its own between the two.
 std::vector<Action> make_schedule(const ScheduleOptions& options);
 
 }  // namespace conclave

@@ -2,8 +2,7 @@
 
 #include "core/kernels/ops/experts_in_pieces.h"
 #include "core/util/error.h"
-#include "parallel/estimate/workload.h"
-#include "parallel/experts/all_to_all_dispatcher.h"
+#include "parallel/estimate/lending.h"
 
 namespace conclave {
 namespace {
@@ -13,10 +12,17 @@ int64_t tokens_per_micro_batch(const Config& config) {
          config.model.context_length;
 }
 
+// Of a micro-batch, on one rank of a context group.
+int64_t most_own_tokens(const Config& config, const Runtime& runtime) {
+  const int64_t all = tokens_per_micro_batch(config);
+  const int64_t block = std::max<int64_t>(1, runtime.kernels.token_block);
+  return std::min(all, ceil_div(ceil_div(all, block), runtime.mesh.context_group->size()) * block);
+}
+
 // A rank whose experts serve other ranks may be sent far more than its share of the tokens.
 Runtime with_bounded_experts(Runtime runtime, const Config& config) {
   if (runtime.mesh.expert_group->size() > 1) {
-    const int64_t share = tokens_per_micro_batch(config) * config.moe.top_k;
+    const int64_t share = most_own_tokens(config, runtime) * config.moe.top_k;
     runtime.kernels.experts = experts_in_pieces(runtime.kernels.experts, share);
   }
   return runtime;
@@ -29,16 +35,17 @@ ShardedModel::ShardedModel(const Config& config, const Runtime& runtime, Use use
       spec_(config),
       runtime_(with_bounded_experts(runtime, config)),
       stages_(split_into_stages(config, Workload(config, false), runtime.mesh.pipeline->size())),
-      placements_(spec_.blocks.size(),
-                  Placement(config.moe.num_experts, runtime.mesh.expert_group->size())),
       parameters_(spec_.parameters_of(part()), storage_for(use)),
       gathered_(std::make_unique<GatheredUnits>(parameters_, runtime_)),
-      dispatchers_(make_dispatchers()),
+      servers_(make_servers(use)),
+      context_(*runtime.mesh.context_group),
       transformer_(spec_,
                    {.parameters = parameters_,
                     .kernels = runtime_.kernels,
-                    .dispatchers = dispatchers_,
-                    .repeatable = runtime.reproducible && use != Use::inference},
+                    .dispatchers = servers_->dispatchers(),
+                    .repeatable = runtime.reproducible && use != Use::inference,
+                    .expert_copies = servers_->slots(),
+                    .context_shares = context_.count()},
                    part()) {
   kernels_description_ = concat(is_tuned() ? "tuned " : "", runtime_.kernels.name, " kernels");
   if (use == Use::inference) return;
@@ -57,8 +64,9 @@ Storage ShardedModel::storage_for(Use use) const {
   };
   return {.device = runtime_.device.location(),
           .compute_type = runtime_.compute_type,
-          .experts =
-              std::vector(placements_.size(), placements_[0].experts_of(mesh.expert_group->rank())),
+          .experts = std::vector(spec_.blocks.size(),
+                                 Placement(config_.moe.num_experts, mesh.expert_group->size())
+                                     .experts_of(mesh.expert_group->rank())),
           .trainable = use != Use::inference,
           .divisible_by = std::max(mesh.dense_replicas->size(), mesh.tied_replicas->size()),
           .has_exact_gradients = runtime_.reproducible,
@@ -73,20 +81,32 @@ std::vector<Action> ShardedModel::schedule(int64_t micro_batches, bool is_traini
                          .stages = mesh.pipeline->size(),
                          .expert_group = mesh.expert_group->size(),
                          .dense_replicas = mesh.dense_replicas->size()};
-  return make_schedule(schedule_options(config_, place, micro_batches, is_training));
+  ScheduleOptions options = schedule_options(config_, place, micro_batches, is_training);
+  if (is_training && servers_->slots()) options.lent_layers = spec_.moe_layers;
+  return make_schedule(options);
 }
 
-SharedDispatcher ShardedModel::dispatcher_for(const Placement& placement) const {
-  return make_dispatcher(runtime_.mesh, placement, runtime_.kernels.rows,
-                         runtime_.device.location(), runtime_.reproducible);
-}
-
-std::vector<SharedDispatcher> ShardedModel::make_dispatchers() const {
-  std::vector<SharedDispatcher> dispatchers(spec_.blocks.size());
-  for (const int64_t layer : spec_.moe_layers) {
-    if (part().has_layer(layer)) dispatchers[layer] = dispatcher_for(placements_[layer]);
+std::unique_ptr<ExpertServers> ShardedModel::make_servers(Use use) const {
+  const Mesh& mesh = runtime_.mesh;
+  const bool lends = use != Use::inference && mesh.expert_group->size() > 1;
+  CopyRules rules{.slots = lends ? runtime_.spare_experts : 0, .hosts = mesh.group_hosts};
+  if (lends) {
+    const bool on_gpu = !runtime_.device.location().is_cpu();
+    const JobShape job{.ranks = mesh.world->size(),
+                       .expert_group = mesh.expert_group->size(),
+                       .stages = mesh.pipeline->size(),
+                       .context = mesh.context_group->size(),
+                       .ranks_per_host = std::ranges::count(mesh.group_hosts, mesh.group_hosts[0]),
+                       .bf16 = runtime_.compute_type == at::kBFloat16,
+                       .on_gpu = on_gpu};
+    // Recomputation dispatches every choice twice.
+    rules.cost =
+        cost_of_a_copy(config_, job, Workload(config_, on_gpu)) * (config_.train.recompute ? 2 : 1);
   }
-  return dispatchers;
+  const int64_t block = runtime_.kernels.token_block;
+  return std::make_unique<ExpertServers>(
+      spec_, part(), parameters_, runtime_, rules,
+      block > 0 ? ceil_div(most_own_tokens(config_, runtime_), block) : 0);
 }
 
 HostWait ShardedModel::host_wait() const {
@@ -119,12 +139,13 @@ std::string ShardedModel::choose_gpu_paths(bool is_ragged) const {
 void ShardedModel::place_experts(const std::vector<Placement>& placements, const Fill& fill) {
   for (const int64_t layer : spec_.moe_layers) {
     const Placement& after = placements[layer];
-    const Placement before = std::exchange(placements_[layer], after);
-    if (after == before || !part().has_layer(layer)) continue;
+    const Placement before = servers_->placements()[layer];
+    if (after == before) continue;
+    servers_->place(layer, after);
+    if (!part().has_layer(layer)) continue;
     parameters_.replace_experts(
         layer, after.experts_of(runtime_.mesh.expert_group->rank()),
         [&](const Bucket& old, const Bucket& fresh) { fill(old, fresh, before, after); });
-    dispatchers_[layer] = dispatcher_for(after);
   }
 }
 
@@ -134,5 +155,9 @@ Totals ShardedModel::make_totals(int64_t objective_metrics) const {
 }
 
 int64_t ShardedModel::micro_batch_tokens() const { return tokens_per_micro_batch(config_); }
+
+Batch ShardedModel::share_of(const Batch& whole) const {
+  return own_share(whole, context_.count() > 1 ? &context_ : nullptr, runtime_.kernels.token_block);
+}
 
 }  // namespace conclave

@@ -23,8 +23,7 @@ ShardedMoe::ShardedMoe(const Config& config, const Runtime& runtime)
                                .compute_type = runtime.compute_type,
                                .experts = {experts()},
                                .trainable = true}),
-      dispatchers_{make_dispatcher(runtime.mesh, placement_, runtime.kernels.rows,
-                                   runtime.device.location(), /*reproducible=*/false)},
+      dispatchers_{make_dispatcher(runtime, placement_)},
       layer_(with_kernels(runtime_.kernels)) {}
 
 std::vector<int64_t> ShardedMoe::experts() const {

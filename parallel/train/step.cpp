@@ -28,8 +28,10 @@ void Trainer::begin_step() {
 // PyTorch's `model(batch).backward()` for each micro-batch, and then the gradients' sum over ranks.
 void Trainer::forward_and_backward() {
   totals_.all.zero_();
+  model_.servers().begin_step();
   run_schedule(schedule_, model_, loader_.micro_batches(),
                {.totals = &totals_, .objective = objective_.get(), .store = &store_});
+  model_.servers().end_step();
   // If any total is not finite, neither is the norm, and the update is skipped.
   grad_norm_.copy_(store_.finish_reduction(totals_.all.sum()));
 }

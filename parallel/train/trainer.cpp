@@ -56,6 +56,7 @@ void Trainer::start_from(const TensorSource& weights) {
 void Trainer::resume_from(const Checkpoint& checkpoint) {
   if (const auto stored = stored_placements(checkpoint.manifest(), mesh_.expert_group->size())) {
     place_experts(*stored);
+    restore_copies(checkpoint.manifest().copies);
   }
   store_.load_weights(checkpoint);
   store_.load_optimizer_state(checkpoint);
@@ -88,6 +89,28 @@ void Trainer::place_experts(const std::vector<Placement>& placements) {
   model_.place_experts(placements, std::bind_front(&ParameterStore::move_experts, &store_));
 }
 
+std::vector<int64_t> Trainer::list_copies() const {
+  std::vector<int64_t> listed;
+  for (const auto& [layer, copies] : model_.servers().copies()) {
+    for (const auto& [rank, slot, expert] : copies) {
+      if (rank == mesh_.expert_group->rank())
+        listed.insert(listed.end(), {mesh_.world->rank(), layer, slot, expert});
+    }
+  }
+  return listed;
+}
+
+void Trainer::restore_copies(const std::vector<int64_t>& listed) {
+  const std::vector<int>& members = mesh_.group_ranks;
+  std::map<int64_t, Copies> copies;
+  for (size_t i = 0; i + 4 <= listed.size(); i += 4) {
+    const auto member = std::ranges::find(members, listed[i]);
+    if (member != members.end())
+      copies[listed[i + 1]].push_back({member - members.begin(), listed[i + 2], listed[i + 3]});
+  }
+  model_.servers().restore(copies);
+}
+
 Skips Trainer::skips() const {
   const Tensor counts = skips_.cpu();
   return {pointer<int64_t>(counts)[0], pointer<int64_t>(counts)[1]};
@@ -97,6 +120,9 @@ StepMetrics Trainer::metrics() const {
   const Totals sums = model_.make_totals(totals_.of_objective.numel());
   sums.all.copy_(totals_.all);
   mesh_.world->all_reduce(sums.all)->wait();
+  const Tensor imbalances = sums.all.new_zeros({mesh_.world->size()});
+  imbalances[mesh_.world->rank()].fill_(model_.servers().imbalance());
+  mesh_.world->all_reduce(imbalances)->wait();
   const TokenCounts tokens = loader_.step_tokens();
   const auto calls = static_cast<double>(router_calls());
   const int64_t moe_layers = std::ssize(model_.spec().moe_layers);
@@ -117,6 +143,7 @@ StepMetrics Trainer::metrics() const {
           .expert_tokens = model_.spec().of_moe_layers(sums.read_expert_tokens()),
           .router_entropy = model_.spec().of_moe_layers(std::vector(
               pointer<double>(entropies), pointer<double>(entropies) + entropies.numel())),
+          .rank_imbalance = imbalances.max().item<double>(),
           .dropped_share = sums.dropped.item<double>() / static_cast<double>(tokens.inputs) /
                            static_cast<double>(moe_layers * config_.moe.top_k),
           .tokens = tokens};

@@ -19,6 +19,7 @@ struct StepMetrics {
   double lr;
   std::vector<std::vector<int64_t>> expert_tokens;  // this and the next are by MoE layer
   std::vector<double> router_entropy;
+  double rank_imbalance;  // as in ExpertServers, in the worst expert group
   double dropped_share;
   TokenCounts tokens;
 };
@@ -57,6 +58,9 @@ class Trainer {
   // whether any moved.
   bool rebalance();
 
+  // This rank's copies of experts for the next step, as a Manifest lists them.
+  [[nodiscard]] std::vector<int64_t> list_copies() const;
+
   // These two wait for the device.
   [[nodiscard]] StepMetrics metrics() const;  // of the last step
   [[nodiscard]] Skips skips() const;
@@ -71,6 +75,7 @@ class Trainer {
   void update_routers(const Tensor& applies) const;
   void run_on_device(const std::function<void()>& work);
   void place_experts(const std::vector<Placement>& placements);
+  void restore_copies(const std::vector<int64_t>& listed);
   // Router losses are averaged over this many pairs of an MoE layer and a micro-batch.
   [[nodiscard]] int64_t router_calls() const;
 

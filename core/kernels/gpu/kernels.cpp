@@ -130,6 +130,11 @@ class Router final : public OnRunner<RouterKernel> {
     return stages_->forward(logits, spec);
   }
 
+  Routing forward_share(const Tensor& logits, const RouterSpec& spec,
+                        const RouterShare& share) const override {
+    return stages_->forward_share(logits, spec, share);
+  }
+
   Tensor backward(const Tensor& d_gates, const Tensor& logits, const Routing& routing,
                   const RouterSpec& spec) const override {
     return stages_->backward(d_gates, logits, routing, spec);

@@ -61,6 +61,13 @@ class Rows final : public RowsKernel {
   }
 
  private:
+  void divide(const warp::DivideLoads& loads, const warp::ChooseHoldings& choices) const override {
+    runner_->run(loads, 1);
+    runner_->run(choices, ceil_div(choices.size, warp::ChooseHoldings::span));
+  }
+
+  [[nodiscard]] bool divides_on_device() const override { return true; }
+
   SharedRunner runner_;
 };
 

@@ -21,7 +21,8 @@ struct ExpertWeights {
   Adapter down_adapter;
 };
 
-// A run of consecutive rows of an ExpertBatch that came from one micro-batch. It is never empty.
+// A run of consecutive rows of an ExpertBatch that came from one block of tokens. It has
+// rows, but perhaps no assignment.
 struct BatchPart {
   int64_t rows;
   int64_t assignments;

@@ -16,4 +16,8 @@ std::shared_ptr<const ExpertsKernel> experts_in_pieces(std::shared_ptr<const Exp
 std::shared_ptr<const ExpertsKernel> experts_part_by_part(
     std::shared_ptr<const ExpertsKernel> whole);
 
+// Gives `whole` a batch that has no parts in blocks of this many rows.
+std::shared_ptr<const ExpertsKernel> experts_in_blocks(std::shared_ptr<const ExpertsKernel> whole,
+                                                       int64_t block);
+
 }  // namespace conclave

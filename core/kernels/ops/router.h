@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/kernels/ops/router_spec.h"
 #include "core/kernels/support/gradients.h"
+#include "core/util/error.h"
 
 namespace conclave {
 
@@ -13,6 +15,15 @@ struct Routing {
   Tensor counts;   // [E] int64
   Tensor losses;   // [3] fp32: the balance loss and the z-loss, unweighted, and the mean entropy
   std::vector<Tensor> saved;
+  Tensor counts_before;  // [E] int64: those of the earlier shares, if the tokens are shared
+};
+
+// How the router's statistics are summed over a micro-batch's tokens, exactly.
+struct RouterShare {
+  int64_t token_block = 0;  // as in token_blocks.h
+  int64_t index = 0;
+  // Stacks a tensor with those of the other shares, in order. It is null if there are none.
+  std::function<Tensor(const Tensor&)> gather;
 };
 
 // Top-k selection from fp32 logits. docs/model.md has the formulas.
@@ -21,6 +32,13 @@ class RouterKernel {
   virtual ~RouterKernel() = default;
 
   [[nodiscard]] virtual Routing forward(const Tensor& logits, const RouterSpec& spec) const = 0;
+
+  // Likewise for one share of the tokens, which may be empty. The counts are its own. The losses
+  // are the whole micro-batch's in the first share, and zero in the others.
+  [[nodiscard]] virtual Routing forward_share(const Tensor& /*logits*/, const RouterSpec& /*spec*/,
+                                              const RouterShare& /*share*/) const {
+    reject("parallel.context needs the tuned kernels, which do not start on this GPU");
+  }
 
   // The logits' gradient, through the gates and through the two weighted losses.
   [[nodiscard]] virtual Tensor backward(const Tensor& d_gates, const Tensor& logits,

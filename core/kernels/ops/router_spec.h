@@ -16,6 +16,8 @@ struct RouterSpec : RouterConfig {
   const float* bias = nullptr;         // added to the affinities for the choice of experts only
   const float* load_shares = nullptr;  // for the switch loss, in place of the micro-batch's own
 
+  int64_t all_tokens = 0;  // of the micro-batch, if the kernel is given only a share of them
+
   // Whether a bias or groups decide the winners, and not the order of the scores alone.
   [[nodiscard]] CONCLAVE_PORTABLE bool is_steered() const {
     return bias || top_groups < num_groups;

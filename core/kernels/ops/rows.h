@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/kernels/tensor.h"
+#include "core/kernels/warp/copies.h"
 
 namespace conclave {
 
@@ -8,6 +9,14 @@ namespace conclave {
 struct ExpertTable {
   Tensor destinations;  // from 0 to P - 1, or -1 if the expert's tokens go to none of them
   Tensor numbers;       // the expert's number at its destination
+};
+
+// The places that hold each expert, as warp/copies.h describes them. All are int32.
+struct HoldingTable {
+  Tensor firsts;        // [E + 1]
+  Tensor destinations;  // by holding
+  Tensor identity;      // [E]: 0, 1, 2 and so on
+  int64_t destination_count = 0;
 };
 
 // How N tokens are sent to P destinations: as S rows, in order of destination and then of token.
@@ -54,6 +63,16 @@ class RowsKernel {
   // Sorts the choices, [N, k], by order[expert] and then by token, and returns each one's index, or
   // -1 where the expert is -1. `order` is a permutation of the experts.
   [[nodiscard]] virtual Tensor sort_choices(const Tensor& experts, const Tensor& order) const = 0;
+
+  // Gives each choice, [N, k], one of its expert's holdings, or -1 where the expert is -1.
+  // `counts`, [E] int64, is how many choices each expert has. N must not be 0.
+  [[nodiscard]] Tensor divide_choices(const Tensor& experts, const Tensor& counts,
+                                      const HoldingTable& table) const;
+
+ protected:
+  // Runs the two kernels in turn. By default that is on the host, which the tensors must be on.
+  virtual void divide(const warp::DivideLoads& loads, const warp::ChooseHoldings& choices) const;
+  [[nodiscard]] virtual bool divides_on_device() const { return false; }
 };
 
 }  // namespace conclave

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "core/kernels/warp/adamw.h"
+#include "core/kernels/warp/copies.h"
 #include "core/kernels/warp/decode.h"
 #include "core/kernels/warp/expert_bias.h"
 #include "core/kernels/warp/experts.h"
@@ -25,13 +26,13 @@ namespace conclave::warp {
 // A variant of all warp kernels. Nothing that this header includes needs LibTorch or CUDA.
 using Kernel = std::variant<
     RouterForward, RouterLosses, RouterBackward, SplitIntoBf16, AddToTotals, GatherSum, ScatterAdd,
-    SendCount, SendPlace, NormForward, NormBackward, GammaGradient, HeadsForward, HeadsBackward,
-    AddSinks, SinkGradient, SortCount, PackGroups, SortPlace, Activate, ActivateBackward,
-    GateGradients, AddExpertBias, BiasToGateGradient, ExpertBiasSums, AddGroups, AddToGradient,
-    CrossEntropy, TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm, AdamWUpdate,
-    MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows, Convolve, ConvolveBackward,
-    ConvolutionTerms, IntoChunks, IntoChunksBackward, GradientIntoChunks, ScanPairs, ScanInverse,
-    ScanEnds, ScanStates, ScanOutputs, ScanStatesBackward, ScanPairsBackward, ScanKeysBackward,
-    ScanScalarsBackward, GatedNorm, GatedNormBackward>;
+    SendCount, SendPlace, DivideLoads, ChooseHoldings, NormForward, NormBackward, GammaGradient,
+    HeadsForward, HeadsBackward, AddSinks, SinkGradient, SortCount, PackGroups, SortPlace, Activate,
+    ActivateBackward, GateGradients, AddExpertBias, BiasToGateGradient, ExpertBiasSums, AddGroups,
+    AddToGradient, CrossEntropy, TargetLogits, OddsLoss, ScaleRows, SquaredNorm, ExactSquaredNorm,
+    AdamWUpdate, MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows, Convolve,
+    ConvolveBackward, ConvolutionTerms, IntoChunks, IntoChunksBackward, GradientIntoChunks,
+    ScanPairs, ScanInverse, ScanEnds, ScanStates, ScanOutputs, ScanStatesBackward,
+    ScanPairsBackward, ScanKeysBackward, ScanScalarsBackward, GatedNorm, GatedNormBackward>;
 
 }  // namespace conclave::warp

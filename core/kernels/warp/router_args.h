@@ -50,6 +50,11 @@ struct RouterArgs {
     return spec.num_experts * (spec.use_noisy_top_k ? 2 : 1);
   }
 
+  // The number of tokens that the losses are means over.
+  [[nodiscard]] CONCLAVE_PORTABLE float counted() const {
+    return static_cast<float>(spec.all_tokens > 0 ? spec.all_tokens : tokens);
+  }
+
   [[nodiscard]] CONCLAVE_PORTABLE bool noisy() const {
     return spec.use_noisy_top_k && spec.noise.step_key;
   }

@@ -106,7 +106,7 @@ struct RouterBackward : RouterArgs {
     const float* clean = logits + token * width();
     float* d_clean = d_logits + token * width();
     const float log_sum = summaries[token].clean_log_sum;
-    const float z_factor = spec.d_z_loss * 2 * log_sum / static_cast<float>(tokens);
+    const float z_factor = spec.d_z_loss * 2 * log_sum / counted();
     for (int64_t e = lanes.index(); e < size; e += Lanes::count) {
       const LoadGradient load = has_smooth_load() ? load_gradient(token, e) : LoadGradient{0, 0};
       if (spec.use_noisy_top_k) {

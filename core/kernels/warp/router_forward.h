@@ -179,7 +179,7 @@ struct RouterLosses : RouterArgs {
   template <class Lanes>
   CONCLAVE_PORTABLE void operator()(int64_t /*warp*/, Lanes lanes) const {
     const int64_t size = spec.num_experts;
-    const auto n = static_cast<float>(tokens);
+    const float n = counted();
     const float choices = n * static_cast<float>(spec.top_k);
     float balance = 0;
     float entropies = 0;

@@ -46,6 +46,10 @@ struct LayerCost {
   int64_t gathered_copies = 0;      // more workspace, on a GPU that uses the library's products
   int64_t unfused_copies = 0;       // more that is kept, on a GPU whose attention is in fp32
   int64_t attention_workspace = 0;  // what attention's backward pass needs while it runs
+  // Where sequences are shared: the input and the output of a mixer's heads, which are traded for
+  // whole sequences, and the output again, which is then kept in both forms.
+  int64_t exchanged = 0;
+  int64_t saved_twice = 0;
 
   LayerCost& operator+=(const LayerCost& other) {
     flops += other.flops;
@@ -59,6 +63,8 @@ struct LayerCost {
     gathered_copies += other.gathered_copies;
     unfused_copies += other.unfused_copies;
     attention_workspace += other.attention_workspace;
+    exchanged += other.exchanged;
+    saved_twice += other.saved_twice;
     return *this;
   }
 };

@@ -10,9 +10,24 @@
 
 namespace conclave {
 
+// What the router has chosen for a rank's N tokens. N may be zero.
+struct Choices {
+  Tensor experts;          // [N, k] int32, with global numbers
+  Tensor gates;            // [N, k] fp32
+  Tensor counts;           // [E] int64; it may be undefined if N is zero
+  bool has_drops = false;  // if so, some experts may be -1
+};
+
+// The rows that a dispatch brings to a rank, twice: with the choices of its own experts, and with
+// those of the copies in its spare slots. Either may have no assignment.
+struct Arrivals {
+  ExpertBatch own;
+  ExpertBatch for_copies{};
+};
+
 // The results of exchanges that have been started. Call each once, to wait for it.
 using PendingTensor = std::function<Tensor()>;
-using PendingBatch = std::function<ExpertBatch()>;
+using PendingBatch = std::function<Arrivals()>;
 using PendingGradients = std::function<ExpertGradients()>;
 
 // The exchanges of one micro-batch in one layer. All ranks of the expert group must make the same
@@ -42,11 +57,7 @@ class Dispatcher {
  public:
   virtual ~Dispatcher() = default;
 
-  // `experts` and `gates` are [N, k], with global numbers. N may be zero. If `has_drops`, some
-  // experts may be -1.
-  [[nodiscard]] virtual std::unique_ptr<DispatchHandle> plan(const Tensor& experts,
-                                                             const Tensor& gates,
-                                                             bool has_drops) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<DispatchHandle> plan(const Choices& choices) const = 0;
 };
 
 using SharedDispatcher = std::shared_ptr<const Dispatcher>;
@@ -54,8 +65,8 @@ using SharedDispatcher = std::shared_ptr<const Dispatcher>;
 // The dispatcher of a rank that holds every expert. It moves nothing.
 class LocalDispatcher final : public Dispatcher {
  public:
-  [[nodiscard]] std::unique_ptr<DispatchHandle> plan(const Tensor& experts, const Tensor& gates,
-                                                     bool has_drops) const override {
+  [[nodiscard]] std::unique_ptr<DispatchHandle> plan(const Choices& choices) const override {
+    const auto& [experts, gates, counts, has_drops] = choices;
     // With drops, the host waits for the device to count the assignments.
     return std::make_unique<InPlace>(ExpertBatch{
         {}, experts, gates, has_drops ? experts.ge(0).sum().item<int64_t>() : experts.numel()});
@@ -67,7 +78,7 @@ class LocalDispatcher final : public Dispatcher {
     explicit InPlace(ExpertBatch choices) : choices_(std::move(choices)) {}
 
     PendingBatch dispatch(const Tensor& x) override {
-      return ready(ExpertBatch{x, choices_.experts, choices_.gates, choices_.assignments});
+      return ready(Arrivals{{x, choices_.experts, choices_.gates, choices_.assignments}});
     }
     PendingTensor combine(const Tensor& results) override { return ready(results); }
     PendingTensor dispatch_gradient(const Tensor& d_y) override { return ready(d_y); }

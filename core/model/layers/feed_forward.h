@@ -16,7 +16,6 @@ class FeedForwardLayer {
   // One micro-batch's state in the layer, from `start` to `finish_backward`.
   struct Saved {
     Tensor input;
-    std::vector<Tensor> activations;  // that the experts' kernel has saved
     // The output of a dense layer or of shared experts, and later the gradient of their input.
     ExpertOutput shared;
 
@@ -28,8 +27,9 @@ class FeedForwardLayer {
     Tensor kept;          // with a capacity: `routing.experts`, with -1 for each dropped choice
     Tensor shared_gates;  // [N, 1] fp32, if the shared experts have a gate
     std::unique_ptr<DispatchHandle> handle;
-    ExpertBatch received;  // the tokens that this rank's experts ran on
-    Tensor routed_sum;     // if the backward pass needs it. Recomputation does not make it again
+    Arrivals received;                              // the tokens that this rank's experts ran on
+    std::array<std::vector<Tensor>, 2> of_experts;  // as HeldExperts::Saved
+    Tensor routed_sum;  // if the backward pass needs it. Recomputation does not make it again
     // The four exchanges, while each is in flight.
     PendingBatch dispatched;
     PendingTensor output;

@@ -20,7 +20,10 @@ struct LayerContext {
   const Kernels& kernels;
   const std::vector<SharedDispatcher>& dispatchers;  // by layer; replaced when experts move
   bool repeatable = false;  // whether kernels must give the same bits in every run, even if slower
-  std::shared_ptr<RopeTables> rope;  // a Transformer sets it, for all its layers
+  std::shared_ptr<RopeTables> rope;           // a Transformer sets it, for all its layers
+  const Parameters* expert_copies = nullptr;  // the spare slots of each layer, if there are any
+  int64_t context_shares = 1;                 // that a micro-batch for training is cut into
+  int64_t ordinal = 0;                        // of a mixer, among the model's that are like it
 };
 
 }  // namespace conclave

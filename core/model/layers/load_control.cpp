@@ -23,16 +23,21 @@ void RouterState::update(const Tensor& counts, const Tensor& applies) const {
   }
 }
 
-Tensor drop_past_capacity(const Routing& routing, double capacity_factor) {
+Choices drop_past_capacity(const Routing& routing, double capacity_factor, int64_t all_tokens) {
   const Tensor choices = routing.experts.flatten();
-  const double capacity = std::ceil(capacity_factor * static_cast<double>(choices.numel()) /
-                                    static_cast<double>(routing.counts.numel()));
+  const auto capacity = static_cast<int64_t>(
+      std::ceil(capacity_factor * static_cast<double>(all_tokens * routing.experts.size(1)) /
+                static_cast<double>(routing.counts.numel())));
+  const Tensor counts =
+      routing.counts_before.defined()
+          ? routing.counts_before.neg().add_(capacity).clamp_min_(0).minimum(routing.counts)
+          : routing.counts.clamp_max(capacity);
   const auto [sorted, order] = choices.sort(/*stable=*/std::optional(true), 0, false);
-  const Tensor starts = routing.counts.cumsum(0).sub(routing.counts);
-  const Tensor queue_positions =
-      at::arange(order.numel(), order.options()).sub(starts.index_select(0, sorted));
-  const Tensor kept = sorted.masked_fill(queue_positions.ge(static_cast<int64_t>(capacity)), -1);
-  return choices.scatter(0, order, kept).view_as(routing.experts);
+  const Tensor ends = routing.counts.cumsum(0).sub(routing.counts).add_(counts);
+  const Tensor is_late =
+      at::arange(order.numel(), order.options()).ge(ends.index_select(0, sorted));
+  return {choices.scatter(0, order, sorted.masked_fill(is_late, -1)).view_as(routing.experts),
+          routing.gates, counts, /*has_drops=*/true};
 }
 
 }  // namespace conclave

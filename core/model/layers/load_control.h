@@ -3,6 +3,7 @@
 // Load balancing that needs no gradient. Nothing here waits for the device.
 
 #include "core/kernels/ops/router.h"
+#include "core/model/layers/dispatcher.h"
 #include "core/model/layers/moe_spec.h"
 #include "core/model/parameters.h"
 
@@ -28,8 +29,9 @@ struct RouterState {
   bool is_frozen;
 };
 
-// Returns `routing.experts`, with -1 for each choice past its expert's capacity. Earlier tokens are
-// kept first, so whether a token is dropped never depends on a later one.
-Tensor drop_past_capacity(const Routing& routing, double capacity_factor);
+// Returns the routing's choices, with -1 for each choice past its expert's capacity. Earlier tokens
+// are kept first, so whether a token is dropped never depends on a later one. `all_tokens` are the
+// micro-batch's, of which the routing may have only a share.
+Choices drop_past_capacity(const Routing& routing, double capacity_factor, int64_t all_tokens);
 
 }  // namespace conclave

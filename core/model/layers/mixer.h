@@ -18,6 +18,9 @@ class Mixer {
                                         const std::vector<Tensor>& saved,
                                         DeferredProducts* later) const = 0;
 
+  // Whether both passes take a Batch with a `share`, even an empty one.
+  [[nodiscard]] virtual bool takes_shares() const { return false; }
+
   // The state of a sequence that has no tokens yet.
   [[nodiscard]] virtual std::unique_ptr<MixerState> new_state() const = 0;
   // The forward pass on a sequence's next tokens. It adds them to `state`, which this mixer made.

@@ -1,6 +1,8 @@
 #include "core/model/layers/moe_layer.h"
 
+#include "core/kernels/ops/token_blocks.h"
 #include "core/kernels/support/trace.h"
+#include "core/model/token_share.h"
 
 namespace conclave {
 namespace {
@@ -51,24 +53,41 @@ void MoeLayer::add_stream_gradient(const NormOutput& normed, const Saved& saved,
 
 void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   saved.input = x;
-  if (x.size(0) > 0) {
+  route(x, batch, saved);
+  const Routing& routing = saved.routing;
+  Choices choices{routing.experts, routing.gates, routing.counts};
+  if (x.size(0) > 0 && batch.step_key && spec_.capacity_factor > 0) {
     const TraceRange range(Phase::router);
-    saved.logits = kernels_.linear->forward(own_or(saved.router_input, x), router_, router_bias_);
-    if (spec_.router_norm) saved.logits.div_(logits_divisor());
-    saved.routing = kernels_.router->forward(saved.logits, router_spec(batch));
-    if (batch.step_key && spec_.capacity_factor > 0) {
-      saved.kept = drop_past_capacity(saved.routing, spec_.capacity_factor);
-    }
-  } else {
-    saved.routing = {.experts = allocate(x, {0, spec_.top_k}, at::kInt),
-                     .gates = allocate(x, {0, spec_.top_k}, at::kFloat)};
+    choices = drop_past_capacity(routing, spec_.capacity_factor,
+                                 batch.share ? batch.share->firsts.back() : x.size(0));
+    saved.kept = choices.experts;
   }
   const TraceRange range(Phase::dispatch);
-  const bool has_drops = saved.kept.defined();
+  choices.gates = scaled(routing.gates, routing.experts);
   // The handle makes this micro-batch's all-to-alls. If every expert is here, it hands tensors
   // back.
-  saved.handle = dispatcher_->plan(has_drops ? saved.kept : saved.routing.experts,
-                                   scaled(saved.routing.gates, saved.routing.experts), has_drops);
+  saved.handle = dispatcher_->plan(choices);
+}
+
+void MoeLayer::route(const Tensor& x, const Batch& batch, Saved& saved) const {
+  if (x.size(0) == 0 && !batch.share) {
+    saved.routing = {.experts = allocate(x, {0, spec_.top_k}, at::kInt),
+                     .gates = allocate(x, {0, spec_.top_k}, at::kFloat)};
+    return;
+  }
+  const TraceRange range(Phase::router);
+  saved.logits = x.size(0) == 0 ? allocate(x, {0, router_.value.size(0)}, at::kFloat)
+                                : kernels_.linear->forward(own_or(saved.router_input, x), router_,
+                                                           router_bias_);
+  if (spec_.router_norm) saved.logits.div_(logits_divisor());
+  RouterShare share{kernels_.token_block};
+  if (batch.share) {
+    share.index = batch.share->link.index();
+    share.gather = std::bind_front(&ContextLink::gather, &batch.share->link);
+  }
+  saved.routing = batch.share || share.token_block > 0
+                      ? kernels_.router->forward_share(saved.logits, router_spec(batch), share)
+                      : kernels_.router->forward(saved.logits, router_spec(batch));
 }
 
 void MoeLayer::dispatch(Saved& saved) const {
@@ -102,14 +121,8 @@ void MoeLayer::run_experts(Saved& saved) const {
 // in kernels/ops/experts.h.
 Tensor MoeLayer::receive_and_compute(Saved& saved, bool wants_output) const {
   saved.received = await(saved.dispatched, Phase::dispatch);
-  saved.received.wants_output = wants_output;
-  // No token was routed here: return the empty input as the output.
-  if (saved.received.assignments == 0) return saved.received.rows;
-
   const TraceRange range(Phase::experts);
-  ExpertOutput output = kernels_.experts->forward(saved.received, experts_.as_experts());
-  saved.activations = std::move(output.saved);
-  return output.rows;
+  return experts_.forward(saved.received, wants_output, saved.of_experts);
 }
 
 Tensor MoeLayer::finish(Saved& saved) const {
@@ -162,15 +175,14 @@ void MoeLayer::start_backward(const Tensor& d_y, Saved& saved, DeferredProducts*
 }
 
 void MoeLayer::run_experts_backward(Saved& saved, DeferredProducts* later) const {
-  const bool is_recomputing = !saved.received.rows.defined();
+  const bool is_recomputing = !saved.received.own.rows.defined();
   if (is_recomputing) receive_and_compute(saved, /*wants_output=*/false);
   const Tensor d_output = await(saved.d_output, Phase::dispatch);
-  ExpertGradients gradients{saved.received.rows, saved.received.gates};  // if both are empty
-  if (saved.received.assignments > 0) {
+  ExpertGradients gradients;
+  {
     const TraceRange range(Phase::experts);
-    gradients = kernels_.experts->backward(d_output, std::exchange(saved.received, {}),
-                                           std::exchange(saved.activations, {}),
-                                           experts_.as_experts(), later);
+    gradients = experts_.backward(d_output, std::exchange(saved.received, {}),
+                                  std::exchange(saved.of_experts, {}), later);
   }
   const TraceRange range(Phase::combine);
   saved.gradients = saved.handle->combine_gradients(gradients);
@@ -198,8 +210,12 @@ void MoeLayer::router_backward(const Tensor& d_gates, const Batch& batch, Saved&
   const TraceRange range(Phase::router);
   const Routing& routing = saved.routing;
   if (expert_scales_.is_trained()) {
-    kernels_.rows->scatter_add(d_gates.mul(routing.gates).mul_(spec_.routing_scale).view({-1, 1}),
-                               routing.experts.flatten(), expert_scales_.grad.unsqueeze(1));
+    const Tensor terms = d_gates.mul(routing.gates).mul_(spec_.routing_scale);
+    for_each_block(terms.size(0), kernels_.token_block, [&](int64_t first, int64_t count) {
+      kernels_.rows->scatter_add(terms.narrow(0, first, count).view({-1, 1}),
+                                 routing.experts.narrow(0, first, count).flatten(),
+                                 expert_scales_.grad.unsqueeze(1));
+    });
   }
   const Tensor d_logits = kernels_.router->backward(scaled(d_gates, routing.experts), saved.logits,
                                                     routing, router_spec(batch));
@@ -211,7 +227,7 @@ void MoeLayer::router_backward(const Tensor& d_gates, const Batch& batch, Saved&
 }
 
 HostWait MoeLayer::host_wait(int64_t tokens) const {
-  const HostWait routed = kernels_.experts->host_wait(experts_.as_experts(), tokens * spec_.top_k);
+  const HostWait routed = experts_.host_wait(tokens * spec_.top_k);
   if (routed != HostWait::none || !shared_) return routed;
   return kernels_.experts->host_wait(shared_->as_experts(), tokens);
 }
@@ -222,7 +238,8 @@ RouterSpec MoeLayer::router_spec(const Batch& batch) const {
           static_cast<float>(spec_.balance_weight) * batch.router_loss_scale,
           static_cast<float>(spec_.z_loss_weight) * batch.router_loss_scale,
           pointer<float>(state_.selection_bias.value),
-          pointer<float>(state_.load_shares.value)};
+          pointer<float>(state_.load_shares.value),
+          batch.share ? batch.share->firsts.back() : 0};
 }
 
 double MoeLayer::logits_divisor() const { return std::sqrt(static_cast<double>(spec_.width)); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/model/layers/feed_forward.h"
+#include "core/model/layers/held_experts.h"
 #include "core/model/layers/load_control.h"
 #include "core/model/layers/mlp.h"
 #include "core/model/layers/projection.h"
@@ -42,6 +43,8 @@ class MoeLayer final : public FeedForwardLayer {
   [[nodiscard]] const RouterState& router_state() const { return state_; }
 
  private:
+  // Fills in the logits and the routing.
+  void route(const Tensor& x, const Batch& batch, Saved& saved) const;
   [[nodiscard]] RouterSpec router_spec(const Batch& batch) const;
   [[nodiscard]] double logits_divisor() const;
   // Applies `routing_scale` and the experts' own scales to the gates, or to their gradient.
@@ -61,7 +64,7 @@ class MoeLayer final : public FeedForwardLayer {
   const Weight& router_;
   const Weight& router_bias_;
   RouterState state_;
-  MlpWeights experts_;
+  HeldExperts experts_;
   std::optional<MlpWeights> shared_;
   const Weight& shared_gate_;
   const Weight& expert_scales_;

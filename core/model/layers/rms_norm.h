@@ -27,6 +27,9 @@ class RmsNorm {
   [[nodiscard]] Tensor gradient_of(const Tensor& x, const Tensor& d_output) const;
 
  private:
+  // `block` is in rows.
+  Tensor backward_in_blocks(const Tensor& d_output, const NormOutput& normed,
+                            const Tensor& d_residual, int64_t block) const;
   [[nodiscard]] Tensor in_runs(const Tensor& x) const;
 
   const Kernels& kernels_;

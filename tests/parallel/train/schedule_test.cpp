@@ -90,12 +90,16 @@ int64_t simulate(const std::vector<ScheduleOptions>& stages) {
   std::ranges::transform(stages, std::back_inserter(all), [](const ScheduleOptions& options) {
     return Stage{make_schedule(options)};
   });
+  const auto on_route = [](const Exchange& exchange, int64_t route) {
+    return std::ranges::subrange(exchange.transfers.lower_bound(route),
+                                 exchange.transfers.upper_bound(route));
+  };
   const auto finish_exchanges = [&](int64_t s) {
     for (size_t i = 0; i + 1 < all[s].exchanges.size(); ++i) {
       for (const auto& [route, micro_batch] : all[s].exchanges[i].transfers) {
         const std::vector<Exchange>& theirs = all[route / 100 + route % 100 - s].exchanges;
         if (i + 1 >= theirs.size() || !theirs[i].transfers.contains(route) ||
-            theirs[i].transfers.find(route)->second != micro_batch)
+            !std::ranges::equal(on_route(theirs[i], route), on_route(all[s].exchanges[i], route)))
           return false;
         all[s].now = std::max(all[s].now, theirs[i].start);
       }
@@ -109,7 +113,11 @@ int64_t simulate(const std::vector<ScheduleOptions>& stages) {
     const std::map<Op, int64_t> routes{{Op::send_forward, 100 * s + s + 1},
                                        {Op::receive_forward, 100 * (s - 1) + s},
                                        {Op::send_backward, 100 * s + s - 1},
-                                       {Op::receive_backward, 100 * (s + 1) + s}};
+                                       {Op::receive_backward, 100 * (s + 1) + s},
+                                       {Op::send_head, 100 * s},
+                                       {Op::receive_head, 100 * (std::ssize(all) - 1)},
+                                       {Op::send_head_result, std::ssize(all) - 1},
+                                       {Op::receive_head_result, s}};
     if (routes.contains(op)) stage.exchanges.back().transfers.emplace(routes.at(op), micro_batch);
     if (op == Op::finish_exchanges && !finish_exchanges(s)) return false;
     if (op == Op::start_exchange) {
@@ -248,6 +256,34 @@ TEST(Pipeline, StagesAgreeOnEveryExchange) {
     EXPECT_GT(simulate(stages), 0);
     for (ScheduleOptions& options : stages) options.is_training = false;
     EXPECT_GT(simulate(stages), 0);
+  });
+}
+
+TEST(Pipeline, StagesAgreeWhenTheyShareTheHead) {
+  for_each_pipeline([](std::vector<ScheduleOptions> stages) {
+    if (stages.size() == 1) return;
+    for (ScheduleOptions& options : stages) options.part.lent_head = 0.5;
+    EXPECT_GT(simulate(stages), 0);
+  });
+}
+
+TEST(Schedule, HasCopiesFromALayersFirstDispatchUntilItsGradientsAreReduced) {
+  for_each_schedule([](ScheduleOptions options, const Schedule& /*plain*/) {
+    const auto layer = static_cast<int16_t>(options.part.first_layer + options.micro_batches % 2);
+    if (!options.part.has_layer(layer)) return;
+    options.lent_layers = {layer};
+    std::vector<Op> seen;
+    for (const Action& action : make_schedule(options)) {
+      const bool reduces = action.op == Op::reduce_gradients && action.layer <= layer_unit(layer);
+      EXPECT_TRUE(!reduces || seen.size() == 4);
+      if (action.layer != layer) continue;
+      if (action.op >= Op::lend && action.op <= Op::finish_returning) seen.push_back(action.op);
+      EXPECT_TRUE(action.op != Op::start || !seen.empty());
+      const std::set computing{Op::run_experts, Op::run_experts_backward, Op::add_weight_gradients};
+      EXPECT_TRUE(!computing.contains(action.op) || seen.size() == 2);
+    }
+    EXPECT_EQ(seen, (std::vector{Op::lend, Op::finish_lending, Op::return_gradients,
+                                 Op::finish_returning}));
   });
 }
 

@@ -33,8 +33,8 @@ GpuOptions options_for(const Config& config, const Device& device) {
 struct Training {
   Training(const Config& config, std::shared_ptr<Communicator> group, int expert_group_size,
            const Device& device = ranks().device, const std::vector<int>& hosts = {})
-      : mesh(std::move(group), expert_group_size, hosts,
-             static_cast<int>(config.parallel.pipeline)),
+      : mesh(std::move(group), expert_group_size, hosts, static_cast<int>(config.parallel.pipeline),
+             static_cast<int>(config.parallel.context)),
         data(make_data(config, 40)),
         trainer(config,
                 {config, device, mesh, device.compute_type(config.train.precision),
@@ -94,6 +94,30 @@ void for_each_split(Config config, const std::function<void(Training&, Training&
   }
 }
 
+// Likewise for each size of context group, with expert groups of one rank and of all.
+void for_each_context(Config config, const std::function<void(Training&, Training&)>& test) {
+  const int count = ranks().link->size();
+  const Config plain = config;
+  for (int size = 2; size <= count; ++size) {
+    if (count % size != 0) continue;
+    for (const int experts : {1, count}) {
+      SCOPED_TRACE(concat(size, " ranks to a sequence, expert groups of ", experts));
+      config.parallel.context = size;
+      Training job(config, ranks().link, experts);
+      Training alone(plain, single_rank(), 1);
+      test(job, alone);
+    }
+  }
+}
+
+// With equal scores every token chooses the first experts.
+void zero_routers(const Training& training) {
+  for (const int64_t layer : training.trainer.model().spec().moe_layers) {
+    if (training.trainer.model().part().has_layer(layer))
+      training[BlockNames(layer).feed_forward + "router"].value.zero_();
+  }
+}
+
 // Each parameter is held to 1e-5 of its own largest gradient, and an exact one to every bit.
 void expect_same_gradients(Training& job, Training& alone) {
   job.trainer.compute_gradients();
@@ -144,10 +168,7 @@ TEST(Layouts, GiveThemWhenEveryTokenGoesToOneRank) {
   config.moe.num_experts = 8;
   config.moe.use_noisy_top_k = false;
   const auto test = [](Training& job, Training& alone) {
-    for (const Training* training : {&job, &alone}) {  // equal scores choose experts 0 and 1
-      for (const char* name : {"layers.0.moe.router", "layers.1.moe.router"})
-        (*training)[name].value.zero_();
-    }
+    for (const Training* training : {&job, &alone}) zero_routers(*training);
     expect_same_gradients(job, alone);
     EXPECT_THAT(job.trainer.metrics().expert_tokens[1],
                 testing::ElementsAre(81, 81, 0, 0, 0, 0, 0, 0));
@@ -244,22 +265,99 @@ TEST(Layouts, CountEachValidationSequenceOnce) {
   });
 }
 
+TEST(Contexts, GiveOneRanksRawGradients) {
+  for (const Config& config : tiny_configs()) for_each_context(config, expect_same_gradients);
+  for_each_context(steered_config(), expect_same_gradients);
+}
+
+// The last micro-batch has two blocks, so that some shares are empty.
+TEST(Contexts, GiveOneRanksBitsWhenReproducible) {
+  std::vector<Config> configs = tiny_configs();
+  configs.push_back(steered_config());
+  for (Config config : configs) {
+    config.parallel.reproducible = true;
+    config.parallel.token_block = 5;
+    config.train.precision = config.model.qk_norm ? Precision::bf16 : Precision::fp32;
+    config.train.recompute = config.model.qkv_bias;
+    config.train.batch_size = 5;
+    for_each_context(config, [&](Training& job, Training& alone) {
+      EXPECT_EQ(evaluate(job.trainer.model(), make_data(config, 3)).loss,
+                evaluate(alone.trainer.model(), make_data(config, 3)).loss);
+      expect_same_gradients(job, alone);
+      EXPECT_EQ(job.trainer.metrics().balance_loss, alone.trainer.metrics().balance_loss);
+      EXPECT_EQ(job.trainer.metrics().expert_tokens, alone.trainer.metrics().expert_tokens);
+    });
+  }
+}
+
+// The learning rate is 0, so that the second step starts from the same weights on all layouts.
+void expect_copies_to_change_nothing(Training& job, Training& alone) {
+  for (Training* training : {&job, &alone}) training->trainer.step();
+  const bool has_copies =
+      on_any_rank(*ranks().session.world({}), !job.trainer.list_copies().empty());
+  EXPECT_TRUE(has_copies || job.trainer.metrics().rank_imbalance < 1.2);
+  expect_same_gradients(job, alone);
+}
+
+Config with_spare_slots(Config config, bool reproducible) {
+  config.parallel.spare_experts = 2;
+  config.parallel.reproducible = reproducible;
+  config.parallel.token_block = 7;
+  config.optimizer.lr = config.optimizer.min_lr = 0;
+  return config;
+}
+
+TEST(Copies, GiveOneRanksRawGradients) {
+  for (const bool reproducible : {false, true}) {
+    for (const Config& base : {windowed_config(), mamba_config(), steered_config()})
+      for_each_layout(with_spare_slots(base, reproducible), expect_copies_to_change_nothing);
+  }
+}
+
+TEST(Copies, GiveThemInStagesAndWithSharedSequences) {
+  for (const bool reproducible : {false, true}) {
+    Config config = with_spare_slots(tiny_config(true), reproducible);
+    for_each_split(config, expect_copies_to_change_nothing);
+    config.train.recompute = true;
+    for_each_context(config, expect_copies_to_change_nothing);
+  }
+}
+
+TEST(Copies, EvenOutOneExpertThatTakesEveryToken) {
+  for (const bool reproducible : {false, true}) {
+    Config config = with_spare_slots(tiny_config(true), reproducible);
+    config.moe.top_k = 1;
+    config.moe.use_noisy_top_k = config.moe.normalize_top_k = false;
+    config.train.micro_batch_size = 4;
+    config.train.batch_size = 48;
+    for_each_layout(config, [](Training& job, Training& alone) {
+      for (Training* training : {&job, &alone}) {
+        zero_routers(*training);
+        training->trainer.step();
+      }
+      EXPECT_EQ(job.trainer.metrics().rank_imbalance, job.mesh.expert_group->size());
+      expect_same_gradients(job, alone);
+      EXPECT_EQ(job.trainer.metrics().rank_imbalance, 1);
+    });
+  }
+}
+
 TEST(Splits, GiveOneRanksRawGradients) {
   for (const Config& config : tiny_configs()) for_each_split(config, expect_same_gradients);
 }
 
-TEST(Splits, GiveThemWithOneMicroBatchAndAStageForTheHead) {
-  Config config = tiny_config(true);
-  config.model.vocab_size = 9001;
-  config.model.context_length = 64;
-  config.train.batch_size = 2;
+TEST(Splits, GiveThemWithAHeadThatTwoStagesShare) {
   for (const bool overlap : {false, true}) {
-    config.parallel.overlap = overlap;
+    Config config = tiny_config(/*qwen3=*/overlap);
+    config.model.vocab_size = 9001;
+    config.model.context_length = 32;
+    config.train.batch_size = overlap ? 2 : 9;
     config.train.recompute = !overlap;
+    config.parallel = {.overlap = overlap, .reproducible = !overlap, .token_block = 24};
     for_each_split(config, [](Training& job, Training& alone) {
-      const ModelPart& last = job.trainer.model().stages().back();
-      EXPECT_EQ(last.first_layer == last.end_layer, job.mesh.pipeline->size() > 1);
+      EXPECT_EQ(job.trainer.model().part().lent_head > 0, job.mesh.pipeline->size() > 1);
       expect_same_gradients(job, alone);
+      EXPECT_NEAR(job.trainer.metrics().loss, alone.trainer.metrics().loss, 1e-6);
     });
   }
 }

@@ -43,6 +43,7 @@ class GqaLayer final : public HeadsLayer {
   [[nodiscard]] Tensor project_backward(const Tensor& d_qkv, const Tensor& x,
                                         const Projected& saved,
                                         DeferredProducts* later) const override;
+  [[nodiscard]] bool backward_reads_result() const override { return spec_.clip > 0; }
   [[nodiscard]] AttentionSpec kernel_spec(int64_t length) const override;
   // For the queries, the keys or the values: the norm that the kernel does not fuse, or null.
   [[nodiscard]] const RmsNorm* separate_norm(size_t part) const;

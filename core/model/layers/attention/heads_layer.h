@@ -2,6 +2,7 @@
 
 #include "core/model/layers/attention/heads_spec.h"
 #include "core/model/layers/attention/rope_table.h"
+#include "core/model/layers/head_split.h"
 #include "core/model/layers/mixer.h"
 #include "core/model/layers/projection.h"
 #include "core/model/layers/rms_norm.h"
@@ -17,6 +18,7 @@ class HeadsLayer : public Mixer {
   [[nodiscard]] Tensor backward(const Tensor& d_y, const Tensor& x, const Batch& batch,
                                 const std::vector<Tensor>& saved,
                                 DeferredProducts* later) const final;
+  [[nodiscard]] bool takes_shares() const final { return true; }
   [[nodiscard]] std::unique_ptr<MixerState> new_state() const final;
   [[nodiscard]] Tensor extend(const Tensor& x, MixerState& state) const final;
   [[nodiscard]] std::string choose_back_end(int64_t tokens, bool is_ragged) const final;
@@ -35,6 +37,8 @@ class HeadsLayer : public Mixer {
                                                 const Projected& saved,
                                                 DeferredProducts* later) const = 0;
 
+  // If not, `project_backward` does not get the first of Projected.
+  [[nodiscard]] virtual bool backward_reads_result() const { return false; }
   [[nodiscard]] virtual AttentionSpec kernel_spec(int64_t length) const;
 
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
@@ -47,6 +51,8 @@ class HeadsLayer : public Mixer {
   const Kernels& kernels_;
   at::TensorOptions activations_;
   bool repeatable_;
+  int64_t context_shares_;
+  HeadSplit split_;
   std::shared_ptr<RopeTables> rope_;
   const Weight& sinks_;
   Projection output_;

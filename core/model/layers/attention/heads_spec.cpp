@@ -35,7 +35,9 @@ LayerCost HeadsSpec::cost_per_token(bool on_gpu) const {
   const int64_t scores = flops_per_weight / 2 * twice_met * heads * (head_dim + value_dim);
   LayerCost cost{.flops = {.attention = flops_per_weight * attended * width + scores},
                  .score_flops = scores,
-                 .saved = qkv_width() + (has_gate ? 2 : 1) * attended};
+                 .saved = qkv_width() + (has_gate ? 2 : 1) * attended,
+                 .exchanged = qkv_width() + attended,
+                 .saved_twice = attended};
   if (!on_gpu) return cost;
 
   // A GPU also keeps the queries and keys after their norm and RoPE, and a log-sum-exp for each

@@ -103,7 +103,9 @@ LayerCost RecurrentSpec::cost_per_token(bool on_gpu) const {
   LayerCost cost{.flops = {.attention = projections + scan},
                  .score_flops = scan,
                  .saved = around,
-                 .attention_workspace = around};
+                 .attention_workspace = around,
+                 .exchanged = around,
+                 .saved_twice = shape.value_width()};
   if (!on_gpu) {
     cost.saved += (shape.is_delta() ? 2 : 1) * shape.value_width();
     cost.saved_fp32 = memory / saved_state_interval;
