@@ -173,9 +173,10 @@ void apply_override(Settings& settings, const std::string& assignment,
                           value.ends_with('}') && value.find(": ") != std::string::npos;
   store(settings, key, is_path_key(key) && !names_sets ? load_path(value) : load_yaml(value),
         origin);
-  // These are three ways to say one thing, so one replaces the others.
+  // These are three ways to say one thing, so one replaces the others. A 0 says nothing.
   const std::array<std::string, 3> lengths{"train.steps", "train.epochs", "train.tokens"};
   if (!settings.contains(key) || std::ranges::count(lengths, key) == 0) return;
+  if (settings.at(key).values == std::vector<std::string>{"0"}) return;
   for (const std::string& other : lengths) {
     if (other != key) settings.erase(other);
   }

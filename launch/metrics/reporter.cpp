@@ -140,8 +140,10 @@ Reporter::Reporter(const Config& config, const Hardware& hardware, const Progres
     : hardware_(hardware),
       moe_layers_(ModelSpec(config).moe_layers),
       token_flops_(static_cast<double>(ModelSpec(config).flops_per_token().total())),
-      peak_flops_(peak_flops(*hardware.device, hardware.compute_type()) *
-                  static_cast<double>(hardware.shape.ranks)),
+      peak_flops_(hardware.is_oversubscribed
+                      ? 0
+                      : peak_flops(*hardware.device, hardware.compute_type()) *
+                            static_cast<double>(hardware.shape.ranks)),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
       context_length_(config.model.context_length),

@@ -65,9 +65,12 @@ def test_four_ranks_follow_the_cpu_through_a_rebalance_and_a_resume(
     assert_same_state(gpu, cpu, 1e-5 if precision == "fp32" else 3e-3)
 
 
-@pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2"])
+@pytest.mark.parametrize(
+    "layout", ["parallel.expert=2", "parallel.pipeline=2", "parallel.context=2"]
+)
 def test_a_frozen_rank_ends_the_job_within_its_deadline(project, layout):
     options = [*LIBRARY, "train.steps=99999", layout, "parallel.timeout_seconds=5"]
+    options += ["parallel.spare_experts=1"]
     command = command_line(*project.arguments("run", *options), ranks=4)
     job = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=simulated())
     try:
