@@ -163,6 +163,8 @@ struct DataConfig {
   bool skip_bad_rows = false;
   bool truncate = false;  // a conversation longer than the context is cut, and not left out
   std::vector<std::string> new_tokens;
+  std::vector<std::string> answers;  // files of questions whose answers are generated and scored
+  RowUse row_use = RowUse::conversations;  // this is no key: it follows train.objective
 };
 
 // The format of each matrix that its publisher quantised, by parameter.
@@ -196,11 +198,11 @@ struct LoraConfig {
 constexpr int64_t most_assignments = int64_t{1} << 24;
 
 // A place in objective_names(), which core/model/objectives/objectives.cpp defines.
-enum class ObjectiveChoice : std::uint8_t {};
+enum class ObjectiveChoice : std::uint8_t { cross_entropy, dpo, grpo, distill };
 std::vector<std::string_view> objective_names();
 
 struct TrainConfig {
-  ObjectiveChoice objective{};
+  ObjectiveChoice objective = ObjectiveChoice::cross_entropy;
   int64_t steps = 1000;
   int64_t batch_size = 32;
   int64_t micro_batch_size = 4;
@@ -214,12 +216,50 @@ struct TrainConfig {
   int64_t eval_every = 250;
   int64_t eval_tokens = 0;  // 0: the whole validation set
   int64_t stop_after_skips = 5;
+  int64_t patience = 0;           // validations in a row that are no better; 0: no early stop
+  int64_t generation_batch = 64;  // sequences that a rank continues at once
   // Unless they are 0, either of these decides `steps`.
   double epochs = 0;
   int64_t tokens = 0;
   std::string branch_from;  // a checkpoint that a new run goes on from
   // This is no key. micro_batch_size was unset or auto, so it holds only where no GPU decides.
   bool is_micro_batch_open = false;
+};
+
+// With a braced default, GCC 14 frees the list twice when an enclosing initializer throws.
+inline std::vector<std::string> default_rewards() { return {"exact"}; }
+
+// How the answers to data.answers are drawn and scored.
+struct AnswersConfig {
+  std::vector<std::string> reward = default_rewards();
+  int64_t max_tokens = 512;
+  int64_t samples = 1;
+  double temperature = 0;
+  double timeout_seconds = 60;  // for each line of any reward program
+  int64_t shown = 3;            // answers that a fine-tune keeps for its report
+};
+
+struct DpoConfig {
+  double beta = 0.1;
+};
+
+struct GrpoConfig {
+  int64_t samples = 8;
+  int64_t max_tokens = 512;
+  double temperature = 1;
+  double kl_weight = 0;
+  std::vector<std::string> reward = default_rewards();
+};
+
+struct Config;
+
+struct DistillConfig {
+  std::string teacher;
+  bool on_policy = false;
+  int64_t max_tokens = 512;
+  Divergence divergence = Divergence::reverse;
+  BaseFormat teacher_format = BaseFormat::automatic;
+  std::shared_ptr<const Config> teacher_config;  // this is no key; null until the teacher is opened
 };
 
 struct OptimizerConfig {
@@ -259,6 +299,7 @@ struct CheckpointConfig {
   int64_t keep = 3;              // 0: only milestones are saved
   int64_t keep_every = 0;        // 0: none
   std::vector<int64_t> keep_at;  // sorted
+  bool keep_best = false;
 
   // Whether a checkpoint is saved at this step, and never removed.
   [[nodiscard]] bool is_milestone(int64_t step) const {
@@ -277,6 +318,44 @@ struct Config {
   ParallelConfig parallel;
   CheckpointConfig checkpoint;
   LoraConfig lora;
+  AnswersConfig answers;
+  DpoConfig dpo;
+  GrpoConfig grpo;
+  DistillConfig distill;
+
+  [[nodiscard]] bool trains_by(ObjectiveChoice objective) const {
+    return train.objective == objective;
+  }
+  // Whether a step trains on the model's own completions of its rows.
+  [[nodiscard]] bool is_on_policy() const { return data.row_use == RowUse::prompts; }
+  [[nodiscard]] int64_t completion_limit() const {
+    return trains_by(ObjectiveChoice::grpo) ? grpo.max_tokens : distill.max_tokens;
+  }
+  // What divides the logits, in training and in the sampling for it.
+  [[nodiscard]] float model_temperature() const {
+    return trains_by(ObjectiveChoice::grpo) ? static_cast<float>(grpo.temperature) : 1;
+  }
+  // Whether the loss compares the model with the one that it began as.
+  [[nodiscard]] bool uses_reference() const {
+    return trains_by(ObjectiveChoice::dpo) ||
+           (trains_by(ObjectiveChoice::grpo) && grpo.kl_weight > 0);
+  }
+  // With adapters the base is that model, and DPO needs only its results.
+  [[nodiscard]] bool keeps_reference_model() const {
+    return uses_reference() && is_on_policy() && !lora.is_on();
+  }
+  // A sequence of pairs has room for both sides, and under GRPO each completion is a sequence.
+  [[nodiscard]] int64_t sequence_length() const {
+    return model.context_length * (data.row_use == RowUse::pairs ? 2 : 1);
+  }
+  [[nodiscard]] int64_t step_sequences() const {
+    return train.batch_size * (trains_by(ObjectiveChoice::grpo) ? grpo.samples : 1);
+  }
+  // The most tokens in a step, and in a micro-batch.
+  [[nodiscard]] int64_t step_tokens() const { return step_sequences() * sequence_length(); }
+  [[nodiscard]] int64_t micro_batch_tokens() const {
+    return std::min(train.micro_batch_size, step_sequences()) * sequence_length();
+  }
 
   // The size of reproducible mode's blocks of tokens, or 0 outside that mode. Each block costs a
   // pass over the gradients, so there are no more than a long context needs to be shared.

@@ -85,6 +85,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   constexpr Real weight{0, 1e30};
   constexpr Real positive{0, 1e30, Real::Excludes::least};
   constexpr Whole layer{0, (1 << 10) - 1};
+  const Names base_formats{"auto", "bf16", "q8_0", "q4_k", "mxfp4"};
   visit("seed", c.seed, Whole{0, INT64_MAX});
   visit(Key{"output", path}, c.output);
 
@@ -192,6 +193,7 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit(Key{"data.validation", path}, c.data.validation);
   visit(Key{"data.validation_names", execution}, c.data.validation_names);
   visit(Key{"data.choices", path}, c.data.choices);
+  visit(Key{"data.answers", path}, c.data.answers);
   visit("data.validation_fraction", c.data.validation_fraction, fraction);
   visit(Key{"data.tokenizer", path}, c.data.tokenizer);
   visit("data.shuffle", c.data.shuffle);
@@ -207,11 +209,9 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("lora.alpha", c.lora.alpha, weight);
   visit("lora.targets", c.lora.targets);
   visit("lora.tokens", c.lora.tokens, Whole{0, (1 << 24) - 1});
-  visit("lora.base_format", c.lora.base_format, Names{"auto", "bf16", "q8_0", "q4_k", "mxfp4"});
+  visit("lora.base_format", c.lora.base_format, base_formats);
 
-  // With one objective there is nothing to choose.
-  if (const Names names = objective_names(); names.size() > 1)
-    visit("train.objective", c.train.objective, names);
+  visit("train.objective", c.train.objective, objective_names());
   visit("train.steps", c.train.steps, Whole{1, most_steps});
   visit("train.epochs", c.train.epochs, Real{0, 1e8});
   visit("train.tokens", c.train.tokens, Whole{0, int64_t{1} << 56});
@@ -229,6 +229,9 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit(Key{"train.eval_every", execution}, c.train.eval_every, Whole{0, INT64_MAX});
   visit("train.eval_tokens", c.train.eval_tokens, Whole{0, INT64_MAX});
   visit(Key{"train.stop_after_skips", execution}, c.train.stop_after_skips, Whole{1, INT64_MAX});
+
+  visit(Key{"train.patience", execution}, c.train.patience, Whole{0, INT64_MAX});
+  visit(Key{"train.generation_batch", execution}, c.train.generation_batch, Whole{1, 1 << 16});
 
   visit("optimizer.name", c.optimizer.name, optimizer_names());
   visit("optimizer.lr", c.optimizer.lr, weight);
@@ -262,6 +265,28 @@ void for_each_field(AnyConfig& c, Visit visit) {
   visit("checkpoint.keep", c.checkpoint.keep, Whole{0, INT64_MAX});
   visit("checkpoint.keep_every", c.checkpoint.keep_every, Whole{0, INT64_MAX});
   visit("checkpoint.keep_at", c.checkpoint.keep_at, Whole{1, most_steps});
+  visit("checkpoint.keep_best", c.checkpoint.keep_best);
+
+  visit("answers.reward", c.answers.reward);
+  visit("answers.max_tokens", c.answers.max_tokens, Whole{1, 1 << 20});
+  visit("answers.samples", c.answers.samples, Whole{1, 1 << 16});
+  visit("answers.temperature", c.answers.temperature, weight);
+  visit(Key{"answers.timeout_seconds", execution}, c.answers.timeout_seconds, Real{0.01, 1e6});
+  visit(Key{"answers.shown", execution}, c.answers.shown, Whole{0, 64});
+
+  visit("dpo.beta", c.dpo.beta, positive);
+
+  visit("grpo.samples", c.grpo.samples, Whole{2, 1 << 12});
+  visit("grpo.max_tokens", c.grpo.max_tokens, Whole{1, 1 << 20});
+  visit("grpo.temperature", c.grpo.temperature, Real{0.01, 100});
+  visit("grpo.kl_weight", c.grpo.kl_weight, weight);
+  visit("grpo.reward", c.grpo.reward);
+
+  visit(Key{"distill.teacher", path}, c.distill.teacher);
+  visit("distill.teacher_format", c.distill.teacher_format, base_formats);
+  visit("distill.on_policy", c.distill.on_policy);
+  visit("distill.max_tokens", c.distill.max_tokens, Whole{1, 1 << 20});
+  visit("distill.divergence", c.distill.divergence, Names{"reverse", "forward"});
 }
 
 }  // namespace conclave

@@ -10,6 +10,8 @@ enum class Positions : std::uint8_t { learned, rope, none };
 enum class RopeScaling : std::uint8_t { none, linear, llama3, yarn };
 enum class NormScope : std::uint8_t { head, width };
 enum class Activation : std::uint8_t { gelu, relu, swiglu, clamped_swiglu, relu_squared, geglu };
+enum class RowUse : std::uint8_t { conversations, pairs, prompts };
+enum class Divergence : std::uint8_t { reverse, forward };
 enum class LoraTarget : std::uint8_t { none, attention, experts };
 enum class BaseFormat : std::uint8_t { automatic, bf16, q8_0, q4_k, mxfp4 };
 enum class Precision : std::uint8_t { automatic, fp32, bf16 };

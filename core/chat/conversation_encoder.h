@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "core/chat/prompt_row.h"
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/json.h"
 
@@ -11,6 +12,7 @@ namespace conclave {
 struct Example {
   std::vector<int32_t> tokens;
   std::vector<uint8_t> is_trained;
+  std::string note;  // for a prompt: PromptRow::note
 };
 
 // Turns rows of fine-tuning data into tokens, through the tokenizer's chat template. Each thread
@@ -28,6 +30,11 @@ class ConversationEncoder {
   // last. Each answer is trained once. A bad row, a text that the template would lose, or its
   // raise_exception, is an InputError that starts with `where`.
   std::vector<Example> encode(const Json& row, const std::string& where);
+
+  // The chosen example and then the rejected one. Only what differs between them is trained.
+  std::vector<Example> encode_pair(const Json& row, const std::string& where);
+  // `original` is the row before its columns got our names.
+  PromptRow encode_prompt(const Json& row, const Json& original, const std::string& where);
 
   // Whether the template can ask for the date.
   [[nodiscard]] bool uses_date() const;

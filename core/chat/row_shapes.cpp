@@ -55,8 +55,8 @@ void expect_answers_to_imitate(const Json& row) {
   if (const char* key = rejected_key(row)) {
     reject(
         "this row is a preference pair, with a chosen and a ", key, " answer, but ",
-        "cross-entropy learns only answers to imitate. Write the chosen ones as messages, or as ",
-        "prompt and completion, and remove ", key);
+        "cross-entropy learns only answers to imitate. Set train.objective to dpo, or write the ",
+        "chosen ones as messages, or as prompt and completion, and remove ", key);
   }
   for (const char* key : {"label", "kto_tag"}) {
     const Json& label = field(row, key);
@@ -153,7 +153,104 @@ Json read_variables(const Json& row) {
   return variables;
 }
 
+void erase_keys(Json& row, Keys keys) {
+  for (const char* key : keys) row.erase(key);
+}
+
+void erase_answers(Json& row) {
+  erase_keys(row, {"output", "response", "completion", "solution", "answer", "chosen", "rejected",
+                   "rejected_response", "rejected_messages", "non_preferred_output",
+                   "preferred_output", "label", "kto_tag"});
+}
+
+Json as_answer(const Json& value, const char* name) {
+  if (value.is_object()) return Json::array({value});
+  return holds_messages(value) ? unwrapped(value, name) : Json(text_of(value, name));
+}
+
+bool is_from_assistant(const Json& message) {
+  std::vector<Message> read;
+  read_messages(Json::array({message}), "chosen", true, read);
+  return read.empty() || read[0].is_answer();
+}
+
+// Takes what both sides start with out of them. Each keeps at least its last message, or any space
+// before the first letter that differs.
+Json take_common_start(std::array<Json, 2>& sides) {
+  if (sides[0].is_string()) {
+    const std::array<std::string, 2> texts{sides[0], sides[1]};
+    size_t size = std::ranges::mismatch(texts[0], texts[1]).in1 - texts[0].begin();
+    while (size > 0 && (texts[0][size] & 0xc0) == 0x80) --size;
+    if (size > 0 && texts[0][size - 1] == ' ') --size;
+    sides = {texts[0].substr(size), texts[1].substr(size)};
+    return texts[0].substr(0, size);
+  }
+  Json common = Json::array();
+  while (sides[0].size() > 1 && sides[1].size() > 1 && sides[0][0] == sides[1][0]) {
+    common.push_back(sides[0][0]);
+    for (Json& side : sides) side.erase(0);
+  }
+  return common;
+}
+
 }  // namespace
+
+bool has_prompt_fields(const Json& row) { return list_key(row) || question_key(row); }
+
+std::array<Json, 2> split_pair(const Json& row) {
+  if (!has(row, "chosen") || !has(row, "rejected"))
+    reject("DPO needs a row with chosen and rejected. data.columns names other fields");
+  std::array sides{as_answer(row["chosen"], "chosen"), as_answer(row["rejected"], "rejected")};
+  if (sides[0].is_string() != sides[1].is_string())
+    reject("chosen and rejected must both be texts, or both be messages");
+  if (sides[0].empty() || sides[1].empty()) reject("chosen and rejected must each have a message");
+
+  Json asked = row;
+  erase_answers(asked);
+  const bool repeats_prompt = sides[0].is_array() && !is_from_assistant(sides[0][0]);
+  const char* list = list_key(asked);
+  if (repeats_prompt || list || !question_key(asked)) {
+    const Json prompt = list && !repeats_prompt ? asked[list] : take_common_start(sides);
+    if (is_blank(prompt))
+      reject("this row has no prompt, and chosen and rejected start differently");
+    erase_keys(asked, {"messages", "conversations", "conversation"});
+    asked["prompt"] = prompt;
+  }
+  std::array rows{asked, asked};
+  for (size_t i = 0; i < rows.size(); ++i) rows[i]["completion"] = sides[i];
+  return rows;
+}
+
+// The row is read as one to imitate, whose answer is then taken off.
+Asked read_prompt(const Json& row, bool takes_tool_calls) {
+  if (!has_prompt_fields(row)) {
+    reject(
+        "a row needs prompt, messages, question or instruction. data.columns or --columns names ",
+        "other fields");
+  }
+  Asked result;
+  const char* key = has(row, "answer") ? "answer" : answer_key(row);
+  Json answer = key ? row[key] : Json();
+  if (answer.is_array() && !answer.empty()) answer = Json(field(answer.back(), "content"));
+  if (answer.is_string() || answer.is_number()) result.answer = text_of(answer, key);
+
+  Json asked = row;
+  erase_answers(asked);
+  if (!list_key(asked)) asked["completion"] = "";
+  if (const std::optional<Completion> plain = read_completion(asked)) {
+    result.text = plain->prompt;
+    return result;
+  }
+  result.conversation = read_conversation(asked, takes_tool_calls);
+  std::vector<Message>& messages = result.conversation.messages;
+  if (messages.back().is_answer()) {
+    const Json& content = messages.back().fields["content"];
+    if (list_key(asked) && content.is_string()) result.answer = content;
+    messages.pop_back();
+  }
+  if (messages.empty()) reject("this conversation has nothing before its answer");
+  return result;
+}
 
 bool has_conversation_fields(const Json& row) {
   return list_key(row) || has(row, "instruction") || (question_key(row) && answer_key(row)) ||

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 namespace conclave {
@@ -10,15 +11,18 @@ struct Documents {
   std::vector<int32_t> inputs;
   std::vector<int32_t> targets;  // -1 where the loss leaves a token out
   std::vector<int64_t> lengths;
+  std::vector<std::string_view> notes;  // for prompts: each one's row, as Example::note has it
 };
 
 struct TokenCounts {
   int64_t inputs = 0;
-  int64_t trained = 0;  // the inputs that have a target
+  int64_t trained = 0;    // the inputs that have a target
+  int64_t documents = 0;  // counted only for conversations
 
   TokenCounts& operator+=(const TokenCounts& other) {
     inputs += other.inputs;
     trained += other.trained;
+    documents += other.documents;
     return *this;
   }
 };

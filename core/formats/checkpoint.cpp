@@ -376,6 +376,7 @@ std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest,
     // Renamed first, so that a half-removed folder is never taken for a checkpoint.
     for (const Path& checkpoint : list_checkpoints(run)) {
       if (checkpoint >= newest || --keep > 0 || kept.is_milestone(step_of(checkpoint))) continue;
+      if (checkpoint.filename() == best_checkpoint(run).filename()) continue;
       // One that cannot be looked into stays too.
       if (fs::exists(checkpoint / adapters_file, error) || error) continue;
       fs::rename(checkpoint, draft_of(checkpoint), error);
@@ -391,6 +392,22 @@ std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest,
     warnings.emplace_back(failure.what());
   }
   return warnings;
+}
+
+Path best_checkpoint(const Path& run) {
+  std::error_code absent;
+  const Path target = fs::read_symlink(run / "best", absent);
+  return absent ? Path() : run / target;
+}
+
+void link_best(const Path& run, const Path& checkpoint) {
+  with_retries([&] {
+    const Path draft = draft_of(run / "best");
+    fs::remove(draft);
+    fs::create_directory_symlink(checkpoint.parent_path().filename() / checkpoint.filename(),
+                                 draft);
+    fs::rename(draft, run / "best");
+  });
 }
 
 std::vector<Path> list_checkpoints(const Path& run) {

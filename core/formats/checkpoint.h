@@ -139,4 +139,9 @@ std::vector<std::string> prune_checkpoints(const Path& run, const Path& newest =
 // The finished checkpoints of a run, newest first. Their contents are not looked at.
 std::vector<Path> list_checkpoints(const Path& run);
 
+// RUN/best is a link to the checkpoint that validated best, which is never pruned. The first
+// returns an empty path if there is none.
+Path best_checkpoint(const Path& run);
+void link_best(const Path& run, const Path& checkpoint);
+
 }  // namespace conclave

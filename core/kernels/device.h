@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ops/tensor.h>
+
 #include <functional>
 
 #include "core/kernels/gpu_options.h"
@@ -22,6 +24,10 @@ class Device {
   [[nodiscard]] virtual std::string identity() const = 0;
   [[nodiscard]] virtual Kernels tuned_kernels(const GpuOptions& options) const = 0;
 
+  // On a CPU, their result for a token does not depend on which tokens are computed with it.
+  [[nodiscard]] virtual Kernels reproducible_kernels(const GpuOptions& options) const {
+    return tuned_kernels(options);
+  }
   // These two are for trials of the fused products. The first names the GPU's model and driver.
   [[nodiscard]] virtual std::string model_and_driver() const { return ""; }
   // It is null unless this is a GPU, and the build has those products.
@@ -33,6 +39,14 @@ class Device {
   // Copies a host tensor into `target`, without waiting for work already queued.
   virtual void upload(const Tensor& host, const Tensor& target) const = 0;
 
+  // Likewise, into a new tensor.
+  template <class Element>
+  [[nodiscard]] Tensor copy_of(const std::vector<Element>& values) const {
+    const Tensor host = at::tensor(values, c10::CppTypeToScalarType<Element>::value);
+    Tensor copy = host.new_empty(host.sizes(), host.options().device(location()));
+    upload(host, copy);
+    return copy;
+  }
   // Waits for all queued work.
   virtual void synchronize() const = 0;
 

@@ -8,6 +8,7 @@
 #include "core/kernels/ops/gate.h"
 #include "core/kernels/ops/head.h"
 #include "core/kernels/ops/linear.h"
+#include "core/kernels/ops/logits.h"
 #include "core/kernels/ops/muon.h"
 #include "core/kernels/ops/norm.h"
 #include "core/kernels/ops/recurrent.h"
@@ -29,6 +30,7 @@ struct Kernels {
   std::shared_ptr<const ExpertsKernel> experts;
   std::shared_ptr<const RowsKernel> rows;
   std::shared_ptr<const HeadKernel> head;
+  std::shared_ptr<const LogitsKernel> logits;
   std::shared_ptr<const AdamWKernel> adamw;
   std::shared_ptr<const MuonKernel> muon;
   int64_t token_block = 0;  // as in ops/token_blocks.h; 0 if a micro-batch is one block

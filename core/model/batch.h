@@ -2,13 +2,20 @@
 
 #include "core/data/batch_source.h"
 #include "core/kernels/ops/document_layout.h"
+#include "core/model/sequence_state.h"
 #include "core/util/random.h"
 
 namespace conclave {
 
 class Device;
-struct SequenceState;
 struct TokenShare;
+
+// All that decides a model's logits for some targets.
+struct HeadInputs {
+  Tensor x;  // [M, D]
+  Weight matrix;
+  float cap = 0;
+};
 
 // One micro-batch, on the device. Unless it is ragged, its tensors in training are views of buffers
 // at fixed addresses, so that a CUDA graph can replay a step with new contents. It may have no
@@ -16,6 +23,9 @@ struct TokenShare;
 struct Batch {
   // A ragged batch is one row of N tokens, with no padding, and its M targets are one row too.
   static Batch of(const Documents& given, const Device& device);
+  // One row with the runs' tokens. Those that start their sequence must come first, and are its
+  // `documents`. The last token of each run stands in for a target.
+  static Batch continuing(std::vector<SequenceRun> runs, const Device& device);
 
   Tensor inputs;   // [sequences, T] int32
   Tensor targets;  // [sequences, T] int32; undefined if no loss is wanted
@@ -31,23 +41,37 @@ struct Batch {
   // all.
   std::shared_ptr<const TokenShare> share;
 
-  // If set, `inputs` are the next tokens of this one sequence, and the mixers add them to it.
-  SequenceState* continued = nullptr;
+  // If there are any, the mixers add `inputs` to these sequences.
+  std::vector<SequenceRun> continued;
+  const Device* device = nullptr;  // is then set too
+  float temperature = 1;           // divides the logits
 
-  // A pass with no gradient fills in those of these that are given, on the stage that has the head.
-  Tensor losses;             // [M] fp32: each target's
-  Tensor* logits = nullptr;  // [N, V] fp32, or the last token's alone if a sequence is continued
+  // The stage that has the head fills in those of these that are given. The last two are only for
+  // a pass with no gradient.
+  Tensor losses;                      // [M] fp32: each target's
+  Tensor* logits = nullptr;           // [N, V] fp32, or a row for each sequence that is continued
+  HeadInputs* head_inputs = nullptr;  // of this rank's share
 
   // The rest is for training. Without a step key there is no dropout, router noise or capacity.
   Tensor loss_scale;  // fp32 scalar: 1 / the number of the step's targets on all ranks
   const int64_t* step_key = nullptr;  // seeds the step's random numbers; in device memory
   int64_t first_token = 0;            // the position of its first token in the whole step's batch
   float router_loss_scale = 0;        // 1 / (MoE layers × micro-batches in the step)
+  TokenCounts step_tokens;            // on all ranks
+
+  // These are for the objectives that need them.
+  Tensor advantages;  // [M] fp32
+  // [M] fp64 in multiples of loss_unit: the log-probabilities of the model that the run began as.
+  // For DPO, any one target may stand for its whole document.
+  Tensor reference;
+  HeadInputs teacher;  // of this rank's share
 
   // Of the longest sequence or document.
   [[nodiscard]] int64_t length() const;
   // The number of targets that the tokens before this one have.
   [[nodiscard]] int64_t targets_before(int64_t token) const;
+  // [M] int64: the document of each target of a ragged batch.
+  [[nodiscard]] Tensor target_documents() const;
 
   // A site's number is 4·layer + use, and stored runs depend on that. A fifth use needs a range of
   // numbers of its own.

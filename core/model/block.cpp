@@ -65,8 +65,11 @@ void Block::Saved::drop_recomputable() {
 ResidualStream Block::mix(const ResidualStream& input, const Batch& batch, Saved& saved) const {
   saved.mixer_input = mixer_norm_.forward(input);
   const Tensor& x = saved.mixer_input.output;
-  Tensor y = batch.continued ? mixer_->extend(x, *batch.continued->mixers[layer_])
-                             : mixer_->forward(x, batch, saved.mixer);
+  std::vector<MixerRun> runs;
+  runs.reserve(batch.continued.size());
+  for (const auto& [sequence, tokens] : batch.continued)
+    runs.push_back({sequence->mixers[layer_].get(), sequence->length, std::ssize(tokens)});
+  Tensor y = runs.empty() ? mixer_->forward(x, batch, saved.mixer) : mixer_->extend(x, batch, runs);
   if (mixer_output_norm_.exists()) y = mixer_output_norm_.of(saved.mixer_output = y);
   return {saved.mixer_input.residual, y,
           batch.dropout(dropout_, multiplier_, layer_, Batch::Use::attention_dropout)};

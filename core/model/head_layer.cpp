@@ -4,6 +4,7 @@
 
 #include "core/kernels/ops/token_blocks.h"
 #include "core/kernels/support/trace.h"
+#include "core/model/divergence.h"
 #include "core/model/token_share.h"
 
 namespace conclave {
@@ -50,14 +51,17 @@ HeadLayer::Saved HeadLayer::start(const ResidualStream& stream, const Batch& bat
   Saved saved{.normed = {.output = stream.branch}};
   if (stream.branch.size(0) == 0 && !batch.share) return saved;
   const TraceRange range(Phase::head);
-  if (stream.branch.size(0) > 0) saved.normed = norm_.forward(stream, logits_divisor_);
+  if (stream.branch.size(0) > 0) saved.normed = norm_.forward(stream, divisor(batch));
   const Tensor x = with_targets(saved.normed.output, batch);
   const Weighting weighting = weigh(x, batch, objective);
   totals.add_metrics(weighting.metrics);
   const auto take = [&](int64_t first, int64_t count) {
     return count == 0 ? Targets{}
-                      : Targets{first, x.narrow(0, first, count),
-                                part_of(weighting.weights, first, count)};
+                      : Targets{first,
+                                x.narrow(0, first, count),
+                                part_of(weighting.weights, first, count),
+                                {},
+                                weighting.divergence};
   };
   saved.lent = take(0, lent);
   saved.kept = take(lent, x.size(0) - lent);
@@ -97,8 +101,17 @@ HeadResult HeadLayer::project(const Targets& targets, const Batch& batch) const 
     const Tensor x = targets.x.narrow(0, first - targets.first, count);
     const Tensor wanted = batch.targets.flatten().narrow(0, first, count);
     const Tensor weights = part_of(targets.weights, first - targets.first, count);
-    const HeadResult result = kernels_.head->run(x, matrix, wanted, weights, logit_cap_);
-    if (weights.defined()) matrix_.add_head_gradient(x, wanted, weights, result.losses, logit_cap_);
+    HeadResult result;
+    if (targets.divergence) {
+      HeadInputs teacher = batch.teacher;
+      teacher.x = teacher.x.narrow(0, first, count);
+      result = run_divergence(kernels_, {x, matrix, cap(batch)}, matrix_, teacher, weights,
+                              *targets.divergence);
+    } else {
+      result = kernels_.head->run(x, matrix, wanted, weights, cap(batch));
+      if (weights.defined())
+        matrix_.add_head_gradient(x, wanted, weights, result.losses, cap(batch));
+    }
     losses.push_back(result.losses);
     gradients.push_back(result.d_x);
   });
@@ -112,9 +125,11 @@ Tensor HeadLayer::finish(const Saved& saved, const Batch& batch, const Totals& t
   const TraceRange range(Phase::head);
   Tensor d_x = joined({saved.lent.result.d_x, saved.kept.result.d_x});
   if (d_x.defined()) {
-    totals.add_losses(joined({saved.lent.result.losses, saved.kept.result.losses}));
+    const Tensor losses = joined({saved.lent.result.losses, saved.kept.result.losses});
+    totals.add_losses(losses);
+    if (batch.losses.defined()) batch.losses.copy_(losses);
     if (batch.target_slots.defined()) d_x = kernels_.rows->gather_sum(d_x, batch.target_slots);
-    if (logits_divisor_ != 1) d_x.div_(logits_divisor_);
+    if (divisor(batch) != 1) d_x.div_(divisor(batch));
   } else {
     d_x = normed.output.new_zeros(normed.output.sizes());
   }
@@ -128,16 +143,17 @@ void HeadLayer::infer(const ResidualStream& stream, const Batch& batch,
     if (batch.logits) *batch.logits = allocate(batch.inputs, {0, vocabulary_}, at::kFloat);
     return;
   }
-  const Tensor x = norm_.forward(stream, logits_divisor_).output;
+  const Tensor x = norm_.forward(stream, divisor(batch)).output;
   if (batch.logits) {
-    const Tensor wanted = batch.continued ? x.slice(0, -1) : x;
-    *batch.logits = kernels_.linear->forward(wanted, matrix_.weight(), {}).to(at::kFloat);
-    // In fp64, so that ATen's vector and scalar loops give the same fp32 value.
-    if (logit_cap_ > 0)
-      *batch.logits =
-          batch.logits->to(at::kDouble).div_(logit_cap_).tanh_().mul_(logit_cap_).to(at::kFloat);
+    const Tensor wanted =
+        batch.continued.empty() ? x : kernels_.rows->gather_sum(x, batch.trained_tokens);
+    *batch.logits = kernels_.logits->project(wanted, matrix_.weight(), cap(batch));
   }
   if (!batch.targets.defined() || batch.targets.numel() == 0) return;
+  if (batch.head_inputs) {
+    *batch.head_inputs = {with_targets(x, batch), matrix_.weight(), cap(batch)};
+    return;
+  }
   const Tensor losses = project({.x = with_targets(x, batch)}, batch).losses;
   totals->add_losses(losses);
   if (batch.losses.defined()) batch.losses.copy_(losses);

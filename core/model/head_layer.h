@@ -20,6 +20,7 @@ class HeadLayer {
     Tensor x;        // [M, D]
     Tensor weights;  // as in Weighting
     HeadResult result;
+    std::optional<Divergence> divergence;
   };
 
   struct Saved {
@@ -50,9 +51,15 @@ class HeadLayer {
   [[nodiscard]] Weighting weigh(const Tensor& x, const Batch& batch,
                                 const Objective& objective) const;
 
+  // Dividing the norm's weight by this divides the logits.
+  [[nodiscard]] double divisor(const Batch& batch) const {
+    return logits_divisor_ * batch.temperature;
+  }
+  [[nodiscard]] float cap(const Batch& batch) const { return logit_cap_ / batch.temperature; }
+
   const Kernels& kernels_;
   int64_t vocabulary_;
-  double logits_divisor_;  // dividing the norm's weight by it divides the logits
+  double logits_divisor_;
   float logit_cap_;
   double lent_share_;
   RmsNorm norm_;  // these two are undefined in a part that has no use for them

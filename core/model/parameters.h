@@ -75,6 +75,12 @@ struct Storage {
   BucketSlice of_experts;
 };
 
+// Lets a model with adapters act as its base, in passes with no gradient.
+struct AdapterSwitch {
+  bool is_off = false;
+  std::map<std::string, Tensor> base_rows;  // by matrix: what lora.tokens' rows have replaced
+};
+
 // The parameters that this rank holds, as views of flat buffers. They start at zero.
 class Parameters {
  public:
@@ -93,6 +99,7 @@ class Parameters {
   // The buckets, in order of unit.
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
+  [[nodiscard]] AdapterSwitch& adapter_switch() const { return adapter_switch_; }
   [[nodiscard]] at::Device device() const { return storage_.device; }
   [[nodiscard]] at::ScalarType compute_type() const { return storage_.compute_type; }
 
@@ -115,6 +122,7 @@ class Parameters {
   Storage storage_;
   std::vector<Bucket> buckets_;
   std::map<std::string, Weight> weights_;
+  mutable AdapterSwitch adapter_switch_;
 };
 
 // Reads the segments from the tensors named prefix + name, and hands them to `take` in pieces, each

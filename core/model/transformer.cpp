@@ -188,9 +188,8 @@ Tensor Transformer::look_up(const Batch& batch) const {
     embedded.add_(
         kernels_.rows->gather_sum(position_embedding_.value, batch.positions.unsqueeze(1)));
   } else if (position_embedding_.defined()) {
-    const int64_t position = batch.continued ? batch.continued->length : 0;
     embedded.view({inputs.size(0), inputs.size(1), embedded.size(1)})
-        .add_(position_embedding_.value.narrow(0, position, inputs.size(1)));
+        .add_(position_embedding_.value.narrow(0, 0, inputs.size(1)));
   }
   return embedded;
 }

@@ -11,11 +11,13 @@ namespace {
 void add_init(CLI::App& app, Job& job) {
   const auto options = std::make_shared<std::pair<std::string, std::string>>();
   CLI::App& command =
-      add_command(app, "init", "Write a commented configuration or Slurm batch script",
+      add_command(app, "init", "Write a commented configuration, or a script to go with one",
                   "conclave init finetune --output my-run.yaml");
   command.add_option("KIND", options->first)
       ->required()
-      ->transform(CLI::IsMember({"pretrain", "finetune", "slurm"}, CLI::ignore_case));
+      ->transform(
+          CLI::IsMember({"pretrain", "finetune", "dpo", "grpo", "distill", "slurm", "trl-reward"},
+                        CLI::ignore_case));
   command.add_option("--output", options->second, "A new file; default: the standard output")
       ->transform(as_path);
   command.callback([&job, options] { init(job, options->first, options->second); });
@@ -72,6 +74,32 @@ void add_verify(CLI::App& app, Job& job) {
   command.callback([&job, options] { verify(job, *options); });
 }
 
+void add_scoring_options(CLI::App& command, ScoringOptions& options) {
+  command.option_defaults()->always_capture_default();
+  CLI::Option* file =
+      command.add_option("--answers", options.file, "A file of questions to answer, and score")
+          ->transform(as_path);
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--reward", [&options](const auto& names) { options.rewards = names; },
+          "exact (the default), number, pattern:REGEX or command:PROGRAM; several are summed")
+      ->allow_extra_args(false)
+      ->needs(file);
+  command.add_option("--reward-timeout", options.timeout, "Seconds for a program's answer")
+      ->check(number_between(0.01, 1e6, "a number from 0.01 to 1000000"))
+      ->needs(file);
+  command.add_option("--against", options.against, "A second MODEL, to score on the same rows")
+      ->transform(as_path)
+      ->needs(file);
+  add_batch_options(command, options.batching, file);
+  add_sampling_options(command, options.max_tokens, options.sampling);
+  for (const char* name : {"--max-tokens", "--temperature", "--top-k", "--top-p", "--seed"})
+    command.get_option(name)->needs(file);
+  command.get_option("--temperature")
+      ->description("Default: 0, or 1 with several samples")
+      ->default_str("");
+}
+
 void add_eval(CLI::App& app, Job& job) {
   const auto options = std::make_shared<EvalOptions>();
   CLI::App& command = add_command(app, "eval", "Measure a model's loss, or its score on a task",
@@ -95,21 +123,38 @@ void add_eval(CLI::App& app, Job& job) {
       ->check(at_least(1));
   add_choice<TokenType>(command, "--token-type", options->token_type, {"auto", "uint16", "uint32"},
                         "Of token files with no header; default: the run's");
-  command.callback([&job, options] { eval(job, *options); });
+  add_scoring_options(command, options->answers);
+  command.callback([&job, &command, options] {
+    if (options->answers.batching.samples > 1 && command.count("--temperature") == 0)
+      options->answers.sampling.temperature = 1;
+    eval(job, *options);
+  });
 }
 
 void add_generate(CLI::App& app, Job& job) {
   const auto options = std::make_shared<GenerateOptions>();
   CLI::App& command =
-      add_command(app, "generate", "Continue a prompt",
+      add_command(app, "generate", "Continue a prompt, or each row of a file",
                   "conclave generate runs/first --prompt \"Once upon a time\" --max-tokens 50");
   command.option_defaults()->always_capture_default();
   add_model_options(command, options->model);
-  command.add_option("--prompt", options->prompt, "The text to continue")->required();
+  CLI::Option* prompt = command.add_option("--prompt", options->prompt, "The text to continue");
+  CLI::Option* file =
+      command.add_option("--prompts", options->prompts, "A file of rows; it writes JSON Lines")
+          ->transform(as_path)
+          ->excludes(prompt);
+  add_batch_options(command, options->batching, file);
+  add_row_options(command, options->reading);
+  for (const char* name : {"--columns", "--skip-bad-rows"}) command.get_option(name)->needs(file);
   add_sampling_options(command, options->max_tokens, options->sampling);
   command.add_flag("--logits", options->logits, "Add each step's logits to the JSON")
-      ->needs("--json");
-  command.callback([&job, options] { generate(job, *options); });
+      ->needs("--json")
+      ->excludes(file);
+  command.callback([&job, options, prompt] {
+    if (prompt->count() == 0 && !options->prompts)
+      throw CLI::RequiredError("--prompt or --prompts");
+    generate(job, *options);
+  });
 }
 
 void add_chat(CLI::App& app, Job& job) {

@@ -66,6 +66,8 @@ inline void add_model_options(CLI::App& command, ModelOptions& options) {
   command.add_option("--quantize", options.quantize, "Hold the matrices in this format")
       ->type_name("{auto,bf16,q8_0,q4_k,mxfp4}");
   command.add_option("--base", options.base, base_help)->transform(as_path);
+  command.add_flag("--reproducible", options.reproducible,
+                   "The same bits on any ranks, threads and batch");
   add_json_flag(command, options.json);
 }
 
@@ -80,6 +82,16 @@ inline void add_sampling_options(CLI::App& command, int64_t& max_tokens,
       ->check(number_between(1e-300, 1, "a number above 0 and at most 1"));
   command.add_option("--seed", sampling.seed, "The same seed gives the same text")
       ->check(at_least(0));
+}
+
+inline void add_batch_options(CLI::App& command, BatchOptions& options, CLI::Option* file) {
+  const CLI::Validator count = number_between(1, 1 << 16, "a number from 1 to 65536");
+  command.add_option("--samples", options.samples, "Completions of each row")
+      ->check(count)
+      ->needs(file);
+  command.add_option("--batch", options.batch, "Sequences at once, on each rank")
+      ->check(count)
+      ->needs(file);
 }
 
 inline void add_link_options(CLI::App& command, LinkOptions& options) {

@@ -9,7 +9,7 @@
 
 #include "core/data/tokens/shards.h"
 #include "core/formats/peft/adapter_reader.h"
-#include "core/model/sampler.h"
+#include "core/kernels/ops/sampling_options.h"
 #include "launch/job/run_job.h"
 #include "launch/job/stop_request.h"
 #include "launch/plan/machine_options.h"
@@ -17,7 +17,7 @@
 
 namespace conclave {
 
-// `kind` is pretrain, finetune or slurm. With no `output`, it prints the file.
+// `kind` names a shipped file. With no `output`, it prints the file.
 void init(Job& job, const std::string& kind, const std::string& output);
 
 // `shell` is bash or zsh.
@@ -66,11 +66,28 @@ struct RowOptions {
   }
 };
 
+// How to answer the rows of a file.
+struct BatchOptions {
+  int64_t samples = 1;
+  int64_t batch = TrainConfig().generation_batch;
+};
+
+struct ScoringOptions {
+  std::optional<std::string> file;
+  std::vector<std::string> rewards = default_rewards();
+  double timeout = AnswersConfig().timeout_seconds;
+  std::optional<std::string> against;
+  int64_t max_tokens = AnswersConfig().max_tokens;
+  SamplingOptions sampling{.temperature = 0};
+  BatchOptions batching;
+};
+
 struct EvalOptions {
   ModelOptions model;
   std::vector<std::string> data;
   std::vector<std::string> names;  // of the entries of `data`
   std::optional<std::string> choices;
+  ScoringOptions answers;
   std::optional<bool> packing;          // default: the run's data.packing
   std::optional<TokenType> token_type;  // default: the run's data.token_type
   std::optional<bool> truncate;         // default: the run's data.truncate
@@ -82,6 +99,9 @@ void eval(Job& job, const EvalOptions& options);
 struct GenerateOptions {
   ModelOptions model;
   std::string prompt;
+  std::optional<std::string> prompts;  // a file, in place of `prompt`
+  BatchOptions batching;
+  RowOptions reading;
   int64_t max_tokens = 200;
   bool logits = false;
   SamplingOptions sampling{.temperature = 0.8};

@@ -1,5 +1,5 @@
 #include "core/chat/date.h"
-#include "launch/commands/commands.h"
+#include "launch/commands/answered_file.h"
 #include "launch/data/datasets.h"
 #include "launch/job/log.h"
 #include "launch/run/inference_model.h"
@@ -34,6 +34,12 @@ EvalSets open_sets(const Job& job, const EvalOptions& options, const StoredModel
         concat("--names needs one name for each of the ", options.data.size(), " paths of --data"));
   }
   DataConfig source = config.data;
+  if (std::exchange(source.row_use, RowUse::conversations) != RowUse::conversations &&
+      options.data.empty()) {
+    throw AgreedError(
+        concat(options.model.path, " was validated on pairs or prompts, which have no ",
+               "cross-entropy. Name what to measure with --answers, --data or --choices"));
+  }
   if (!options.data.empty()) {
     source.validation = options.data;
     source.validation_names = options.names;
@@ -114,9 +120,7 @@ std::string measure_choices(const ShardedModel& model, const ChoiceTask& task, J
   return concat(text, "over ", plural(result["rows"], "question"), "\n");
 }
 
-}  // namespace
-
-void eval(Job& job, const EvalOptions& options) {
+std::string measure_likelihoods(Job& job, const EvalOptions& options, Json& result) {
   StoredModel stored = open_model(job, options.model);
   ModelConfig read_as = stored.config.model;
   read_as.context_length = options.model.context_length.value_or(read_as.context_length);
@@ -132,7 +136,7 @@ void eval(Job& job, const EvalOptions& options) {
   context = std::max(context, read_as.context_length);
 
   const InferenceModel loaded(job, stored.config, stored.weights);
-  Json result = {{"step", stored.step}};
+  result["step"] = stored.step;
   std::string text;
   if (!data.sets.empty()) text += measure_loss(loaded.model, data.sets, result);
   if (data.has_changed) {
@@ -140,6 +144,19 @@ void eval(Job& job, const EvalOptions& options) {
     text += "This is other data than the run was validated on.\n";
   }
   if (!tasks.empty()) text += measure_choices(loaded.model, tasks[0], result);
+  return text;
+}
+
+}  // namespace
+
+void eval(Job& job, const EvalOptions& options) {
+  if (options.answers.file && options.choices)
+    throw AgreedError("--answers and --choices both report `rows`; give one at a time");
+  Json result;
+  std::string text;
+  if (!options.answers.file || !options.data.empty())
+    text += measure_likelihoods(job, options, result);
+  if (options.answers.file) text += eval_answers(job, options, result);
   job.print(options.model.json ? to_line(result) + "\n" : text);
 }
 

@@ -1,9 +1,13 @@
+#include <unistd.h>
+
 #include "core/chat/terminal_text.h"
 #include "core/tokenizer/encoder.h"
 #include "core/tokenizer/unicode.h"
-#include "launch/commands/commands.h"
+#include "launch/commands/answered_file.h"
 #include "launch/data/unknown_bytes.h"
+#include "launch/job/log.h"
 #include "launch/run/decoder.h"
+#include "launch/run/validation.h"
 
 namespace conclave {
 namespace {
@@ -19,10 +23,44 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const StoredModel&
   return tokens;
 }
 
+void generate_for_rows(Job& job, const StoredModel& stored, const GenerateOptions& options) {
+  const PromptFile file = open_prompts(job, stored, options.prompts.value(), "--prompts",
+                                       reading_for(stored, options.reading));
+  const InferenceModel loaded = load_for_answers(job, stored);
+  const auto [samples, batch] = options.batching;
+  const Stopwatch stopwatch;
+  int64_t lines = 0;
+  int64_t tokens = 0;
+  const auto print = [&](const Answer& answer) {
+    const Sample& sample = answer.sample;
+    const Json line = {{"row", sample.row},
+                       {"sample", sample.number},
+                       {"text", answer.text},
+                       {"tokens", answer.tokens()},
+                       {"log_probs", std::span(sample.log_probs).first(answer.size)},
+                       {"ended", sample.has_ended}};
+    // JSON that is all ASCII has no raw control character.
+    job.print(line.dump(-1, ' ', isatty(STDOUT_FILENO) != 0) + "\n");
+    ++lines;
+    tokens += std::ssize(sample.tokens);
+  };
+  ProgressLines progress("generating");
+  answer_rows(
+      loaded.model, *stored.tokenizer, file.read(),
+      {options.sampling, samples, options.max_tokens, batch, stored.config.model.context_length},
+      print, [&] {
+        progress.note(static_cast<double>(lines) / static_cast<double>(file.rows() * samples));
+        return true;
+      });
+  log::info(concat(plural(lines, "completion"), " with ", plural(tokens, "token"), ", at ",
+                   fixed(static_cast<double>(tokens) / stopwatch.seconds(), 1), " tokens/s"));
+}
+
 }  // namespace
 
 void generate(Job& job, const GenerateOptions& options) {
   const StoredModel stored = open_for_decoding(job, options.model);
+  if (options.prompts) return generate_for_rows(job, stored, options);
   const std::vector<int32_t> prompt = encode_prompt(options.prompt, stored);
   Decoder decoder(job, stored);
 

@@ -13,7 +13,8 @@ constexpr int64_t largest_shipped_file = 1 << 20;
 void init(Job& job, const std::string& kind, const std::string& output) {
   job.run_on_all_ranks([&] {
     if (!job.is_leader()) return;
-    const Path shipped = shipped_configs() / (kind + (kind == "slurm" ? ".sbatch" : ".yaml"));
+    const char* extension = kind == "slurm" ? ".sbatch" : kind == "trl-reward" ? ".py" : ".yaml";
+    const Path shipped = shipped_configs() / (kind + extension);
     const std::string text = read_file(shipped, largest_shipped_file);
     if (output.empty()) return job.print(text);
     const AtomicOutput draft(output, "--output");

@@ -221,6 +221,7 @@ void inspect_rows(Job& job, const InspectRowsOptions& options) {
   const StoredModel stored = open_model(job, Path(options.model), HubFiles::settings);
   DataConfig data = stored.config.data;
   options.reading.apply_to(data);
+  if (data.row_use == RowUse::prompts) data.row_use = RowUse::conversations;
   const EntryFiles files = list_entry(
       job, options.file, "PATH", reading_options(data, SettingsFrom::row_flags), DataUse::training);
   Survey survey;

@@ -56,7 +56,7 @@ Freedom grant_freedom(const Request& request, const JobShape& shape, Config& con
   };
   if (is_free("parallel.pipeline", config.parallel.pipeline == 1)) config.parallel.pipeline = 0;
   if (is_free("parallel.context", config.parallel.context == 1)) config.parallel.context = 0;
-  const int64_t possible = most_assignments / (config.model.context_length * config.moe.top_k);
+  const int64_t possible = most_assignments / (config.sequence_length() * config.moe.top_k);
   const int64_t largest = request.is_model || fills_gpu(config, shape)
                               ? std::min<int64_t>(16, possible)
                               : config.train.micro_batch_size;

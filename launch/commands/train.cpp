@@ -21,12 +21,19 @@ void print_result(const Job& job, const Run& run, bool json) {
   const int64_t step = run.last_step();
   const Path checkpoint = checkpoint_folder(config.output, step);
   const bool saved = std::filesystem::exists(checkpoint);
-  const bool finished = step >= config.train.steps && !line.contains("validation_interrupted");
+  const bool finished = run.is_complete() && !line.contains("validation_interrupted");
+  const BestStep& best = run.best();
+  const bool has_best = config.checkpoint.keep_best && best.step > 0;
+  const std::string link = (Path(config.output) / "best").string();
   if (!json) {
     job.print(concat(finished ? "finished" : "stopped", " at step ", step,
                      line.contains("loss") ? ", loss " + fixed(line["loss"], 4) : "",
                      line.contains("val_loss") ? ", val_loss " + fixed(line["val_loss"], 4) : "",
+                     line.contains("val_score") ? ", val_score " + fixed(line["val_score"], 4) : "",
                      saved ? "; saved in " + checkpoint.string() : "", "\n"));
+    if (has_best)
+      job.print(concat("the best is step ", best.step, ", with ", best.measure, " ",
+                       fixed(best.best, 4), ": ", link, "\n"));
     return;
   }
   const ParameterCounts counts = trainer.model().spec().counts();
@@ -34,6 +41,9 @@ void print_result(const Job& job, const Run& run, bool json) {
                      {"finished", finished},
                      {"loss", line.value("loss", Json())},
                      {"val_loss", line.value("val_loss", Json())},
+                     {"val_score", line.value("val_score", Json())},
+                     {"best_step", best.step > 0 ? Json(best.step) : Json()},
+                     {"best", has_best ? Json(link) : Json()},
                      {"parameters", counts.total},
                      {"active_parameters", counts.active},
                      {"trained_parameters", counts.trained},

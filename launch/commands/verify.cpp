@@ -9,8 +9,10 @@
 #include "launch/commands/commands.h"
 #include "launch/job/log.h"
 #include "launch/metrics/reporter.h"
-#include "launch/run/run_setup.h"
+#include "launch/run/guide_models.h"
+#include "launch/run/rollout_maker.h"
 #include "launch/trial/kernel_choice.h"
+#include "parallel/generate/probe.h"
 #include "parallel/state/checkpoint_writer.h"
 #include "parallel/state/shard_comparison.h"
 
@@ -38,33 +40,41 @@ double gradient_limit(const Config& config, bool routed_alike) {
 // The job's trainer and, on the leader, a reference trainer of one rank.
 class Comparison {
  public:
-  Comparison(const Job& job, const RunSetup& setup, const Hardware& hardware)
+  Comparison(const Job& job, const RunSetup& setup, const Hardware& hardware, int64_t steps)
       : job_(job),
         config_(setup.config),
         device_(*hardware.device),
+        data_(setup.training),
+        guides_(job, setup),
         trainer_(config_, hardware.runtime(config_), setup.training),
         checkpoints_(config_.output, {.keep = 1}, setup.manifest(), job.world(),
                      [](const SaveReport&) {}) {
     log_summary(config_, job, hardware, trainer_.model(), setup.training,
                 setup.validation.tokens());
+    if (config_.is_on_policy()) rollout_maker_.emplace(job, setup);
+    trainer_.follow(guides_.load(hardware.runtime(config_), hardware.shape, job.host().numbers));
+    guides_.fill_table(trainer_, std::min(steps, config_.train.steps));
     trainer_.start_from(*setup.start.weights(config_));
     checkpoints_.prepare(trainer_, /*uses_copy=*/config_.checkpoint.every > 0);
     on_leader([&] {
-      reference_.emplace(config_,
-                         Runtime(config_, device_, alone_, hardware.compute_type(), hardware.gpu),
-                         setup.training);
+      const Runtime runtime(config_, device_, alone_, hardware.compute_type(), hardware.gpu);
+      reference_.emplace(config_, runtime, setup.training);
+      reference_->follow(guides_.load(runtime, {}, {}));
       reference_->start_from(*setup.start.weights(config_));
     });
   }
 
   // Halves the gradient of the parameter `distorted`, if there is one.
   std::vector<Check> take_step(const std::string& distorted) {
-    trainer_.compute_gradients();
+    const std::optional<Rollouts> made =
+        rollout_maker_ ? std::optional(rollout_maker_->make(trainer_)) : std::nullopt;
+    const Rollouts* rollouts = made ? &*made : nullptr;
+    trainer_.compute_gradients(rollouts);
     halve_gradient(distorted);
     const StepMetrics ours = trainer_.metrics();
     StepMetrics theirs = ours;
     on_leader([&] {
-      reference_->compute_gradients();
+      reference_->compute_gradients(rollouts);
       theirs = reference_->metrics();
     });
     const double limit = gradient_limit(
@@ -85,6 +95,28 @@ class Comparison {
       reference_->resume_from(*open_checked(*single_rank(), saved, Needed::everything));
     });
     checks.push_back(compare("save and load", Compared::stored_state, 0));
+    return checks;
+  }
+
+  // The generator's log-probabilities against the trainer's, and in reproducible mode its samples
+  // against those that one rank makes one at a time.
+  std::vector<Check> generate() {
+    const int64_t step = trainer_.progress().step;
+    const GenerationProbe probe(config_, data_);
+    trainer_.gather_weights();
+    const std::vector<Sample> ours =
+        probe.generate(trainer_.model(), config_.train.generation_batch);
+    const bool is_exact = config_.parallel.reproducible && device_.location().is_cpu();
+    const double limit = is_exact ? 0 : config_.train.precision == Precision::bf16 ? 0.1 : 1e-3;
+    std::vector checks{
+        Check{step, "log-probs", probe.gap_to_training(trainer_.model(), ours), limit}};
+    if (!config_.parallel.reproducible) return checks;
+    bool differs = false;
+    on_leader([&] {
+      reference_->gather_weights();
+      differs = probe.generate(reference_->model(), 1) != ours;
+    });
+    checks.push_back({step, "samples", on_any_rank(*job_.world(), differs) ? 1.0 : 0.0, 0});
     return checks;
   }
 
@@ -131,9 +163,12 @@ class Comparison {
   const Job& job_;
   const Config& config_;
   const Device& device_;
+  const Sequences& data_;
+  Mesh alone_{single_rank(), 1};
+  GuideModels guides_;
+  std::optional<RolloutMaker> rollout_maker_;
   Trainer trainer_;
   CheckpointWriter checkpoints_;
-  Mesh alone_{single_rank(), 1};
   std::optional<Trainer> reference_;
 };
 
@@ -223,7 +258,7 @@ void verify(Job& job, const VerifyOptions& options) {
   check_shared(job, config.output);
 
   choose_gpu_kernels(job, config, hardware);
-  Comparison comparison(job, setup, hardware);
+  Comparison comparison(job, setup, hardware, options.steps);
   std::vector<Check> checks;
   for (int64_t step = 1; step <= std::min(options.steps, config.train.steps) &&
                          std::ranges::all_of(checks, &Check::passed);
@@ -231,6 +266,8 @@ void verify(Job& job, const VerifyOptions& options) {
     job.note_step(step);
     std::ranges::move(comparison.take_step(options.distort), std::back_inserter(checks));
   }
+  if (std::ranges::all_of(checks, &Check::passed))
+    std::ranges::move(comparison.generate(), std::back_inserter(checks));
   print_checks(job, checks, config.model.num_layers, options.json);
   raise_first_failure(checks);
 }

@@ -104,6 +104,19 @@ void check_fine_tuning(const Config& config, const Settings& settings) {
   }
 }
 
+void check_objective(const Config& config, const Settings& settings) {
+  if (!config.distill.teacher.empty() && !config.trains_by(ObjectiveChoice::distill))
+    conflict(settings, "distill.teacher", "needs train.objective: distill");
+  if (config.train.cuda_graph && !config.trains_by(ObjectiveChoice::cross_entropy))
+    conflict(settings, "train.cuda_graph", "needs train.objective: cross_entropy");
+  if (config.is_on_policy() && config.train.tokens > 0) {
+    conflict(settings, "train.tokens", "cannot be used with completions, whose lengths are not ",
+             "known beforehand. Set train.steps or train.epochs");
+  }
+  if (config.checkpoint.keep_best && config.checkpoint.keep == 0)
+    conflict(settings, "checkpoint.keep_best", "needs a checkpoint.keep of at least 1");
+}
+
 void check_routing(const MoeConfig& moe, const Settings& settings) {
   if (moe.top_k > moe.num_experts) {
     conflict(settings, "moe.top_k", "is ", moe.top_k, ", more than moe.num_experts (",
@@ -139,14 +152,14 @@ void check_consistency(const Config& config, const Settings& settings) {
   check_rope(model, settings);
   check_layers(config, settings);
   check_fine_tuning(config, settings);
+  check_objective(config, settings);
   check_routing(config.moe, settings);
   check_graph_settings(config, settings);
   if (config.parallel.pipeline > model.num_layers) {
     conflict(settings, "parallel.pipeline", "is ", config.parallel.pipeline,
              ", more than model.num_layers (", model.num_layers, ")");
   }
-  const int64_t sequences = std::min(config.train.micro_batch_size, config.train.batch_size);
-  if (sequences * model.context_length * config.moe.top_k > most_assignments) {
+  if (config.micro_batch_tokens() * config.moe.top_k > most_assignments) {
     conflict(settings, "train.micro_batch_size",
              "times model.context_length times moe.top_k must be at most ",
              with_commas(most_assignments));

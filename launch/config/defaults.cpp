@@ -17,12 +17,24 @@ constexpr int64_t roomy_context = 1024;
 constexpr int64_t large_text = 64'000'000;
 constexpr int64_t most_new_context = 8192;  // for a model that is trained from scratch
 
+// The keys that choose the objective, and say how long its completions are.
+Config objective_of(const Settings& settings) {
+  Settings own;
+  for (const char* key :
+       {"train.objective", "grpo.max_tokens", "distill.on_policy", "distill.max_tokens"}) {
+    if (settings.contains(key)) own[key] = settings.at(key);
+  }
+  return resolve(own);
+}
+
 // A Situation, with what the user's own settings add to it.
 struct Facts : Situation {
   Facts(const Settings& settings, const Situation& situation)
       : Situation(situation),
+        objective(objective_of(settings)),
         adapts(resolve_only(settings, "lora.rank").lora.is_on()),
-        has_text(!text_sizes || !text_sizes->empty()),
+        has_text(text_sizes ? !text_sizes->empty()
+                            : objective.data.row_use == RowUse::conversations),
         wants_room(resolve_only(settings, "data.packing").data.packing ||
                    !resolve_only(settings, "data.choices").data.choices.empty()),
         adds_tokens(!resolve_only(settings, "data.new_tokens").data.new_tokens.empty()),
@@ -33,6 +45,7 @@ struct Facts : Situation {
         stretch(stretches_rope ? resolve_only(settings, "model.rope_factor").model.rope.factor
                                : 1) {}
 
+  Config objective;
   bool adapts;
   bool has_text;
   bool wants_room;
@@ -46,7 +59,8 @@ struct Facts : Situation {
 Json when(bool applies, const Json& value) { return applies ? value : Json(); }
 
 Json context_for(const Facts& run) {
-  const int64_t longest = run.longest_conversation;
+  const int64_t longest = run.longest_conversation +
+                          (run.objective.is_on_policy() ? run.objective.completion_limit() : 0);
   if (!run.model) {
     return when(longest > ModelConfig().context_length, std::min(longest, most_new_context));
   }
@@ -62,6 +76,14 @@ Json context_for(const Facts& run) {
 bool is_read_once(const Facts& run) {
   return run.model && run.text_sizes &&
          std::reduce(run.text_sizes->begin(), run.text_sizes->end()) < large_text;
+}
+
+// Preferences and rewards only steer a model, and it soon drifts at a rate that suits imitation.
+Json rate_for(const Facts& run) {
+  if (run.objective.trains_by(ObjectiveChoice::dpo) ||
+      run.objective.trains_by(ObjectiveChoice::grpo))
+    return when(run.model, run.adapts ? 1e-5 : 1e-6);
+  return when(run.model, run.adapts ? 2e-4 : 2e-5);
 }
 
 struct Rule {
@@ -89,7 +111,7 @@ constexpr Rule rules[] = {
     {"lora.tokens",
      [](const Facts& run) { return when(!run.untrained_tokens.empty(), run.untrained_tokens); }},
     {"train.epochs", [](const Facts& run) { return when(is_read_once(run), 1); }},
-    {"optimizer.lr", [](const Facts& run) { return when(run.model, run.adapts ? 2e-4 : 2e-5); }},
+    {"optimizer.lr", rate_for},
     {"optimizer.warmup_steps",
      [](const Facts& run) {
        return when(run.model && run.steps > 0, std::min(ceil_div(run.steps, 20), run.steps - 1));

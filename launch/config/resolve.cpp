@@ -157,6 +157,10 @@ void derive_defaults(Config& config, const Settings& settings) {
   std::set<std::string> targets;
   for (const std::string& target : config.lora.targets) targets.insert(lower_case(target));
   config.lora.targets.assign(targets.begin(), targets.end());
+  if (config.trains_by(ObjectiveChoice::dpo)) config.data.row_use = RowUse::pairs;
+  if (config.trains_by(ObjectiveChoice::grpo) ||
+      (config.trains_by(ObjectiveChoice::distill) && config.distill.on_policy))
+    config.data.row_use = RowUse::prompts;
   int64_t& micro_batch = config.train.micro_batch_size;
   config.train.is_micro_batch_open =
       micro_batch == 0 || !settings.contains("train.micro_batch_size");
@@ -178,8 +182,8 @@ Config resolve(const Settings& settings) {
     }
   });
   // The data's paths may be patterns, and keep their ~ until they are looked up.
-  for (std::string* path :
-       {&config.output, &config.data.tokenizer, &config.train.init_from, &config.train.branch_from})
+  for (std::string* path : {&config.output, &config.data.tokenizer, &config.train.init_from,
+                            &config.train.branch_from, &config.distill.teacher})
     *path = expand_home(*path);
   config.model.family = lower_case(config.model.family);
   derive_defaults(config, settings);

@@ -171,8 +171,9 @@ void apply_override(Settings& settings, const std::string& assignment,
   const std::string value = assignment.substr(equals + 1);
   const bool names_sets = key == "data.validation" && value.starts_with('{') &&
                           value.ends_with('}') && value.find(": ") != std::string::npos;
-  store(settings, key, is_path_key(key) && !names_sets ? load_path(value) : load_yaml(value),
-        origin);
+  // A reward may hold anything that means something in YAML, as a path may.
+  const bool is_literal = (is_path_key(key) && !names_sets) || key.ends_with(".reward");
+  store(settings, key, is_literal ? load_path(value) : load_yaml(value), origin);
   // These are three ways to say one thing, so one replaces the others. A 0 says nothing.
   const std::array<std::string, 3> lengths{"train.steps", "train.epochs", "train.tokens"};
   if (!settings.contains(key) || std::ranges::count(lengths, key) == 0) return;

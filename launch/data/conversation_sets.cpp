@@ -22,9 +22,11 @@ void check_lengths(const Examples& examples, int64_t context, const std::string&
 
 std::shared_ptr<const PackedExamples> pack_examples(const Examples& examples,
                                                     const ModelConfig& model, Packing packing,
-                                                    bool truncates, const std::string& name) {
-  auto packed =
-      std::make_shared<const PackedExamples>(examples, model.context_length, packing, truncates);
+                                                    bool truncates, RowUse use,
+                                                    const std::string& name) {
+  auto packed = std::make_shared<const PackedExamples>(
+      examples, model.context_length, use == RowUse::prompts ? Packing::none : packing, truncates,
+      use == RowUse::pairs);
   const PackedExamples::Summary& summary = packed->summary();
   const std::string within =
       concat(" within the context of ", plural(model.context_length, "token"));
@@ -32,9 +34,14 @@ std::shared_ptr<const PackedExamples> pack_examples(const Examples& examples,
     reject(name, " needs token ", summary.largest_id, ", but model.vocab_size is ",
            model.vocab_size);
   }
-  log::info(concat(name, ": ", plural(summary.rows, "conversation"), " in ",
-                   plural(packed->size(), "sequence"), "; ", with_commas(summary.tokens.trained),
-                   " of ", plural(summary.tokens.inputs, "token"), " count in the loss"));
+  if (use == RowUse::prompts) {
+    log::info(concat(name, ": ", plural(summary.rows, "prompt")));
+  } else {
+    log::info(concat(name, ": ",
+                     plural(summary.rows, use == RowUse::pairs ? "pair" : "conversation"), " in ",
+                     plural(packed->size(), "sequence"), "; ", with_commas(summary.tokens.trained),
+                     " of ", plural(summary.tokens.inputs, "token"), " count in the loss"));
+  }
   if (summary.too_long > 0) {
     log::warn(concat(name, ": ", plural(summary.too_long, "conversation"),
                      " left out, as too long to fit", within));

@@ -16,7 +16,8 @@ void check_lengths(const Examples& examples, int64_t context, const std::string&
 // model lacks.
 std::shared_ptr<const PackedExamples> pack_examples(const Examples& examples,
                                                     const ModelConfig& model, Packing packing,
-                                                    bool truncates, const std::string& name);
+                                                    bool truncates, RowUse use,
+                                                    const std::string& name);
 
 // Refuses a set that gave no sequence.
 void check_teaches(const PackedExamples& packed, const ModelConfig& model, const std::string& name);

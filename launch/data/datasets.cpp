@@ -89,7 +89,9 @@ void Datasets::add_training(const Entry& entry, double held_out) {
     validation_->append(entry.validation);
   }
   const Examples& examples = entry.examples;
-  const int64_t kept = std::max(std::min<int64_t>(1, examples.size()), kept_of(examples.size()));
+  const int64_t together = reading_.use == RowUse::pairs ? 2 : 1;
+  const int64_t units = examples.size() / together;
+  const int64_t kept = together * std::max(std::min<int64_t>(1, units), kept_of(units));
   training_examples_.back().append(examples.slice(0, kept));
   validation_examples_.append(examples.slice(kept, examples.size()));
 }
@@ -148,6 +150,13 @@ Datasets::Entry Datasets::open(const Job& job, const std::string& path, const st
     entry.examples = cached_examples(job, files.conversations, files.reading, tokenizer_, date_);
     entry.files = entry.files_to_validate = files.conversations;
     return entry;
+  }
+  if (reading_.use != RowUse::conversations) {
+    throw AgreedError(
+        concat(entry.name, " has no rows ",
+               reading_.use == RowUse::pairs ? "with chosen and rejected"
+                                             : "with a prompt, a question or messages",
+               ", which this train.objective needs. data.columns names other fields"));
   }
   if (!files.documents.empty())
     entry.corpus = cached_tokens(job, files.documents, files.reading, tokenizer_);
@@ -266,8 +275,9 @@ void Datasets::prepare_training(const Config& config) {
                                                 : Packing::in_order;
   for (size_t i = 0; i < training_.size(); ++i) {
     if (training_examples_[i].size() > 0) {
-      training_[i].examples = pack_examples(training_examples_[i], config.model, packing,
-                                            truncates_, name_of_source(config.data, i));
+      training_[i].examples =
+          pack_examples(training_examples_[i], config.model, packing, truncates_, reading_.use,
+                        name_of_source(config.data, i));
       check_teaches(*training_[i].examples, config.model, name_of_source(config.data, i));
       continue;
     }
@@ -331,8 +341,9 @@ std::optional<Sequences> Datasets::sequences_of(const NamedSet& set, const Model
            " to evaluate on; it takes at least 2");
   }
   if (set.examples.size() > 0) {
-    const auto packed = pack_examples(set.examples, model,
-                                      packs_ ? Packing::best_fit : Packing::none, truncates_, key);
+    const auto packed =
+        pack_examples(set.examples, model, packs_ ? Packing::best_fit : Packing::none, truncates_,
+                      reading_.use, key);
     if (!holds_out_) check_teaches(*packed, model, key);
     validation_examples_identity_.tokens += packed->summary().identity.tokens;
     validation_examples_identity_.checksum += packed->summary().identity.checksum;

@@ -36,7 +36,10 @@ bool has_no_rows(const Path& file) {
 }  // namespace
 
 DocumentOptions reading_options(const DataConfig& config, SettingsFrom from) {
-  return {.columns = config.columns, .skips_malformed_lines = config.skip_bad_rows, .from = from};
+  return {.columns = config.columns,
+          .skips_malformed_lines = config.skip_bad_rows,
+          .from = from,
+          .use = config.row_use};
 }
 
 InputFiles list_inputs(const std::string& path, const std::string& key,

@@ -20,7 +20,8 @@ Examples cached_examples(const Job& job, const std::vector<Path>& files,
     HfMetadata settings = HfMetadata::of(*tokenizer);
     settings.source.clear();  // where the model came from changes no token
     const uint64_t key =
-        hash_text(cache_key(files, options, *tokenizer), settings.dump() + (is_dated ? date : ""));
+        hash_text(cache_key(files, options, *tokenizer),
+                  concat(settings.dump(), is_dated ? date : "", static_cast<int>(options.use)));
     entry = cache_folder() / "conversations" / concat(std::hex, key);
   });
   const auto write = [&](const Path& folder) {

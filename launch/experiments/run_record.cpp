@@ -21,26 +21,46 @@ double tokens_so_far(const Json& line, const RunRecord& run) {
   return run.tokens_at(run.step) + per_step * (whole_number(line.at("step")) - run.step);
 }
 
-void take_line(const Json& line, RunRecord& run) {
-  const double tokens = tokens_so_far(line, run);
-  const bool is_first = std::exchange(run.step, whole_number(line.at("step"))) == 0;
-  run.tokens[run.step] = tokens;
-  run.awaits_validation = line.contains("validation_interrupted");
+void take_values(const Json& line, int64_t step, RunRecord& run) {
   for (const auto& [key, curve] : {std::pair{"loss", &run.loss},
                                    {"val_loss", &run.val_loss},
                                    {"lr", &run.lr},
                                    {"grad_norm", &run.grad_norm},
                                    {"val_bits_per_byte", &run.bits_per_byte}}) {
-    if (line.value(key, Json()).is_number()) (*curve)[run.step] = line[key];
+    if (line.value(key, Json()).is_number()) (*curve)[step] = line[key];
+  }
+  for (const char* key :
+       {"reward", "completion_tokens", "entropy", "flat_group_share", "kl", "reward_margin",
+        "val_reward_margin", "reward_accuracy", "val_reward_accuracy"}) {
+    if (line.value(key, Json()).is_number()) run.of_objective[key][step] = line[key];
   }
   for (const auto& [group, key, curves] : {std::tuple{"validation", "loss", &run.set_losses},
                                            {"validation", "bits_per_byte", &run.set_bits},
-                                           {"choices", "acc_norm", &run.accuracies}}) {
+                                           {"choices", "acc_norm", &run.accuracies},
+                                           {"answers", "score", &run.scores}}) {
     if (!line.contains(group)) continue;
     for (const auto& [name, fields] : line[group].items()) {
-      if (fields.value(key, Json()).is_number()) (*curves)[name][run.step] = fields[key];
+      if (fields.value(key, Json()).is_number()) (*curves)[name][step] = fields[key];
     }
   }
+  for (const auto& [key, texts] :
+       {std::pair{"samples", &run.samples}, {"completions", &run.completions}}) {
+    if (!line.contains(key)) continue;
+    for (const Json& answer : line[key])
+      std::ignore =
+          answer.at("prompt").get<std::string>() + answer.at("completion").get<std::string>();
+    if (texts->size() > 1) texts->erase(std::prev(texts->end()));
+    (*texts)[step] = line[key];
+  }
+}
+
+void take_line(const Json& line, RunRecord& run) {
+  const double tokens = tokens_so_far(line, run);
+  const bool is_first = std::exchange(run.step, whole_number(line.at("step"))) == 0;
+  run.tokens[run.step] = tokens;
+  run.awaits_validation = line.contains("validation_interrupted");
+  if (line.contains("at_start")) take_values(line["at_start"], 0, run);
+  take_values(line, run.step, run);
   if (std::exchange(run.ranks, whole_number(line.at("ranks"))) != run.ranks) {
     run.speeds.clear();
     run.phases.clear();

@@ -23,10 +23,15 @@ struct RunRecord {
   // By a validation set's or a task's name.
   std::map<std::string, Curve> set_losses;
   std::map<std::string, Curve> set_bits;
-  std::map<std::string, Curve> accuracies;  // acc_norm
-  Curve tokens;                             // trained on so far
-  Json changes;                             // as read_changes gives them
-  bool awaits_validation = false;           // a signal cut that of the last step short
+  std::map<std::string, Curve> accuracies;    // acc_norm
+  std::map<std::string, Curve> scores;        // of generated answers
+  std::map<std::string, Curve> of_objective;  // such as `reward`, by their fields' names
+  // Answers to validation rows, and completions that were trained on: the first and the last.
+  std::map<int64_t, Json> samples;
+  std::map<int64_t, Json> completions;
+  Curve tokens;                    // trained on so far
+  Json changes;                    // as read_changes gives them
+  bool awaits_validation = false;  // a signal cut that of the last step short
   // These describe the last rank count that the run had.
   int64_t ranks = 1;
   bool is_oversubscribed = false;

@@ -76,10 +76,19 @@ std::string settings(const StoredModel& run) {
       names += concat(names.empty() ? "" : ", ", as_markdown(last_part(path)));
     if (!names.empty()) text += concat("| `", key, "` | ", names, " |\n");
   }
-  std::vector<const char*> keys{
-      "data.packing",           "model.context_length",   "train.steps",      "train.batch_size",
-      "train.precision",        "optimizer.name",         "optimizer.lr",     "optimizer.schedule",
-      "optimizer.warmup_steps", "optimizer.weight_decay", "moe.balance_loss", "seed"};
+  std::vector<const char*> keys{"train.objective",
+                                "data.packing",
+                                "model.context_length",
+                                "train.steps",
+                                "train.batch_size",
+                                "train.precision",
+                                "optimizer.name",
+                                "optimizer.lr",
+                                "optimizer.schedule",
+                                "optimizer.warmup_steps",
+                                "optimizer.weight_decay",
+                                "moe.balance_loss",
+                                "seed"};
   if (config.lora.is_on()) keys.insert(keys.end(), {"lora.rank", "lora.alpha", "lora.targets"});
   for (const char* key : keys)
     text += concat("| `", key, "` | `", value_as_yaml(config, key), "` |\n");

@@ -38,7 +38,7 @@ struct Hardware {
   // Gives the keys that follow the hardware their values, for the run's record and for a resume.
   void settle(Config& config) const {
     config.train.precision = precision;
-    const int64_t most = most_assignments / (config.model.context_length * config.moe.top_k);
+    const int64_t most = most_assignments / (config.sequence_length() * config.moe.top_k);
     if (config.train.is_micro_batch_open)
       config.train.micro_batch_size = std::min(layout.micro_batch_size, most);
   }

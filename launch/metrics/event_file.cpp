@@ -56,13 +56,15 @@ EventFile::EventFile(const Path& folder, int64_t completed_steps) : file_(new_fi
 }
 
 void EventFile::append(const Json& line) {
+  if (line.contains("at_start")) append(line["at_start"]);
   std::string summary;
   const auto add = [&](const std::string& tag, const Json& value) {
     if (value.is_number()) summary += field(1, field(1, tag) + field(2, value.get<float>()));
   };
   for (const auto& [name, value] : line.items()) {
     if (name != "step") add(name, value);
-    if (!value.is_structured()) continue;
+    if (!value.is_structured() || name == "at_start" || name == "samples" || name == "completions")
+      continue;
     for (const auto& [part, inner] : value.items()) {
       add(concat(name, "/", part), inner);
       if (!inner.is_object()) continue;

@@ -43,7 +43,7 @@ std::string describe_stages(const std::vector<ModelPart>& stages) {
 void log_evaluations(const Json& line) {
   const Json sets = line.value("validation", Json::object());
   for (const auto& [name, set] : sets.items()) {
-    const Json& bits = set["bits_per_byte"];
+    const Json bits = set.value("bits_per_byte", Json());
     log::info(concat("  ", name, ": val_loss ", fixed(set["loss"], 4),
                      bits.is_null() ? "" : concat(", ", fixed(bits, 4), " bits per byte")));
   }
@@ -51,6 +51,21 @@ void log_evaluations(const Json& line) {
   for (const auto& [name, task] : tasks.items())
     log::info(concat("  ", name, ": acc ", fixed(task["acc"], 4), ", acc_norm ",
                      fixed(task["acc_norm"], 4)));
+  const Json answers = line.value("answers", Json::object());
+  for (const auto& [name, set] : answers.items()) {
+    const Json& error = set["standard_error"];
+    log::info(concat("  ", name, ": score ", fixed(set["score"], 4),
+                     error.is_null() ? "" : " ± " + fixed(error, 4)));
+  }
+}
+
+// Those of these fields that the line has.
+std::string named_values(const Json& line, std::initializer_list<const char*> keys) {
+  std::string text;
+  for (const char* key : keys) {
+    if (line.contains(key)) text += concat("  ", key, " ", fixed(line[key], 4));
+  }
+  return text;
 }
 
 }  // namespace
@@ -73,10 +88,12 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   log::info(concat("data    ", with_commas(training.epoch_tokens().inputs), " training tokens, ",
                    validation_tokens > 0 ? with_commas(validation_tokens) : "none",
                    " for validation; ", plural(config.train.steps, "step"), " of ",
-                   config.train.batch_size, " x ", training.length()));
+                   config.step_sequences(), " x ",
+                   config.sequence_length() / config.model.context_length * training.length()));
+  if (!config.distill.teacher.empty()) log::info("teacher " + config.distill.teacher);
 
   const Mesh& mesh = hardware.mesh;
-  const int64_t micro_batches = ceil_div(config.train.batch_size, config.train.micro_batch_size);
+  const int64_t micro_batches = ceil_div(config.step_sequences(), config.train.micro_batch_size);
   log::info(concat("layout  ", plural(mesh.world->size(), "rank"), " on ",
                    plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
                    " x data ", mesh.expert_replicas->size(),
@@ -111,6 +128,11 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   }
 }
 
+void log_start(const Json& fields) {
+  log::info("step 0" + named_values(fields, {"val_loss", "val_score"}));
+  log_evaluations(fields);
+}
+
 void check_fits(const Config& config, const Job& job, const Hardware& hardware) {
   struct sysinfo host{};
   if (!hardware.shape.on_gpu) sysinfo(&host);
@@ -140,22 +162,20 @@ Reporter::Reporter(const Config& config, const Hardware& hardware, const Progres
     : hardware_(hardware),
       moe_layers_(ModelSpec(config).moe_layers),
       token_flops_(static_cast<double>(ModelSpec(config).flops_per_token().total())),
-      peak_flops_(hardware.is_oversubscribed
+      peak_flops_(hardware.is_oversubscribed || !config.trains_by(ObjectiveChoice::cross_entropy)
                       ? 0
                       : peak_flops(*hardware.device, hardware.compute_type()) *
                             static_cast<double>(hardware.shape.ranks)),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
-      context_length_(config.model.context_length),
+      row_tokens_(config.step_tokens() / config.train.batch_size),
       reported_(start) {}
 
 Json Reporter::measure(const Trainer& trainer) {
   const StepMetrics metrics = trainer.metrics();
   const int64_t step = trainer.progress().step;
   const Progress before = std::exchange(reported_, trainer.progress());
-  const auto tokens = [&](const Progress& at) {
-    return at.sequences * context_length_ - at.unfilled;
-  };
+  const auto tokens = [&](const Progress& at) { return at.sequences * row_tokens_ - at.unfilled; };
   const double elapsed = since_report_.seconds();
   const double seconds = elapsed / static_cast<double>(step - before.step);
   const std::vector<double> by_layer = imbalances(metrics.expert_tokens);
@@ -195,13 +215,14 @@ void Reporter::announce(const Json& line) {
   const double left = line["step_seconds"].get<double>() * static_cast<double>(total_steps_ - step);
   const double flops = line["tokens_per_second"].get<double>() * token_flops_;
   log::info(concat(
-      "step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4), "  ",
+      "step ", step, "/", total_steps_, "  loss ", fixed(line["loss"], 4),
+      named_values(line, {"reward", "reward_accuracy"}), "  ",
       with_commas(std::llround(line["tokens_per_second"].get<double>())), " tokens/s  imbalance ",
       fixed(line["imbalance"], 2), "  ",
       peak_flops_ > 0 ? fixed(100 * flops / peak_flops_, 0) + "% of peak  " : "",
       as_bytes(hardware_.device->peak_bytes()), "  ", as_duration(left), " left",
       has_capacity_ ? "  dropped " + fixed(100 * line["dropped_share"].get<double>(), 1) + "%" : "",
-      line.contains("val_loss") ? "  val_loss " + fixed(line["val_loss"], 4) : ""));
+      named_values(line, {"val_loss", "val_score"})));
   log_evaluations(line);
   if (line.contains("skipped_updates")) {
     log::warn(concat("skipped ", plural(line["skipped_updates"], "update"),

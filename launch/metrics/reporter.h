@@ -17,6 +17,9 @@ void check_fits(const Config& config, const Job& job, const Hardware& hardware);
 
 void warn_if_too_large(const Config& config, const Hardware& hardware);
 
+// Logs the validation before a run's first step.
+void log_start(const Json& fields);
+
 // Turns a step's metrics into a line for metrics.jsonl and a progress line.
 class Reporter {
  public:
@@ -35,7 +38,7 @@ class Reporter {
   double peak_flops_;  // of all ranks together; 0 if it is not known
   bool has_capacity_;
   int64_t total_steps_;
-  int64_t context_length_;
+  int64_t row_tokens_;  // the most that one of train.batch_size stands for
   Progress reported_;
   int64_t reported_skips_ = 0;
   bool has_collapsed_ = false;  // at the last report

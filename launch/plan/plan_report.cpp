@@ -39,7 +39,7 @@ std::string joined(const std::vector<std::string>& words) {
 Json describe_speed(const Plan& plan, const Candidate& layout) {
   const Config& config = plan.config;
   const StepTime& time = layout.time;
-  const auto tokens = static_cast<double>(config.train.batch_size * config.model.context_length);
+  const auto tokens = static_cast<double>(config.step_tokens());
   const double speed = tokens / time.total;
   const double all_tokens = config.train.tokens > 0
                                 ? static_cast<double>(config.train.tokens)
@@ -86,6 +86,8 @@ Json describe(const Plan& plan, const Candidate& layout) {
         {"gradients", memory.gradients},
         {"optimizer", memory.optimizer},
         {"copies", memory.copies},
+        {"teacher", memory.teacher},
+        {"cache", memory.cache},
         {"activations", memory.activations},
         {"buffers", memory.buffers},
         {"checkpoint", memory.checkpoint},
@@ -143,7 +145,7 @@ std::vector<std::string> notes_on(const Plan& plan) {
     notes.push_back("Times use " + source + ".");
   if (missing.empty() && !plan.has_length)
     notes.emplace_back("For the days that a run takes, add train.tokens.");
-  if (ceil_div(plan.config.train.batch_size, plan.chosen.knobs.micro_batch_size) <
+  if (ceil_div(plan.config.step_sequences(), plan.chosen.knobs.micro_batch_size) <
       shape.data_parallel()) {
     notes.emplace_back(
         "There are fewer micro-batches than ranks: raise train.batch_size, or lower "

@@ -180,7 +180,12 @@ std::string with_prefix(double value) {
   return concat(std::setprecision(4), value, prefixes[prefix]);
 }
 
-std::string line_chart(std::vector<Series> all, const Axes& axes) {
+std::string legend_key(size_t index) {
+  return concat("<svg width='50' height='12'>", stroke(index, "M0 6h44"), marker(index, 22, 6),
+                "</svg>");
+}
+
+std::string line_chart(std::vector<Series> all, const Axes& axes, bool has_legend) {
   constexpr double left = 72;
   constexpr double bottom = top + 278;
   std::vector<double> xs;
@@ -196,7 +201,7 @@ std::string line_chart(std::vector<Series> all, const Axes& axes) {
         ys.insert(ys.end(), {point.y, point.low, point.high});
     }
   }
-  if (ys.empty()) return "";
+  if (xs.size() < 2 || ys.empty()) return "";
   if (!axes.is_logarithmic) xs.push_back(0);
   const Scale x(xs, left, right, axes.is_logarithmic);
   const Scale y(ys, bottom, top, axes.is_logarithmic);
@@ -220,6 +225,7 @@ std::string line_chart(std::vector<Series> all, const Axes& axes) {
                  low < high ? concat(" (", with_prefix(low), " to ", with_prefix(high), ")") : "",
                  " at ", with_prefix(across), " ", axes.x));
     }
+    if (!has_legend) continue;
     legend += row_height;
     frame += concat(
         style == Series::Style::markers ? "" : stroke(i, concat("M", left, " ", legend - 4, "h44")),
@@ -238,7 +244,7 @@ std::string dot_chart(const std::vector<DotRow>& rows, const std::string& axis, 
   constexpr double pitch = 36;
   std::vector<double> values;
   for (const DotRow& row : rows) values.insert(values.end(), row.values.begin(), row.values.end());
-  if (values.empty()) return "";
+  if (values.size() < 2) return "";
   if (from_zero) values.push_back(0);
   const Scale x(values, left, right);
   const double bottom = top + pitch * std::ssize(rows);

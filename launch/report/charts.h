@@ -40,8 +40,11 @@ struct Axes {
   bool is_logarithmic = false;  // on both axes; points that are not above zero are left out
 };
 
-// Every chart function returns "" if there is nothing to draw.
-std::string line_chart(std::vector<Series> all, const Axes& axes);
+// Every chart function returns "" if there is at most one point to draw.
+std::string line_chart(std::vector<Series> all, const Axes& axes, bool has_legend = true);
+
+// The line and marker of series number `index`, for a legend that several charts share.
+std::string legend_key(size_t index);
 
 struct DotRow {
   std::string label;

@@ -51,6 +51,7 @@ class Curves {
   void losses(const std::string& name, const std::string& title, const CurveOf& curve) const {
     const std::string axis = lower_case(title) + " (nats)";
     by_tokens(name, title, axis, curve, 0.1);
+    if (variants_.size() == 1) return;  // only its axis would differ
     page_.lines(name + "-by-compute", title + " against compute", series(curve, true),
                 {"training FLOPs", axis, 0.1});
   }
@@ -63,7 +64,7 @@ class Curves {
       for (const auto& [own, curve] : variant.runs[0].*curves) names.insert(own);
     }
     for (int number = 1; const std::string& own : names) {
-      by_tokens(concat(name, "-", number++), concat(title, " on ", own), axis,
+      by_tokens(concat(name, "-", number++), concat(title, " ", own), axis,
                 [&](const RunRecord& run) {
                   return (run.*curves).contains(own) ? (run.*curves).at(own) : Curve();
                 });
@@ -83,12 +84,19 @@ class Curves {
   ReportPage& page_;
 };
 
+bool is_one_run(const std::vector<Variant>& variants) {
+  return variants.size() == 1 && variants[0].runs.size() == 1;
+}
+
 void add_curves(const std::vector<Variant>& variants, ReportPage& page) {
   const Curves curves(variants, page);
   page.heading("Loss");
   page.paragraph(
       "Curves are means over seeds, and a band spans the seeds. On linear axes, the first tenth of "
       "a run may lie above the chart. Point at a chart for its values.");
+  std::vector<std::string> labels(variants.size());
+  std::ranges::transform(variants, labels.begin(), &Variant::label);
+  page.open_legend(labels);
   curves.losses("loss", "Training loss", &RunRecord::loss);
   curves.losses("validation-loss", "Validation loss", &RunRecord::val_loss);
   curves.by_tokens("bits-per-byte", "Validation bits per byte", "bits per byte",
@@ -99,13 +107,19 @@ void add_curves(const std::vector<Variant>& variants, ReportPage& page) {
     rows.push_back({variant.label, variant.final_values(&RunRecord::val_loss)});
   page.figure("final-validation-loss", "Last validation loss of each seed",
               dot_chart(rows, "validation loss (nats)", false));
-  curves.by_name("set-loss", "Loss", "validation loss (nats)", &RunRecord::set_losses);
-  curves.by_name("set-bits", "Bits per byte", "bits per byte", &RunRecord::set_bits);
-  curves.by_name("accuracy", "Accuracy", "acc_norm", &RunRecord::accuracies);
+  curves.by_name("set-loss", "Loss on", "validation loss (nats)", &RunRecord::set_losses);
+  curves.by_name("set-bits", "Bits per byte on", "bits per byte", &RunRecord::set_bits);
+  curves.by_name("accuracy", "Accuracy on", "acc_norm", &RunRecord::accuracies);
+  if (!is_one_run(variants)) {
+    curves.by_name("score", "Score on", "score", &RunRecord::scores);
+    curves.by_name("objective", "Mean of", "mean", &RunRecord::of_objective);
+  }
+
   page.heading("Optimizer");
   curves.by_tokens("learning-rate", "Learning rate", "learning rate", &RunRecord::lr);
   curves.by_tokens("gradient-norm", "Gradient norm", "gradient norm, before clipping",
                    &RunRecord::grad_norm);
+  page.close_legend();
 }
 
 void add_speeds(const std::vector<Variant>& variants, ReportPage& page) {
@@ -133,6 +147,7 @@ ReportPage make_report(const std::vector<Variant>& variants,
                        const std::vector<std::string>& remarks) {
   ReportPage page;
   for (const std::string& remark : remarks) page.paragraph(remark);
+  if (is_one_run(variants)) add_progress(variants[0].runs[0], page);
   for (const auto add : {add_overview, add_scaling_law, add_curves, add_speeds, add_phases,
                          add_experts, add_differing_settings})
     add(variants, page);

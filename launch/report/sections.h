@@ -9,6 +9,9 @@ namespace conclave {
 
 constexpr const char* crowded = "more ranks than cores or GPUs";
 
+// What a single run has learnt: its losses and scores against steps, and some of its answers.
+void add_progress(const RunRecord& run, ReportPage& page);
+
 void add_overview(const std::vector<Variant>& variants, ReportPage& page);
 void add_phases(const std::vector<Variant>& variants, ReportPage& page);
 void add_differing_settings(const std::vector<Variant>& variants, ReportPage& page);

@@ -80,6 +80,7 @@ void add_phases(const std::vector<Variant>& variants, ReportPage& page) {
 }
 
 void add_differing_settings(const std::vector<Variant>& variants, ReportPage& page) {
+  if (variants.size() < 2) return;
   page.heading("Settings that differ");
   std::vector<Settings> all;
   all.reserve(variants.size());

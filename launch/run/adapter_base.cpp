@@ -86,6 +86,15 @@ StoredModel with_base(const Job& job, StoredModel model, const std::string& move
   return model;
 }
 
+StoredModel open_base(const Job& job, const BaseRecord& base, const std::string& need) try {
+  StoredModel model = with_adapters_merged(open_model(job, base.location));
+  if (record_of(job, model).digest != base.digest) throw AgreedError("it has changed");
+  return model;
+} catch (const AgreedError& error) {
+  throw AgreedError(
+      concat(need, base.location, ", which cannot be used (", error.what(), "). Restore it"));
+}
+
 void protect_base(const BaseRecord& base, const std::string& run) try {
   if (!std::filesystem::exists(Path(base.location) / "manifest.json")) return;
   const Path file = Path(base.location) / adapters_file;

@@ -21,4 +21,8 @@ void protect_base(const BaseRecord& base, const std::string& run);
 // The model with its adapters added into its weights, or as it is if it has none.
 StoredModel with_adapters_merged(StoredModel model);
 
+// Collective. Opens the model that a run began with, as that run did. If it is gone or has changed,
+// the error starts with `need`.
+StoredModel open_base(const Job& job, const BaseRecord& base, const std::string& need);
+
 }  // namespace conclave

@@ -1,9 +1,9 @@
 #include "launch/run/decoder.h"
 
-#include "core/tokenizer/files/hf_metadata.h"
 #include "core/tokenizer/unicode.h"
 #include "core/util/stopwatch.h"
 #include "launch/job/log.h"
+#include "launch/run/answering.h"
 
 namespace conclave {
 namespace {
@@ -44,8 +44,7 @@ Decoder::Decoder(Job& job, const StoredModel& stored)
               {.operations = {Fusable::experts}, .is_decoding = true}),
       generator_(loaded_.model, *job.world(),
                  std::min(stored.config.model.vocab_size, tokenizer_->size())),
-      stops_(HfMetadata::of(*tokenizer_).stop_tokens()) {
-  stops_.push_back(tokenizer_->end_of_text());
+      stops_(stop_tokens_of(*tokenizer_)) {
   if (tokenizer_->is_bytes() && stored.config.model.vocab_size > tokenizer_->size()) {
     log::warn(concat("the model has ", plural(stored.config.model.vocab_size, "token"),
                      ", of which only the ", tokenizer_->size(),
@@ -73,7 +72,10 @@ Continuation Decoder::continue_from(std::span<const int32_t> prompt, const Decod
       ++result.later_steps;
       result.later_seconds += stopwatch.seconds();
     }
-    if (request.on_logits) request.on_logits(std::span(pointer<float>(logits), logits.numel()));
+    if (request.on_logits) {
+      const Tensor on_host = logits.cpu();
+      request.on_logits(std::span(pointer<float>(on_host), on_host.numel()));
+    }
 
     result.has_ended = token == request.stop_token || std::ranges::count(stops_, token) > 0;
     if (result.has_ended) break;

@@ -1,10 +1,9 @@
 #pragma once
 
-#include "core/model/sampler.h"
 #include "core/util/json.h"
 #include "launch/run/inference_model.h"
 #include "launch/run/stored_model.h"
-#include "parallel/generate/generator.h"
+#include "parallel/generate/single_generator.h"
 
 namespace conclave {
 
@@ -39,7 +38,8 @@ struct Continuation {
 void check_prompt(const StoredModel& stored, const std::vector<int32_t>& prompt,
                   const std::string& name);
 
-// Loads a model, and turns what a Generator draws from it into text that ends where it should.
+// Loads a model, and turns what a SingleGenerator draws from it into text that ends where it
+// should.
 class Decoder {
  public:
   // Collective.
@@ -51,7 +51,7 @@ class Decoder {
  private:
   SharedTokenizer tokenizer_;
   InferenceModel loaded_;
-  Generator generator_;
+  SingleGenerator generator_;
   std::vector<int32_t> stops_;
 };
 

@@ -14,6 +14,7 @@ struct ModelOptions {
   std::optional<std::string> quantize;
   std::string base;                       // where a LoRA run's base model has moved to
   std::optional<int64_t> context_length;  // only `eval` takes it
+  bool reproducible = false;
   bool json = false;
 };
 

@@ -49,7 +49,8 @@ Datasets Resolver::open_data(Config& config, SharedTokenizer& tokenizer) {
   }
   config.data.date = date_of_run(job_, config, model_);
   Datasets data(job_, config.data, tokenizer);
-  if (!data.has_conversations() && !typed_.contains("data.date")) config.data.date.clear();
+  if (!data.has_conversations() && config.data.answers.empty() && !typed_.contains("data.date"))
+    config.data.date.clear();
 
   situation_.tokenizer_size = tokenizer->size();
   situation_.text_sizes = data.text_sizes();

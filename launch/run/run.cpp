@@ -111,8 +111,11 @@ Run::Run(Job& job, RunSetup setup, const StopRequest& stop, const std::string& t
       stop_(stop),
       setup_(std::move(setup)),
       config_(setup_.config),
+      rollout_maker_(config_.is_on_policy() ? std::optional(RolloutMaker(job, setup_))
+                                            : std::nullopt),
       hardware_(connect_run(job, setup_, trace_file)),
       trace_(job, device(), trace_file),
+      guides_(job, setup_),
       trainer_(build_trainer(job, setup_, hardware_)),
       checkpoints_(config_.output, config_.checkpoint, setup_.manifest(), job.world(), log_save) {
   if (config_.train.cuda_graph) check_graph_kernels(waits_by_settings(trainer_.model()));
@@ -122,6 +125,8 @@ Run::Run(Job& job, RunSetup setup, const StopRequest& stop, const std::string& t
   warn_of_long_validation(config_, setup_.validation);
 
   load_start();
+  saved_step_ = setup_.start.kind == Start::branched ? -1 : last_step();
+  recall_best();
   is_stopping_ = stop.has_passed(last_step());
   prepare_checkpoints();
   job.run_on_all_ranks([&] {
@@ -129,18 +134,47 @@ Run::Run(Job& job, RunSetup setup, const StopRequest& stop, const std::string& t
   });
   StopRequest::catch_interrupts();
   if (setup_.start.kind == Start::resumed) catch_up_on_validation();
+  if (setup_.start.kind == Start::from_model) validate_at_start();
   since_save_ = {};
   reporter_.emplace(config_, hardware_, trainer_.progress());
 }
 
 void Run::load_start() {
   const Start& start = setup_.start;
-  if (!start.checkpoint) return trainer_.start_from(*start.weights(config_));
+  trainer_.follow(guides_.load(hardware_.runtime(config_), hardware_.shape, job_.host().numbers));
+  const bool is_at_start = guides_.fill_table(trainer_, config_.train.steps);
+  if (!start.checkpoint) {
+    if (!is_at_start) trainer_.start_from(*start.weights(config_));
+    return;
+  }
   log::info((start.kind == Start::branched ? "branching from " : "resuming from ") +
             start.checkpoint->folder().string());
   trainer_.resume_from(*start.checkpoint);
   // A checkpoint holds only what is trained, so LoRA's base comes from the start's model.
   trainer_.load_frozen(*start.weights(config_));
+}
+
+void Run::recall_best() {
+  if (setup_.start.kind != Start::resumed) return;
+  const Json lines = setup_.folder ? setup_.folder->validations_up_to(last_step()) : Json();
+  for (const Json& line : Json::parse(broadcast_text(*job_.world(), to_line(lines))))
+    best_.note(line);
+}
+
+bool Run::is_complete() const {
+  const TrainConfig& train = config_.train;
+  return last_step() >= train.steps || (train.patience > 0 && best_.since >= train.patience);
+}
+
+void Run::validate_at_start() {
+  if (setup_.validation.is_empty()) return;
+  const std::optional<ValidationResult> result = validate_model();
+  if (!result) return;
+  at_start_ = {{"step", 0}};
+  at_start_.update(result->fields);
+  if (setup_.validation.shown)
+    at_start_["samples"] = show_answers(trainer_.model(), setup_.validation);
+  log_start(at_start_);
 }
 
 void Run::prepare_checkpoints() {
@@ -160,7 +194,8 @@ void Run::open_record() {
   } else if (is_over() && !folder.has_record()) {
     folder.begin(config_of(*setup_.start.checkpoint), last_step(), {}, {});
   }
-  if (config_.lora.is_on()) protect_base(setup_.base, config_.output);
+  if (config_.lora.is_on() || config_.keeps_reference_model())
+    protect_base(setup_.base, config_.output);
   if (!is_over() && hardware_.shape.on_gpu)
     write_kernel_choices(config_.output, hardware_.gpu.uses_cutlass);
 }
@@ -173,12 +208,16 @@ void Run::catch_up_on_validation() {
   if (folder && setup_.changes().empty()) awaiting = folder->line_awaiting_validation(last_step());
   if (!on_any_rank(*job_.world(), !awaiting.is_null())) return;
   const std::optional<ValidationResult> result = validate_model();
-  if (!result) is_stopping_ = true;
+  line_ = folder ? awaiting : Json{{"step", last_step()}};
+  if (!result) {
+    is_stopping_ = true;
+    return;
+  }
+  take_validation(result->fields);
   if (!folder) return;
-  line_ = awaiting;
-  if (!result) return;
   folder->write_routing(result->routing);
   folder->complete_validation(line_, result->fields);
+  if (is_best_) link_best(config_.output, checkpoint_folder(config_.output, last_step()));
 }
 
 void Run::step() {
@@ -190,7 +229,9 @@ void Run::step() {
       (number == train.steps || is_multiple(number, steps_between_timings(train))) &&
       !train.cuda_graph && !trace_.is_recording();
   job_.note_step(number);
-  const Json phases = take_step(is_timed);
+  const std::optional<Rollouts> rollouts = roll_out();
+  const Json phases = take_step(is_timed, rollouts ? &*rollouts : nullptr);
+  is_best_ = false;
   // Only now does a resumed run rewrite its record, so a resume that cannot step changes nothing.
   if (is_first && start.kind == Start::resumed && setup_.folder)
     setup_.folder->begin(config_, start.progress().step, start.damaged, setup_.changes());
@@ -206,14 +247,28 @@ void Run::step() {
   if (skips_in_a_row_ > 0) is_logged_ = true;
   if (!is_logged_) return;
   line_ = reporter_->measure(trainer_);
+  if (rollout_maker_) line_.update(rollout_maker_->fields());
   if (is_timed) line_["phase_seconds"] = phases;
+  if (!at_start_.is_null()) line_["at_start"] = std::exchange(at_start_, {});
+}
+
+std::optional<Rollouts> Run::roll_out() try {
+  return rollout_maker_ ? std::optional(rollout_maker_->make(trainer_)) : std::nullopt;
+} catch (const AgreedError& error) {
+  save_and_rethrow(error);
+}
+
+void Run::save_and_rethrow(const AgreedError& error) {
+  if (saved_step_ != last_step() && config_.checkpoint.keep > 0 && skips_in_a_row_ == 0) save();
+  finish();
+  throw error;
 }
 
 // Returns the seconds of each phase, if it is timed.
-Json Run::take_step(bool is_timed) {
+Json Run::take_step(bool is_timed, const Rollouts* rollouts) {
   std::optional<Timeline> timeline;
   if (is_timed) timeline.emplace([this] { device().synchronize(); });
-  trainer_.step();
+  trainer_.step(rollouts);
   return is_timed ? describe_phases(mean_phase_seconds(job_, *timeline, 1)) : Json();
 }
 
@@ -239,22 +294,38 @@ bool Run::should_validate() const {
 }
 
 bool Run::should_save() const {
-  return (is_checkpoint_due_ && skips_in_a_row_ == 0) || (is_over() && config_.checkpoint.keep > 0);
+  return is_best_ || (is_checkpoint_due_ && skips_in_a_row_ == 0) ||
+         (is_over() && config_.checkpoint.keep > 0);
 }
 
-void Run::validate() {
+void Run::take_validation(const Json& fields) {
+  line_.update(fields);
+  is_best_ = best_.note(line_) && config_.checkpoint.keep_best;
+  if (!is_complete()) return;
+  if (setup_.validation.shown) line_["samples"] = show_answers(trainer_.model(), setup_.validation);
+  if (last_step() >= config_.train.steps) return;
+  log::info(concat("stopping early: ", best_.measure, " has been no better than at step ",
+                   best_.step, " for ", plural(best_.since, "validation"), " (train.patience)"));
+}
+
+void Run::validate() try {
   if (const std::optional<ValidationResult> result = validate_model()) {
-    line_.update(result->fields);
+    take_validation(result->fields);
     routing_ = result->routing;
   } else {
     line_["validation_interrupted"] = true;
     is_stopping_ = is_stopping_ || is_asked_to_stop();
   }
+} catch (const AgreedError& error) {
+  line_["validation_interrupted"] = true;
+  log();
+  save_and_rethrow(error);
 }
 
 std::optional<ValidationResult> Run::validate_model() {
   trainer_.gather_weights();
-  return conclave::validate(trainer_.model(), setup_.validation, last_step(), stop_);
+  return conclave::validate(trainer_.model(), trainer_.guides(), setup_.validation, last_step(),
+                            stop_);
 }
 
 void Run::log() {
@@ -283,7 +354,8 @@ void Run::end_step() {
 
 void Run::save() {
   if (setup_.folder) setup_.folder->sync_metrics();
-  checkpoints_.save(trainer_);
+  checkpoints_.save(trainer_, is_best_);
+  saved_step_ = last_step();
   since_save_ = {};
   trace_.after_step();  // a step's save belongs in its trace
 }

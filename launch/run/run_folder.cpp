@@ -205,6 +205,17 @@ void RunFolder::restore_if_deleted() {
   }
 }
 
+Json RunFolder::validations_up_to(int64_t step) const {
+  Json found = Json::array();
+  for_each_line(contents_of(path_ / "metrics.jsonl"), [&](const std::string&, const Json& line) {
+    for (const char* key : {"val_score", "val_loss"}) {
+      if (line["step"] > step || !line.contains(key)) continue;
+      return found.push_back({{"step", line["step"]}, {key, line[key]}});
+    }
+  });
+  return found;
+}
+
 Json RunFolder::line_awaiting_validation(int64_t step) const {
   Json found;
   for_each_line(contents_of(path_ / "metrics.jsonl"), [&](const std::string&, const Json& line) {

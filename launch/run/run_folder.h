@@ -31,7 +31,9 @@ class RunFolder {
   void sync_metrics();
   void restore_if_deleted();
 
-  // Call these two before `begin`.
+  // Call these three before `begin`.
+  // Of the validations up to `step`.
+  [[nodiscard]] Json validations_up_to(int64_t step) const;
   // Returns the metrics line of `step` if a signal interrupted its validation, or else null.
   [[nodiscard]] Json line_awaiting_validation(int64_t step) const;
   // Adds the validation's fields to that line, both in `line` and on disk.

@@ -19,7 +19,7 @@ int64_t last_step(const Config& config, const Sequences& data, const DataRecord&
     read = done.sequences - record.mix_start;
     int64_t tokens = train.tokens;
     if (record.mix_start > 0) {
-      const int64_t so_far = done.sequences * config.model.context_length - done.unfilled;
+      const int64_t so_far = done.sequences * config.sequence_length() - done.unfilled;
       tokens -= so_far - data.count_tokens(record.mix_start, read).inputs;
     }
     wanted =

@@ -10,6 +10,7 @@
 #include "launch/run/resolver.h"
 #include "launch/run/resume_checks.h"
 #include "launch/run/run_length.h"
+#include "launch/run/teacher.h"
 #include "launch/run/tokenizer_choice.h"
 
 namespace conclave {
@@ -85,7 +86,9 @@ DataRecord data_of(const Checkpoint& checkpoint) {
 
 // A table of learned positions keeps its shape.
 Config filled_by(Config config, const Sequences& data) {
-  if (config.model.positions != Positions::learned) config.model.context_length = data.longest();
+  const int64_t documents = config.sequence_length() / config.model.context_length;
+  if (config.model.positions != Positions::learned && !config.is_on_policy())
+    config.model.context_length = ceil_div(data.longest(), documents);
   return config;
 }
 
@@ -107,6 +110,34 @@ DataRecord prepare_data(const Job& job, const Config& config, Datasets& data,
                          !config.data.shuffle || !why_reread(*checkpoint, config.data).empty());
   }
   return record;
+}
+
+// Collective. Adds the rows that validation answers, and GRPO's reward.
+void prepare_answers(const Job& job, RunSetup& setup) {
+  const Config& config = setup.config;
+  const std::optional<StoredModel>& model = setup.start.model;
+  Validation& validation = setup.validation;
+  const int64_t context =
+      std::max(config.model.context_length, model ? model->longest_context() : 0);
+  validation.answers =
+      read_answer_sets(job, config, validation.tokenizer, date_of_run(job, config, model), context);
+  if (config.trains_by(ObjectiveChoice::grpo)) {
+    setup.judge = std::make_shared<const Judge>(job, config.grpo.reward, "grpo.reward",
+                                                config.answers.timeout_seconds);
+    std::ranges::move(held_out_prompts(job, config, validation.sets, setup.judge),
+                      std::back_inserter(validation.answers));
+  }
+  if (validation.answers.empty() && !validation.sets.empty() && !config.train.init_from.empty())
+    validation.shown =
+        questions_to_show(config, validation.sets[0], *validation.tokenizer, context);
+  if (config.is_on_policy()) validation.sets.clear();
+
+  if ((config.checkpoint.keep_best || config.train.patience > 0) && validation.sets.empty() &&
+      validation.answers.empty()) {
+    throw AgreedError(
+        concat(config.checkpoint.keep_best ? "checkpoint.keep_best" : "train.patience",
+               " needs a validation loss or score; set data.validation or data.answers"));
+  }
 }
 
 }  // namespace
@@ -141,15 +172,20 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
 
   // From here on `config` is the run's record.
   start.carry_over(job, config);
-  for (auto* paths : {&config.data.train, &config.data.validation, &config.data.choices})
+  for (auto* paths :
+       {&config.data.train, &config.data.validation, &config.data.choices, &config.data.answers})
     std::ranges::for_each(*paths, make_absolute);
+  const std::optional<StoredModel> teacher =
+      open_teacher(job, config, validation.tokenizer.get(), HubFiles::everything);
   RunSetup setup{.config = config,
                  .chosen_keys = resolver.chosen_keys(),
                  .start = start,
                  .base = start.base(job),
                  .training = training,
                  .validation = validation,
-                 .data = record};
+                 .data = record,
+                 .teacher = teacher};
+  prepare_answers(job, setup);
   setup.folder = std::move(asked.folder);
   if (start.kind == Start::resumed && !asked.names_output)
     refuse_other_data(config.output, setup.changes());
@@ -162,6 +198,8 @@ std::vector<Change> RunSetup::changes() const {
   Config before = config_of(*start.checkpoint);
   if (config.train.precision == Precision::automatic) before.train.precision = Precision::automatic;
   std::vector<Change> found = find_changes(before, data_of(*start.checkpoint), config, data);
+  if (before.distill.teacher != config.distill.teacher)
+    found.push_back({"distill.teacher", before.distill.teacher, config.distill.teacher});
   const std::string cause = why_reread(*start.checkpoint, config.data);
   for (Change& change : found) {
     if (change.key != "data.train" || cause.empty()) continue;
@@ -203,6 +241,7 @@ Config resolve_run_config(const Job& job, const Settings& settings) {
             : tokenizer->size();
   }
   warn(warnings_about_settings(resolver.settings(), config));
+  if (!config.distill.teacher.empty()) open_teacher(job, config, nullptr, HubFiles::settings);
   return config;
 }
 
@@ -215,6 +254,8 @@ PlannedRun resolve_on_data(const Job& job, const Settings& settings) {
   const DataRecord record = prepare_data(job, config, data, validation, nullptr);
   const Sequences training = data.training_sequences(config, record);
   resolver.set_length(config, last_step(config, training, record, {}));
+  if (!config.distill.teacher.empty())
+    open_teacher(job, config, validation.tokenizer.get(), HubFiles::settings);
   return {config, filled_by(config, training)};
 }
 

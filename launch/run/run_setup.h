@@ -17,7 +17,9 @@ struct RunSetup {
   Sequences training;
   Validation validation;
   DataRecord data;
-  std::unique_ptr<RunFolder> folder;  // null but on the leader, where Run makes it if it is new
+  std::optional<StoredModel> teacher;
+  std::shared_ptr<const Judge> judge;  // GRPO's
+  std::unique_ptr<RunFolder> folder;   // null but on the leader, where Run makes it if it is new
 
   // The settings and data that differ from those of the start's checkpoint, if it has one.
   [[nodiscard]] std::vector<Change> changes() const;

@@ -159,6 +159,10 @@ StoredModel open_model(const Job& job, const ModelOptions& options) {
   job.run_on_all_ranks([&] {
     Settings settings = parse_settings(to_json(model.config), model.path.string());
     settings["parallel.device"] = {{options.device}, false, "--device"};
+    if (options.reproducible) {
+      settings["parallel.reproducible"] = {{"true"}, false, "--reproducible"};
+      settings.erase("train.kernels");
+    }
     if (options.precision)
       settings["train.precision"] = {{*options.precision}, false, "--precision"};
     if (const auto& length = options.context_length) {

@@ -4,7 +4,9 @@
 #include "core/util/stopwatch.h"
 #include "launch/data/validation_set.h"
 #include "launch/job/job.h"
+#include "launch/run/answer_sets.h"
 #include "parallel/train/evaluation.h"
+#include "parallel/train/guides.h"
 
 namespace conclave {
 
@@ -14,9 +16,13 @@ class StopRequest;
 struct Validation {
   std::vector<ValidationSet> sets;
   std::vector<ChoiceTask> tasks;
+  std::vector<AnswerSet> answers;
+  std::optional<AnswerSet> shown;  // for a fine-tune that has no scored answers
   SharedTokenizer tokenizer;
 
-  [[nodiscard]] bool is_empty() const { return sets.empty() && tasks.empty(); }
+  [[nodiscard]] bool is_empty() const {
+    return sets.empty() && tasks.empty() && answers.empty() && !shown;
+  }
   // That one validation reads from the sets.
   [[nodiscard]] int64_t tokens() const;
 };
@@ -54,7 +60,11 @@ struct ValidationResult {
 };
 
 // Collective. Returns nullopt if a stop signal interrupts it.
-std::optional<ValidationResult> validate(const ShardedModel& model, const Validation& validation,
-                                         int64_t step, const StopRequest& stop);
+std::optional<ValidationResult> validate(const ShardedModel& model, const Guides& guides,
+                                         const Validation& validation, int64_t step,
+                                         const StopRequest& stop);
+
+// Collective. The answers to `validation.shown`, as a line's `samples`.
+Json show_answers(const ShardedModel& model, const Validation& validation);
 
 }  // namespace conclave

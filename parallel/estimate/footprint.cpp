@@ -114,6 +114,38 @@ double pass_bytes(const Config& config, const JobShape& job, const RankShare& sh
          side_by_side * (4 * bytes.received + 3 * bytes.stream + between_stages);
 }
 
+// A full batch of sequences that have filled the context, with their logits.
+double cache_bytes(const Config& config, const JobShape& job, const Workload& workload,
+                   const RankShare& share) {
+  if (!config.is_on_policy() && config.data.answers.empty()) return 0;
+  const ModelPart& part = share.schedule.part;
+  double each = part.has_head ? (job.on_gpu ? 48.0 : 4.0) * config.model.vocab_size : 0;
+  for (int64_t layer = part.first_layer; layer < part.end_layer; ++layer) {
+    const LayerCost& cost = workload.units[layer_unit(layer)].cost;
+    const int64_t replayed = config.parallel.reproducible ? cost.replayed : 0;
+    each += (cost.cached + replayed) * job.element_bytes() + 4 * cost.cached_fp32;
+  }
+  const int64_t samples = config.step_sequences() / config.train.batch_size;
+  const int64_t of_step = samples * ceil_div(config.train.batch_size, job.dense_replicas());
+  const int64_t batch = config.train.generation_batch;
+  return each * (config.data.answers.empty() ? std::min(batch, of_step) : batch);
+}
+
+// The teacher's head stays whole through a step, with its input for every target.
+double teacher_bytes(const Config& config, const JobShape& job, const RankShare& share) {
+  const Config& teacher = *config.distill.teacher_config;
+  JobShape own = job;
+  own.expert_group = teacher_expert_group(teacher, job);
+  own.stages = std::min(job.stages, teacher.model.num_layers);
+  Config placed = teacher;
+  placed.parallel = config.parallel;
+  const double row = teacher.model.emb_dim * job.element_bytes();
+  const double gathered = share.schedule.shards_weights ? row * teacher.model.vocab_size : 0;
+  const double results =
+      row * share.tokens + gathered + 10 * divergence_chunk * share.micro_batch_tokens;
+  return estimate_memory(placed, own).weights + (share.schedule.part.has_head ? results : 0);
+}
+
 Memory memory_of_stage(const Config& config, const JobShape& job, const Workload& workload,
                        const RankShare& share) {
   const bool is_sharded = share.schedule.shards_weights;
@@ -131,9 +163,13 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
   const Tally& own = share.optimized;
   const double spare = job.spare_experts / (share.expert_share * config.moe.num_experts);
   const bool saves_copy = !job.on_gpu && config.checkpoint.every > 0 && config.checkpoint.keep > 0;
+  const double weights =
+      kept(share.held_bytes, share.tied.held_bytes(element)) + share.held_bytes.small;
+  const double second = config.distill.teacher_config    ? teacher_bytes(config, job, share)
+                        : config.keeps_reference_model() ? weights
+                                                         : 0;
   return {
-      .weights = whole_bytes(kept(share.held_bytes, share.tied.held_bytes(element)) +
-                             share.held_bytes.small),
+      .weights = whole_bytes(weights),
       .gradients = whole_bytes((kept(share.trained, share.tied.trained) + share.trained.small) *
                                gradient_bytes(config)),
       .optimizer = whole_bytes(optimizer),
@@ -144,10 +180,18 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
                              std::max(0.0, update_bytes(config, job, share) - peaks.activations)),
       .checkpoint = whole_bytes(
           saves_copy ? optimizer + (own.matrices + own.experts) * element + own.small * 4 : 0),
-      .runtime = int64_t{job.on_gpu ? 1536 : 170} << 20};
+      .runtime = int64_t{job.on_gpu ? 1536 : 170} << 20,
+      .teacher = whole_bytes(second),
+      .cache = whole_bytes(cache_bytes(config, job, workload, share))};
 }
 
 }  // namespace
+
+int64_t teacher_expert_group(const Config& teacher, const JobShape& job) {
+  int64_t size = std::min(teacher.moe.num_experts, std::max(job.ranks_per_host, job.expert_group));
+  while (job.dense_replicas() % size != 0) --size;
+  return size;
+}
 
 Memory estimate_memory(const Config& config, const JobShape& job, const Workload& workload) {
   std::vector<Memory> stages;

@@ -12,8 +12,7 @@ constexpr double usual_imbalance = 1.1;  // of routing that a balance loss keeps
 
 // In one layer and step, over one expert group.
 double choices_of_a_group(const Config& config, const JobShape& job) {
-  return static_cast<double>(config.train.batch_size * config.model.context_length *
-                             config.moe.top_k) /
+  return static_cast<double>(config.step_tokens() * config.moe.top_k) /
          static_cast<double>(job.expert_replicas());
 }
 
@@ -27,7 +26,7 @@ double cost_of_a_copy(const Config& config, const JobShape& job, const Workload&
       job.expert_group > job.ranks_per_host ? rates.between_hosts : rates.within_host;
   const double element = job.element_bytes();
   const double rounds =
-      ceil_div(config.train.batch_size, config.train.micro_batch_size * job.data_parallel());
+      ceil_div(config.step_sequences(), config.train.micro_batch_size * job.data_parallel());
   // Its trained weights and their gradient travel once, and each pass reads all its weights.
   const double all_experts =
       layer.trained.experts * (element + gradient_bytes(config)) / link.bytes_per_second +

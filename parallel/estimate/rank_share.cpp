@@ -51,16 +51,16 @@ void add_parameters(const JobShape& job, const Workload& workload, RankShare& sh
 std::vector<RankShare> shares_by_stage(const Config& config, const JobShape& job,
                                        const Workload& workload) {
   const TrainConfig& train = config.train;
-  const double length = config.model.context_length / static_cast<double>(job.context);
+  const int64_t batch = config.step_sequences();
+  const double length = config.sequence_length() / static_cast<double>(job.context);
   const double held = ceil_div(config.moe.num_experts, job.expert_group) /
                       static_cast<double>(config.moe.num_experts);
   const int64_t each_round = train.micro_batch_size * job.data_parallel();
   const auto taken_by_first = [&](int64_t ranks) {
     const int64_t groups = ceil_div(ranks, job.context);
     const int64_t size = train.micro_batch_size * groups;
-    const int64_t full_rounds = train.batch_size / each_round;
-    return length * ranks / groups *
-           (full_rounds * size + std::min(train.batch_size % each_round, size));
+    const int64_t full_rounds = batch / each_round;
+    return length * ranks / groups * (full_rounds * size + std::min(batch % each_round, size));
   };
   const Lending lending = estimate_lending(config, job, workload);
   std::vector<RankShare> shares;
@@ -70,14 +70,13 @@ std::vector<RankShare> shares_by_stage(const Config& config, const JobShape& job
                            .stages = job.stages,
                            .expert_group = job.expert_group,
                            .dense_replicas = job.dense_replicas()};
-    const int64_t rounds = ceil_div(train.batch_size, each_round);
-    shares.push_back(
-        {.schedule = schedule_options(config, place, rounds, /*is_training=*/true),
-         .expert_share = held,
-         .micro_batch_tokens = length * std::min(train.micro_batch_size, train.batch_size),
-         .tokens = taken_by_first(1),
-         .served_tokens = taken_by_first(job.expert_group) * held,
-         .lending = lending});
+    const int64_t rounds = ceil_div(batch, each_round);
+    shares.push_back({.schedule = schedule_options(config, place, rounds, /*is_training=*/true),
+                      .expert_share = held,
+                      .micro_batch_tokens = length * std::min(train.micro_batch_size, batch),
+                      .tokens = taken_by_first(1),
+                      .served_tokens = taken_by_first(job.expert_group) * held,
+                      .lending = lending});
     add_parameters(job, workload, shares.back());
   }
   return shares;

@@ -116,7 +116,7 @@ std::vector<Knobs> LayoutSearch::grid(const Freedom& freedom) const {
       knobs.micro_batch_size = given.micro_batch_size;
       grid.push_back(knobs);
       for (int64_t size = 1; size <= freedom.largest_micro_batch &&
-                             (size == 1 || size * stage_ranks <= config_.train.batch_size);
+                             (size == 1 || size * stage_ranks <= config_.step_sequences());
            size *= 2) {
         knobs.micro_batch_size = size;
         if (size != given.micro_batch_size) grid.push_back(knobs);
@@ -147,7 +147,7 @@ std::vector<Candidate> LayoutSearch::fitting(const Freedom& freedom) const {
 }
 
 int64_t LayoutSearch::best_micro_batch(Knobs knobs) const {
-  const int64_t batch = config_.train.batch_size;
+  const int64_t batch = config_.step_sequences();
   const int64_t ranks = hardware_.ranks / knobs.pipeline / knobs.context;
   const int64_t most = most_assignments / (config_.model.context_length * config_.moe.top_k);
   const int64_t share = ceil_div(batch, ranks);

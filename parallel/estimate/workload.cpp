@@ -97,7 +97,7 @@ Workload::Workload(const Config& config, bool on_gpu) {
 std::vector<ModelPart> split_into_stages(const Config& config, const Workload& workload,
                                          int64_t stages) {
   const int64_t layers = config.model.num_layers;
-  const auto tokens = static_cast<double>(config.train.batch_size * config.model.context_length);
+  const auto tokens = static_cast<double>(config.step_tokens());
   std::vector<double> costs(layers + 1);  // each block's, and the head's
   for (int64_t unit = 0; unit <= layer_unit(layers); ++unit) {
     const UnitLoad& load = workload.units[unit];
@@ -110,7 +110,9 @@ std::vector<ModelPart> split_into_stages(const Config& config, const Workload& w
   }
   const double head = costs.back();
   const Split whole = split_costs(costs, stages);
-  if (stages == 1 || head < large_head * std::reduce(costs.begin(), costs.end()) / stages)
+  // The teacher's results stay on the last stage.
+  if (stages == 1 || config.trains_by(ObjectiveChoice::distill) ||
+      head < large_head * std::reduce(costs.begin(), costs.end()) / stages)
     return whole.parts;
   costs.front() += head / 2;
   costs.back() = head / 2;

@@ -1,72 +1,134 @@
 #include "parallel/generate/generator.h"
 
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/tensor.h>
-
-#include "core/kernels/support/trace.h"
-#include "parallel/train/run_schedule.h"
-
 namespace conclave {
+namespace {
 
-Generator::Generator(const ShardedModel& model, Communicator& ranks, int64_t choices)
+// A lane takes no more prompts into a step once they have this many tokens.
+constexpr int64_t prompt_tokens_at_once = 2048;
+
+std::shared_ptr<const GenerationRequest> fetch(const Generator::Source& next) {
+  std::optional<GenerationRequest> request = next();
+  return request ? std::make_shared<const GenerationRequest>(std::move(*request)) : nullptr;
+}
+
+}  // namespace
+
+// A GPU's libraries choose their order of sums by the number of rows.
+Generator::Generator(const ShardedModel& model, const DrawOptions& options, int64_t batch)
     : model_(model),
-      ranks_(ranks),
-      choices_(choices),
-      context_(model.spec().model.context_length),
-      schedule_(model.schedule(1, /*is_training=*/false)),
-      state_(model.transformer().new_sequence()) {}
+      options_(options),
+      batch_(batch),
+      runs_each_alone_(model.runtime().reproducible && !model.runtime().device.location().is_cpu()),
+      blank_(model.transformer().new_sequence()),
+      lanes_(model.runtime().mesh.dense_replicas->size()),
+      own_lane_(model.runtime().mesh.dense_replicas->rank()) {}
 
-Generator::PromptCounts Generator::submit(std::span<const int32_t> prompt) {
-  prompt = prompt.last(std::min(std::ssize(prompt), context_));
-  const int64_t shared = std::ranges::mismatch(prompt, tokens_).in1 - prompt.begin();
-  // The last token is always computed, because its logits are not kept.
-  rewind(std::min({state_.length, shared, std::ssize(prompt) - 1}));
-  tokens_.assign(prompt.begin(), prompt.end());
-  return {.reused = state_.length, .computed = std::ssize(prompt) - state_.length};
+bool Generator::run(const Source& next, const std::function<void(Sample)>& take,
+                    const std::function<bool()>& goes_on) {
+  request_ = fetch(next);
+  for (int64_t taken = admitted_; request_ || taken < admitted_;) {
+    if (!goes_on()) return false;
+    admit(next);
+    step();
+    while (auto ready = finished_.extract(taken)) {
+      take(std::move(ready.mapped()));
+      ++taken;
+    }
+  }
+  return true;
 }
 
-Generator::Draw Generator::step(const SamplingOptions& sampling) {
-  // When the context is full, the sequence starts again from its newer half.
-  if (std::ssize(tokens_) > context_) {
-    tokens_.erase(tokens_.begin(), tokens_.end() - ceil_div(context_, 2));
-    rewind(0);
+// Samples of one prompt enter a lane together, as soon as one of them has room. The others wait
+// there, and hold nothing but the prompt's cache.
+void Generator::admit(const Source& next) {
+  std::vector<int64_t> prompt_tokens(lanes_.size());
+  while (request_) {
+    const auto lane = std::ranges::min_element(lanes_, {}, &Lane::size);
+    int64_t& tokens = prompt_tokens[lane - lanes_.begin()];
+    if (std::ssize(*lane) >= batch_ || tokens >= prompt_tokens_at_once) return;
+    tokens += std::ssize(request_->prompt);
+    const Sequence* first = nullptr;
+    for (const int64_t end = std::min(request_->samples, next_sample_ + batch_);
+         next_sample_ < end;) {
+      Sample sample{request_->row, next_sample_++};
+      if (request_->max_tokens == 0) {
+        finished_[admitted_++] = sample;
+        continue;
+      }
+      Sequence& added = lane->emplace_back(Sequence{request_, admitted_++, sample, {}, first});
+      if (first) continue;
+      first = &added;
+      if (lane - lanes_.begin() == own_lane_) added.state = blank_.fork();
+    }
+    if (next_sample_ < request_->samples) continue;
+    request_ = fetch(next);
+    next_sample_ = 0;
   }
-  // Attention that extends a cache holds all its scores at once, so it takes the tokens in pieces.
-  constexpr int64_t piece = 128;
-  Tensor logits;
-  while (state_.length < std::ssize(tokens_)) {
-    const int64_t left = std::ssize(tokens_) - state_.length;
-    logits = extend(state_.length == 0 ? left : std::min(left, piece));
-  }
-
-  int32_t own = 0;
-  if (logits.defined()) {
-    logits = logits[0].cpu();
-    own = sample_token(std::span(pointer<float>(logits), choices_), sampling, draws_++);
-  }
-  // Every rank must go on with the same token, whatever its own rounding.
-  const bool decides = logits.defined() && model_.runtime().mesh.dense_replicas->rank() == 0;
-  const Tensor agreed = at::scalar_tensor(decides ? own : 0, at::kInt);
-  ranks_.all_reduce(agreed)->wait();
-  return {tokens_.emplace_back(agreed.item<int32_t>()), logits};
 }
 
-// Stages may have different kinds of mixer, and must all keep the same tokens.
-void Generator::rewind(int64_t length) {
-  if (length == state_.length) return;
-  if (on_any_rank(ranks_, !state_.rewind(length))) state_ = model_.transformer().new_sequence();
+std::vector<Generator::Sequence*> Generator::active(Lane& lane) const {
+  std::vector<Sequence*> sequences;
+  for (Sequence& sequence : lane) {
+    if (sequence.sample.tokens.empty() || std::ssize(sequences) < batch_)
+      sequences.push_back(&sequence);
+  }
+  std::ranges::stable_partition(sequences,
+                                [](const Sequence* own) { return own->sample.tokens.empty(); });
+  return sequences;
 }
 
-Tensor Generator::extend(int64_t count) {
-  const at::ArrayRef<int32_t> fresh(&tokens_[state_.length], count);
-  const Tensor inputs = at::tensor(fresh, at::kInt).to(model_.runtime().device.location());
-  const TraceRange range(Phase::step);
-  Tensor logits;
-  const std::array batches{
-      Batch{.inputs = inputs.view({1, -1}), .continued = &state_, .logits = &logits}};
-  run_schedule(schedule_, model_, batches, {});
-  state_.length += count;
-  return logits;
+std::vector<DecodingBatch> Generator::plan(const std::vector<Sequence*>& sequences) const {
+  std::vector<DecodingBatch> batches;
+  for (Sequence* sequence : sequences) {
+    const Sample& sample = sequence->sample;
+    if (!sequence->first) {
+      if (batches.empty() || runs_each_alone_) batches.emplace_back();
+      batches.back().runs.push_back({&sequence->state, sample.tokens.empty()
+                                                           ? std::span(sequence->request->prompt)
+                                                           : std::span(sample.tokens).last(1)});
+    }
+    batches.back().add_draw(sample_key(options_.sampling.seed, sample.row, sample.number),
+                            std::ssize(sample.tokens));
+  }
+  return batches;
+}
+
+void Generator::step() {
+  std::vector<Sequence*> drawing;
+  std::vector<DecodingBatch> batches;
+  int64_t first_own = 0;
+  int64_t most_runs = 0;
+  for (int64_t index = 0; index < std::ssize(lanes_); ++index) {
+    const std::vector<Sequence*> sequences = active(lanes_[index]);
+    if (index == own_lane_) {
+      first_own = std::ssize(drawing);
+      batches = plan(sequences);
+    }
+    most_runs = std::max(most_runs, std::ranges::count(sequences, nullptr, &Sequence::first));
+    drawing.insert(drawing.end(), sequences.begin(), sequences.end());
+  }
+  if (drawing.empty()) return;
+  batches.resize(runs_each_alone_ ? most_runs : 1);
+  run_decoding_pass(model_, batches, options_);
+
+  const Tensor draws = gather_draws(model_, batches, first_own, std::ssize(drawing));
+  for (const float* draw = pointer<float>(draws); Sequence* sequence : drawing) {
+    if (const Sequence* first = std::exchange(sequence->first, nullptr))
+      sequence->state = first->state.fork();
+    Sample& sample = sequence->sample;
+    sample.tokens.push_back(static_cast<int32_t>(*draw++));
+    sample.log_probs.push_back(*draw++);
+    sample.has_ended = sequence->request->has_ended(sample.tokens);
+  }
+  for (Lane& lane : lanes_) {
+    lane.remove_if([&](Sequence& sequence) {
+      const Sample& sample = sequence.sample;
+      if (!sample.has_ended && std::ssize(sample.tokens) < sequence.request->max_tokens)
+        return false;
+      finished_[sequence.place] = std::move(sequence.sample);
+      return true;
+    });
+  }
 }
 
 }  // namespace conclave

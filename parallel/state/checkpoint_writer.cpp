@@ -98,8 +98,9 @@ Shard CheckpointWriter::copy_of(const Shard& shard, size_t& used) {
   return copied;
 }
 
-void CheckpointWriter::save(const Trainer& trainer) {
+void CheckpointWriter::save(const Trainer& trainer, bool is_best) {
   finish();
+  is_best_ = is_best;
   const Stopwatch pause;
   if (reserving_.valid()) reserving_.get();
   manifest_.progress = trainer.progress();
@@ -107,10 +108,6 @@ void CheckpointWriter::save(const Trainer& trainer) {
   for (const Placement& placement : trainer.model().placements()) {
     manifest_.placement.push_back(placement.owners());
   }
-  manifest_.copies.clear();
-  for (const std::string& own : gather_texts(*world_, to_line(trainer.list_copies())))
-    std::ranges::copy(Json::parse(own).get<std::vector<int64_t>>(),
-                      std::back_inserter(manifest_.copies));
   manifest_.copies.clear();
   for (const std::string& text : gather_texts(*world_, to_line(trainer.list_copies()))) {
     const std::vector<int64_t> own = Json::parse(text);
@@ -221,6 +218,7 @@ void CheckpointWriter::publish() {
   publishing_ = std::async(std::launch::async, [this, kept] {
     const Stopwatch writing;
     std::string vanished = put_in_place(report_.checkpoint, manifest_);
+    if (vanished.empty() && is_best_) link_best(run_, report_.checkpoint);
     if (vanished.empty()) report_.warnings = prune_checkpoints(run_, report_.checkpoint, kept);
     report_.writing_seconds += writing.seconds();
     return vanished;

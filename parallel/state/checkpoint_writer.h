@@ -34,7 +34,8 @@ class CheckpointWriter {
   void prepare(const Trainer& trainer, bool uses_copy);
 
   // Returns once training may go on. It first waits for the previous save.
-  void save(const Trainer& trainer);
+  // With `is_best`, the run's link to its best checkpoint moves to this one once it is in place.
+  void save(const Trainer& trainer, bool is_best = false);
 
   // Advances a save in progress, without waiting. Call it between steps.
   void poll();
@@ -61,6 +62,7 @@ class CheckpointWriter {
   CheckpointConfig kept_;
   bool keeps_all_ = false;
   bool uses_copy_ = false;
+  bool is_best_ = false;
   Manifest manifest_;
   std::shared_ptr<Communicator> world_;
   std::function<void(const SaveReport&)> on_saved_;

@@ -114,7 +114,7 @@ bool fits_in_memory(Communicator& world, const Host& host, const Device& device,
 int sms_for_nccl(const Config& config, const JobShape& shape, const Device& device) {
   const bool has_other_work =
       config.moe.shared_experts > 0 ||
-      config.train.batch_size > config.train.micro_batch_size * shape.data_parallel();
+      config.step_sequences() > config.train.micro_batch_size * shape.data_parallel();
   const bool runs_beside = !config.lora.is_on() || config.parallel.shard_weights ||
                            shape.stages > 1 || (shape.expert_group > 1 && has_other_work);
   if (!config.parallel.overlap || shape.ranks == 1 || !runs_beside) return 0;

@@ -17,7 +17,9 @@ struct Runtime {
         mesh(mesh),
         compute_type(compute_type),
         gpu(gpu),
-        kernels(in_token_blocks(device.kernels(config.train.kernels, gpu),
+        kernels(in_token_blocks(config.parallel.reproducible
+                                    ? device.reproducible_kernels(gpu)
+                                    : device.kernels(config.train.kernels, gpu),
                                 config.token_block(!device.location().is_cpu()))),
         reproducible(config.parallel.reproducible),
         spare_experts(std::max<int64_t>(0, config.parallel.spare_experts)) {}

@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "core/kernels/support/gradients.h"
 #include "parallel/train/run_schedule.h"
 
 namespace conclave {
@@ -128,12 +129,12 @@ std::vector<double> log_likelihoods(const ShardedModel& model, const Documents& 
   }
   runtime.mesh.world->all_reduce(losses)->wait();
 
-  const Tensor on_host = losses.cpu();
-  const float* next = pointer<float>(on_host);
+  const Tensor on_host = in_units(losses.cpu(), loss_unit);
+  const double* next = pointer<double>(on_host);
   std::vector<double> sums;
   sums.reserve(documents.lengths.size());
   for (std::span targets(documents.targets); const int64_t length : documents.lengths) {
-    const float* first = std::exchange(next, next + count_targets(targets.first(length)));
+    const double* first = std::exchange(next, next + count_targets(targets.first(length)));
     sums.push_back(-std::accumulate(first, next, 0.0));
     targets = targets.subspan(length);
   }

@@ -7,14 +7,9 @@
 namespace conclave {
 namespace {
 
-int64_t tokens_per_micro_batch(const Config& config) {
-  return std::min(config.train.micro_batch_size, config.train.batch_size) *
-         config.model.context_length;
-}
-
 // Of a micro-batch, on one rank of a context group.
 int64_t most_own_tokens(const Config& config, const Runtime& runtime) {
-  const int64_t all = tokens_per_micro_batch(config);
+  const int64_t all = config.micro_batch_tokens();
   const int64_t block = std::max<int64_t>(1, runtime.kernels.token_block);
   return std::min(all, ceil_div(ceil_div(all, block), runtime.mesh.context_group->size()) * block);
 }
@@ -43,7 +38,7 @@ ShardedModel::ShardedModel(const Config& config, const Runtime& runtime, Use use
                    {.parameters = parameters_,
                     .kernels = runtime_.kernels,
                     .dispatchers = servers_->dispatchers(),
-                    .repeatable = runtime.reproducible && use != Use::inference,
+                    .repeatable = runtime.reproducible,
                     .expert_copies = servers_->slots(),
                     .context_shares = context_.count()},
                    part()) {
@@ -154,7 +149,7 @@ Totals ShardedModel::make_totals(int64_t objective_metrics) const {
           objective_metrics};
 }
 
-int64_t ShardedModel::micro_batch_tokens() const { return tokens_per_micro_batch(config_); }
+int64_t ShardedModel::micro_batch_tokens() const { return config_.micro_batch_tokens(); }
 
 Batch ShardedModel::share_of(const Batch& whole) const {
   return own_share(whole, context_.count() > 1 ? &context_ : nullptr, runtime_.kernels.token_block);

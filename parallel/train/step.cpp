@@ -7,9 +7,9 @@
 
 namespace conclave {
 
-void Trainer::step() {
+void Trainer::step(const Rollouts* rollouts) {
   const TraceRange range(Phase::step);
-  begin_step();
+  begin_step(rollouts);
   run_on_device([this] {
     forward_and_backward();
     apply_gradients();
@@ -17,11 +17,20 @@ void Trainer::step() {
 }
 
 // Uploads everything that changes from one step to the next.
-void Trainer::begin_step() {
-  loader_.load(++progress_.step, progress_.sequences);
+void Trainer::begin_step(const Rollouts* rollouts) {
+  ++progress_.step;
+  if (rollouts) {
+    loader_.load(progress_.step, *rollouts);
+    schedule_ = model_.schedule(std::ssize(loader_.micro_batches()), /*is_training=*/true);
+  } else {
+    loader_.load(progress_.step, progress_.sequences);
+  }
   progress_.sequences += config_.train.batch_size;
-  progress_.unfilled +=
-      config_.train.batch_size * config_.model.context_length - loader_.step_tokens().inputs;
+  progress_.unfilled += config_.step_tokens() - loader_.step_tokens().inputs;
+  if (guides_.teacher || config_.uses_reference()) {
+    store_.gather();
+    consult_guides(guides_, model_, loader_.documents(), loader_.micro_batches());
+  }
   optimizer_.begin_step(progress_.step);
 }
 
@@ -67,8 +76,8 @@ void Trainer::run_on_device(const std::function<void()>& work) {
   recorded_step_ = waits ? work : model_.runtime().device.record(work);
 }
 
-void Trainer::compute_gradients() {
-  begin_step();
+void Trainer::compute_gradients(const Rollouts* rollouts) {
+  begin_step(rollouts);
   forward_and_backward();
 }
 

@@ -30,7 +30,7 @@ Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource
       objective_(make_objective(config)),
       optimizer_(config, model_.runtime()),
       store_(model_.parameters(), model_.runtime(), optimizer_),
-      loader_(config, runtime, data, 1.0F / static_cast<float>(router_calls())),
+      loader_(config, runtime, data, std::ssize(model_.spec().moe_layers), objective_->has_noise()),
       schedule_(model_.schedule(std::ssize(loader_.micro_batches()), /*is_training=*/true)),
       totals_(model_.make_totals(std::ssize(objective_->metric_names()))),
       grad_norm_(allocate(totals_.all, {}, at::kFloat)),
@@ -41,11 +41,6 @@ Trainer::Trainer(const Config& config, const Runtime& runtime, const BatchSource
                              model_.parameters());
     if (router.needs_updates()) routers_.emplace(layer, router);
   }
-}
-
-int64_t Trainer::router_calls() const {
-  return std::ssize(model_.spec().moe_layers) *
-         ceil_div(config_.train.batch_size, config_.train.micro_batch_size);
 }
 
 void Trainer::start_from(const TensorSource& weights) {
@@ -120,21 +115,28 @@ StepMetrics Trainer::metrics() const {
   const Totals sums = model_.make_totals(totals_.of_objective.numel());
   sums.all.copy_(totals_.all);
   mesh_.world->all_reduce(sums.all)->wait();
-  const Tensor imbalances = sums.all.new_zeros({mesh_.world->size()});
-  imbalances[mesh_.world->rank()].fill_(model_.servers().imbalance());
-  mesh_.world->all_reduce(imbalances)->wait();
+  const auto most_on_any_rank = [&](const auto& own) {
+    const Tensor all = sums.all.new_zeros({mesh_.world->size()});
+    all[mesh_.world->rank()].fill_(own);
+    mesh_.world->all_reduce(all)->wait();
+    return all.max().item<double>();
+  };
+  const double imbalance = most_on_any_rank(model_.servers().imbalance());
   const TokenCounts tokens = loader_.step_tokens();
-  const auto calls = static_cast<double>(router_calls());
+  const auto calls = static_cast<double>(loader_.router_calls());
   const int64_t moe_layers = std::ssize(model_.spec().moe_layers);
   const Tensor losses = sums.router_losses.cpu();
   const Tensor entropies = losses.select(1, 2).mul(moe_layers).div(calls).contiguous();
-  const auto per_target = [&](const Tensor& sum) {
-    return sum.item<double>() / static_cast<double>(tokens.trained);
+  const auto mean = [&](const Tensor& sum, int64_t terms) {
+    return sum.item<double>() / static_cast<double>(terms);
   };
   std::map<std::string, double> of_objective;
   for (int64_t i = 0; const std::string& name : objective_->metric_names())
-    of_objective[name] = per_target(sums.of_objective[i++]);
-  return {.loss = per_target(sums.cross_entropy),
+    of_objective[name] = mean(sums.of_objective[i++], objective_->terms_in(tokens));
+  if (config_.trains_by(ObjectiveChoice::grpo))
+    of_objective["log_prob_gap"] = most_on_any_rank(loader_.log_prob_gap());
+  const auto own_loss = of_objective.extract("loss");
+  return {.loss = own_loss ? own_loss.mapped() : mean(sums.cross_entropy, tokens.trained),
           .of_objective = of_objective,
           .balance_loss = losses.sum(0)[0].item<double>() / calls,
           .z_loss = losses.sum(0)[1].item<double>() / calls,
@@ -143,7 +145,7 @@ StepMetrics Trainer::metrics() const {
           .expert_tokens = model_.spec().of_moe_layers(sums.read_expert_tokens()),
           .router_entropy = model_.spec().of_moe_layers(std::vector(
               pointer<double>(entropies), pointer<double>(entropies) + entropies.numel())),
-          .rank_imbalance = imbalances.max().item<double>(),
+          .rank_imbalance = imbalance,
           .dropped_share = sums.dropped.item<double>() / static_cast<double>(tokens.inputs) /
                            static_cast<double>(moe_layers * config_.moe.top_k),
           .tokens = tokens};

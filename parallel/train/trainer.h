@@ -4,6 +4,7 @@
 #include "core/model/layers/load_control.h"
 #include "parallel/state/parameter_store.h"
 #include "parallel/train/batch_loader.h"
+#include "parallel/train/guides.h"
 #include "parallel/train/schedule.h"
 #include "parallel/train/sharded_model.h"
 
@@ -11,7 +12,7 @@ namespace conclave {
 
 // The results of one step, over all ranks.
 struct StepMetrics {
-  double loss;  // cross-entropy alone, before the update
+  double loss;  // before the update, and without the routers' losses
   std::map<std::string, double> of_objective;
   double balance_loss;
   double z_loss;
@@ -43,11 +44,14 @@ class Trainer {
   // A checkpoint has no frozen weights, so this follows `resume_from`.
   void load_frozen(const TensorSource& weights) const { model_.parameters().load_frozen(weights); }
 
-  // Queues one step on the device. step.cpp has it.
-  void step();
+  void follow(const Guides& guides) { guides_ = guides; }
+
+  // Queues one step on the device. step.cpp has it. An objective that trains on the model's own
+  // completions needs those of the next rows of the data.
+  void step(const Rollouts* rollouts = nullptr);
 
   // The two halves of `step`. Between them the store's shards hold the raw gradients.
-  void compute_gradients();
+  void compute_gradients(const Rollouts* rollouts = nullptr);
   void apply_gradients();
 
   // After a step most weights are gathered only when the next one needs them. This gathers all, as
@@ -67,17 +71,16 @@ class Trainer {
 
   [[nodiscard]] const Progress& progress() const { return progress_; }
   [[nodiscard]] const ShardedModel& model() const { return model_; }
+  [[nodiscard]] const Guides& guides() const { return guides_; }
   [[nodiscard]] const ParameterStore& store() const { return store_; }
 
  private:
-  void begin_step();
+  void begin_step(const Rollouts* rollouts);
   void forward_and_backward();
   void update_routers(const Tensor& applies) const;
   void run_on_device(const std::function<void()>& work);
   void place_experts(const std::vector<Placement>& placements);
   void restore_copies(const std::vector<int64_t>& listed);
-  // Router losses are averaged over this many pairs of an MoE layer and a micro-batch.
-  [[nodiscard]] int64_t router_calls() const;
 
   Config config_;
   const Mesh& mesh_;
@@ -86,6 +89,7 @@ class Trainer {
   ShardedOptimizer optimizer_;
   ParameterStore store_;
   BatchLoader loader_;
+  Guides guides_;
   std::vector<Action> schedule_;
   std::map<int64_t, RouterState> routers_;  // by layer, for the routers that have any state
   Progress progress_;

@@ -69,10 +69,11 @@ def test_resumes_across_every_kind_of_layout_give_the_bits_of_one_rank(project, 
 def test_a_resume_keeps_experts_that_only_one_end_of_tied_embeddings_has_moved(project):
     options = ["model.tie_embeddings=true", "model.vocab_size=8192", "parallel.reproducible=true"]
     options += ["parallel.rebalance_every=1", "parallel.timeout_seconds=20", "train.steps=6"]
+    options += ["model.dense_layers=[1]"]
     alone = project.train("alone", *options)
     project.train("run", *options, *layout(2, 2), "--stop-at-step=4", ranks=4)
     assert "moved" in project.log
-    assert ", 0 and the head" in project.log
+    assert "1, 1 and the head" in project.log
     assert_same_state(project.train("run", *options, *layout(2, 2), ranks=4), alone)
 
 
@@ -198,5 +199,7 @@ def test_plan_searches_only_what_is_open_and_finds_the_fewest_gpus():
     assert {(one["pipeline"], one["micro_batch_size"]) for one in pinned} == {(4, 2)}
     seconds = [one["estimated_step_seconds"] for one in pinned]
     assert seconds == sorted(seconds)
-    endless = plan(8, "model.context_length=1048576", "train.micro_batch_size=1")
+    endless = plan(
+        8, "model.context_length=1048576", "train.micro_batch_size=1", "parallel.context=1"
+    )
     assert endless["fewest_ranks"] is None and "No number of GPUs" in json.dumps(endless["notes"])

@@ -238,6 +238,7 @@ def test_moving_experts_evens_out_the_load_and_resumes_bit_for_bit(project):
         ],
         *["train.batch_size=64", "train.micro_batch_size=8", "train.steps=24", "model.dropout=0"],
         *["optimizer.schedule=constant", "optimizer.lr=1e-4", "optimizer.eps=1e-4"],
+        "parallel.spare_experts=0",
         f"train.init_from={project.folder}/base",
     ]
     project.train("base", *options[:-1], "optimizer.lr=0.01", "optimizer.eps=1e-8")

@@ -8,6 +8,7 @@ namespace {
 constexpr std::array<int32_t, 2> header{0x58454e43, 2};
 constexpr int32_t end_mark = -1;
 constexpr int32_t same_row_mark = -2;
+constexpr int32_t note_mark = -3;
 
 void write_values(OutputFile& file, std::span<const int32_t> values) {
   file.write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
@@ -19,6 +20,11 @@ void append_stored(const std::vector<Example>& row, std::vector<int32_t>& values
     values.push_back(static_cast<int32_t>(example.tokens.size()));
     for (size_t i = 0; i < example.tokens.size(); ++i)
       values.push_back(example.is_trained[i] != 0 ? ~example.tokens[i] : example.tokens[i]);
+    if (example.note.empty()) continue;
+    values.insert(values.end(), {note_mark, static_cast<int32_t>(example.note.size())});
+    const size_t first = values.size();
+    values.resize(first + (example.note.size() + 3) / 4);
+    std::ranges::copy(example.note, reinterpret_cast<char*>(&values[first]));
   }
 }
 
@@ -35,6 +41,12 @@ Examples::Examples(const Path& file) {
     list_.push_back(rest.subspan(1, rest[0]));
     continues_row_.push_back(continues);
     rest = rest.subspan(1 + rest[0]);
+    std::string_view& note = notes_.emplace_back();
+    if (rest.size() > 2 && rest[0] == note_mark && rest[1] > 0 &&
+        (rest[1] + int64_t{3}) / 4 + 2 < std::ssize(rest)) {
+      note = {reinterpret_cast<const char*>(&rest[2]), static_cast<size_t>(rest[1])};
+      rest = rest.subspan(2 + (note.size() + 3) / 4);
+    }
     continues = rest.size() > 1 && rest[0] == same_row_mark;
     if (continues) rest = rest.subspan(1);
   }
@@ -47,6 +59,7 @@ Examples Examples::slice(int64_t begin, int64_t end) const {
   Examples part;
   part.files_ = files_;
   part.list_.assign(list_.begin() + begin, list_.begin() + end);
+  part.notes_.assign(notes_.begin() + begin, notes_.begin() + end);
   part.continues_row_.assign(continues_row_.begin() + begin, continues_row_.begin() + end);
   if (begin < end) part.continues_row_[0] = false;
   return part;
@@ -55,6 +68,7 @@ Examples Examples::slice(int64_t begin, int64_t end) const {
 void Examples::append(const Examples& other) {
   files_.insert(files_.end(), other.files_.begin(), other.files_.end());
   list_.insert(list_.end(), other.list_.begin(), other.list_.end());
+  notes_.insert(notes_.end(), other.notes_.begin(), other.notes_.end());
   continues_row_.insert(continues_row_.end(), other.continues_row_.begin(),
                         other.continues_row_.end());
 }

@@ -2,7 +2,8 @@
 
 // Tokenized conversations, as the cache keeps them. A file is int32 values: a magic number and a
 // version, and then each example as its length and its tokens. A trained token is stored as ~id.
-// A mark comes before each example that is from the same row as the one before it.
+// A mark comes before each example that is from the same row as the one before it. Another
+// mark follows an example that has a note, and then come the note's size and its padded bytes.
 
 #include <functional>
 
@@ -23,6 +24,7 @@ class Examples {
 
   [[nodiscard]] int64_t size() const { return std::ssize(list_); }
   [[nodiscard]] Stored operator[](int64_t index) const { return list_[index]; }
+  [[nodiscard]] std::string_view note(int64_t index) const { return notes_[index]; }
   [[nodiscard]] Examples slice(int64_t begin, int64_t end) const;
   void append(const Examples& other);
 
@@ -40,6 +42,7 @@ class Examples {
  private:
   std::vector<MappedFile> files_;
   std::vector<Stored> list_;
+  std::vector<std::string_view> notes_;
   std::vector<bool> continues_row_;
 };
 

@@ -10,7 +10,7 @@ namespace conclave {
 namespace {
 
 struct Item {
-  int64_t example;
+  int64_t example;  // the first of its documents
   TokenCounts counts;
   int64_t sequence = 0;
 };
@@ -38,7 +38,8 @@ int64_t deal(std::vector<Item>& items, int64_t length, Packing packing) {
 
 }  // namespace
 
-PackedExamples::PackedExamples(Examples examples, int64_t length, Packing packing, bool truncates)
+PackedExamples::PackedExamples(Examples examples, int64_t length, Packing packing, bool truncates,
+                               bool are_pairs)
     : examples_(std::move(examples)), length_(length) {
   std::vector<Item> items;
   for (int64_t i = 0; i < examples_.size(); ++i) {
@@ -48,6 +49,9 @@ PackedExamples::PackedExamples(Examples examples, int64_t length, Packing packin
       summary_.largest_id = std::max(summary_.largest_id, Examples::id_of(stored));
     }
     summary_.identity.tokens += std::ssize(examples_[i]);
+    if (const std::string_view note = examples_.note(i); !note.empty())
+      summary_.identity.checksum =
+          hash_text(summary_.identity.checksum, note.substr(0, note.find('\n')));
   }
   for (const Examples::RowSpan& row : examples_.rows()) {
     ++summary_.rows;
@@ -60,20 +64,24 @@ PackedExamples::PackedExamples(Examples examples, int64_t length, Packing packin
       const Examples::Stored tokens = kept(i);
       const int64_t trained =
           tokens.empty() ? 0 : std::ranges::count_if(tokens.subspan(1), Examples::is_trained);
-      if (trained > 0)
-        summary_.tokens += items.emplace_back(Item{i, {std::ssize(tokens) - 1, trained}}).counts;
+      if (trained > 0) items.push_back({i, {std::ssize(tokens) - 1, trained, 1}});
     }
+    if (are_pairs && items.size() > before) {
+      if (items.size() == before + 2) items[before].counts += items.back().counts;
+      items.pop_back();
+    }
+    for (const Item& item : std::span(items).subspan(before)) summary_.tokens += item.counts;
     if (items.size() == before) {
       ++summary_.left_out;
     } else if (row.context > length) {
       ++summary_.cut_short;
     }
   }
-  counts_.resize(deal(items, length, packing));
+  counts_.resize(deal(items, are_pairs ? 2 * length : length, packing));
   starts_.resize(counts_.size() + 1);
   std::ranges::stable_sort(items, {}, &Item::sequence);
   for (const Item& item : items) {
-    members_.push_back(item.example);
+    for (int64_t i = 0; i < item.counts.documents; ++i) members_.push_back(item.example + i);
     starts_[item.sequence + 1] = std::ssize(members_);
     counts_[item.sequence] += item.counts;
   }
@@ -93,6 +101,8 @@ void PackedExamples::append_to(Documents& documents, int64_t sequence) const {
                                                                   : -1);
     }
     documents.lengths.push_back(std::ssize(tokens) - 1);
+    if (const std::string_view note = examples_.note(members_[member]); !note.empty())
+      documents.notes.push_back(note);
   }
 }
 

@@ -16,8 +16,10 @@ enum class Packing : std::uint8_t {
 // inputs. The result depends on nothing but the arguments.
 class PackedExamples {
  public:
-  // A row with an example that is too long is left out whole, unless `truncates`.
-  PackedExamples(Examples examples, int64_t length, Packing packing, bool truncates);
+  // A row with an example that is too long is left out whole, unless `truncates`. If the rows
+  // `are_pairs`, both examples of each stay together, and a sequence has room for twice `length`.
+  PackedExamples(Examples examples, int64_t length, Packing packing, bool truncates,
+                 bool are_pairs = false);
 
   // The number of sequences.
   [[nodiscard]] int64_t size() const { return std::ssize(counts_); }

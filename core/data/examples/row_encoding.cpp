@@ -32,12 +32,26 @@ std::vector<PendingRow> read_some(RecordSource& records) {
   return rows;
 }
 
-void encode_one(PendingRow& pending, const Path& file, const ColumnNames& columns,
+// A prompt ends with a made-up target, so that all its tokens are inputs.
+Example as_example(const PromptRow& prompt) {
+  Example example{prompt.tokens, std::vector<uint8_t>(prompt.tokens.size()), prompt.note()};
+  example.tokens.push_back(0);
+  example.is_trained.push_back(1);
+  return example;
+}
+
+void encode_one(PendingRow& pending, const Path& file, const DocumentOptions& options,
                 ConversationEncoder& encoder) try {
   if (pending.failure) return;
-  Row row = parse_record(file, pending.record);
+  const Row row = parse_record(file, pending.record);
   pending.where = row.where;
-  pending.examples = encoder.encode(with_our_names(std::move(row.fields), columns), row.where);
+  const Json named = with_our_names(row.fields, options.columns);
+  if (options.use == RowUse::prompts) {
+    pending.examples = {as_example(encoder.encode_prompt(named, row.fields, row.where))};
+  } else {
+    pending.examples = options.use == RowUse::pairs ? encoder.encode_pair(named, row.where)
+                                                    : encoder.encode(named, row.where);
+  }
 } catch (const MissingTemplate&) {
   pending.failure = std::current_exception();
 } catch (const InputError& error) {
@@ -47,13 +61,13 @@ void encode_one(PendingRow& pending, const Path& file, const ColumnNames& column
 }
 
 // Each encoder has a thread.
-void encode_some(std::vector<PendingRow>& rows, const Path& file, const ColumnNames& columns,
+void encode_some(std::vector<PendingRow>& rows, const Path& file, const DocumentOptions& options,
                  std::vector<ConversationEncoder>& encoders) {
   const int64_t count = std::ssize(rows);
 #pragma omp parallel for schedule(dynamic) num_threads(encoders.size()) default(none) \
-    shared(rows, file, columns, encoders, count)
+    shared(rows, file, options, encoders, count)
   for (int64_t i = 0; i < count; ++i)
-    encode_one(rows[i], file, columns, encoders[omp_get_thread_num()]);
+    encode_one(rows[i], file, options, encoders[omp_get_thread_num()]);
 }
 
 }  // namespace
@@ -67,7 +81,7 @@ RowCounts encode_rows(const std::vector<Path>& files, const DocumentOptions& opt
   for (const Path& file : files) {
     const std::unique_ptr<RecordSource> records = RecordSource::open(file);
     for (auto rows = read_some(*records); !rows.empty(); rows = read_some(*records)) {
-      encode_some(rows, file, options.columns, encoders);
+      encode_some(rows, file, options, encoders);
       for (PendingRow& row : rows) {
         if (row.failure) std::rethrow_exception(row.failure);
         if (!row.fault) {

@@ -88,7 +88,10 @@ RowKind kind_of_row(const Json& row, const DocumentOptions& options) {
   if (const auto named = options.columns.find("text"); named != options.columns.end()) {
     if (const std::string found = text_in(named->second); !found.empty()) return {false, found};
   }
-  return {has_conversation_fields(with_our_names(row, options.columns)), text_in(options.field)};
+  const Json named = with_our_names(row, options.columns);
+  return {has_conversation_fields(named) ||
+              (options.use == RowUse::prompts && has_prompt_fields(named)),
+          text_in(options.field)};
 }
 
 RowKind kind_of_rows(const Path& file, const DocumentOptions& options) try {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 
+#include "core/options.h"
 #include "core/tokenizer/tokenizer.h"
 #include "core/util/files.h"
 
@@ -32,6 +33,7 @@ struct DocumentOptions {
   bool skips_malformed_lines = false;
   int threads = 0;  // 0: one for each core that this process may use
   SettingsFrom from = SettingsFrom::prepare_flags;
+  RowUse use = RowUse::conversations;
 
   // Ends the error for a row that could be skipped.
   [[nodiscard]] const char* how_to_skip() const;

@@ -9,7 +9,7 @@
 namespace conclave::cpu {
 namespace {
 
-constexpr int64_t key_block = 96;  // even, and a multiple of the GEMM's tile_rows
+constexpr int64_t key_block = page_tokens;
 
 // The first token of each sequence or document, and then the number of tokens.
 std::vector<int64_t> starts_of(const AttentionSpec& spec, int64_t tokens) {
@@ -36,10 +36,10 @@ Workspace& workspace() {
 // Calls task(keys) for each block of the keys that any of `queries` sees.
 template <class Task>
 void for_each_key_block(Range queries, int64_t window, Task task) {
-  const int64_t earliest =
-      window > 0 ? std::max<int64_t>(0, queries.begin - window + 1) / 16 * 16 : 0;
-  for (int64_t begin = earliest; begin < queries.end; begin += key_block) {
-    task(Range{begin, std::min(queries.end, begin + key_block)});
+  for (int64_t begin = first_seen(queries.begin, window) / 16 * 16; begin < queries.end;) {
+    const Range keys{begin, std::min(queries.end, round_up(begin + 1, key_block))};
+    task(keys);
+    begin = keys.end;
   }
 }
 

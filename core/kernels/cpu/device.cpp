@@ -25,6 +25,14 @@ class Cpu final : public Device {
     return cpu::make_kernels(*cpu::supported_routines().front());
   }
 
+  Kernels reproducible_kernels(const GpuOptions& /*options*/) const override {
+    static const cpu::Routines for_any_rows = [] {
+      cpu::Routines routines = *cpu::supported_routines().front();
+      routines.multiply_few = nullptr;
+      return routines;
+    }();
+    return cpu::make_kernels(for_any_rows);
+  }
   bool prefers_bf16() const override { return cpu::has_bf16_instructions(); }
 
   void upload(const Tensor& host, const Tensor& target) const override { target.copy_(host); }

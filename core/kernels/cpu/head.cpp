@@ -14,7 +14,7 @@ constexpr int64_t chunk_tokens = cpu_head_chunk;
 constexpr int64_t block_tokens = 96;  // whose logits are still in the cache when exponentiated
 constexpr int64_t task_tokens = 64;   // for `d_x`: a whole chunk divides evenly among the threads
 constexpr int64_t task_words = 96;    // for the weight's gradient
-constexpr int64_t tile_width = 256;
+constexpr int64_t tile_width = cpu_head_tile;
 constexpr int64_t most_group_tiles = 64;  // bounds the packed copy of the weight
 
 struct Tiles {
@@ -115,17 +115,9 @@ class Head final : public HeadKernel {
       });
     });
     parallel_blocks(chunk.tokens, 64, [&](Range block) {
-      const int64_t end = tiles.count * tiles.tokens;
       for (int64_t token = block.begin; token < block.end; ++token) {
-        float maximum = -INFINITY;
-        for (int64_t at = token; at < end; at += tiles.tokens) {
-          maximum = std::max(maximum, tiles.maxima[at]);
-        }
-        double sum = 0;
-        for (int64_t at = token; at < end; at += tiles.tokens) {
-          sum += tiles.sums[at] * std::exp(tiles.maxima[at] - maximum);
-        }
-        tiles.log_sums[token] = maximum + static_cast<float>(std::log(sum));
+        tiles.log_sums[token] =
+            log_sum_of_tiles(&tiles.maxima[token], &tiles.sums[token], tiles.count, tiles.tokens);
         chunk.losses[token] = tiles.log_sums[token] - tiles.target_logits[token];
       }
     });

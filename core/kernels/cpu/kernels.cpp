@@ -198,6 +198,7 @@ Kernels make_kernels(const Routines& simd) {
           .experts = make_experts(simd, rows),
           .rows = rows,
           .head = make_head(simd),
+          .logits = make_logits(simd),
           .adamw = std::make_shared<AdamW>(simd),
           .muon = make_muon(simd)};
 }

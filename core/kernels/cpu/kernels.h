@@ -14,7 +14,11 @@ std::shared_ptr<const ExpertsKernel> make_experts(const Routines& simd,
                                                   std::shared_ptr<const RowsKernel> rows);
 std::shared_ptr<const RowsKernel> make_rows(const Routines& simd);
 std::shared_ptr<const HeadKernel> make_head(const Routines& simd);
+std::shared_ptr<const LogitsKernel> make_logits(const Routines& simd);
 std::shared_ptr<const MuonKernel> make_muon(const Routines& simd);
+
+// A row's log-sum-exp, from what Routines::exponentiate has found for each tile of it.
+float log_sum_of_tiles(const float* maxima, const float* sums, int64_t tiles, int64_t stride);
 
 inline Type type_of(const Tensor& tensor) { return static_cast<Type>(tensor.element_size()); }
 

@@ -95,7 +95,7 @@ void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matr
 
 void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
                     const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
-  if (extent.rows <= few_rows && right.transposed &&
+  if (extent.rows <= few_rows && simd.multiply_few && right.transposed &&
       (right.type == precision || right.type == Type::blocks) && out.type != Type::exact) {
     return multiply_few(*this, left, right, out, extent, write);
   }

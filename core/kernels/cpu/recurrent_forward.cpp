@@ -33,7 +33,7 @@ class ForwardScan : ChunkScan {
     float* states = memory + task_.heads.begin * state_size_;
     for (int64_t begin = 0; begin < length_; begin += chunk_size_) {
       for_each_head(begin, states, raw, [&](int64_t /*head*/, float* state) {
-        if (count() <= most_single_steps) return step_through(state);
+        if (count() <= most_single_steps && !task_.call.is_chunked) return step_through(state);
         read(state);
         advance(state, state);
       });

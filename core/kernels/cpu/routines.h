@@ -106,7 +106,7 @@ struct Routines {
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
                    const GemmShape& extent, const PrefetchRange& ahead);
   // The same for at most `few_rows` rows of any depth. `right` is transposed and not packed, and
-  // `left` has its type.
+  // `left` has its type. Its sums have another order, so it is null in reproducible mode.
   void (*multiply_few)(const Matrix& left, const Matrix& right, const Matrix& addend,
                        const Matrix& out, const GemmShape& extent);
 
@@ -126,6 +126,8 @@ struct Routines {
   // Takes one more block into a causal softmax, and packs exp(score - maximum) with the keys as
   // depth.
   void (*softmax)(const ScoreBlock& block, const RunningSoftmax& state, const Packed& powers);
+  // The same, to the bit, for one query whose scores are a row. The powers replace them, in fp32.
+  void (*softmax_row)(float* scores, int64_t count, Type precision, const RunningSoftmax& state);
   void (*softmax_backward)(const ScoreBlock& block, const SoftmaxGradients& args);
   // Multiplies [count, query_block] by a factor for each query.
   void (*scale_queries)(float* rows, int64_t count, const float* factors);

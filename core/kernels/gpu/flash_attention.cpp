@@ -82,15 +82,12 @@ class FlashAttention final : public AttentionKernel {
 
   void append(const Tensor& qkv, const AttentionSpec& spec,
               const KeyValueCache& cache) const override {
-    library_->append(qkv, spec, cache);
+    append_to_pages(*runner_, qkv, spec, cache);
   }
 
   Tensor attend(const Tensor& qkv, const AttentionSpec& spec,
                 const KeyValueCache& cache) const override {
-    Tensor output;
-    if (can_take(qkv, spec) && succeeds([&] { output = run_on_cache(qkv, spec, cache); }))
-      return output;
-    return library_->attend(qkv, spec, cache);
+    return attend_to_pages(*runner_, qkv, spec, cache);
   }
 
   std::string choose_back_end(const Tensor& qkv, const AttentionSpec& spec) const override {
@@ -191,21 +188,6 @@ class FlashAttention final : public AttentionKernel {
     return heads.backward({d_queries.narrow(2, 0, spec.head_dim), saved[flash::query_inverses]},
                           {d_keys.narrow(2, 0, spec.head_dim), saved[flash::key_inverses]},
                           d_values.narrow(2, 0, spec.value_dim));
-  }
-
-  // The causal mask aligns the last query with the last key. Without cumulative lengths, flash
-  // attention also splits a long cache over the multiprocessors.
-  [[nodiscard]] Tensor run_on_cache(const Tensor& qkv, const AttentionSpec& spec,
-                                    const KeyValueCache& cache) const {
-    const int64_t known = cache.keys.size(2);
-    const auto result = at::_flash_attention_forward(
-        for_flash(Heads(*runner_, qkv, spec).queries().heads.unsqueeze(0), spec),
-        for_flash(cache.keys.transpose(1, 2), spec), for_flash(cache.values.transpose(1, 2), spec),
-        std::nullopt, std::nullopt, spec.length, known, /*dropout_p=*/0, /*is_causal=*/true,
-        /*return_debug_mask=*/false, spec.scale, reach(spec, known));
-    Tensor output = from_flash(std::get<0>(result), spec);
-    std::ignore = add_sinks(output, std::get<1>(result), spec);
-    return output;
   }
 
   SharedRunner runner_;

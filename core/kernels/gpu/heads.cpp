@@ -7,7 +7,7 @@ namespace conclave::gpu {
 warp::HeadArgs Heads::arguments(const Tensor& raw, const Weight& norm,
                                 const Tensor& inverses) const {
   return {.length = spec_.length,
-          .positions = spec_.documents ? pointer<int32_t>(spec_.documents->positions) : nullptr,
+          .positions = positions_,
           .heads = raw.size(1) / spec_.head_dim,
           .head_dim = spec_.head_dim,
           .rope_dim = spec_.rope.defined() ? spec_.rope.size(1) : 0,

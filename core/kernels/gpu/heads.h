@@ -8,8 +8,15 @@ namespace conclave::gpu {
 // The heads of one `qkv`, on their way into attention and back: QK norm and RoPE.
 class Heads {
  public:
-  Heads(const Runner& runner, const Tensor& qkv, const AttentionSpec& spec)
-      : runner_(runner), qkv_(qkv), spec_(spec), raw_(qkv.split_with_sizes(spec.widths(), 1)) {}
+  // `positions`, [N] int32, takes the place of the spec's sequences or documents.
+  Heads(const Runner& runner, const Tensor& qkv, const AttentionSpec& spec,
+        const Tensor& positions = {})
+      : runner_(runner),
+        qkv_(qkv),
+        spec_(spec),
+        positions_(pointer<int32_t>(
+            positions.defined() || !spec.documents ? positions : spec.documents->positions)),
+        raw_(qkv.split_with_sizes(spec.widths(), 1)) {}
 
   // With nothing to apply, `heads` is a view of qkv.
   struct Prepared {
@@ -34,6 +41,7 @@ class Heads {
   const Runner& runner_;
   const Tensor& qkv_;
   const AttentionSpec& spec_;
+  const int32_t* positions_;
   std::vector<Tensor> raw_;
 };
 

@@ -68,6 +68,18 @@ class Linear final : public OnRunner<LinearKernel> {
   }
 };
 
+class Logits final : public OnRunner<LogitsKernel> {
+ public:
+  using OnRunner::OnRunner;
+
+ private:
+  Tensor multiply(const Tensor& x, const Weight& weight) const override {
+    Tensor logits = allocate(x, {x.size(0), weight.value.size(0)}, at::kFloat);
+    multiply_forward(runner(), x, weight, logits);
+    return logits;
+  }
+};
+
 class Norm final : public OnRunner<NormKernel> {
  public:
   using OnRunner::OnRunner;
@@ -259,6 +271,7 @@ Kernels make_kernels(const std::string& name, const SharedRunner& runner,
           .experts = experts_part_by_part(experts),
           .rows = rows,
           .head = make_head(runner, options),
+          .logits = std::make_shared<Logits>(runner),
           .adamw = std::make_shared<AdamW>(runner),
           .muon = std::make_shared<Muon>(runner)};
 }

@@ -27,6 +27,12 @@ std::shared_ptr<const ExpertsKernel> make_fused_experts(
     SharedRunner runner, std::shared_ptr<const RowsKernel> rows,
     std::shared_ptr<const ExpertsKernel> library);
 
+// AttentionKernel's `append` and `attend`. Their launches do not depend on the batch.
+void append_to_pages(const Runner& runner, const Tensor& qkv, const AttentionSpec& spec,
+                     const KeyValueCache& cache);
+Tensor attend_to_pages(const Runner& runner, const Tensor& qkv, const AttentionSpec& spec,
+                       const KeyValueCache& cache);
+
 // grad += terms, for either kind of gradient buffer. Both are contiguous.
 void add_to_gradient(const Runner& runner, const Tensor& terms, const Tensor& grad);
 

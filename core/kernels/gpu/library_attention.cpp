@@ -66,19 +66,6 @@ class LibraryAttention final : public AttentionKernel {
                   found[values].transpose(1, 2));
   }
 
-  void append(const Tensor& qkv, const AttentionSpec& spec,
-              const KeyValueCache& cache) const override {
-    const Heads heads(*runner_, qkv, spec);
-    cache.keys.slice(2, -spec.length).copy_(by_head(heads.keys().heads, spec));
-    cache.values.slice(2, -spec.length).copy_(by_head(heads.values(), spec));
-  }
-
-  Tensor attend(const Tensor& qkv, const AttentionSpec& spec,
-                const KeyValueCache& cache) const override {
-    const Tensor asking = by_head(Heads(*runner_, qkv, spec).queries().heads, spec);
-    return reference::attend({asking, cache.keys, cache.values}, spec);
-  }
-
   std::string choose_back_end(const Tensor& qkv, const AttentionSpec& spec) const override {
     const Heads heads(*runner_, qkv, spec);
     return back_ends_.choose(

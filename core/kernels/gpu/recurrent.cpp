@@ -3,6 +3,7 @@
 
 #include <ATen/ops/cat.h>
 
+#include "core/kernels/device.h"
 #include "core/kernels/gpu/kernels.h"
 
 namespace conclave::gpu {
@@ -180,6 +181,34 @@ class Recurrent final : public RecurrentKernel {
     const Tensor latest =
         projected.slice(0, 1 - shape.taps).narrow(1, shape.channels_column(), shape.channels());
     state.history.copy_(at::cat({state.history, latest}).slice(0, 1 - shape.taps));
+    return y;
+  }
+
+  Tensor step(const Tensor& projected, const RecurrentCall& call,
+              const std::vector<RecurrentState>& states, const Device& device) const override {
+    const RecurrentShape& shape = call.shape;
+    const int64_t count = projected.size(0);
+    std::vector<int64_t> addresses;
+    for (const auto& [history, memory] : states) {
+      addresses.push_back(same_bits<int64_t>(history.data_ptr()));
+      addresses.push_back(same_bits<int64_t>(memory.data_ptr()));
+    }
+    const Tensor table = device.copy_of(addresses);
+    const warp::SteppedStates stepped{shape, array(projected), pointer<int64_t>(table)};
+    const Tensor scratch = allocate(projected, {count * shape.heads, 2, shape.key_dim}, at::kFloat);
+    const Tensor mixed = allocate(projected, {count, shape.value_width()}, at::kFloat);
+    const auto values = [](const Weight& weight) { return pointer<float>(weight.value); };
+    runner_->run(warp::StepStates{stepped, values(call.conv), values(call.conv_bias),
+                                  values(call.log_rate), values(call.decay_bias), values(call.skip),
+                                  pointer<float>(scratch), array(mixed)},
+                 scratch.size(0));
+    runner_->run(warp::StepHistories{stepped},
+                 count * ceil_div(shape.channels(), warp::column_span));
+    Tensor y = projected.new_empty(mixed.sizes());
+    runner_->run(
+        warp::GatedNorm{{shape, array(projected), array(mixed), array(call.norm.value), call.eps},
+                        array(y)},
+        mixed.numel() / shape.norm_group());
     return y;
   }
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cmath>
+#include <span>
 #include <vector>
 
 #include "core/kernels/ops/document_layout.h"
+#include "core/kernels/ops/page_size.h"
 
 namespace conclave {
 
@@ -41,12 +43,29 @@ struct AttentionOutput {
   std::vector<Tensor> saved;  // only the backward pass of the same kernel can read these
 };
 
-// The keys and values that some new tokens can see, which end with their own. Each is a view
-// [1, G, positions, size] in the compute type, whose last two dimensions are contiguous.
-struct KeyValueCache {
-  Tensor keys;
-  Tensor values;
+class Device;
+
+// The next tokens of one sequence. Page i has the positions from i · page_tokens on, as
+// [G, page_tokens, width] in the compute type. One that no window reaches may be undefined.
+struct CachedRun {
+  int64_t position;
+  int64_t count;
+  std::span<const Tensor> pages;
 };
+
+// The caches of some sequences, whose new tokens lie end to end.
+struct KeyValueCache {
+  const Device& device;
+  std::vector<CachedRun> runs;
+  Tensor positions;  // [N] int32
+  // A page's row starts with the key. The value starts here: after the key, or within it.
+  int64_t value_column;
+};
+
+// The first position that a query sees.
+inline int64_t first_seen(int64_t position, int64_t window) {
+  return window > 0 ? std::max<int64_t>(0, position - window + 1) : 0;
+}
 
 // Per-head RMSNorm and RoPE on queries and keys, then causal grouped-query attention. `qkv` is
 // [N, qkv_width()]: each row holds the queries, then the keys, then the values.
@@ -61,8 +80,9 @@ class AttentionKernel {
                                         const AttentionOutput& attended,
                                         const AttentionSpec& spec) const = 0;
 
-  // For generation, with the `spec.length` new tokens of one sequence: `append` writes their keys
-  // and values, and `attend` then gives their output. By default both use plain ATen.
+  // For generation: `append` writes the new tokens' keys and values, wherever their page is
+  // defined, and `attend` then gives their output. They ignore `spec.length`, and by default use
+  // plain ATen.
   virtual void append(const Tensor& qkv, const AttentionSpec& spec,
                       const KeyValueCache& cache) const;
   [[nodiscard]] virtual Tensor attend(const Tensor& qkv, const AttentionSpec& spec,

@@ -46,16 +46,6 @@ class ByGroup final : public AttentionKernel {
     return rows_->gather_sum(d_padded, spec.documents->from_padded);
   }
 
-  void append(const Tensor& qkv, const AttentionSpec& spec,
-              const KeyValueCache& cache) const override {
-    whole_->append(qkv, spec, cache);
-  }
-
-  Tensor attend(const Tensor& qkv, const AttentionSpec& spec,
-                const KeyValueCache& cache) const override {
-    return whole_->attend(qkv, spec, cache);
-  }
-
   std::string choose_back_end(const Tensor& qkv, const AttentionSpec& spec) const override {
     return whole_->choose_back_end(qkv, spec);
   }

@@ -8,6 +8,9 @@
 namespace conclave {
 
 constexpr int64_t cpu_head_chunk = 1024;
+constexpr int64_t cpu_head_tile = 256;  // of the vocabulary
+// The part of the vocabulary on which a student and its teacher are compared at once.
+constexpr int64_t divergence_chunk = 4096;
 
 // A chunk has enough tokens to give each multiprocessor warps to switch between. GPUs with less
 // memory have fewer of those too. `device_bytes` is 0 if it is not known.

@@ -7,6 +7,8 @@
 
 namespace conclave {
 
+class Device;
+
 // The shapes and small weights of one recurrent call. All these weights are fp32.
 struct RecurrentCall {
   RecurrentShape shape;
@@ -20,6 +22,8 @@ struct RecurrentCall {
   Weight skip;        // [H]: Mamba's D; undefined for the delta rule
   Weight norm;        // delta: [value_dim], for every head; mamba: [H·value_dim]
   float eps;
+  // A CPU's `extend` then has the bits of `forward`, if it starts at a multiple of scan_chunk.
+  bool is_chunked = false;
 };
 
 // The result of the forward pass.
@@ -61,6 +65,10 @@ class RecurrentKernel {
   // whole prompt. It updates `state` in place.
   [[nodiscard]] virtual Tensor extend(const Tensor& projected, const RecurrentCall& call,
                                       const RecurrentState& state) const = 0;
+  // The same for one token of each of several sequences.
+  [[nodiscard]] virtual Tensor step(const Tensor& projected, const RecurrentCall& call,
+                                    const std::vector<RecurrentState>& states,
+                                    const Device& device) const;
 };
 
 // The state before a sequence's first token. `activations` has the device and the compute type.

@@ -323,6 +323,7 @@ Kernels reference_kernels() {
           .experts = std::make_shared<reference::Experts>(),
           .rows = std::make_shared<reference::Rows>(),
           .head = std::make_shared<reference::Head>(),
+          .logits = std::make_shared<LogitsKernel>(),
           .adamw = std::make_shared<reference::AdamW>(),
           .muon = std::make_shared<reference::Muon>()};
 }

@@ -12,10 +12,12 @@
 #include "core/kernels/warp/muon.h"
 #include "core/kernels/warp/norm.h"
 #include "core/kernels/warp/odds.h"
+#include "core/kernels/warp/pages.h"
 #include "core/kernels/warp/router_backward.h"
 #include "core/kernels/warp/router_forward.h"
 #include "core/kernels/warp/router_support.h"
 #include "core/kernels/warp/rows.h"
+#include "core/kernels/warp/scan_step.h"
 #include "core/kernels/warp/scan_tokens.h"
 #include "core/kernels/warp/send_plan.h"
 #include "core/kernels/warp/sinks.h"
@@ -33,6 +35,7 @@ using Kernel = std::variant<
     AdamWUpdate, MuonAdvance, MuonApply, GateForward, GateBackward, DecodeRows, Convolve,
     ConvolveBackward, ConvolutionTerms, IntoChunks, IntoChunksBackward, GradientIntoChunks,
     ScanPairs, ScanInverse, ScanEnds, ScanStates, ScanOutputs, ScanStatesBackward,
-    ScanPairsBackward, ScanKeysBackward, ScanScalarsBackward, GatedNorm, GatedNormBackward>;
+    ScanPairsBackward, ScanKeysBackward, ScanScalarsBackward, GatedNorm, GatedNormBackward,
+    StepStates, StepHistories, AppendToPages, AttendToPages, JoinSplits>;
 
 }  // namespace conclave::warp

@@ -51,6 +51,11 @@ struct LayerCost {
   int64_t exchanged = 0;
   int64_t saved_twice = 0;
 
+  // What generation remembers of a whole sequence, and not of one token.
+  int64_t cached = 0;
+  int64_t cached_fp32 = 0;
+  int64_t replayed = 0;  // more of it, where it must give the bits of training
+
   LayerCost& operator+=(const LayerCost& other) {
     flops += other.flops;
     score_flops += other.score_flops;
@@ -65,6 +70,9 @@ struct LayerCost {
     attention_workspace += other.attention_workspace;
     exchanged += other.exchanged;
     saved_twice += other.saved_twice;
+    cached += other.cached;
+    cached_fp32 += other.cached_fp32;
+    replayed += other.replayed;
     return *this;
   }
 };

@@ -24,6 +24,11 @@ struct LayerContext {
   const Parameters* expert_copies = nullptr;  // the spare slots of each layer, if there are any
   int64_t context_shares = 1;                 // that a micro-batch for training is cut into
   int64_t ordinal = 0;                        // of a mixer, among the model's that are like it
+
+  // Whether generation must give the bits of training.
+  [[nodiscard]] bool generates_exactly() const {
+    return repeatable && parameters.device().is_cpu();
+  }
 };
 
 }  // namespace conclave

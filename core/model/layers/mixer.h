@@ -23,8 +23,9 @@ class Mixer {
 
   // The state of a sequence that has no tokens yet.
   [[nodiscard]] virtual std::unique_ptr<MixerState> new_state() const = 0;
-  // The forward pass on a sequence's next tokens. It adds them to `state`, which this mixer made.
-  [[nodiscard]] virtual Tensor extend(const Tensor& x, MixerState& state) const = 0;
+  // The forward pass on a batch that continues sequences. It adds the tokens to their states.
+  [[nodiscard]] virtual Tensor extend(const Tensor& x, const Batch& batch,
+                                      std::span<const MixerRun> runs) const = 0;
 
   // A mixer whose kernel has several back ends tries them on a micro-batch of this size, and names
   // the one that it will use.

@@ -7,6 +7,7 @@ namespace conclave {
 
 AdapterLayer::AdapterLayer(const LayerContext& context, const ParameterInfo& matrix)
     : kernels_(context.kernels),
+      switch_(context.parameters.adapter_switch()),
       a_(context.parameters.at_if(matrix.has_adapter(), concat(matrix.name, a_suffix))),
       b_(context.parameters.at_if(matrix.has_adapter(), concat(matrix.name, b_suffix))),
       scale_(matrix.adapter_scale.value_or(1)),
@@ -17,7 +18,7 @@ Tensor AdapterLayer::narrowed(const Tensor& x) const {
 }
 
 void AdapterLayer::forward(const Tensor& x, const Tensor& y) const {
-  if (!a_.defined()) return;
+  if (!a_.defined() || switch_.is_off) return;
   const Tensor narrow = narrowed(x);
   const int64_t rank = b_.value.size(1);
   for (int64_t first = 0, column = 0; const int64_t rows : rows_) {

@@ -11,7 +11,9 @@ class AdapterLayer {
   AdapterLayer(const LayerContext& context, const ParameterInfo& matrix);
 
   // For a kernel that fuses the adapter with its matrix.
-  [[nodiscard]] Adapter weights() const { return {a_, b_, scale_}; }
+  [[nodiscard]] Adapter weights() const {
+    return switch_.is_off ? Adapter{} : Adapter{a_, b_, scale_};
+  }
 
   // These two are for a single matrix, whose own passes have given `y` and `d_x`. They add to
   // those.
@@ -23,6 +25,7 @@ class AdapterLayer {
   [[nodiscard]] Tensor narrowed(const Tensor& x) const;
 
   const Kernels& kernels_;
+  const AdapterSwitch& switch_;
   const Weight& a_;
   const Weight& b_;
   float scale_;

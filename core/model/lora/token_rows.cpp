@@ -9,6 +9,8 @@ namespace conclave {
 
 TokenMatrix::TokenMatrix(const LayerContext& context, const std::string& name, bool exists)
     : kernels_(context.kernels),
+      switch_(context.parameters.adapter_switch()),
+      base_rows_(context.parameters.adapter_switch().base_rows[name]),
       matrix_(context.parameters.at_if(exists, name)),
       rows_(context.parameters.at_if(exists && !context.parameters.info(name).trained_rows.empty(),
                                      concat(name, rows_suffix))) {
@@ -18,7 +20,9 @@ TokenMatrix::TokenMatrix(const LayerContext& context, const std::string& name, b
 }
 
 const Weight& TokenMatrix::weight() const {
-  if (tokens_.defined()) matrix_.value.index_copy_(0, tokens_, rows_.value);
+  if (!tokens_.defined()) return matrix_;
+  if (!base_rows_.defined()) base_rows_ = matrix_.value.index_select(0, tokens_);
+  matrix_.value.index_copy_(0, tokens_, switch_.is_off ? base_rows_ : rows_.value);
   return matrix_;
 }
 

@@ -22,11 +22,17 @@ class TokenMatrix {
   void add_head_gradient(const Tensor& x, const Tensor& targets, const Tensor& scale,
                          const Tensor& losses, float cap) const;
 
+  // For another loss: the trained rows, and their tokens as int64. Undefined if there are none.
+  [[nodiscard]] const Weight& rows() const { return rows_; }
+  [[nodiscard]] const Tensor& tokens() const { return tokens_; }
+
  private:
   // [N, tokens] bool.
   [[nodiscard]] Tensor matches(const Tensor& ids) const { return ids.unsqueeze(1).eq(tokens_); }
 
   const Kernels& kernels_;
+  const AdapterSwitch& switch_;
+  Tensor& base_rows_;  // undefined until they are first replaced
   const Weight& matrix_;
   const Weight& rows_;
   Tensor tokens_;  // int64

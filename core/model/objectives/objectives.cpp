@@ -1,4 +1,7 @@
 #include "core/model/objectives/cross_entropy.h"
+#include "core/model/objectives/distill.h"
+#include "core/model/objectives/dpo.h"
+#include "core/model/objectives/grpo.h"
 
 namespace conclave {
 namespace {
@@ -13,9 +16,12 @@ std::unique_ptr<const Objective> make(const Config& config) {
   return std::make_unique<Kind>(config);
 }
 
-// The first is the default.
+// They start in the order of ObjectiveChoice.
 constexpr std::array objectives{
     NamedObjective{"cross_entropy", make<CrossEntropyObjective>},
+    NamedObjective{"dpo", make<DpoObjective>},
+    NamedObjective{"grpo", make<GrpoObjective>},
+    NamedObjective{"distill", make<DistillObjective>},
 };
 
 }  // namespace

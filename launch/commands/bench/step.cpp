@@ -163,6 +163,11 @@ void bench_step(Job& job, const BenchStepOptions& options) {
   Settings settings;
   job.run_on_all_ranks([&] { settings = read_settings(options.config, options.overrides); });
   Config config = resolve_run_config(job, settings);
+  if (config.data.row_use != RowUse::conversations || config.trains_by(ObjectiveChoice::distill)) {
+    throw AgreedError(
+        "bench step trains on random tokens, which this train.objective cannot. A "
+        "run's own metrics have step_seconds");
+  }
   config.train.cuda_graph = false;  // a replayed graph has no phases
   Hardware hardware = job.connect(config);
   hardware.settle(config);

@@ -171,17 +171,20 @@ TEST_P(Tuned, ACacheFilledInPiecesGivesTheOutputOfOnePass) {
       const Tensor qkv = at::randn({length, whole.qkv_width()}).to(type);
       const Tensor expected =
           reference_kernels().attention->forward(qkv.to(at::kFloat), whole).output;
-      const Tensor keys = at::full({1, 2, length, head_dim}, NAN).to(device, type);
-      const Tensor values = at::full({1, 2, length, value_dim}, NAN).to(device, type);
+      const std::vector<Tensor> pages =
+          at::full({2, 2, page_tokens, head_dim + value_dim}, NAN).to(device, type).unbind();
+      const std::unique_ptr<Device> place = device.is_cpu() ? open_cpu() : open_gpu(0);
       AttentionSpec spec = whole;
       for (Weight* own : {&spec.query_norm, &spec.key_norm, &spec.sinks}) {
         if (own->defined()) own->value = own->value.to(device);
       }
-      for (int64_t begin = 0; const int64_t end : {3, 4, 90, 91, 150}) {
-        spec.length = end - begin;
-        spec.rope = whole.rope.slice(0, begin, end).to(device);
+      spec.rope = whole.rope.to(device);
+      for (int64_t begin = 0; const int64_t end : {3, 4, 90, 91, 140, 150}) {
         const Tensor fresh = qkv.slice(0, begin, end).to(device);
-        const KeyValueCache cache{keys.slice(2, 0, end), values.slice(2, 0, end)};
+        const KeyValueCache cache{*place,
+                                  {{begin, end - begin, pages}},
+                                  at::arange(begin, end, at::kInt).to(device),
+                                  head_dim};
         kernels.attention->append(fresh, spec, cache);
         const Tensor actual = kernels.attention->attend(fresh, spec, cache).cpu().to(at::kFloat);
         const double tolerance = type == at::kFloat ? 1e-4 : 4e-2;

@@ -36,7 +36,10 @@ struct Local {
   // The logits that follow these tokens of a sequence.
   [[nodiscard]] Tensor extend(const Tensor& next, SequenceState& sequence) const {
     Tensor logits;
-    const Batch batch{.inputs = next.view({1, -1}), .continued = &sequence, .logits = &logits};
+    const std::unique_ptr<Device> cpu = open_cpu();
+    Batch batch =
+        Batch::continuing({{&sequence, std::span(pointer<int32_t>(next), next.numel())}}, *cpu);
+    batch.logits = &logits;
     MicroBatchState state{batch};
     forward(state, /*recomputes=*/false);
     model.head_alone(state, nullptr);

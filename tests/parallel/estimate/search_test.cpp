@@ -29,7 +29,11 @@ TEST(Stages, AreSplitByCostWithTheHeadCountedIn) {
   EXPECT_THAT(layers_by_stage(deep_config(8, 2), 8), ElementsAre(1, 1, 1, 1, 1, 1, 1, 1));
   // A block multiplies about as many weights as a head for 160 tokens.
   EXPECT_THAT(layers_by_stage(deep_config(8, 2 * 160), 2), ElementsAre(5, 3));
-  EXPECT_THAT(layers_by_stage(deep_config(8, 100'000), 2), ElementsAre(8, 0));
+  // A large head is shared, unless a teacher's results are needed with it.
+  Config large = deep_config(8, 100'000);
+  EXPECT_THAT(layers_by_stage(large, 2), ElementsAre(4, 4));
+  large.train.objective = ObjectiveChoice::distill;
+  EXPECT_THAT(layers_by_stage(large, 2), ElementsAre(8, 0));
   Config config = deep_config(6, 2);
   config.model.dense_layers = {0};
   config.model.dense_dim = 4096;

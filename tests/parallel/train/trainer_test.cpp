@@ -4,7 +4,7 @@
 
 #include <ATen/ATen.h>
 
-#include "parallel/generate/generator.h"
+#include "parallel/generate/single_generator.h"
 #include "parallel/train/evaluation.h"
 #include "tests/support/files.h"
 #include "tests/support/ranks.h"
@@ -389,7 +389,7 @@ TEST(Splits, GenerateOneRanksTokensFromATrainersModel) {
   const auto generate = [](Training& training, Communicator& all) {
     training.trainer.step();
     training.trainer.gather_weights();
-    Generator generator(training.trainer.model(), all, 67);
+    SingleGenerator generator(training.trainer.model(), all, 67);
     std::vector<int64_t> results;
     for (const auto& [prompt, count] : {std::pair{std::vector{5, 6, 7, 8}, 3}, {{5, 6, 9}, 12}}) {
       results.push_back(generator.submit(prompt).reused);

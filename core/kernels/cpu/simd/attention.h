@@ -78,6 +78,24 @@ CONCLAVE_PORTABLE void softmax_in(const ScoreBlock& block, const RunningSoftmax&
                                  : softmax_in<Type::fp32>(block, state, powers);
 }
 
+[[gnu::flatten]] inline void softmax_row(float* scores, int64_t count, Type precision,
+                                         const RunningSoftmax& state) {
+  const Vec before = splat(*state.maxima);
+  Vec highest = before;
+  for_each_vector(count, [&](int64_t at, int64_t filled) {
+    highest = max(first(filled, load(scores, at, filled), -__builtin_inff()), highest);
+  });
+  highest = splat(*state.maxima = max_of(highest));
+  for_each_vector(count, [&](int64_t at, int64_t filled) {
+    store(scores, at, exp_for(precision, load(scores, at, filled) - highest), filled);
+  });
+  *state.factors = exp(before - highest)[0];
+  const volatile float shrunk = *state.sums * *state.factors;  // never fused with the next addition
+  float sum = shrunk;
+  for (int64_t key = 0; key < count; ++key) sum += scores[key];
+  *state.sums = sum;
+}
+
 template <Type Precision>
 CONCLAVE_PORTABLE void store_panel(void* rows, int64_t offset, const Vec* values) {
 #pragma GCC unroll 2

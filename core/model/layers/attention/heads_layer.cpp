@@ -1,31 +1,12 @@
 #include "core/model/layers/attention/heads_layer.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
 #include "core/kernels/support/trace.h"
 
 namespace conclave {
 namespace {
-
-struct CachedHeads final : MixerState {
-  bool rewind(int64_t kept) override {
-    length = kept;
-    return true;
-  }
-
-  int64_t length = 0;
-  Tensor keys;  // both are [1, G, `length` or more, size]
-  Tensor values;
-};
-
-// Makes room for `count` more positions at `position`. The cache grows by doubling.
-void reserve(Tensor& cached, const Tensor& like, int64_t heads, int64_t size, int64_t position,
-             int64_t count) {
-  if (cached.defined() && cached.size(2) >= position + count) return;
-  const Tensor larger = like.new_empty({1, heads, 2 * position + count, size});
-  if (position > 0) larger.narrow(2, 0, position).copy_(cached.narrow(2, 0, position));
-  cached = larger;
-}
 
 // A CPU's kernel takes each key head by itself in any case.
 HeadShape head_shape(const HeadsSpec& spec, const LayerContext& context) {
@@ -140,31 +121,47 @@ Tensor HeadsLayer::backward(const Tensor& d_y, const Tensor& x, const Batch& bat
 }
 
 std::unique_ptr<MixerState> HeadsLayer::new_state() const {
-  return std::make_unique<CachedHeads>();
+  return std::make_unique<CachedPages>(spec_.window);
 }
 
-Tensor HeadsLayer::extend(const Tensor& x, MixerState& state) const {
+KeyValueCache HeadsLayer::remember(const Projected& projected, const AttentionSpec& spec,
+                                   const Batch& batch, std::span<const MixerRun> runs) const {
+  KeyValueCache cache = CachedPages::open(runs, batch, projected[0], spec, spec.head_dim);
+  kernels_.attention->append(projected[0], spec, cache);
+  return cache;
+}
+
+Tensor HeadsLayer::recall(const Tensor& qkv, const AttentionSpec& spec, const KeyValueCache& cache,
+                          MixerState& /*any_state*/) const {
+  return kernels_.attention->attend(qkv, spec, cache);
+}
+
+// The training kernel takes the prompts, whose queries it multiplies in blocks.
+Tensor HeadsLayer::extend(const Tensor& x, const Batch& batch,
+                          std::span<const MixerRun> runs) const {
   const TraceRange range(Phase::attention);
-  auto& cache = static_cast<CachedHeads&>(state);
-  const int64_t position = cache.length;
-  const int64_t count = x.size(0);
-  cache.length += count;
-  AttentionSpec spec = kernel_spec(position + count);
-  spec.length = count;
-  spec.lengths_vary = true;
-  if (spec.rope.defined()) spec.rope = spec.rope.narrow(0, position, count);
+  int64_t longest = 0;
+  int64_t in_prompts = 0;
+  for (const MixerRun& run : runs) {
+    longest = std::max(longest, run.position + run.count);
+    if (run.position == 0) in_prompts += run.count;
+  }
+  const AttentionSpec spec = kernel_spec(longest);
   const Projected projected = project(x);
-  const Tensor& qkv = projected[0];
-  const int64_t first = spec.window > 0 ? std::max<int64_t>(0, position - spec.window + 1) : 0;
-  reserve(cache.keys, qkv, spec.kv_heads, spec.head_dim, position, count);
-  reserve(cache.values, qkv, spec.kv_heads, spec.value_dim, position, count);
-  const KeyValueCache seen{cache.keys.slice(2, first, position + count),
-                           cache.values.slice(2, first, position + count)};
-  kernels_.attention->append(qkv, spec, seen);
-  // The training kernel takes a prompt, for which it never holds all the scores.
-  const Tensor attended = position == 0 ? kernels_.attention->forward(qkv, spec).output
-                                        : kernels_.attention->attend(qkv, spec, seen);
-  return output_.forward(gated(attended, projected));
+  KeyValueCache cache = remember(projected, spec, batch, runs);
+
+  std::vector<Tensor> attended;
+  if (in_prompts > 0) {
+    attended.push_back(
+        kernels_.attention->forward(projected[0].slice(0, 0, in_prompts), spec_for(batch)).output);
+  }
+  std::erase_if(cache.runs, [](const CachedRun& run) { return run.position == 0; });
+  if (!cache.runs.empty()) {
+    cache.positions = cache.positions.slice(0, in_prompts);
+    attended.push_back(recall(projected[0].slice(0, in_prompts), spec, cache, *runs[0].state));
+  }
+  CachedPages::close(runs);
+  return output_.forward(gated(attended.size() == 1 ? attended[0] : at::cat(attended), projected));
 }
 
 std::string HeadsLayer::choose_back_end(int64_t tokens, bool is_ragged) const {

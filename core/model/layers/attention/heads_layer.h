@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/model/layers/attention/cached_pages.h"
 #include "core/model/layers/attention/heads_spec.h"
 #include "core/model/layers/attention/rope_table.h"
 #include "core/model/layers/head_split.h"
@@ -19,8 +20,9 @@ class HeadsLayer : public Mixer {
                                 const std::vector<Tensor>& saved,
                                 DeferredProducts* later) const final;
   [[nodiscard]] bool takes_shares() const final { return true; }
-  [[nodiscard]] std::unique_ptr<MixerState> new_state() const final;
-  [[nodiscard]] Tensor extend(const Tensor& x, MixerState& state) const final;
+  [[nodiscard]] std::unique_ptr<MixerState> new_state() const override;
+  [[nodiscard]] Tensor extend(const Tensor& x, const Batch& batch,
+                              std::span<const MixerRun> runs) const final;
   [[nodiscard]] std::string choose_back_end(int64_t tokens, bool is_ragged) const final;
 
  protected:
@@ -40,6 +42,13 @@ class HeadsLayer : public Mixer {
   // If not, `project_backward` does not get the first of Projected.
   [[nodiscard]] virtual bool backward_reads_result() const { return false; }
   [[nodiscard]] virtual AttentionSpec kernel_spec(int64_t length) const;
+
+  // For generation: adds the new tokens to their caches, and then attends to those.
+  [[nodiscard]] virtual KeyValueCache remember(const Projected& projected,
+                                               const AttentionSpec& spec, const Batch& batch,
+                                               std::span<const MixerRun> runs) const;
+  [[nodiscard]] virtual Tensor recall(const Tensor& qkv, const AttentionSpec& spec,
+                                      const KeyValueCache& cache, MixerState& any_state) const;
 
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
 

@@ -1,6 +1,8 @@
 #include "core/model/layers/attention/heads_spec.h"
 
 #include "core/kernels/gpu_options.h"
+#include "core/kernels/ops/page_size.h"
+#include "core/util/portable.h"
 
 namespace conclave {
 
@@ -26,6 +28,11 @@ void HeadsSpec::declare(const Declarer& add) const {
   if (output_bias) add.vector("output_bias", width, 0);
 }
 
+int64_t HeadsSpec::cached_positions() const {
+  const int64_t all = round_up(context_length, page_tokens);
+  return window > 0 ? std::min(all, round_up(window - 1, page_tokens) + page_tokens) : all;
+}
+
 LayerCost HeadsSpec::cost_per_token(bool on_gpu) const {
   const int64_t attended = heads * value_dim;
   // On average a token meets half the context's keys and values, or fewer within a window.
@@ -37,7 +44,8 @@ LayerCost HeadsSpec::cost_per_token(bool on_gpu) const {
                  .score_flops = scores,
                  .saved = qkv_width() + (has_gate ? 2 : 1) * attended,
                  .exchanged = qkv_width() + attended,
-                 .saved_twice = attended};
+                 .saved_twice = attended,
+                 .cached = cached_positions() * kv_heads * (head_dim + value_dim)};
   if (!on_gpu) return cost;
 
   // A GPU also keeps the queries and keys after their norm and RoPE, and a log-sum-exp for each

@@ -28,6 +28,8 @@ struct HeadsSpec {
     return (heads + kv_heads) * head_dim + kv_heads * value_dim;
   }
 
+  // The most positions that the pages of one sequence hold.
+  [[nodiscard]] int64_t cached_positions() const;
   void declare(const Declarer& add) const;
   [[nodiscard]] LayerCost cost_per_token(bool on_gpu) const;
 };

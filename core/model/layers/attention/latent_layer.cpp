@@ -1,4 +1,6 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/eye.h>
 
 #include "core/model/layers/attention/heads_layer.h"
 #include "core/model/layers/attention/latent_spec.h"
@@ -39,6 +41,19 @@ void for_each_part(const Tensor& qkv, const Projections& own, const LatentSpec& 
   pair(heads(2, spec.value_dim), own.keys_values.slice(2, spec.plain_dim()));
 }
 
+// A row of the cache is the rotary key, and then the normalised latent.
+struct CachedLatents final : CachedPages {
+  using CachedPages::CachedPages;
+
+  [[nodiscard]] std::unique_ptr<MixerState> fork() const override {
+    return std::make_unique<CachedLatents>(*this);
+  }
+
+  // The projection up, with any adapter, as [heads, plain_dim + value_dim, kv_rank]. All forks
+  // share it.
+  std::shared_ptr<Tensor> up = std::make_shared<Tensor>();
+};
+
 // Attention whose queries, keys and values are projected up from narrow, normalised latents.
 class LatentLayer final : public HeadsLayer {
  public:
@@ -50,7 +65,21 @@ class LatentLayer final : public HeadsLayer {
                                         const Projected& saved,
                                         DeferredProducts* later) const override;
 
+  [[nodiscard]] std::unique_ptr<MixerState> new_state() const override {
+    return std::make_unique<CachedLatents>(spec_.window);
+  }
+  [[nodiscard]] KeyValueCache remember(const Projected& projected, const AttentionSpec& spec,
+                                       const Batch& batch,
+                                       std::span<const MixerRun> runs) const override;
+  [[nodiscard]] Tensor recall(const Tensor& qkv, const AttentionSpec& spec,
+                              const KeyValueCache& cache, MixerState& any_state) const override;
+  [[nodiscard]] Tensor recall_expanded(const Tensor& qkv, const AttentionSpec& spec,
+                                       const KeyValueCache& cache) const;
+  // Attention on the cache's rows as they are: one key head, whose end is its value.
+  [[nodiscard]] AttentionSpec on_latents(AttentionSpec spec, int64_t heads) const;
+
   LatentSpec spec_;
+  bool generates_exactly_;
   std::optional<Projection> query_down_;
   RmsNorm query_norm_;
   Projection query_;  // from the latent, or without one from the input
@@ -63,6 +92,7 @@ LatentLayer::LatentLayer(const LatentSpec& spec, const std::string& prefix,
                          const LayerContext& context)
     : HeadsLayer(spec, prefix, context),
       spec_(spec),
+      generates_exactly_(context.generates_exactly()),
       query_norm_(context, prefix + "query_latent_norm", LatentSpec::norm_eps, spec.query_rank > 0),
       query_(context, prefix + (spec.query_rank > 0 ? "query_up" : "query")),
       kv_down_(context, prefix + "kv_down", spec.has_bias),
@@ -84,6 +114,75 @@ HeadsLayer::Projected LatentLayer::project(const Tensor& x) const {
   for_each_part(qkv, projections, spec_,
                 [](const Tensor& in_qkv, const Tensor& projected) { in_qkv.copy_(projected); });
   return {qkv, narrow_queries, for_queries, narrow_keys, for_keys};
+}
+
+AttentionSpec LatentLayer::on_latents(AttentionSpec spec, int64_t heads) const {
+  spec.heads = heads;
+  spec.kv_heads = 1;
+  spec.head_dim = spec_.rope_dim + spec_.kv_rank;
+  spec.value_dim = spec_.kv_rank;
+  return spec;
+}
+
+KeyValueCache LatentLayer::remember(const Projected& projected, const AttentionSpec& spec,
+                                    const Batch& batch, std::span<const MixerRun> runs) const {
+  const Tensor rotary = projected[0].narrow(1, spec_.heads * spec_.head_dim, spec_.rope_dim);
+  const Tensor& latents = projected[kv_latent];
+  const AttentionSpec narrow = on_latents(spec, 1);  // the key stands in for a query
+  KeyValueCache cache = CachedPages::open(runs, batch, latents, narrow, spec_.rope_dim);
+  kernels().attention->append(at::cat({rotary, latents, rotary, latents, latents}, 1), narrow,
+                              cache);
+  return cache;
+}
+
+// The projection up is applied to the queries and to the result, and never to the cache.
+Tensor LatentLayer::recall(const Tensor& qkv, const AttentionSpec& spec, const KeyValueCache& cache,
+                           MixerState& any_state) const {
+  if (generates_exactly_) return recall_expanded(qkv, spec, cache);
+  Tensor& up = *static_cast<CachedLatents&>(any_state).up;
+  if (!up.defined()) {
+    up = kv_up_.forward(at::eye(spec_.kv_rank, qkv.options()))
+             .t()
+             .contiguous()
+             .unflatten(0, {spec_.heads, -1});
+  }
+  const auto by_head = [&](const Tensor& x) { return x.unflatten(1, {spec_.heads, -1}); };
+  const auto times = [](const Tensor& heads, const Tensor& matrices) {
+    return heads.transpose(0, 1).bmm(matrices).transpose(0, 1);
+  };
+  const Tensor queries = by_head(qkv.narrow(1, 0, spec_.heads * spec_.head_dim));
+  const AttentionSpec narrow = on_latents(spec, spec_.heads);
+  const Tensor asking = qkv.new_empty({qkv.size(0), narrow.qkv_width()});  // no key of it is read
+  const Tensor absorbed = by_head(asking.narrow(1, 0, narrow.heads * narrow.head_dim));
+  absorbed.narrow(2, 0, spec_.rope_dim).copy_(queries.narrow(2, 0, spec_.rope_dim));
+  absorbed.slice(2, spec_.rope_dim)
+      .copy_(times(queries.slice(2, spec_.rope_dim), up.narrow(1, 0, spec_.plain_dim())));
+  const Tensor mixed = by_head(kernels().attention->attend(asking, narrow, cache));
+  return times(mixed, up.slice(1, spec_.plain_dim()).mT()).flatten(1).contiguous();
+}
+
+// Training's sums need each head's keys and values, so they are made again for every token.
+Tensor LatentLayer::recall_expanded(const Tensor& qkv, const AttentionSpec& spec,
+                                    const KeyValueCache& cache) const {
+  std::vector<Tensor> outputs;
+  for (int64_t first = 0; const CachedRun& run : cache.runs) {
+    std::vector<Tensor> pages(run.pages.begin(), run.pages.end());
+    for (Tensor& page : pages) {
+      if (!page.defined()) continue;
+      const Tensor plain = kv_up_.forward(page[0].slice(1, spec_.rope_dim).contiguous());
+      page = at::cat({page.narrow(2, 0, spec_.rope_dim).expand({spec_.heads, -1, -1}),
+                      plain.unflatten(1, {spec_.heads, -1}).transpose(0, 1)},
+                     2)
+                 .contiguous();
+    }
+    outputs.push_back(kernels().attention->attend(qkv.narrow(0, first, run.count), spec,
+                                                  {cache.device,
+                                                   {{run.position, run.count, pages}},
+                                                   cache.positions.narrow(0, first, run.count),
+                                                   spec.head_dim}));
+    first += run.count;
+  }
+  return at::cat(outputs);
 }
 
 Tensor LatentLayer::project_backward(const Tensor& d_qkv, const Tensor& x, const Projected& saved,

@@ -57,7 +57,9 @@ LayerCost LatentSpec::cost_per_token(bool on_gpu) const {
   const int64_t keys = (kv_rank + rope_dim) * width + heads * (plain_dim() + value_dim) * kv_rank;
   LayerCost cost{.flops = {.attention = flops_per_weight * (queries + keys)},
                  .saved = 2 * (query_rank + kv_rank)};
-  return cost += HeadsSpec::cost_per_token(on_gpu);
+  cost += HeadsSpec::cost_per_token(on_gpu);
+  cost.cached = cached_positions() * (rope_dim + kv_rank);
+  return cost;
 }
 
 }  // namespace conclave

@@ -1,3 +1,5 @@
+#include <ATen/ops/cat.h>
+
 #include "core/kernels/support/trace.h"
 #include "core/model/layers/head_split.h"
 #include "core/model/layers/mixer.h"
@@ -7,12 +9,27 @@
 namespace conclave {
 namespace {
 
+RecurrentState copy_of(const RecurrentState& state) {
+  return {state.history.clone(), state.memory.clone()};
+}
+
 // Every token is mixed into it, so none can be taken out again.
 struct RememberedState final : MixerState {
   explicit RememberedState(RecurrentState blank) : state(std::move(blank)) {}
   bool rewind(int64_t /*length*/) override { return false; }
 
+  [[nodiscard]] std::unique_ptr<MixerState> fork() const override {
+    return std::make_unique<RememberedState>(*this);
+  }
+
+  // For writing: no fork shares it.
+  const RecurrentState& own() {
+    if (state.memory.use_count() > 1) state = copy_of(state);
+    return state;
+  }
+
   RecurrentState state;
+  Tensor pending;  // in exact generation: the projected rows since `state`, fewer than scan_chunk
 };
 
 // The channels of the convolution that some heads read, in the kernel's order.
@@ -59,6 +76,7 @@ class RecurrentLayer final : public Mixer {
         kernels_(context.kernels),
         activations_(
             at::device(context.parameters.device()).dtype(context.parameters.compute_type())),
+        generates_exactly_(context.generates_exactly()),
         split_(head_shape(spec.shape, context.repeatable), context.ordinal),
         input_(context, prefix + "input", spec.bias),
         output_(context, prefix + "output", spec.bias),
@@ -115,15 +133,58 @@ class RecurrentLayer final : public Mixer {
     return std::make_unique<RememberedState>(blank_state(spec_.shape, activations_));
   }
 
-  Tensor extend(const Tensor& x, MixerState& state) const override {
+  // The single tokens at the batch's end take one call together.
+  Tensor extend(const Tensor& x, const Batch& batch,
+                std::span<const MixerRun> runs) const override {
     const TraceRange range(Phase::attention);
     const HeadRange all{0, spec_.shape.heads, 0, spec_.shape.key_heads};
-    return output_.forward(kernels_.recurrent->extend(input_.forward(x),
-                                                      call(all, weights_of(all), {.inputs = x.t()}),
-                                                      static_cast<RememberedState&>(state).state));
+    const SmallWeights weights = weights_of(all);
+    RecurrentCall one = call(all, weights, batch);
+    one.documents = nullptr;
+    one.length = 1;
+    const Tensor projected = input_.forward(x);
+    std::vector<Tensor> outputs;
+    std::vector<RecurrentState> stepped;
+    int64_t first = 0;
+    for (size_t i = 0; i < runs.size(); ++i) {
+      auto& state = static_cast<RememberedState&>(*runs[i].state);
+      if (!generates_exactly_ &&
+          std::cmp_equal(x.size(0) - first, runs.size() - i + stepped.size())) {
+        stepped.push_back(state.own());
+        continue;
+      }
+      const Tensor rows = projected.narrow(0, first, runs[i].count);
+      outputs.push_back(generates_exactly_ ? replay(rows, one, state)
+                                           : scan(rows, one, state.own()));
+      first += runs[i].count;
+    }
+    if (!stepped.empty())
+      outputs.push_back(
+          kernels_.recurrent->step(projected.slice(0, first), one, stepped, *batch.device));
+    return output_.forward(outputs.size() == 1 ? outputs[0] : at::cat(outputs));
   }
 
  private:
+  [[nodiscard]] Tensor scan(const Tensor& rows, RecurrentCall call,
+                            const RecurrentState& state) const {
+    call.length = rows.size(0);
+    call.is_chunked = generates_exactly_;
+    return kernels_.recurrent->extend(rows, call, state);
+  }
+
+  // Training scans whole chunks, so the state moves on only by those, and the tokens after the last
+  // are scanned again each time.
+  [[nodiscard]] Tensor replay(const Tensor& fresh, const RecurrentCall& call,
+                              RememberedState& state) const {
+    const Tensor rows = state.pending.defined() ? at::cat({state.pending, fresh}) : fresh;
+    const int64_t whole = rows.size(0) / scan_chunk * scan_chunk;
+    state.pending = rows.slice(0, whole).clone();
+    std::vector<Tensor> outputs;
+    if (whole > 0) outputs.push_back(scan(rows.slice(0, 0, whole), call, state.own()));
+    if (whole < rows.size(0)) outputs.push_back(scan(state.pending, call, copy_of(state.state)));
+    return at::cat(outputs).slice(0, -fresh.size(0));
+  }
+
   using SmallWeights = std::array<WeightRows, 6>;  // in the order of RecurrentCall
 
   [[nodiscard]] SmallWeights weights_of(const HeadRange& heads) const {
@@ -161,6 +222,7 @@ class RecurrentLayer final : public Mixer {
   RecurrentSpec spec_;
   const Kernels& kernels_;
   at::TensorOptions activations_;
+  bool generates_exactly_;
   HeadSplit split_;
   Projection input_;
   Projection output_;

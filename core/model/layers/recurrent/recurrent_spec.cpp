@@ -105,7 +105,10 @@ LayerCost RecurrentSpec::cost_per_token(bool on_gpu) const {
                  .saved = around,
                  .attention_workspace = around,
                  .exchanged = around,
-                 .saved_twice = shape.value_width()};
+                 .saved_twice = shape.value_width(),
+                 .cached = (shape.taps - 1) * shape.channels(),
+                 .cached_fp32 = memory,
+                 .replayed = on_gpu ? 0 : scan_chunk * shape.projected_width()};
   if (!on_gpu) {
     cost.saved += (shape.is_delta() ? 2 : 1) * shape.value_width();
     cost.saved_fp32 = memory / saved_state_interval;

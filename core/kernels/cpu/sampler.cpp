@@ -1,13 +1,10 @@
-#include "core/model/sampler.h"
+#include "core/kernels/cpu/sampler.h"
 
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
-#include "core/util/error.h"
-#include "core/util/random.h"
-
-namespace conclave {
+namespace conclave::cpu {
 namespace {
 
 // The tokens from the most likely down, with ties in order of id. They are only counted into bands
@@ -83,8 +80,7 @@ class Ranking {
 
 }  // namespace
 
-int32_t sample_token(std::span<const float> logits, const SamplingOptions& options,
-                     int64_t position) {
+int32_t sample_token(std::span<const float> logits, const SamplingOptions& options, float uniform) {
   float lowest = logits[0];
   float highest = logits[0];
   float zero = 0;  // unless a logit is not finite
@@ -94,7 +90,7 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
     highest = logits[token] > highest ? logits[token] : highest;
     zero += logits[token] * 0;
   }
-  if (zero != 0) fail("the model's output is not finite");
+  if (zero != 0) return -1;
   if (options.temperature == 0 || options.top_k == 1)
     return static_cast<int32_t>(std::ranges::find(logits, highest) - logits.begin());
 
@@ -108,9 +104,8 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
     kept = ranking.shortest([&](const Prefix& top) { return top.weight >= options.top_p * kept; })
                .weight;
   }
-  const uint64_t bits = random_bits(random_key(options.seed, RandomUse::sampling), position);
-  const double drawn = kept * to_uniform(bits);
+  const double drawn = kept * uniform;
   return ranking.shortest([&](const Prefix& top) { return top.weight > drawn; }).token;
 }
 
-}  // namespace conclave
+}  // namespace conclave::cpu

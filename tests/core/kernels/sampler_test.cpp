@@ -1,14 +1,35 @@
-#include "core/model/sampler.h"
+#include "core/kernels/cpu/sampler.h"
 
+#include <ATen/ops/tensor.h>
 #include <gmock/gmock.h>
 
 #include <cmath>
 #include <numeric>
 
+#include "core/kernels/ops/logits.h"
 #include "core/util/random.h"
 
 namespace conclave {
 namespace {
+
+float uniform_at(int64_t position) { return to_uniform(random_bits(1, position)); }
+
+// What a CPU draws, which must be what a GPU's operations do.
+int32_t sample_token(const std::vector<float>& logits, const SamplingOptions& options,
+                     int64_t position) {
+  const int32_t token = cpu::sample_token(logits, options, uniform_at(position));
+  if (position < 360) {
+    const DrawRequest request{at::tensor({0}, at::kLong),
+                              at::tensor({uniform_at(position)}, at::kFloat), std::ssize(logits),
+                              options, at::kFloat};
+    EXPECT_EQ(LogitsKernel()
+                  .draw(at::tensor(logits, at::kFloat).unsqueeze(0), request)[0][0]
+                  .item<int32_t>(),
+              token)
+        << position;
+  }
+  return token;
+}
 
 TEST(Sampler, DrawsInProportionWithinItsLimits) {
   const std::vector<float> logits{std::log(0.1F), std::log(0.6F), std::log(0.3F)};
@@ -31,7 +52,7 @@ TEST(Sampler, RefusesLogitsThatAreNotFinite) {
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     std::vector<float> logits(37);
     logits[20] = bad;
-    EXPECT_ANY_THROW(sample_token(logits, {}, 0));
+    EXPECT_EQ(sample_token(logits, {}, 0), -1);
   }
 }
 
@@ -47,8 +68,7 @@ int32_t sample_by_sorting(const std::vector<float>& logits, const SamplingOption
     sums.push_back(weight + (sums.empty() ? 0 : sums.back()));
   }
   const double nucleus = *std::ranges::lower_bound(sums, options.top_p * sums.back());
-  const uint64_t bits = random_bits(random_key(options.seed, RandomUse::sampling), position);
-  return ranked[std::ranges::upper_bound(sums, nucleus * to_uniform(bits)) - sums.begin()];
+  return ranked[std::ranges::upper_bound(sums, nucleus * uniform_at(position)) - sums.begin()];
 }
 
 TEST(Sampler, DrawsTheTokenThatAFullSortWould) {

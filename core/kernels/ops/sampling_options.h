@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 namespace conclave {
 
@@ -11,9 +10,5 @@ struct SamplingOptions {
   double top_p = 1;
   uint64_t seed = 1;
 };
-
-// Draws the token at `position` of a continuation. The result depends on the arguments alone.
-int32_t sample_token(std::span<const float> logits, const SamplingOptions& options,
-                     int64_t position);
 
 }  // namespace conclave
