@@ -73,6 +73,14 @@ ensure_peft() {
   ensure_python_extra peft 'peft==0.22.*'
 }
 
+ensure_trl() {
+  ensure_peft
+  ensure_python_extra pyarrow 'pyarrow==25.*'
+  ensure_python_extra datasets 'datasets==4.8.*' 'dill==0.4.*' 'multiprocess==0.70.*' 'pandas==3.1.*' \
+    'python-dateutil==2.9.*' six xxhash
+  ensure_python_extra trl 'trl==1.21.*'
+}
+
 # Installs the newest transformers and PEFT over the tests' PyTorch: as pinned, or with
 # CONCLAVE_FULL whatever is newest today.
 ensure_newest_python() {

@@ -82,8 +82,7 @@ class RewardProgram final : public Reward {
     if (row.answer && !line.contains("answer")) line["answer"] = *row.answer;
     line["completion"] = text;
     line["completion_ids"] = tokens;
-    const std::string reply =
-        exchange(line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n");
+    const std::string reply = exchange(to_line(line, /*in_ascii=*/true) + "\n");
     const std::string_view number = jinja::strip(reply);
     double value = NAN;
     if (std::from_chars(number.begin(), number.end(), value).ptr != number.end() ||

@@ -24,9 +24,12 @@ inline void fail_json_assertion() {
 // JSON that keeps its keys in insertion order, for output.
 using Json = nlohmann::ordered_json;
 
-// Serialises to one line, with numbers at full precision. NaN and infinity become null.
-inline std::string to_line(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+// Serialises to one line, with numbers at full precision. NaN and infinity become null. If it holds
+// one of Unicode's other line breaks, at which some readers split, it is written in ASCII.
+inline std::string to_line(const Json& value, bool in_ascii = false) {
+  const std::string line = value.dump(-1, ' ', in_ascii, Json::error_handler_t::replace);
+  const auto has = [&](const char* mark) { return line.find(mark) != std::string::npos; };
+  return has("\xc2\x85") || has("\u2028") || has("\u2029") ? to_line(value, true) : line;
 }
 
 // Returns use(the parsed text). Bad syntax, a missing key or a wrong type is an InputError that

@@ -101,7 +101,7 @@ void chat(Job& job, const ChatOptions& options) {
                      {"prompt_tokens_computed", answer.computed}};
       result.update(answer.speeds());
       // JSON that is all ASCII has no raw control character.
-      job.print(result.dump(-1, ' ', isatty(STDOUT_FILENO) != 0, Json::error_handler_t::replace));
+      job.print(to_line(result, isatty(STDOUT_FILENO) != 0));
     }
     job.print("\n");
     if (!answer.has_ended && !options.model.json)

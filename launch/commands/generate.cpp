@@ -40,7 +40,7 @@ void generate_for_rows(Job& job, const StoredModel& stored, const GenerateOption
                        {"log_probs", std::span(sample.log_probs).first(answer.size)},
                        {"ended", sample.has_ended}};
     // JSON that is all ASCII has no raw control character.
-    job.print(line.dump(-1, ' ', isatty(STDOUT_FILENO) != 0) + "\n");
+    job.print(to_line(line, isatty(STDOUT_FILENO) != 0) + "\n");
     ++lines;
     tokens += std::ssize(sample.tokens);
   };

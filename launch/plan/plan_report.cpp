@@ -233,13 +233,14 @@ std::string tabulate_layouts(const Json& layouts) {
 
 std::string tabulate_candidates(const Json& candidates) {
   Table table(candidates);
-  table.add("pipeline stages", "pipeline", to_line);
+  table.add("pipeline stages", "pipeline", [](const Json& value) { return to_line(value); });
   table.add_groups();
-  table.add("ranks to a sequence", "context", to_line);
+  table.add("ranks to a sequence", "context", [](const Json& value) { return to_line(value); });
   table.add("sharded weights", "shard_weights", yes_or_no);
   table.add("recompute", "recompute", yes_or_no);
   table.add("overlap", "overlap", yes_or_no);
-  table.add("micro-batch size", "micro_batch_size", to_line);
+  table.add("micro-batch size", "micro_batch_size",
+            [](const Json& value) { return to_line(value); });
   table.add_memory();
   table.add_speed();
   return table.text;

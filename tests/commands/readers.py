@@ -7,9 +7,10 @@ from pathlib import Path
 
 
 def run_in(version, script, *arguments):
-    """`version` is "oldest", "newest", or "own" for the one that the tests import."""
+    """`version` is "oldest", "newest", "own" for the one that the tests import, or "trl"."""
     extras = Path(os.environ["PYTHON_EXTRAS"])
     names = {"oldest": ["accelerate", "peft", "transformers4"], "own": ["accelerate", "peft"]}
+    names["trl"] = ["accelerate", "peft", "pyarrow", "datasets", "trl"]
     paths = ":".join(str(extras / name) for name in names.get(version, []))
     python = os.environ["NEWEST_PYTHON"] if version == "newest" else sys.executable
     done = subprocess.run(

@@ -10,6 +10,7 @@ from conftest import Project, conclave, metrics, refusal, result_of, write_token
 from readers import run_in
 from recent import FAMILIES, IDS, LENGTH, PROMPT, WRAPPERS
 from safetensors.torch import load_file, save_file
+from test_answers import assert_greedy, in_batches
 from test_export import export, greedy, llama_text
 
 ALL = [*FAMILIES, *WRAPPERS]
@@ -51,7 +52,12 @@ def trained(models, tmp_path_factory):
             merged=export(run, project.folder / "merged"),
             adapter=export(lora, project.folder / "adapter", kind="peft"),
             decoded=greedy(lora, TEXT, 6),
+            batched=in_batches(
+                models / name, project.folder, ["a", TEXT[:50], "Zoë", "a dog", "?"]
+            ),
         )
+        for row, (_, ids) in enumerate(own.batched):
+            jobs[f"{name} row {row}"] = {"model": str(models / name), "ids": ids}
         ids = [*TEXT.encode(), *own.decoded["tokens"]]
         jobs[f"{name} merged"] = {"model": str(own.merged), "ids": IDS[:LENGTH]}
         jobs[f"{name} adapter"] = {
@@ -62,6 +68,7 @@ def trained(models, tmp_path_factory):
     loaded = json.loads(run_in("newest", "recent.py", "load", json.dumps(jobs)))
     for name, own in found.items():
         own.loaded = {form: loaded[f"{name} {form}"] for form in ("merged", "adapter")}
+        own.logits = [loaded[f"{name} row {row}"]["logits"] for row in range(len(own.batched))]
     return found
 
 
@@ -84,6 +91,12 @@ def test_it_trains_decodes_and_exports_as_transformers_has_it(trained, models, n
     assert_close(greedy(own.adapter, TEXT, 6)["logits"], ours, 1e-3)
     untouched = torch.tensor(greedy(models / name, TEXT, 1)["logits"][0])
     assert (untouched - torch.tensor(ours[0])).abs().max() > 0.05
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_batched_completions_are_those_of_transformers(trained, name):
+    for (line, _), logits in zip(trained[name].batched, trained[name].logits, strict=True):
+        assert_greedy(line, torch.tensor(logits))
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -9,6 +9,7 @@ import urllib.request
 
 import pytest
 from conftest import Project, conclave, metrics, result_of
+from posts import Posts, user, write_rows
 
 HOSTILE = "<img src=x onerror=alert(1)>'\"&"
 
@@ -74,6 +75,7 @@ def swept(tmp_path_factory):
             "data.validation": [str(prose), str(other)],
             "data.validation_names": ["prose", HOSTILE],
             "optimizer.schedule": "wsd",
+            "train.eval_every": 5,
         },
         "points": [{"name": HOSTILE, "model.emb_dim": 8}],
     }
@@ -91,6 +93,36 @@ def test_the_page_has_no_script_and_fetches_nothing(swept):
     for name in ["learning-rate-by-tokens", "gradient-norm-by-tokens-log", "set-bits-2-by-tokens"]:
         assert f"id='{name}'" in html
     assert "class='band'" in html and "The tokens that each expert favours in layer 1" in html
+
+
+def test_a_sweeps_curves_share_one_legend(swept):
+    page, charts = swept.folder / "two.html", swept.folder / "charts"
+    conclave("report", *swept.runs, "--output", page, "--charts", charts)
+    legend = re.search(r"<div class='legend'>(.*?)</div>", page.read_text())[1]
+    assert legend.count("<span>") == 2 and "h44' fill" not in page.read_text().replace(legend, "")
+    assert (charts / "loss-by-tokens.svg").read_text().count("h44' fill") == 2
+
+
+def test_a_fine_tunes_page_opens_with_its_progress_and_shows_answers_as_text(project):
+    posts = Posts(project)
+    rows = [{"prompt": user(HOSTILE), "answer": "<b>x"}]
+    questions = write_rows(project.folder / "quiz.jsonl", rows)
+    options = [f"data.answers={questions}", "data.validation_fraction=0.1", "answers.max_tokens=5"]
+    pages = {}
+    for name, keys in {"tuned": options, "grpo": posts.options["grpo"]}.items():
+        page = project.folder / f"{name}.html"
+        conclave("report", posts.train(name, *keys, "train.steps=3"), "--output", page)
+        pages[name] = page.read_text()
+    figures = {name: re.findall(r"<figure id='([^']*)'", html) for name, html in pages.items()}
+    assert figures["tuned"][:2] == ["loss-by-step", "scores-by-step"]
+    assert not {"throughput", "final-validation-loss", "loss-by-compute"} & set(figures["tuned"])
+    assert re.search(r"Prompt.*Reference.*Step 0, reward 0.*Step 3, reward 0", pages["tuned"], re.S)
+    assert (
+        not re.search("<script|<img|<b>x", pages["tuned"]) and "Settings that" not in pages["tuned"]
+    )
+    wanted = {"reward", "completion_tokens", "entropy", "flat_group_share"}
+    assert {f"{key}-by-step" for key in wanted} <= set(figures["grpo"])
+    assert "Completions that were trained on" in pages["grpo"]
 
 
 @pytest.mark.skipif(not shutil.which("chromedriver"), reason="this needs Chromium and its driver")

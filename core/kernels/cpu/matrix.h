@@ -96,7 +96,9 @@ CONCLAVE_PORTABLE constexpr int64_t values_per_word(Type precision) {
 
 // The largest depth, in words, that one call of Routines::multiply accepts.
 constexpr int64_t max_depth_words = 256;
-// The most rows that Routines::multiply_few accepts.
+// The most rows for which Routines::multiply_few is faster than packing: for weights that it must
+// widen or decode for every row, and for others.
 constexpr int64_t few_rows = 4;
+constexpr int64_t few_plain_rows = 32;
 
 }  // namespace conclave::cpu

@@ -95,8 +95,11 @@ void multiply_few(const Gemm& gemm, Matrix left, const Matrix& right, const Matr
 
 void Gemm::multiply(const Matrix& left, const Matrix& right, const Matrix& out,
                     const GemmShape& extent, Write write, const PrefetchRange& ahead) const {
-  if (extent.rows <= few_rows && simd.multiply_few && right.transposed &&
-      (right.type == precision || right.type == Type::blocks) && out.type != Type::exact) {
+  const bool is_plain =
+      right.type == Type::fp32 || (right.type == Type::bf16 && simd.multiplies_bf16);
+  if (extent.rows <= (is_plain ? few_plain_rows : few_rows) && simd.multiply_few &&
+      right.transposed && (right.type == precision || right.type == Type::blocks) &&
+      out.type != Type::exact) {
     return multiply_few(*this, left, right, out, extent, write);
   }
   const int64_t threads = available_threads();

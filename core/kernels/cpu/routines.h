@@ -105,7 +105,7 @@ struct Routines {
   // If `out` is an exact sum, the product is added to it and `addend` is ignored.
   void (*multiply)(const Matrix& left, const Packed& right, const Matrix& addend, const Matrix& out,
                    const GemmShape& extent, const PrefetchRange& ahead);
-  // The same for at most `few_rows` rows of any depth. `right` is transposed and not packed, and
+  // The same for a few rows of any depth. `right` is transposed and not packed, and
   // `left` has its type. Its sums have another order, so it is null in reproducible mode.
   void (*multiply_few)(const Matrix& left, const Matrix& right, const Matrix& addend,
                        const Matrix& out, const GemmShape& extent);

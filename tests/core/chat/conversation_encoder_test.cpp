@@ -33,7 +33,7 @@ SharedTokenizer tokenizer_with(const nlohmann::json& chat_template, bool has_end
 // Each example with brackets around its trained tokens, or the refusal.
 std::vector<std::string> marked(const SharedTokenizer& tokenizer, const std::string& row) try {
   std::vector<std::string> texts;
-  for (const auto& [tokens, is_trained] :
+  for (const auto& [tokens, is_trained, note] :
        ConversationEncoder(tokenizer, date).encode(Json::parse(row), "file:7")) {
     std::string& text = texts.emplace_back();
     for (size_t i = 0; i < tokens.size(); ++i) {

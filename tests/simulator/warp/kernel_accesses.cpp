@@ -21,7 +21,7 @@ struct Running {
   std::string name;
   const char* own = nullptr;
   size_t own_bytes = 0;
-  Used used[32]{};
+  Used used[512]{};  // a kernel may reach the pages of many sequences
   int used_count = 0;
   int64_t vector_bytes = 0;
   int64_t slow_accesses = 0;

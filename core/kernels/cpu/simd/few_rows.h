@@ -17,52 +17,99 @@ CONCLAVE_PORTABLE Vec add_products(Vec sum, Vec a, Vec b) {
 #endif
 }
 
+constexpr int few_columns = registers / 8;
+constexpr int few_at_once = 6;  // rows
+
+// Lane c of the result is the sum of all lanes of vector c.
+CONCLAVE_PORTABLE Vec sums_by_lane(Vec (&vectors)[few_columns]) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    if (distance >= few_columns) vectors[0] += swapped(vectors[0], distance);
+    for (int c = 0; c + distance < few_columns; c += 2 * distance) {
+      const auto is_upper = (lane_numbers() & distance) != 0;
+      const Vec a = vectors[c];
+      const Vec b = vectors[c + distance];
+      vectors[c] = (is_upper ? b : a) + swapped(is_upper ? a : b, distance);
+    }
+  }
+  return vectors[0];
+}
+
+// What all rows share while they meet some columns.
+struct FewColumns {
+  const char* weights[few_columns];
+  int64_t first;
+  int64_t count;
+  int64_t bytes;      // of each
+  const char* ahead;  // the weights to prefetch, which it moves on by `pace` for each that it reads
+  int64_t pace;
+};
+
 template <Type Precision, int Rows>
-void multiply_rows(const Matrix left, const Matrix right, const Matrix addend, const Matrix out,
-                   const GemmShape extent) {
-  constexpr int group = registers / 8;  // of columns
-  constexpr int64_t bytes_ahead = 8 << 10;
-  const int64_t bytes = extent.depth * size_of(Precision);
-  const int64_t ahead =
-      round_up(ceil_div(bytes_ahead, bytes), group) * right.stride * size_of(Precision);
+CONCLAVE_PORTABLE void multiply_rows(const Matrix& left, int64_t row, FewColumns& columns,
+                                     const Matrix& addend, const Matrix& out) {
   const char* rows[Rows];
-  for (int r = 0; r < Rows; ++r) rows[r] = left.row(r);
-  for (int64_t column = 0; column < extent.columns; column += group) {
-    const char* weights[group];
-    for (int c = 0; c < group; ++c) weights[c] = right.row(smaller(column + c, extent.columns - 1));
-    Vec sums[Rows][group] = {};
-    const auto step = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-      for (int c = 0; c < group; ++c) {
-        __builtin_prefetch(weights[c] + ahead + at, 0, 2);
-        const Vec weight = read<Vec>(weights[c] + at, count);
-#pragma GCC unroll 4
-        for (int r = 0; r < Rows; ++r)
-          sums[r][c] = add_products<Precision>(sums[r][c], read<Vec>(rows[r] + at, count), weight);
-      }
-    };
-    constexpr int64_t whole = sizeof(Vec);
-    int64_t at = 0;
-    for (; at + whole <= bytes; at += whole) step(at, whole);
-    if (at < bytes) step(at, bytes - at);
-    const int64_t count = smaller(group, extent.columns - column);
+  for (int r = 0; r < Rows; ++r) rows[r] = left.row(row + r);
+  Vec sums[Rows][few_columns] = {};
+  const auto step = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+    Vec weights[few_columns];
+    for (int c = 0; c < few_columns; ++c) {
+      __builtin_prefetch(columns.ahead, 0, 2);
+      columns.ahead += columns.pace;
+      weights[c] = read<Vec>(columns.weights[c] + at, count);
+    }
     for (int r = 0; r < Rows; ++r) {
-      Vec totals{};
-      for (int c = 0; c < group; ++c) totals[c] = sum_of(sums[r][c]);
-      if (addend.data) totals += load(addend.row(r), addend.type, column, count);
-      store(out.row(r), out.type, column, totals, count);
+      const Vec values = read<Vec>(rows[r] + at, count);
+      for (int c = 0; c < few_columns; ++c)
+        sums[r][c] = add_products<Precision>(sums[r][c], values, weights[c]);
+    }
+  };
+  constexpr int64_t whole = sizeof(Vec);
+  int64_t at = 0;
+  for (; at + whole <= columns.bytes; at += whole) step(at, whole);
+  if (at < columns.bytes) step(at, columns.bytes - at);
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+    Vec totals = sums_by_lane(sums[r]);
+    if (addend.data) totals += load(addend.row(row + r), addend.type, columns.first, columns.count);
+    store(out.row(row + r), out.type, columns.first, totals, columns.count);
+  }
+}
+
+// The rows go in strips of `Rows`, and then of one fewer. Each strip finds the columns in the
+// cache, and prefetches its share of later ones, so that the memory is busy all the time.
+template <Type Precision, int Rows>
+void multiply_strips(const Matrix left, const Matrix right, const Matrix addend, const Matrix out,
+                     const GemmShape extent) {
+  constexpr int64_t bytes_ahead = 8 << 10;
+  const int64_t strips = ceil_div(extent.rows, Rows);
+  const int64_t in_full_strips = Rows * (extent.rows - strips * (Rows - 1));
+  FewColumns columns{.bytes = extent.depth * size_of(Precision),
+                     .pace = ceil_div(sizeof(Vec), strips)};
+  const int64_t ahead = round_up(bytes_ahead, few_columns * right.stride * size_of(Precision));
+  for (; columns.first < extent.columns; columns.first += few_columns) {
+    columns.count = smaller(few_columns, extent.columns - columns.first);
+    for (int c = 0; c < few_columns; ++c)
+      columns.weights[c] = right.row(columns.first + smaller(c, columns.count - 1));
+    columns.ahead = columns.weights[0] + ahead;
+    int64_t row = 0;
+    for (; row < in_full_strips; row += Rows)
+      multiply_rows<Precision, Rows>(left, row, columns, addend, out);
+    if constexpr (Rows > 1) {
+      for (; row < extent.rows; row += Rows - 1)
+        multiply_rows<Precision, Rows - 1>(left, row, columns, addend, out);
     }
   }
 }
 
-template <Type Precision>
+template <Type Precision, int Rows = few_at_once>
 void multiply_few_in(const Matrix& left, const Matrix& right, const Matrix& addend,
                      const Matrix& out, const GemmShape& extent) {
-  static_assert(few_rows == 4);
-  (extent.rows == 1   ? multiply_rows<Precision, 1>
-   : extent.rows == 2 ? multiply_rows<Precision, 2>
-   : extent.rows == 3 ? multiply_rows<Precision, 3>
-                      : multiply_rows<Precision, 4>)(left, right, addend, out, extent);
+  if constexpr (Rows > 1) {
+    if (ceil_div(extent.rows, ceil_div(extent.rows, few_at_once)) < Rows)
+      return multiply_few_in<Precision, Rows - 1>(left, right, addend, out, extent);
+  }
+  multiply_strips<Precision, Rows>(left, right, addend, out, extent);
 }
 
 inline void multiply_few(const Matrix& left, const Matrix& right, const Matrix& addend,

@@ -52,18 +52,21 @@ CONCLAVE_PORTABLE Vec first(int64_t count, Vec value, float filler = 0) {
   return count >= lanes ? value : lane_numbers() < static_cast<int>(count) ? value : splat(filler);
 }
 
+// Lane i gets lane i ^ distance.
+CONCLAVE_PORTABLE Vec swapped(Vec value, int distance) {
+#ifdef __clang__
+  Vec partner{};
+  for (int lane = 0; lane < lanes; ++lane) partner[lane] = value[lane ^ distance];
+  return partner;
+#else
+  return __builtin_shuffle(value, lane_numbers() ^ distance);
+#endif
+}
+
 template <class Combine>
 CONCLAVE_PORTABLE float fold(Vec value, Combine combine) {
-#pragma GCC unroll 4
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-#ifdef __clang__
-    Vec partner{};
-    for (int lane = 0; lane < lanes; ++lane) partner[lane] = value[lane ^ distance];
-#else
-    const Vec partner = __builtin_shuffle(value, lane_numbers() ^ distance);
-#endif
-    value = combine(value, partner);
-  }
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    value = combine(value, swapped(value, distance));
   return value[0];
 }
 
