@@ -75,7 +75,7 @@ void chat(Job& job, const ChatOptions& options) {
                         .stop_token = dialogue->end_token(),
                         .stop_text = dialogue->end_text()};
   request.on_text = [&](const std::string& piece) {
-    if (!options.model.json) job.print(for_standard_output(piece));
+    if (!options.model.json) job.stream(for_standard_output(piece));
   };
   const int64_t context = stored.config.model.context_length;
   const int64_t longest_prompt = context - std::min(options.max_tokens, context / 4);
@@ -101,9 +101,9 @@ void chat(Job& job, const ChatOptions& options) {
                      {"prompt_tokens_computed", answer.computed}};
       result.update(answer.speeds());
       // JSON that is all ASCII has no raw control character.
-      job.print(to_line(result, isatty(STDOUT_FILENO) != 0));
+      job.stream(to_line(result, isatty(STDOUT_FILENO) != 0));
     }
-    job.print("\n");
+    job.stream("\n");
     if (!answer.has_ended && !options.model.json)
       log::warn(concat("the answer was cut off at --max-tokens ", options.max_tokens));
   }

@@ -40,7 +40,7 @@ void generate_for_rows(Job& job, const StoredModel& stored, const GenerateOption
                        {"log_probs", std::span(sample.log_probs).first(answer.size)},
                        {"ended", sample.has_ended}};
     // JSON that is all ASCII has no raw control character.
-    job.print(to_line(line, isatty(STDOUT_FILENO) != 0) + "\n");
+    job.stream(to_line(line, isatty(STDOUT_FILENO) != 0) + "\n");
     ++lines;
     tokens += std::ssize(sample.tokens);
   };
@@ -67,7 +67,7 @@ void generate(Job& job, const GenerateOptions& options) {
   Json all_logits = Json::array();
   DecodeRequest request{.max_tokens = options.max_tokens, .sampling = options.sampling};
   request.on_text = [&](const std::string& piece) {
-    if (!options.model.json) job.print(for_standard_output(piece));
+    if (!options.model.json) job.stream(for_standard_output(piece));
   };
   if (options.logits)
     request.on_logits = [&](std::span<const float> logits) { all_logits.push_back(logits); };
@@ -77,9 +77,9 @@ void generate(Job& job, const GenerateOptions& options) {
     Json result = {{"prompt", options.prompt}, {"text", drawn.text}, {"tokens", drawn.tokens}};
     result.update(drawn.speeds());
     if (options.logits) result["logits"] = all_logits;
-    job.print(to_line(result));
+    job.stream(to_line(result));
   }
-  job.print("\n");
+  job.stream("\n");
 }
 
 }  // namespace conclave

@@ -150,6 +150,16 @@ void Job::print(const std::string& text) const {
   check_standard_output();
 }
 
+// mpirun moves the part of a line that it has read so far into the log, if the same rank then
+// writes there. So the last rank writes the results, and a lone one gives mpirun the time to read
+// them.
+void Job::stream(const std::string& text) const {
+  if (world_->rank() != world_->size() - 1) return;
+  std::cout << text;
+  check_standard_output();
+  if (is_leader() && session_.has_launcher()) log::hold_back(std::chrono::milliseconds(250));
+}
+
 void check_launch(const Job& job) { job.session().check_launch(); }
 
 int run_job(const std::string& version, const std::function<int(Job&, bool)>& command) {

@@ -90,6 +90,8 @@ class Job {
 
   // Writes to standard output, from the leader alone.
   void print(const std::string& text) const;
+  // The same, for results that the log may follow. Every rank must have the text.
+  void stream(const std::string& text) const;
 
  private:
   const MpiSession& session_;

@@ -3,13 +3,19 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include <atomic>
+#include <thread>
+
 namespace conclave::log {
 
 namespace {
 
+std::atomic<std::chrono::steady_clock::time_point> held_until;
+
 // A private logger, because spdlog's default logger belongs to the program that links the library.
 spdlog::logger& logger() {
   static spdlog::logger own("conclave", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  std::this_thread::sleep_until(held_until.load());
   return own;
 }
 
@@ -18,6 +24,10 @@ spdlog::logger& logger() {
 void start(bool is_leader) {
   logger().set_pattern("%H:%M:%S %^%v%$");
   logger().set_level(is_leader ? spdlog::level::info : spdlog::level::err);
+}
+
+void hold_back(std::chrono::milliseconds time) {
+  held_until = std::chrono::steady_clock::now() + time;
 }
 
 void info(const std::string& message) { logger().info(message); }

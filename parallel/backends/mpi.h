@@ -28,6 +28,7 @@ class MpiSession {
   // Records the current step, which the message about a missed deadline names.
   void note_step(int64_t step) const;
 
+  [[nodiscard]] bool has_launcher() const { return engine_ != nullptr; }
   // Throws an InputError if a launcher has started several processes that MPI has not joined.
   void check_launch() const;
 

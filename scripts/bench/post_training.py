@@ -47,6 +47,7 @@ def time_conclave(args: argparse.Namespace, objective: str, rows: Path) -> tuple
     command += [f"train.steps={1 + args.steps}", "train.precision=bf16", "parallel.device=cpu"]
     command += [f"grpo.samples={SAMPLES}", f"grpo.max_tokens={NEW_TOKENS}"]
     command += [f"grpo.reward=command:{sys.executable} {reward}", "data.validation_fraction=0"]
+    command += ["lora.targets=[attention]"] * args.attention_only
     _, peak = run([*command, *args.set], {})
     lines = (output / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line)["step_seconds"] for line in lines], peak
@@ -58,6 +59,7 @@ def time_peer(
     command = [sys.executable, str(HERE / "trl_peer.py"), args.model, objective, str(rows)]
     command += [f"--rank={RANK}", f"--batch={batch}", f"--samples={SAMPLES}"]
     command += [f"--new-tokens={NEW_TOKENS}", f"--steps={1 + args.peer_steps}"]
+    command += ["--attention-only"] * args.attention_only
     names = ("accelerate", "peft", "pyarrow", "datasets", "trl")
     extras = ":".join(f"{os.environ['PYTHON_EXTRAS']}/{name}" for name in names)
     result, peak = run(command, {"PYTHONPATH": extras})
@@ -70,6 +72,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["dpo", "grpo"], default=["dpo", "grpo"])
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--peer-steps", type=int, default=1, help="0 leaves TRL out")
+    parser.add_argument("--attention-only", action="store_true", help="no adapters on the experts")
     parser.add_argument("--set", nargs="+", default=[], help="key=value, for Conclave")
     args = parser.parse_args()
     print("| Objective | Program | Seconds a step | Peak memory, GiB |\n| --- | --- | --- | --- |")

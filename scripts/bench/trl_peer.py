@@ -38,14 +38,16 @@ def main() -> None:
     parser.add_argument("rows", type=Path)
     for name in ("rank", "batch", "samples", "new-tokens", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--attention-only", action="store_true")
     args = parser.parse_args()
     result, sys.stdout = sys.stdout, sys.stderr
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    experts = [name for name, weight in model.named_parameters() if weight.dim() == 3]
     adapters = LoraConfig(
         r=args.rank,
         target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=[name for name, weight in model.named_parameters() if weight.dim() == 3],
+        target_parameters=None if args.attention_only else experts,
     )
     clock = Clock()
     rows = Dataset.from_list([json.loads(line) for line in args.rows.read_text().splitlines()])

@@ -53,6 +53,8 @@ def make_trainer(job):
     if job["objective"] == "grpo":
         settings = trl.GRPOConfig(**common, router_aux_loss_coef=0, shuffle_dataset=False)
         trainer = trl.GRPOTrainer(args=settings, reward_funcs=share_of_letters, **parts)
+        if trainer.ref_model:
+            trainer.ref_model.set_experts_implementation("eager")
         trainer._generate_single_turn = lambda *_: (next(steps), None, None)
     else:
         settings = trl.DistillationConfig(**common, shuffle_dataset=False)

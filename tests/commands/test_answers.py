@@ -87,6 +87,18 @@ def test_reproducible_completions_depend_on_no_batch_ranks_or_threads(
     assert lines(plain()[:2], 1, 8) == expected[0:6:3]
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_mpirun_mixes_no_part_of_a_long_line_into_the_log(hybrids, tmp_path, ranks):
+    options = ["--samples=64", "--max-tokens=200", "--temperature=1"]
+    rows = write_rows(tmp_path / "rows.jsonl", plain(["a"]))
+    command = ["mpirun", "-n", str(ranks), "conclave", "generate", hybrids["latent"], *options]
+    done = subprocess.run(
+        [*command, "--prompts", rows], capture_output=True, text=True, timeout=120, check=True
+    )
+    assert [line["sample"] for line in read_rows(done.stdout)] == list(range(64))
+    assert "{" not in done.stderr and "64 completions" in done.stderr
+
+
 @pytest.mark.parametrize("kind", ["recurrent", "latent"])
 def test_a_simulated_gpu_writes_what_a_cpu_does_with_launches_that_do_not_grow(
     hybrids, tmp_path, kind

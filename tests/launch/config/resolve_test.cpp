@@ -77,6 +77,14 @@ TEST(Config, OverridesAreYamlValues) {
   EXPECT_THAT([&] { apply_override(settings, "steps"); }, rejected_with("key=value"));
 }
 
+TEST(Config, AnOverrideOfOneLengthReplacesTheOthersUnlessItIsZero) {
+  Settings settings = parse_settings("train: {steps: 7}", "run.yaml");
+  apply_override(settings, "train.epochs=0");
+  EXPECT_EQ(resolve(settings).train.steps, 7);
+  apply_override(settings, "train.epochs=2");
+  EXPECT_FALSE(settings.contains("train.steps"));
+}
+
 std::string repeated(const std::string& text, int count) {
   std::string all;
   while (count-- > 0) all += text;
