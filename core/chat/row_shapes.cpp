@@ -53,10 +53,10 @@ std::string system_text(const Json& row) {
 
 void expect_answers_to_imitate(const Json& row) {
   if (const char* key = rejected_key(row)) {
-    reject(
-        "this row is a preference pair, with a chosen and a ", key, " answer, but ",
-        "cross-entropy learns only answers to imitate. Set train.objective to dpo, or write the ",
-        "chosen ones as messages, or as prompt and completion, and remove ", key);
+    reject("this row is a preference pair, with a chosen and a ", key, " answer, but ",
+           "cross-entropy takes only answers to imitate. Train with train.objective: dpo, or write "
+           "the ",
+           "chosen ones as messages, or as prompt and completion, and remove ", key);
   }
   for (const char* key : {"label", "kto_tag"}) {
     const Json& label = field(row, key);
@@ -210,7 +210,12 @@ std::array<Json, 2> split_pair(const Json& row) {
   const bool repeats_prompt = sides[0].is_array() && !is_from_assistant(sides[0][0]);
   const char* list = list_key(asked);
   if (repeats_prompt || list || !question_key(asked)) {
-    const Json prompt = list && !repeats_prompt ? asked[list] : take_common_start(sides);
+    Json prompt = list && !repeats_prompt ? asked[list] : take_common_start(sides);
+    if (repeats_prompt && holds_messages(field(asked, "prompt"))) {
+      const Json given = unwrapped(asked["prompt"], "prompt");
+      if (std::ranges::mismatch(given, prompt).in1 != given.end())
+        prompt.insert(prompt.begin(), given.begin(), given.end());
+    }
     if (is_blank(prompt))
       reject("this row has no prompt, and chosen and rejected start differently");
     erase_keys(asked, {"messages", "conversations", "conversation"});

@@ -117,6 +117,7 @@ Json data_to_json(const Manifest& manifest) {
   }
   return {{"sequences", manifest.progress.sequences},
           {"unfilled", manifest.progress.unfilled},
+          {"sampled", manifest.progress.sampled},
           {"mix_start", manifest.data.mix_start},
           {"sources", sources},
           {"validation", describe(manifest.data.validation)}};
@@ -152,7 +153,8 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
   }
   Manifest manifest{
       .progress = {whole_number(fields.at("step")), whole_number(fields.at("data").at("sequences")),
-                   whole_number(fields.at("data").value("unfilled", Json(0U)))},
+                   whole_number(fields.at("data").value("unfilled", Json(0U))),
+                   whole_number(fields.at("data").value("sampled", Json(0U)))},
       .config_json = fields.at("config").dump(),
       .tokenizer = read_tokenizer(path.parent_path() / "tokenizer.json", fields.at("tokenizer")),
       .files = files_from_json(fields.at("files")),

@@ -35,6 +35,7 @@ struct Progress {
   int64_t step = 0;       // completed
   int64_t sequences = 0;  // taken from the training data
   int64_t unfilled = 0;   // the tokens by which those fell short of the context length, in all
+  int64_t sampled = 0;  // the tokens of completions and their prompts, whose rows count as unfilled
 };
 
 // The model that a run began with. A LoRA checkpoint leaves out its frozen weights.

@@ -21,8 +21,10 @@ double step_at(double magnitude, const FloatGrid& grid) {
 
 class RoundedMatrices final : public TensorSource {
  public:
-  RoundedMatrices(const Config& config, std::shared_ptr<const TensorSource> exact)
-      : exact_(std::move(exact)) {
+  RoundedMatrices(const Config& config, std::shared_ptr<const TensorSource> exact,
+                  std::shared_ptr<const TensorSource> base)
+      : exact_(std::move(exact)), base_(std::move(base)) {
+    if (config.train.precision != Precision::bf16) return;
     for (const ModelSpec spec(config); const ParameterInfo& info : spec.parameters) {
       if (info.kind == ParameterKind::matrix || info.kind == ParameterKind::expert)
         matrices_.insert(info.name);
@@ -34,8 +36,18 @@ class RoundedMatrices final : public TensorSource {
     if (matrices_.contains(name)) round_without_bias(out, ElementType::bf16, name, start);
   }
 
+  bool read_blocks(const std::string& name, ElementType format, int64_t start,
+                   std::span<char> out) const override {
+    if (!base_->read_blocks(name, format, start, out)) return false;
+    std::vector<float> values(elements_in(format, std::ssize(out)));
+    exact_->read(name, start, values);
+    round_onto_blocks(values, format, name, start, out.data());
+    return true;
+  }
+
  private:
   std::shared_ptr<const TensorSource> exact_;
+  std::shared_ptr<const TensorSource> base_;
   std::set<std::string> matrices_;
 };
 
@@ -95,9 +107,9 @@ void round_onto_blocks(std::span<const float> values, ElementType type, const st
 }
 
 std::shared_ptr<const TensorSource> rounded_for(const Config& config,
-                                                std::shared_ptr<const TensorSource> merged) {
-  if (config.train.precision != Precision::bf16) return merged;
-  return std::make_shared<RoundedMatrices>(config, std::move(merged));
+                                                std::shared_ptr<const TensorSource> merged,
+                                                std::shared_ptr<const TensorSource> base) {
+  return std::make_shared<RoundedMatrices>(config, std::move(merged), std::move(base));
 }
 
 double largest_rounding(double magnitude, ElementType type) {

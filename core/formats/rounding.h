@@ -22,9 +22,11 @@ void round_onto_blocks(std::span<const float> values, ElementType type, const st
                        int64_t start, char* blocks);
 
 // Weights that adapters have been added into, as `config`'s model should load them: with
-// train.precision bf16 their matrices are rounded in that way, and otherwise they are as given.
+// train.precision bf16 their matrices are rounded in that way, and otherwise they are as given. A
+// matrix that is wanted in the quantised format that it has in `base` is rounded onto those blocks.
 std::shared_ptr<const TensorSource> rounded_for(const Config& config,
-                                                std::shared_ptr<const TensorSource> merged);
+                                                std::shared_ptr<const TensorSource> merged,
+                                                std::shared_ptr<const TensorSource> base);
 
 // The most that rounding can change a value of this magnitude, or in a quantised format any value
 // in a block with it.

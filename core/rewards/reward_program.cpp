@@ -91,6 +91,17 @@ class RewardProgram final : public Reward {
     return value;
   }
 
+  // A line too many has given its later rewards to the wrong completions.
+  void finish() override {
+    std::ignore = end();
+    std::array<char, longest_reply> bytes{};
+    fcntl(fileno(output_.get()), F_SETFL, O_NONBLOCK);
+    if (const ssize_t size = read(fileno(output_.get()), bytes.data(), bytes.size()); size > 0) {
+      const std::string_view extra = jinja::strip({bytes.data(), static_cast<size_t>(size)});
+      if (!extra.empty()) refuse(std::string(extra));
+    }
+  }
+
  private:
   [[noreturn]] static void refuse(const std::string& reply) {
     reject("the reward program wrote ", to_line(reply.substr(0, 80)),

@@ -96,6 +96,19 @@ std::pair<size_t, std::string> read_number(std::string_view text) {
     whole += digits_at(end + 1);
   std::string fraction(end < text.size() && text[end] == '.' ? digits_at(end + 1) : "");
   if (!fraction.empty()) end += 1 + fraction.size();
+  // A short exponent, as in 1e-05, moves the point.
+  if (const std::string_view rest = text.substr(end); rest.size() > 1 && (rest[0] | 0x20) == 'e') {
+    const size_t first = end + (rest[1] == '-' || rest[1] == '+' ? 2 : 1);
+    if (const std::string digits(digits_at(first)); !digits.empty() && digits.size() <= 3) {
+      const size_t places = std::stoul(digits);
+      const std::string all =
+          std::string(places, '0') + whole + fraction + std::string(places, '0');
+      const size_t point = whole.size() + (rest[1] == '-' ? 0 : 2 * places);
+      whole = all.substr(0, point);
+      fraction = all.substr(point);
+      end = first + digits.size();
+    }
+  }
   whole.erase(0, whole.find_first_not_of('0'));
   fraction.erase(fraction.find_last_not_of('0') + 1);
   return {end, concat(whole.empty() ? "0" : whole, fraction.empty() ? "" : ".", fraction)};
@@ -144,6 +157,10 @@ double Rewards::score(const PromptRow& row, const std::string& text,
   return sum;
 } catch (const InputError& error) {
   reject(row.where, ": ", error.what());
+}
+
+void Rewards::finish() {
+  for (const std::unique_ptr<Reward>& term : terms_) term->finish();
 }
 
 }  // namespace conclave

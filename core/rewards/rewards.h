@@ -16,6 +16,8 @@ class Reward {
   virtual void check(const PromptRow& /*row*/) const {}
   [[nodiscard]] virtual double score(const PromptRow& row, const std::string& text,
                                      std::span<const int32_t> tokens) = 0;
+  // Refuses the scores so far, if it turns out that they cannot be trusted. It takes no more.
+  virtual void finish() {}
 };
 
 // The sum of some rewards: exact, number, pattern:REGEX or command:PROGRAM ARGUMENT…
@@ -28,6 +30,7 @@ class Rewards {
   void check(const PromptRow& row) const;
   [[nodiscard]] double score(const PromptRow& row, const std::string& text,
                              std::span<const int32_t> tokens);
+  void finish();
 
  private:
   std::vector<std::unique_ptr<Reward>> terms_;

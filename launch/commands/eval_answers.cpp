@@ -70,13 +70,15 @@ std::string eval_answers(Job& job, const EvalOptions& options, Json& result) {
   }
 
   const ScoredRows scored = score_model(job, ours, scoring, judge);
+  const std::optional<ScoredRows> other =
+      theirs ? std::optional(score_model(job, *theirs, scoring, judge)) : std::nullopt;
+  judge.finish();
   result["step"] = first.step;
   result.update(scored.describe(judge));
   std::string text = score_in_words(result);
-  if (!theirs) return text;
-  const ScoredRows other = score_model(job, *theirs, scoring, judge);
-  const Json difference = paired_difference(scored.scores, other.scores);
-  result["against"] = other.describe(judge);
+  if (!other) return text;
+  const Json difference = paired_difference(scored.scores, other->scores);
+  result["against"] = other->describe(judge);
   result["difference"] = difference;
   text += concat("against ", scoring.against.value(), ": ", score_in_words(result["against"]),
                  "difference ", fixed(difference["mean"], 4));

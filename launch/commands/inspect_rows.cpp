@@ -83,9 +83,14 @@ struct Survey {
 Survey survey_rows(const EntryFiles& files, const InspectRowsOptions& options,
                    const StoredModel& stored) {
   Survey survey;
+  const bool has_prompts = files.reading.use == RowUse::prompts;
   const auto add_row = [&](const std::string& where, std::vector<Example>& examples) {
     const int64_t trained_before = survey.trained;
     for (Example& example : examples) {
+      if (has_prompts) {  // the last token stands for the completion
+        example.tokens.pop_back();
+        example.is_trained.pop_back();
+      }
       const int64_t size = std::ssize(example.tokens);
       ++survey.examples;
       survey.tokens += size;
@@ -96,7 +101,7 @@ Survey survey_rows(const EntryFiles& files, const InspectRowsOptions& options,
       if (survey.rows < options.rows) survey.shown.push_back({where, std::move(example)});
     }
     ++survey.rows;
-    survey.untrained_rows += survey.trained == trained_before ? 1 : 0;
+    survey.untrained_rows += survey.trained == trained_before && !has_prompts ? 1 : 0;
   };
   const RowCounts counts = encode_rows(files.conversations, files.reading, stored.tokenizer,
                                        options.date.value_or(today()), add_row);
@@ -221,7 +226,6 @@ void inspect_rows(Job& job, const InspectRowsOptions& options) {
   const StoredModel stored = open_model(job, Path(options.model), HubFiles::settings);
   DataConfig data = stored.config.data;
   options.reading.apply_to(data);
-  if (data.row_use == RowUse::prompts) data.row_use = RowUse::conversations;
   const EntryFiles files = list_entry(
       job, options.file, "PATH", reading_options(data, SettingsFrom::row_flags), DataUse::training);
   Survey survey;

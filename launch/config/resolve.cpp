@@ -161,6 +161,8 @@ void derive_defaults(Config& config, const Settings& settings) {
   if (config.trains_by(ObjectiveChoice::grpo) ||
       (config.trains_by(ObjectiveChoice::distill) && config.distill.on_policy))
     config.data.row_use = RowUse::prompts;
+  if (config.answers.samples > 1 && !settings.contains("answers.temperature"))
+    config.answers.temperature = 1;
   int64_t& micro_batch = config.train.micro_batch_size;
   config.train.is_micro_batch_open =
       micro_batch == 0 || !settings.contains("train.micro_batch_size");

@@ -24,6 +24,7 @@ double tokens_so_far(const Json& line, const RunRecord& run) {
 void take_values(const Json& line, int64_t step, RunRecord& run) {
   for (const auto& [key, curve] : {std::pair{"loss", &run.loss},
                                    {"val_loss", &run.val_loss},
+                                   {"val_score", &run.val_score},
                                    {"lr", &run.lr},
                                    {"grad_norm", &run.grad_norm},
                                    {"val_bits_per_byte", &run.bits_per_byte}}) {
@@ -59,6 +60,7 @@ void take_line(const Json& line, RunRecord& run) {
   const bool is_first = std::exchange(run.step, whole_number(line.at("step"))) == 0;
   run.tokens[run.step] = tokens;
   run.awaits_validation = line.contains("validation_interrupted");
+  run.has_stopped_early = line.contains("stopped_early");
   if (line.contains("at_start")) take_values(line["at_start"], 0, run);
   take_values(line, run.step, run);
   if (std::exchange(run.ranks, whole_number(line.at("ranks"))) != run.ranks) {

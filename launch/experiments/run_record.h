@@ -17,6 +17,7 @@ struct RunRecord {
   int64_t step = 0;  // the last that was logged
   Curve loss;
   Curve val_loss;
+  Curve val_score;
   Curve lr;
   Curve grad_norm;
   Curve bits_per_byte;
@@ -32,6 +33,7 @@ struct RunRecord {
   Curve tokens;                    // trained on so far
   Json changes;                    // as read_changes gives them
   bool awaits_validation = false;  // a signal cut that of the last step short
+  bool has_stopped_early = false;  // by train.patience
   // These describe the last rank count that the run had.
   int64_t ranks = 1;
   bool is_oversubscribed = false;

@@ -24,7 +24,8 @@ constexpr std::array columns{"label",
                              "tokens_per_second",
                              "scaling_efficiency",
                              "overrides",
-                             "error"};
+                             "error",
+                             "val_score"};
 
 // The swept keys follow the fixed columns.
 std::string to_csv(const Json& points) {
@@ -55,6 +56,7 @@ void add_measurements(const RunRecord& run, Json& point) {
                 {"flops", run.tokens_at(run.step) * run.token_flops()},
                 {"loss", last(run.loss)},
                 {"val_loss", last(run.val_loss)},
+                {"val_score", last(run.val_score)},
                 {"tokens_per_second", median_of(run.speeds)}});
   if (!run.config.train.branch_from.empty()) point["branched_from"] = run.config.train.branch_from;
 }
@@ -68,10 +70,13 @@ Json write_results(const Path& folder, const Json& points, std::vector<Variant> 
   for (const Variant& variant : finished) {
     const Json efficiency = variant.efficiency ? Json(*variant.efficiency) : Json();
     const std::vector<double> losses = variant.final_values(&RunRecord::val_loss);
+    const std::vector<double> scores = variant.final_values(&RunRecord::val_score);
     results["summary"].push_back({{"label", variant.label},
                                   {"runs", variant.runs.size()},
                                   {"val_loss", mean_of(losses)},
                                   {"val_loss_deviation", deviation_of(losses)},
+                                  {"val_score", mean_of(scores)},
+                                  {"val_score_deviation", deviation_of(scores)},
                                   {"tokens_per_second", mean_of(variant.speeds())},
                                   {"oversubscribed", variant.runs[0].is_oversubscribed},
                                   {"scaling_efficiency", efficiency}});
@@ -90,11 +95,17 @@ std::string tabulate_results(const Json& results) {
   const auto number = [](const Json& value, int decimals) {
     return value.is_number() && std::isfinite(value.get<double>()) ? fixed(value, decimals) : "-";
   };
-  std::string table = "runs  val_loss  deviation  tokens/s  efficiency  point\n";
+  const bool has_scores = std::ranges::any_of(
+      results["summary"], [&](const Json& row) { return number(row["val_score"], 4) != "-"; });
+  std::string table =
+      concat("runs  val_loss  deviation", has_scores ? "  val_score  deviation" : "",
+             "  tokens/s  efficiency  point\n");
   for (const Json& row : results["summary"]) {
+    const std::string scores = concat(std::setw(11), number(row["val_score"], 4), std::setw(11),
+                                      number(row["val_score_deviation"], 4));
     table += concat(std::setw(4), row["runs"].get<int>(), std::setw(10), number(row["val_loss"], 4),
-                    std::setw(11), number(row["val_loss_deviation"], 4), std::setw(10),
-                    number(row["tokens_per_second"], 0), std::setw(12),
+                    std::setw(11), number(row["val_loss_deviation"], 4), has_scores ? scores : "",
+                    std::setw(10), number(row["tokens_per_second"], 0), std::setw(12),
                     number(row["scaling_efficiency"], 2), "  ", row["label"].get<std::string>(),
                     row["oversubscribed"] == true ? " (more ranks than cores or GPUs)\n" : "\n");
   }

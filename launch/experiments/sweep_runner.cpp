@@ -128,7 +128,7 @@ class SweepRunner {
   void conclude(size_t i, int status) {
     if (status == 0) {
       const RunRecord run = read_run(folder_of(i));
-      if (run.step >= run.config.train.steps && !run.awaits_validation)
+      if ((run.step >= run.config.train.steps || run.has_stopped_early) && !run.awaits_validation)
         points_[i]["status"] = "finished";
       if (const auto change = change_during_sweep(folder_of(i), points_[i]); !change.empty())
         points_[i].update({{"status", "failed"}, {"error", "while the sweep ran, " + change}});

@@ -37,6 +37,7 @@ std::optional<Sequences> sample_of_data(const Job& job, const StoredModel& run) 
   if (source.validation.empty() && source.train.empty()) return {};
   source.validation_names.clear();
   source.packing = false;
+  if (source.row_use == RowUse::prompts) source.row_use = RowUse::conversations;
   if (source.date.empty()) source.date = broadcast_text(*job.world(), today());
   Datasets data(job, source, run.tokenizer);
   ModelConfig read_as = run.config.model;

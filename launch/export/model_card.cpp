@@ -106,13 +106,14 @@ std::string scores(const StoredModel& run) try {
     rows +=
         concat("| ", name, " | ", fixed(last->second, 4), " | ", with_commas(last->first), " |\n");
   };
-  add("Training loss", record.loss);
+  if (!run.config.trains_by(ObjectiveChoice::grpo)) add("Training loss", record.loss);
   add("Validation loss", record.val_loss);
   add("Validation bits per byte", record.bits_per_byte);
   for (const auto& [name, curve] : record.set_losses)
     add("Loss on " + as_markdown(last_part(name)), curve);
   for (const auto& [name, curve] : record.accuracies)
     add("`acc_norm` on " + as_markdown(name), curve);
+  for (const auto& [name, curve] : record.scores) add("Score on " + as_markdown(name), curve);
   return rows.empty()
              ? ""
              : "\n## Scores\n\n| Measure | Value | At step |\n| --- | --- | --- |\n" + rows;

@@ -85,25 +85,31 @@ void log_summary(const Config& config, const Job& job, const Hardware& hardware,
   for (const char* title = "base    ";
        const std::string& line : describe_formats(config.lora, model.spec().parameters))
     log::info(std::exchange(title, "        ") + line);
-  log::info(concat("data    ", with_commas(training.epoch_tokens().inputs), " training tokens, ",
-                   validation_tokens > 0 ? with_commas(validation_tokens) : "none",
-                   " for validation; ", plural(config.train.steps, "step"), " of ",
-                   config.step_sequences(), " x ",
-                   config.sequence_length() / config.model.context_length * training.length()));
+  if (config.is_on_policy()) {
+    log::info(concat("data    ", plural(config.train.steps, "step"), " of ",
+                     plural(config.step_sequences(), "completion"), ", of up to ",
+                     plural(config.completion_limit(), "token")));
+  } else {
+    log::info(concat("data    ", with_commas(training.epoch_tokens().inputs), " training tokens, ",
+                     validation_tokens > 0 ? with_commas(validation_tokens) : "none",
+                     " for validation; ", plural(config.train.steps, "step"), " of ",
+                     config.step_sequences(), " x ",
+                     config.sequence_length() / config.model.context_length * training.length()));
+  }
   if (!config.distill.teacher.empty()) log::info("teacher " + config.distill.teacher);
 
   const Mesh& mesh = hardware.mesh;
   const int64_t micro_batches = ceil_div(config.step_sequences(), config.train.micro_batch_size);
-  log::info(concat("layout  ", plural(mesh.world->size(), "rank"), " on ",
-                   plural(job.host().count, "host"), ": expert ", mesh.expert_group->size(),
-                   " x data ", mesh.expert_replicas->size(),
-                   mesh.pipeline->size() > 1 ? concat(" x pipeline ", mesh.pipeline->size()) : "",
-                   mesh.context_group->size() > 1
-                       ? concat(", with ", mesh.context_group->size(), " ranks to a sequence")
-                       : "",
-                   config.parallel.shard_weights ? ", with sharded weights" : "",
-                   "; micro-batches per step: ", micro_batches,
-                   mesh.world->backend() != "none" ? "; " + mesh.world->backend() : ""));
+  log::info(concat(
+      "layout  ", plural(mesh.world->size(), "rank"), " on ", plural(job.host().count, "host"),
+      ": expert ", mesh.expert_group->size(), " x data ", mesh.expert_replicas->size(),
+      mesh.pipeline->size() > 1 ? concat(" x pipeline ", mesh.pipeline->size()) : "",
+      mesh.context_group->size() > 1
+          ? concat(", with ", mesh.context_group->size(), " ranks to a sequence")
+          : "",
+      config.parallel.shard_weights ? ", with sharded weights" : "",
+      "; micro-batches per step: ", config.is_on_policy() ? "up to " : "", micro_batches,
+      mesh.world->backend() != "none" ? "; " + mesh.world->backend() : ""));
   for (const std::string& reason : hardware.layout.reasons) log::info("        " + reason);
   if (model.stages().size() > 1) log::info("        " + describe_stages(model.stages()));
   if (const int64_t slots = hardware.shape.spare_experts; slots > 0)
@@ -168,14 +174,16 @@ Reporter::Reporter(const Config& config, const Hardware& hardware, const Progres
                             static_cast<double>(hardware.shape.ranks)),
       has_capacity_(config.moe.capacity_factor > 0),
       total_steps_(config.train.steps),
-      row_tokens_(config.step_tokens() / config.train.batch_size),
+      row_tokens_(config.sequence_length()),
       reported_(start) {}
 
 Json Reporter::measure(const Trainer& trainer) {
   const StepMetrics metrics = trainer.metrics();
   const int64_t step = trainer.progress().step;
   const Progress before = std::exchange(reported_, trainer.progress());
-  const auto tokens = [&](const Progress& at) { return at.sequences * row_tokens_ - at.unfilled; };
+  const auto tokens = [&](const Progress& at) {
+    return at.sequences * row_tokens_ - at.unfilled + at.sampled;
+  };
   const double elapsed = since_report_.seconds();
   const double seconds = elapsed / static_cast<double>(step - before.step);
   const std::vector<double> by_layer = imbalances(metrics.expert_tokens);

@@ -93,8 +93,14 @@ void add_answers(const std::string& heading, const std::map<int64_t, Json>& by_s
 
 void add_progress(const RunRecord& run, ReportPage& page) {
   page.heading("Progress");
-  add_chart("loss-by-step", "Loss", "loss",
-            {by_step("training", run.loss), by_step("validation", run.val_loss)}, page);
+  const Series training = by_step("training", run.loss);
+  const Series validation = by_step("validation", run.val_loss);
+  if (run.config.trains_by(ObjectiveChoice::distill)) {
+    add_chart("loss-by-step", "Divergence from the teacher", "KL divergence", {training}, page);
+    add_chart("cross-entropy-by-step", "Cross-entropy", "loss", {validation}, page);
+  } else if (!run.config.trains_by(ObjectiveChoice::grpo)) {  // whose loss shows no progress
+    add_chart("loss-by-step", "Loss", "loss", {training, validation}, page);
+  }
   add_scores(run, page);
   add_objective(run, page);
   add_answers("Answers, before and after", run.samples, page);

@@ -101,12 +101,17 @@ void add_curves(const std::vector<Variant>& variants, ReportPage& page) {
   curves.losses("validation-loss", "Validation loss", &RunRecord::val_loss);
   curves.by_tokens("bits-per-byte", "Validation bits per byte", "bits per byte",
                    &RunRecord::bits_per_byte);
-  std::vector<DotRow> rows;
-  rows.reserve(variants.size());
-  for (const Variant& variant : variants)
-    rows.push_back({variant.label, variant.final_values(&RunRecord::val_loss)});
+  const auto last_values = [&](Curve RunRecord::* curve, const char* axis) {
+    std::vector<DotRow> rows;
+    rows.reserve(variants.size());
+    for (const Variant& variant : variants)
+      rows.push_back({variant.label, variant.final_values(curve)});
+    return dot_chart(rows, axis, false);
+  };
   page.figure("final-validation-loss", "Last validation loss of each seed",
-              dot_chart(rows, "validation loss (nats)", false));
+              last_values(&RunRecord::val_loss, "validation loss (nats)"));
+  page.figure("final-score", "Last score of each seed",
+              last_values(&RunRecord::val_score, "validation score"));
   curves.by_name("set-loss", "Loss on", "validation loss (nats)", &RunRecord::set_losses);
   curves.by_name("set-bits", "Bits per byte on", "bits per byte", &RunRecord::set_bits);
   curves.by_name("accuracy", "Accuracy on", "acc_norm", &RunRecord::accuracies);

@@ -114,7 +114,8 @@ StoredModel with_adapters_merged(StoredModel model) {
   model.is_merged = true;
   if (!model.weights) return model;
   model.weights = with_growth(model.config, [adapted, whole = model.weights](const Config& wanted) {
-    return rounded_for(wanted, merge_adapters(as_held(whole(adapted), adapted), adapted));
+    const std::shared_ptr<const TensorSource> held = as_held(whole(adapted), adapted);
+    return rounded_for(wanted, merge_adapters(held, adapted), held);
   });
   return model;
 }

@@ -111,6 +111,12 @@ void Judge::score(std::span<Answer> answers) const {
   for (size_t i = 0; i < answers.size(); ++i) answers[i].reward = values[i];
 }
 
+void Judge::finish() const {
+  job_.run_with_heartbeat([&] {
+    if (rewards_) rewards_->finish();
+  });
+}
+
 Json ScoredRows::describe(const Judge& judge) const {
   Json fields = scores.describe(judge.full_marks());
   fields["cut_off"] = cut_off;

@@ -56,6 +56,8 @@ class Judge {
   void check(const PromptRow& row) const { rewards_->check(row); }
   // Fills in their rewards.
   void score(std::span<Answer> answers) const;
+  // Collective. As Reward::finish.
+  void finish() const;
   // What an answer gets that satisfies every reward.
   [[nodiscard]] double full_marks() const { return full_marks_; }
 

@@ -108,7 +108,8 @@ StoredModel open_adapter(const Job& job, const Path& folder, HubFiles files,
       Config of_base = wanted;
       of_base.train.precision = Precision::fp32;
       of_base.model.tie_embeddings = base.config.model.tie_embeddings;
-      return rounded_for(wanted, adapter->merge(base.weights(of_base)));
+      const std::shared_ptr<const TensorSource> frozen = base.weights(of_base);
+      return rounded_for(wanted, adapter->merge(frozen), frozen);
     });
   });
   return model;

@@ -53,7 +53,7 @@ void make_absolute(std::string& path) {
 
 StoredModel model_of_checkpoint(const Job& job, const std::shared_ptr<const Checkpoint>& checkpoint,
                                 const std::string& init_from) {
-  const StoredModel resumed = stored_model(checkpoint, Origin::same_run);
+  StoredModel resumed = stored_model(checkpoint, Origin::same_run);
   const std::string& before = resumed.config.train.init_from;
   std::string named = init_from;
   if (!is_on_hub(named)) make_absolute(named);
@@ -64,6 +64,9 @@ StoredModel model_of_checkpoint(const Job& job, const std::shared_ptr<const Chec
         before.empty() ? "random weights" : "another model, " + before,
         ". Give the new run its own output, or leave train.init_from out to go on with that one"));
   }
+  if (is_elsewhere && !resumed.config.lora.is_on() && !resumed.base.location.empty())
+    resumed.base.location =
+        record_of(job, open_without_base(job, init_from, HubFiles::everything)).location;
   return with_base(job, resumed, is_elsewhere ? init_from : "", "train.init_from");
 }
 

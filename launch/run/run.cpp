@@ -156,9 +156,29 @@ void Run::load_start() {
 
 void Run::recall_best() {
   if (setup_.start.kind != Start::resumed) return;
-  const Json lines = setup_.folder ? setup_.folder->validations_up_to(last_step()) : Json();
-  for (const Json& line : Json::parse(broadcast_text(*job_.world(), to_line(lines))))
+  Json lines;
+  if (setup_.folder) lines = setup_.folder->validations_up_to(last_step(), setup_.changes());
+  for (const Json& line : Json::parse(broadcast_text(*job_.world(), to_line(lines)))) {
     best_.note(line);
+    if (line["is_saved"]) best_saved_.note(line);
+  }
+  if (is_complete() && last_step() < config_.train.steps) log_early_stop();
+}
+
+// The step that RUN/best names may be gone, or about to be taken again.
+void Run::mend_best_link() const {
+  const Path named = best_checkpoint(config_.output);
+  if (config_.checkpoint.keep_best && best_saved_.step > 0) {
+    const Path best = checkpoint_folder(config_.output, best_saved_.step);
+    if (best.filename() != named.filename()) link_best(config_.output, best);
+  } else if (!named.empty() && (!std::filesystem::exists(named) || step_of(named) > last_step())) {
+    std::filesystem::remove(Path(config_.output) / "best");
+  }
+}
+
+void Run::log_early_stop() const {
+  log::info(concat("stopping early: ", best_.measure, " has been no better than at step ",
+                   best_.step, " for ", plural(best_.since, "validation"), " (train.patience)"));
 }
 
 bool Run::is_complete() const {
@@ -189,6 +209,7 @@ void Run::open_record() {
   RunFolder& folder = *setup_.folder;
   log_changes(setup_, /*will_step=*/!is_over());
   folder.tidy();
+  mend_best_link();
   if (setup_.start.kind != Start::resumed) {
     folder.begin(config_, 0, {}, {});
   } else if (is_over() && !folder.has_record()) {
@@ -300,12 +321,13 @@ bool Run::should_save() const {
 
 void Run::take_validation(const Json& fields) {
   line_.update(fields);
-  is_best_ = best_.note(line_) && config_.checkpoint.keep_best;
+  best_.note(line_);
+  is_best_ = config_.checkpoint.keep_best && best_saved_.note(line_);
   if (!is_complete()) return;
   if (setup_.validation.shown) line_["samples"] = show_answers(trainer_.model(), setup_.validation);
   if (last_step() >= config_.train.steps) return;
-  log::info(concat("stopping early: ", best_.measure, " has been no better than at step ",
-                   best_.step, " for ", plural(best_.since, "validation"), " (train.patience)"));
+  line_["stopped_early"] = true;
+  log_early_stop();
 }
 
 void Run::validate() try {

@@ -48,7 +48,9 @@ class Run {
   [[nodiscard]] const Device& device() const { return *hardware_.device; }
   [[nodiscard]] const Trainer& trainer() const { return trainer_; }
   [[nodiscard]] int64_t last_step() const { return trainer_.progress().step; }
-  [[nodiscard]] const BestStep& best() const { return best_; }
+  [[nodiscard]] const BestStep& best() const {
+    return config_.checkpoint.keep_best ? best_saved_ : best_;
+  }
   [[nodiscard]] const Json& last_line() const { return line_; }
 
  private:
@@ -56,6 +58,8 @@ class Run {
   void prepare_checkpoints();
   void open_record();
   void recall_best();
+  void mend_best_link() const;
+  void log_early_stop() const;
   void validate_at_start();
   void take_validation(const Json& fields);
   [[nodiscard]] std::optional<Rollouts> roll_out();
@@ -82,7 +86,8 @@ class Run {
   int64_t saved_step_ = 0;
   bool is_stopping_ = false;
   BestStep best_;
-  Json at_start_;  // the validation before the first step, until that is logged
+  BestStep best_saved_;  // among the steps that have a checkpoint
+  Json at_start_;        // the validation before the first step, until that is logged
 
   // Of the last step.
   bool is_logged_ = false;

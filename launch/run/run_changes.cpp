@@ -53,6 +53,14 @@ std::string Change::text() const {
   return concat(key, " changed from ", show(before), " to ", show(after));
 }
 
+bool decides_validation(const std::string& key) {
+  constexpr std::array keys{"data.validation", "data.validation_fraction",
+                            "data.answers",    "train.eval_tokens",
+                            "dpo.beta",        "grpo.reward",
+                            "grpo.max_tokens"};
+  return key.starts_with("answers.") || std::ranges::count(keys, key) > 0;
+}
+
 std::vector<Change> find_changes(const Config& before, const DataRecord& data_before,
                                  const Config& after, const DataRecord& data_after) {
   std::vector<Change> changes;
@@ -67,6 +75,11 @@ std::vector<Change> find_changes(const Config& before, const DataRecord& data_be
     changes.back().remark = remark_on_state(optimizer_named(before.optimizer.name),
                                             optimizer_named(after.optimizer.name));
   }
+
+  // These files go by their names.
+  const auto name_of = [](const std::string& path) { return Path(path).filename(); };
+  if (!std::ranges::equal(before.data.answers, after.data.answers, {}, name_of, name_of))
+    changes.push_back({"data.answers", before.data.answers, after.data.answers});
 
   const std::vector<DataIdentity> trained = training_data(data_before);
   if (trained.empty() || trained[0].tokens == 0) {

@@ -21,6 +21,9 @@ struct Change {
   [[nodiscard]] std::string text() const;  // "optimizer.lr changed from 0.01 to 0.02"
 };
 
+// Whether validations before and after a change of this key measure different things.
+bool decides_validation(const std::string& key);
+
 // Lists only changes that can affect the result: not a new parallel layout, or data that has moved.
 std::vector<Change> find_changes(const Config& before, const DataRecord& data_before,
                                  const Config& after, const DataRecord& data_after);

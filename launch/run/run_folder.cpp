@@ -205,12 +205,18 @@ void RunFolder::restore_if_deleted() {
   }
 }
 
-Json RunFolder::validations_up_to(int64_t step) const {
+Json RunFolder::validations_up_to(int64_t step, const std::vector<Change>& changes) const {
   Json found = Json::array();
+  if (std::ranges::any_of(changes, decides_validation, &Change::key)) return found;
+  int64_t first = 0;
+  for (const Json& change : changes_) {
+    if (change["step"] <= step && decides_validation(change["key"])) first = change["step"];
+  }
   for_each_line(contents_of(path_ / "metrics.jsonl"), [&](const std::string&, const Json& line) {
     for (const char* key : {"val_score", "val_loss"}) {
-      if (line["step"] > step || !line.contains(key)) continue;
-      return found.push_back({{"step", line["step"]}, {key, line[key]}});
+      if (line["step"] < first || line["step"] > step || !line.contains(key)) continue;
+      const bool is_saved = is_present(checkpoint_folder(path_, line["step"]));
+      return found.push_back({{"step", line["step"]}, {key, line[key]}, {"is_saved", is_saved}});
     }
   });
   return found;

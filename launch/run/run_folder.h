@@ -32,8 +32,9 @@ class RunFolder {
   void restore_if_deleted();
 
   // Call these three before `begin`.
-  // Of the validations up to `step`.
-  [[nodiscard]] Json validations_up_to(int64_t step) const;
+  // The validations up to `step` that compare with those after `changes`. `is_saved` says of each
+  // whether its checkpoint is there.
+  [[nodiscard]] Json validations_up_to(int64_t step, const std::vector<Change>& changes) const;
   // Returns the metrics line of `step` if a signal interrupted its validation, or else null.
   [[nodiscard]] Json line_awaiting_validation(int64_t step) const;
   // Adds the validation's fields to that line, both in `line` and on disk.

@@ -64,12 +64,37 @@ void require_inputs(const Config& config, const Start& start) {
     throw AgreedError("lora.rank needs a model to adapt; name one in train.init_from");
 }
 
+// A checkpoint's reference model and its count of tokens hold only for its own objective.
+void refuse_other_objective(const Config& config, const Start& start) {
+  if (!start.checkpoint) return;
+  const Config& before = start.model->config;
+  if (before.train.objective == config.train.objective) return;
+  throw AgreedError(concat("train.objective is ", value_as_yaml(config, "train.objective"),
+                           ", but ", start.model->path.string(), " was trained by ",
+                           value_as_yaml(before, "train.objective"),
+                           ". Start a new run from it, with train.init_from and another output"));
+}
+
 // A sweep resolves the same settings for each of its points.
 void warn(const std::vector<std::string>& warnings) {
   static std::set<std::string> said;
   for (const std::string& warning : warnings) {
     if (said.insert(warning).second) log::warn(warning);
   }
+}
+
+void check_room_for_completions(const Config& config, const Start& start, int64_t longest_prompt) {
+  const int64_t room = config.model.context_length + 1 - longest_prompt;
+  if (!config.is_on_policy() || room >= config.completion_limit()) return;
+  const std::string fault =
+      concat(config.trains_by(ObjectiveChoice::grpo) ? "grpo" : "distill", ".max_tokens is ",
+             config.completion_limit(), ", but model.context_length (", config.model.context_length,
+             ") leaves ", plural(std::max<int64_t>(1, room), "token"), " after the longest prompt");
+  if (start.checkpoint && config.completion_limit() > start.model->config.completion_limit()) {
+    throw AgreedError(concat(fault, ". A run keeps its context, so start a new one from this, ",
+                             "with train.init_from and another output"));
+  }
+  warn({fault});
 }
 
 // Version 1 has only the configuration to go by.
@@ -152,6 +177,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   Resolver resolver(job, asked.settings, model);
   Config config = resolver.resolve();
   require_inputs(config, start);
+  refuse_other_objective(config, start);
   Validation validation;
   Datasets data = resolver.open_data(config, validation.tokenizer);
   config.output = asked.output;
@@ -164,6 +190,7 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
   // The sequences decide the number of steps.
   if (start.checkpoint && data.overflows(config.model))
     refuse_longer_data(*start.checkpoint, data.longest_conversation());
+  check_room_for_completions(config, start, data.longest_conversation());
   const DataRecord record = prepare_data(job, config, data, validation, start.checkpoint.get());
   validation.tasks = read_tasks(job, config.data.choices, validation.tokenizer, config.model);
   const Sequences training = data.training_sequences(config, record);

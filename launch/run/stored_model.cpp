@@ -137,7 +137,9 @@ StoredModel open_without_base(const Job& job, const Path& path, HubFiles files,
              "; expected a run folder, a checkpoint, a Hugging Face folder or a Hub name");
     }
     if (fs::exists(path / "manifest.json")) {
-      model = stored_model(open_checked(*job.world(), path, Needed::weights), Origin::checkpoint);
+      // A link such as RUN/best may move on, so what is recorded must be the checkpoint itself.
+      const Path own = fs::is_symlink((path / "").parent_path()) ? fs::canonical(path) : path;
+      model = stored_model(open_checked(*job.world(), own, Needed::weights), Origin::checkpoint);
     } else {
       is_published = holds_published_model(path);
     }

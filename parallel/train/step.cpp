@@ -26,7 +26,10 @@ void Trainer::begin_step(const Rollouts* rollouts) {
     loader_.load(progress_.step, progress_.sequences);
   }
   progress_.sequences += config_.train.batch_size;
-  progress_.unfilled += config_.step_tokens() - loader_.step_tokens().inputs;
+  const int64_t inputs = loader_.step_tokens().inputs;
+  progress_.unfilled +=
+      config_.train.batch_size * config_.sequence_length() - (rollouts ? 0 : inputs);
+  progress_.sampled += rollouts ? inputs : 0;
   if (guides_.teacher || config_.uses_reference()) {
     store_.gather();
     consult_guides(guides_, model_, loader_.documents(), loader_.micro_batches());

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -236,6 +237,13 @@ def test_a_faulty_program_ends_the_command_with_the_rows_line(posts, on_third, m
     assert f"rows.jsonl:3: the reward program {message}" in error
 
 
+def test_a_line_too_many_is_found_however_late_it_comes(posts):
+    file = write_rows(posts.folder / "rows.jsonl", plain(["a", "b"]))
+    source = "for line in sys.stdin:\n    print(82); time.sleep(0.1); print(1)"
+    options = ["--reward", program(posts.folder, source), *GREEDY]
+    assert "must write one line" in refusal("eval", posts.model, "--answers", file, *options)
+
+
 def test_a_program_gets_the_row_as_data(posts):
     row = {"prompt": "a", "Level": [1, {"b": None}], "answer": "$(touch made); `x` \n'\"" * 9000}
     file = write_rows(posts.folder / "rows.jsonl", [row])
@@ -287,3 +295,29 @@ def test_a_run_keeps_its_best_checkpoint_and_stops_early(posts):
         again = result_of(*posts.project.arguments("run", *options))
         assert (again["best_step"], again["step"]) == (best, best + 6)
     assert "needs a validation" in posts.refusal("other", "train.patience=1")
+
+
+def test_the_best_is_a_checkpoint_that_is_there_and_was_measured_alike(posts):
+    def best_of(*changes):
+        result = result_of(*posts.project.arguments("run", *options, *changes))
+        assert (run / "best").resolve().name == f"step-{result['best_step']:08}"
+        return result["best_step"], result["step"]
+
+    run, held_out = posts.folder / "run", write_rows(posts.folder / "held.jsonl", posts.rows[20:])
+    options = [f"data.validation={held_out}", "train.eval_every=1"]
+    options += ["checkpoint.every=1", "checkpoint.keep=2"]
+    posts.train("run", *options, "train.steps=3")
+    posts.train("run", *options, "train.steps=5", "optimizer.lr=3")
+    options += ["checkpoint.keep_best=true"]
+    assert best_of("train.steps=6", "optimizer.lr=3")[0] > 3  # whose checkpoint is gone
+
+    shutil.rmtree(run)
+    assert best_of("train.steps=3") == (3, 3)
+    shutil.rmtree(run / "checkpoints" / "step-00000003")
+    assert best_of("train.steps=3", "optimizer.lr=3") == (2, 3)
+    adapter = posts.train("adapter", f"train.init_from={run}/best/", "lora.rank=2", "train.steps=1")
+    other = write_rows(posts.folder / "other.jsonl", posts.rows[:3])
+    changes = [f"data.validation={other}", "optimizer.lr=0", "train.patience=2", "train.steps=9"]
+    assert best_of(*changes, "--stop-at-step=5") == (4, 5)
+    assert best_of(*changes) == (4, 6)
+    conclave("generate", adapter, "--max-tokens=1")  # its base is where the link led at first

@@ -21,6 +21,7 @@ from posts import MAX_TOKENS, Posts, assistant, program, read_rows, user, write_
 from published import make_published
 from readers import run_in
 from simulator import GPU, simulated
+from test_experiments import write_sweep
 from test_export import export
 from test_sharing import EXACT, HYBRID, LAYOUTS, assert_same_run, train_on_each
 from transformers import AutoModelForCausalLM
@@ -227,6 +228,33 @@ def test_a_full_dpo_run_needs_its_start_again_only_for_new_pairs(posts):
     )
 
 
+def test_a_resume_of_grpo_follows_a_moved_start_and_counts_its_tokens_on(posts):
+    options = [*posts.options["grpo"], "grpo.kl_weight=0.1", "train.steps=4"]
+    run = posts.train("run", *options, "--stop-at-step=2")
+    assert "leaves 8 tokens" in posts.refusal("run", *options, "grpo.max_tokens=20")
+    assert "was trained by grpo" in posts.refusal("run", *posts.options["dpo"])
+    moved = shutil.move(posts.model, posts.folder / "moved")
+    posts.train("run", *options, f"train.init_from={moved}", "grpo.samples=2")
+    tokens = 0
+    for step, line in enumerate(metrics(run)):
+        asked = [row["prompt"][0]["content"] for row in posts.prompts[4 * step :][:4]]
+        each = sum(len(f"u:{text}.a:") - 1 + line["completion_tokens"] for text in asked)
+        tokens += each * (3 if step < 2 else 2)
+        assert line["tokens"] == pytest.approx(tokens)
+    shown = result_of("inspect", posts.folder / "prompts.jsonl", "--model", run)["rows"][0]
+    assert shown["text"] == f"u:{posts.prompts[0]['prompt'][0]['content']}<|endoftext|>a:"
+
+
+def test_a_sweep_compares_scores_and_finishes_points_that_stop_early(posts):
+    file = write_sweep(posts.project, "grid: {optimizer.lr: [0, 1e-12]}")
+    options = [*posts.options["grpo"], "data.validation_fraction=0.2", "train.eval_every=1"]
+    results = result_of("sweep", file, *options, "train.steps=9", "train.patience=2")
+    for point, summary in zip(results["points"], results["summary"], strict=True):
+        assert (point["status"], point["steps"]) == ("finished", 3)
+        last = metrics(posts.folder / "out" / point["folder"])[-1]
+        assert point["val_score"] == summary["val_score"] == last["val_score"]
+
+
 def test_the_usual_shapes_of_a_pair_give_the_same_tokens(posts):
     def shown(row):
         file = write_rows(posts.folder / "shape.jsonl", [row])
@@ -239,6 +267,8 @@ def test_the_usual_shapes_of_a_pair_give_the_same_tokens(posts):
     assert "Tom" in expected and "Rex" in expected
     assert shown(whole) == expected
     assert shown(whole | {"prompt": "Name a cat", "messages": whole["chosen"]}) == expected
+    assert shown(whole | {"prompt": past}) == expected
+    assert shown({side: whole[side][2:] for side in whole} | {"prompt": past[:2]}) == expected
     answers = {"chosen": assistant("Tom")[0], "rejected": assistant("Rex")[0]}
     assert shown(answers | {"conversations": past}) == expected
     texts = {"chosen": "Tom", "rejected": "Rex"}
@@ -251,7 +281,7 @@ def test_the_usual_shapes_of_a_pair_give_the_same_tokens(posts):
 def test_data_and_settings_that_do_not_suit_are_refused_by_name(posts):
     dpo, grpo = posts.options["dpo"], posts.options["grpo"]
     assert "chats.jsonl:1: DPO needs" in posts.refusal("run", "train.objective=dpo")
-    assert "train.objective to dpo" in posts.refusal("run", dpo[1])
+    assert "train.objective: dpo" in posts.refusal("run", dpo[1])
     assert "has no rows with chosen" in posts.refusal(
         "run", dpo[0], f"data.train={posts.project.text}"
     )

@@ -108,6 +108,19 @@ def test_any_layout_gives_one_digest_and_a_resume_keeps_the_format(project, form
     assert f"lora.base_format is bf16, but the model in {run}" in message
 
 
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_run_from_an_adapter_on_the_same_format_keeps_what_that_learnt(base, form):
+    def weights(name, rate, start=None):
+        options = [f"lora.base_format={form}", f"optimizer.lr={rate}", "train.precision=fp32"]
+        run = base.adapt(name, *options, start=start)
+        tensors = load_file(base.export(run, f"{name}-hf") / "model.safetensors")
+        return torch.cat([tensors[key].flatten() for key in sorted(tensors)]).double()
+
+    before, first = weights("none", 0), weights("first", 1e-4 if form == "q8_0" else 1e-3)
+    trained, kept = first - before, weights("second", 0, base.project.folder / "first") - before
+    assert trained @ kept / (trained @ trained) == pytest.approx(1, abs=0.1)
+
+
 def test_what_cannot_be_quantised_is_named(project, base):
     assert "lora.base_format needs lora.rank" in project.refusal("run", "lora.base_format=q4_k")
     assert "q4_k" in refusal("generate", base.folder, "--prompt", "a", "--quantize", "q3")

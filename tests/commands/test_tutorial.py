@@ -1,4 +1,4 @@
-"""Runs the commands of docs/tutorial.md in order, and compares their output with the page's.
+"""Runs the commands of a tutorial in order, and compares their output with the page's.
 
 Each `sh` block is a step. The `text` block after it, if there is one, is what it prints.
 """
@@ -10,7 +10,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, metrics
+from published import fetch_real
 
 LOSS = re.compile(r"(?<=loss )\d+\.\d{4}")
 # Parts of a log line that depend on the machine. They need only have the same form.
@@ -26,8 +27,7 @@ VARYING = [
 ]
 
 
-def read_steps():
-    page = (ROOT / "docs" / "tutorial.md").read_text()
+def read_steps(page):
     steps = re.findall(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", page, re.M | re.S)
     assert page.count("```") == sum(4 if shown else 2 for _, shown in steps), "a block is unchecked"
     return steps
@@ -44,10 +44,10 @@ def make_checkout(folder):
         (folder / link).symlink_to(Path(target).resolve())
 
 
-def run(commands, folder):
+def run(commands, folder, seconds=240):
     """The log and then the result, which is their order in a terminal."""
     done = subprocess.run(
-        ["timeout", "240", "bash", "-e", "-c", commands],
+        ["timeout", str(seconds), "bash", "-e", "-c", commands],
         cwd=folder,
         env=os.environ | {"CONCLAVE_BUILD": "cpu"},
         stdin=subprocess.DEVNULL,
@@ -72,7 +72,7 @@ def losses_in(output):
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     make_checkout(tmp_path)
     losses, continuations = [], []
-    for commands, shown in read_steps():
+    for commands, shown in read_steps((ROOT / "docs" / "tutorial.md").read_text()):
         if "llama" in commands.split("\n")[0] and not os.path.isdir(os.environ["LLAMA_BIN"]):
             pytest.skip("installing llama.cpp takes a conda tool; the steps before it passed")
         if "llama-completion" in commands:
@@ -94,3 +94,15 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
     facts = re.findall(r"(\d) times (\d) is (\d+)\.", ours)
     assert facts
     assert all(int(a) * int(b) == int(product) for a, b, product in facts)
+
+
+@pytest.mark.full
+def test_grpo_teaches_a_real_model_to_add(tmp_path):
+    fetch_real("HuggingFaceTB/SmolLM2-135M-Instruct")
+    page = (ROOT / "docs" / "post-training.md").read_text()
+    steps = read_steps(page.partition("## Tutorial")[2])
+    printed = run("".join(commands for commands, _ in steps), tmp_path, 1800)
+    after, before = map(float, re.findall(r"score (\S+) ± \S+, over 217 rows", printed))
+    assert before < 0.2 and after > 0.7
+    assert re.sub(r"\d\.\d{4}", "…", steps[-1][1]) in re.sub(r"\d\.\d{4}", "…", printed)
+    assert metrics(tmp_path / "runs" / "grpo")[-1]["val_score"] == pytest.approx(after, abs=0.03)
