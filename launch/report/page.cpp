@@ -17,14 +17,16 @@ figcaption { font-weight: bold; overflow-wrap: anywhere; max-width: 560px }
 p, summary { overflow-wrap: anywhere }
 details details { margin-left: 1.2em }
 summary { cursor: pointer; margin: .3em 0 }
-table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; display: block; overflow-x: auto; margin-bottom: 1em;
+  font-variant-numeric: tabular-nums }
 th, td { padding: .25em .8em; border-bottom: 1px solid #ccc; text-align: right }
 th:first-child, .text th, .text td { text-align: left }
 .text td { font-family: monospace; white-space: pre }
 .texts { display: flex; flex-wrap: wrap; gap: 0 1em; padding: .5em 0; border-bottom: 1px solid #ccc }
 .texts div { flex: 1 1 14em; min-width: 0 }
 pre { margin: .2em 0; font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere; max-height: 16em; overflow-y: auto }
-.legend { position: sticky; top: 0; max-height: 25vh; overflow-y: auto; background: #fff }
+.legend { position: sticky; top: 0; max-height: 25vh; overflow-y: auto; background: #fff;
+  margin-bottom: 1em }
 .legend span { display: inline-block; margin: .2em 1em .2em 0; overflow-wrap: anywhere }
 #switch { position: sticky; top: 0; z-index: 1; float: right; padding: .3em .6em; background: #fff; border: 1px solid #ccc }
 body:has(#log:checked) .linear, body:not(:has(#log:checked)) .logarithmic { display: none }

@@ -320,4 +320,4 @@ def test_the_best_is_a_checkpoint_that_is_there_and_was_measured_alike(posts):
     changes = [f"data.validation={other}", "optimizer.lr=0", "train.patience=2", "train.steps=9"]
     assert best_of(*changes, "--stop-at-step=5") == (4, 5)
     assert best_of(*changes) == (4, 6)
-    conclave("generate", adapter, "--max-tokens=1")  # its base is where the link led at first
+    conclave("generate", adapter, "--prompt=a")  # its base is where the link led at first

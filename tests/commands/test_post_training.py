@@ -232,7 +232,7 @@ def test_a_resume_of_grpo_follows_a_moved_start_and_counts_its_tokens_on(posts):
     options = [*posts.options["grpo"], "grpo.kl_weight=0.1", "train.steps=4"]
     run = posts.train("run", *options, "--stop-at-step=2")
     assert "leaves 8 tokens" in posts.refusal("run", *options, "grpo.max_tokens=20")
-    assert "was trained by grpo" in posts.refusal("run", *posts.options["dpo"])
+    assert 'trained by "grpo"' in posts.refusal("run", *posts.options["dpo"])
     moved = shutil.move(posts.model, posts.folder / "moved")
     posts.train("run", *options, f"train.init_from={moved}", "grpo.samples=2")
     tokens = 0

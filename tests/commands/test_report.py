@@ -125,11 +125,22 @@ def test_a_fine_tunes_page_opens_with_its_progress_and_shows_answers_as_text(pro
     assert "Completions that were trained on" in pages["grpo"]
 
 
+COLLIDING_LABELS = """[...document.querySelectorAll('svg')].flatMap(chart => {
+  const texts = [...chart.querySelectorAll('text')];
+  const meet = (a, b) =>
+    a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 2 && b.top < a.bottom - 2;
+  return texts.filter((text, i) => texts.slice(0, i).some(
+    other => meet(text.getBoundingClientRect(), other.getBoundingClientRect())
+  )).map(text => text.textContent)
+})"""
+
+
 @pytest.mark.skipif(not shutil.which("chromedriver"), reason="this needs Chromium and its driver")
 def test_a_browser_shows_values_under_the_pointer_and_users_text_as_text(swept):
     with open_page(swept.page) as browser:
         assert browser.value_of("performance.getEntriesByType('resource').length") == 0
         assert browser.value_of("document.images.length") == 0
+        assert browser.value_of(COLLIDING_LABELS) == []
         assert HOSTILE in browser.shown("th")
         assert f"On {HOSTILE}, at step 10" in browser.shown("figcaption")
         assert re.search('"[<>&]" \\d+%', browser.value_of("document.body.textContent"))
