@@ -237,6 +237,7 @@ struct AnswersConfig {
   double temperature = 0;
   double timeout_seconds = 60;  // for each line of any reward program
   int64_t shown = 3;            // answers that a fine-tune keeps for its report
+  int64_t longest_prompt = 0;   // this is no key; 0 until data.answers is read
 };
 
 struct DpoConfig {

@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include "core/chat/terminal_text.h"
 #include "core/tokenizer/encoder.h"
 #include "core/tokenizer/unicode.h"
@@ -39,8 +37,9 @@ void generate_for_rows(Job& job, const StoredModel& stored, const GenerateOption
                        {"tokens", answer.tokens()},
                        {"log_probs", std::span(sample.log_probs).first(answer.size)},
                        {"ended", sample.has_ended}};
-    // JSON that is all ASCII has no raw control character.
-    job.stream(to_line(line, isatty(STDOUT_FILENO) != 0) + "\n");
+    // JSON that is all ASCII has no raw control character. To a rank, mpirun looks like a terminal,
+    // so the bytes must not depend on that.
+    job.stream(to_line(line, escape_controls(answer.text) != answer.text) + "\n");
     ++lines;
     tokens += std::ssize(sample.tokens);
   };

@@ -59,8 +59,7 @@ void print_result(const Job& job, const Run& run, bool json) {
 void train(Job& job, const TrainOptions& options) {
   const StopRequest stop(job, options.stop);
   Run run(job, set_up_run(job, options.config, options.overrides), stop, options.trace);
-  while (!run.is_over()) {
-    run.step();
+  while (!run.is_over() && run.step()) {
     if (run.should_validate()) run.validate();
     if (run.should_log()) run.log();
     run.end_step();

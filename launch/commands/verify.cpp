@@ -67,7 +67,7 @@ class Comparison {
   // Halves the gradient of the parameter `distorted`, if there is one.
   std::vector<Check> take_step(const std::string& distorted) {
     const std::optional<Rollouts> made =
-        rollout_maker_ ? std::optional(rollout_maker_->make(trainer_)) : std::nullopt;
+        rollout_maker_ ? rollout_maker_->make(trainer_) : std::nullopt;
     const Rollouts* rollouts = made ? &*made : nullptr;
     trainer_.compute_gradients(rollouts);
     halve_gradient(distorted);

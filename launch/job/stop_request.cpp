@@ -39,7 +39,10 @@ void StopRequest::catch_interrupts() {
 }
 
 bool StopRequest::is_due(int64_t step, bool saves) const {
-  if (has_passed(step)) return true;
+  return has_passed(step) || is_urgent(step, saves);
+}
+
+bool StopRequest::is_urgent(int64_t step, bool saves) const {
   std::string reason;
   if (seconds_ && since_start_.seconds() >= *seconds_) reason = "the time limit has passed";
   if (const int number = caught_signal) {

@@ -31,6 +31,8 @@ class StopRequest {
   // Collective. True on all ranks if has_passed(step), or any rank is out of time or got a signal.
   // It logs why, and whether the run `saves` first.
   [[nodiscard]] bool is_due(int64_t step, bool saves) const;
+  // Collective. Likewise, but whatever the step.
+  [[nodiscard]] bool is_urgent(int64_t step, bool saves) const;
   // Collective. Whether any rank has received a stop signal.
   [[nodiscard]] bool is_signalled() const;
 

@@ -139,6 +139,8 @@ std::vector<std::string> notes_on(const Plan& plan) {
                                  (plan.loads_from.empty()
                                       ? "evenly loaded experts; --loads RUN takes a run's own."
                                       : concat("the experts' loads in ", plan.loads_from, "."))};
+  if (const auto& memory = plan.chosen.memory; 4 * memory.cache > memory.peak())
+    notes.emplace_back("The cache shrinks with train.generation_batch.");
   const std::string missing = plan.machine.missing_rates(shape.ranks);
   if (!missing.empty()) notes.push_back("For step times, add " + missing + ".");
   for (const std::string& source : plan.machine.sources)

@@ -7,6 +7,9 @@ namespace {
 
 // These answers have no score to wait for, so they are kept short.
 constexpr int64_t longest_shown = 128;
+// One rank takes a whole prompt, which for a long one may need more memory than training does.
+constexpr size_t longest_shown_prompt = 1024;
+constexpr int64_t rows_searched = 256;
 
 AnswerOptions options_of(const Config& config, int64_t max_tokens, int64_t context) {
   return {.sampling = {.temperature = config.answers.temperature,
@@ -85,9 +88,10 @@ std::optional<AnswerSet> questions_to_show(const Config& config, const Validatio
   AnswerSet shown{
       .options = options_of(config, std::min(longest_shown, config.answers.max_tokens), context)};
   shown.options.samples = 1;
-  for (int64_t i = 0; i < std::min(config.answers.shown, set.sequences.per_epoch()); ++i) {
-    if (auto row = first_question(set.sequences.read_documents(i, 1), tokenizer))
-      shown.rows.push_back(std::move(*row));
+  const int64_t count = std::min(rows_searched, set.sequences.per_epoch());
+  for (int64_t i = 0; i < count && std::ssize(shown.rows) < config.answers.shown; ++i) {
+    std::optional<PromptRow> row = first_question(set.sequences.read_documents(i, 1), tokenizer);
+    if (row && row->tokens.size() <= longest_shown_prompt) shown.rows.push_back(std::move(*row));
   }
   return shown.rows.empty() ? std::nullopt : std::optional(shown);
 }

@@ -1,5 +1,7 @@
 #include "launch/run/guide_models.h"
 
+#include "core/util/random.h"
+#include "launch/config/print.h"
 #include "launch/run/adapter_base.h"
 #include "launch/run/teacher.h"
 #include "parallel/estimate/footprint.h"
@@ -67,16 +69,17 @@ Guides GuideModels::load(const Runtime& runtime, const JobShape& shape,
   return guides;
 }
 
-bool GuideModels::fill_table(Trainer& trainer, int64_t last_step) {
+bool GuideModels::fill_table(Trainer& trainer, int64_t last_step,
+                             const std::function<bool()>& goes_on) {
   if (!has_table()) return false;
-  if (setup_.start.kind == Start::resumed) read_table();
+  read_table();
 
   bool has_loaded = false;
   Documents wanted;
   ProgressLines progress("computing the reference");
   double done = 0;
   const auto compute = [&](double done_after) {
-    if (wanted.lengths.empty()) return;
+    if (wanted.lengths.empty()) return true;
     if (!std::exchange(has_loaded, true)) {
       trainer.start_from(*first_weights());
       trainer.gather_weights();
@@ -85,10 +88,13 @@ bool GuideModels::fill_table(Trainer& trainer, int64_t last_step) {
     const std::vector<double> sums =
         log_likelihoods(trainer.model(), std::exchange(wanted, {}), [&](double part) {
           progress.note(std::lerp(done, done_after, part));
-          return true;
+          return goes_on();
         });
+    if (sums.empty()) return false;
     for (size_t i = 0; i < keys.size(); ++i) table_[keys[i]] = sums[i];
+    if (setup_.folder) write_table();
     done = done_after;
+    return true;
   };
   for (const ValidationSet& set : setup_.validation.sets)
     take_new(set.sequences.read_documents(0, set.sequences.per_epoch()), table_, wanted);
@@ -96,14 +102,19 @@ bool GuideModels::fill_table(Trainer& trainer, int64_t last_step) {
   const int64_t count = (last_step - start.step) * setup_.config.train.batch_size;
   for (int64_t i = 0; i < count; ++i) {
     take_new(setup_.training.read_documents(start.sequences + i, 1), table_, wanted);
-    if (wanted.inputs.size() >= table_tokens_at_once)
-      compute(static_cast<double>(i) / static_cast<double>(count));
+    if (wanted.inputs.size() >= table_tokens_at_once &&
+        !compute(static_cast<double>(i) / static_cast<double>(count)))
+      return true;
   }
   compute(1);
-  if (has_loaded && setup_.folder) write_table();
   return has_loaded;
 }
 
+std::string GuideModels::table_owner() const {
+  return concat(setup_.base.digest, "-", std::hex, hash_text(0, to_json(setup_.config)));
+}
+
+// Without a checkpoint, the table may be that of another run that took no step.
 void GuideModels::read_table() {
   const Path file = table_file(setup_.config);
   std::string text;
@@ -112,19 +123,23 @@ void GuideModels::read_table() {
   });
   text = broadcast_text(*job_.world(), text);
   if (text.empty()) return;
+  const std::string owner = broadcast_text(*job_.world(), table_owner());
   job_.run_on_all_ranks([&] {
     with_json<Json>(text, file.string(), [&](const Json& fields) {
       if (whole_number(fields["version"]) > table_version)
         reject(file.string(), ": this has format version ", fields["version"],
                "; use a newer Conclave");
-      table_ = fields["sums"].get<ReferenceTable>();
+      if (setup_.start.kind == Start::resumed || fields.value("owner", "") == owner)
+        table_ = fields["sums"].get<ReferenceTable>();
     });
   });
 }
 
 void GuideModels::write_table() const {
-  const Json fields = {
-      {"format", "conclave-reference"}, {"version", table_version}, {"sums", table_}};
+  const Json fields = {{"format", "conclave-reference"},
+                       {"version", table_version},
+                       {"owner", table_owner()},
+                       {"sums", table_}};
   write_file(table_file(setup_.config), to_line(fields) + "\n");
 }
 

@@ -19,13 +19,18 @@ class GuideModels {
 
   // Collective. For DPO without adapters, finds the reference's likelihood of every pair that the
   // run will read, and keeps them in its folder. If any was not there yet, this first gives the
-  // trainer the weights that the run began with, and returns true.
-  bool fill_table(Trainer& trainer, int64_t last_step);
+  // trainer the weights that the run began with, and returns true. It leaves off once `goes_on`
+  // says no, and the same command continues from there.
+  bool fill_table(
+      Trainer& trainer, int64_t last_step,
+      const std::function<bool()>& goes_on = [] { return true; });
 
  private:
   [[nodiscard]] bool has_table() const;
   // Collective.
   [[nodiscard]] std::shared_ptr<const TensorSource> first_weights() const;
+  // Stands for the start's weights and all settings.
+  [[nodiscard]] std::string table_owner() const;
   void read_table();
   void write_table() const;
 

@@ -3,9 +3,13 @@
 #include <numeric>
 
 #include "core/util/stopwatch.h"
+#include "launch/job/stop_request.h"
 
 namespace conclave {
 namespace {
+
+// Looking for a signal takes a collective.
+constexpr int64_t passes_between_looks = 16;
 
 // Whether a completion with no advantage changes nothing at all.
 bool learns_only_from_advantages(const Config& config) {
@@ -44,7 +48,7 @@ RolloutMaker::RolloutMaker(const Job& job, const RunSetup& setup)
 }
 
 // A prompt's place in the data seeds its samples, so each epoch has new ones.
-Rollouts RolloutMaker::make(Trainer& trainer) {
+std::optional<Rollouts> RolloutMaker::make(Trainer& trainer, const StopRequest* stop) {
   const Stopwatch stopwatch;
   const int64_t first = trainer.progress().sequences;
   const std::vector<PromptRow> rows =
@@ -52,14 +56,23 @@ Rollouts RolloutMaker::make(Trainer& trainer) {
   const Tokenizer& tokenizer = *setup_.validation.tokenizer;
   trainer.gather_weights();
   std::vector<Answer> answers;
-  answer_rows(trainer.model(), tokenizer, source_of(rows, first),
-              {.sampling = {.seed = static_cast<uint64_t>(config_.seed)},
-               .samples = samples_,
-               .max_tokens = config_.completion_limit(),
-               .batch = config_.train.generation_batch,
-               .context = config_.model.context_length,
-               .model_temperature = config_.model_temperature()},
-              [&](Answer answer) { answers.push_back(std::move(answer)); });
+  ProgressLines progress("sampling");
+  int64_t passes = 0;
+  const auto goes_on = [&] {
+    progress.note(static_cast<double>(answers.size()) /
+                  static_cast<double>(config_.step_sequences()));
+    return ++passes % passes_between_looks != 0 || !stop || !stop->is_signalled();
+  };
+  const bool is_whole = answer_rows(
+      trainer.model(), tokenizer, source_of(rows, first),
+      {.sampling = {.seed = static_cast<uint64_t>(config_.seed)},
+       .samples = samples_,
+       .max_tokens = config_.completion_limit(),
+       .batch = config_.train.generation_batch,
+       .context = config_.model.context_length,
+       .model_temperature = config_.model_temperature()},
+      [&](Answer answer) { answers.push_back(std::move(answer)); }, goes_on);
+  if (!is_whole) return {};
 
   fields_ = Json::object();
   const Rollouts rollouts =

@@ -13,8 +13,8 @@ class RolloutMaker {
   RolloutMaker(const Job& job, const RunSetup& setup);
 
   // Collective. For the trainer's next step. A reward that fails is an AgreedError, and leaves the
-  // trainer as it was.
-  [[nodiscard]] Rollouts make(Trainer& trainer);
+  // trainer as it was. So does a signal to `stop`, for which this returns nothing.
+  [[nodiscard]] std::optional<Rollouts> make(Trainer& trainer, const StopRequest* stop = nullptr);
   // For that step's line of metrics.
   [[nodiscard]] const Json& fields() const { return fields_; }
 

@@ -127,14 +127,15 @@ Run::Run(Job& job, RunSetup setup, const StopRequest& stop, const std::string& t
   load_start();
   saved_step_ = setup_.start.kind == Start::branched ? -1 : last_step();
   recall_best();
-  is_stopping_ = stop.has_passed(last_step());
+  const bool has_reference = !is_stopping_;
+  is_stopping_ = is_stopping_ || stop.has_passed(last_step());
   prepare_checkpoints();
   job.run_on_all_ranks([&] {
     if (job.is_leader()) open_record();
   });
   StopRequest::catch_interrupts();
-  if (setup_.start.kind == Start::resumed) catch_up_on_validation();
-  if (setup_.start.kind == Start::from_model) validate_at_start();
+  if (has_reference && setup_.start.kind == Start::resumed) catch_up_on_validation();
+  if (has_reference && setup_.start.kind == Start::from_model) validate_at_start();
   since_save_ = {};
   reporter_.emplace(config_, hardware_, trainer_.progress());
 }
@@ -142,7 +143,10 @@ Run::Run(Job& job, RunSetup setup, const StopRequest& stop, const std::string& t
 void Run::load_start() {
   const Start& start = setup_.start;
   trainer_.follow(guides_.load(hardware_.runtime(config_), hardware_.shape, job_.host().numbers));
-  const bool is_at_start = guides_.fill_table(trainer_, config_.train.steps);
+  const bool is_at_start = guides_.fill_table(trainer_, config_.train.steps, [&] {
+    is_stopping_ = stop_.is_urgent(start.progress().step, /*saves=*/false);
+    return !is_stopping_;
+  });
   if (!start.checkpoint) {
     if (!is_at_start) trainer_.start_from(*start.weights(config_));
     return;
@@ -241,7 +245,7 @@ void Run::catch_up_on_validation() {
   if (is_best_) link_best(config_.output, checkpoint_folder(config_.output, last_step()));
 }
 
-void Run::step() {
+bool Run::step() {
   const TrainConfig& train = config_.train;
   const Start& start = setup_.start;
   const int64_t number = last_step() + 1;
@@ -251,6 +255,11 @@ void Run::step() {
       !train.cuda_graph && !trace_.is_recording();
   job_.note_step(number);
   const std::optional<Rollouts> rollouts = roll_out();
+  if (rollout_maker_ && !rollouts) {
+    is_stopping_ = is_asked_to_stop();
+    save_last_step();
+    return false;
+  }
   const Json phases = take_step(is_timed, rollouts ? &*rollouts : nullptr);
   is_best_ = false;
   // Only now does a resumed run rewrite its record, so a resume that cannot step changes nothing.
@@ -266,21 +275,26 @@ void Run::step() {
   skips_in_a_row_ = looks ? trainer_.skips().in_a_row : 0;
   checkpoints_.keep_all(skips_in_a_row_ > 0);
   if (skips_in_a_row_ > 0) is_logged_ = true;
-  if (!is_logged_) return;
+  if (!is_logged_) return true;
   line_ = reporter_->measure(trainer_);
   if (rollout_maker_) line_.update(rollout_maker_->fields());
   if (is_timed) line_["phase_seconds"] = phases;
   if (!at_start_.is_null()) line_["at_start"] = std::exchange(at_start_, {});
+  return true;
 }
 
 std::optional<Rollouts> Run::roll_out() try {
-  return rollout_maker_ ? std::optional(rollout_maker_->make(trainer_)) : std::nullopt;
+  return rollout_maker_ ? rollout_maker_->make(trainer_, &stop_) : std::nullopt;
 } catch (const AgreedError& error) {
   save_and_rethrow(error);
 }
 
-void Run::save_and_rethrow(const AgreedError& error) {
+void Run::save_last_step() {
   if (saved_step_ != last_step() && config_.checkpoint.keep > 0 && skips_in_a_row_ == 0) save();
+}
+
+void Run::save_and_rethrow(const AgreedError& error) {
+  save_last_step();
   finish();
   throw error;
 }

@@ -24,8 +24,9 @@ class Run {
   // Whether it has taken its last step, or train.patience has run out.
   [[nodiscard]] bool is_complete() const;
 
-  // Takes one training step, and measures it if it is to be logged.
-  void step();
+  // Takes one training step, and measures it if it is to be logged. If a signal comes while it
+  // samples, it saves the step before instead, and returns false.
+  bool step();
 
   // What is due after that step.
   [[nodiscard]] bool should_validate() const;
@@ -63,7 +64,7 @@ class Run {
   void validate_at_start();
   void take_validation(const Json& fields);
   [[nodiscard]] std::optional<Rollouts> roll_out();
-  // Saves the last step, unless that is saved already, and throws the error again.
+  void save_last_step();  // unless that is saved already
   [[noreturn]] void save_and_rethrow(const AgreedError& error);
   void catch_up_on_validation();
   [[nodiscard]] std::optional<ValidationResult> validate_model();

@@ -146,6 +146,10 @@ void prepare_answers(const Job& job, RunSetup& setup) {
       std::max(config.model.context_length, model ? model->longest_context() : 0);
   validation.answers =
       read_answer_sets(job, config, validation.tokenizer, date_of_run(job, config, model), context);
+  for (int64_t& longest = setup.config.answers.longest_prompt;
+       const AnswerSet& set : validation.answers) {
+    for (const PromptRow& row : set.rows) longest = std::max(longest, std::ssize(row.tokens));
+  }
   if (config.trains_by(ObjectiveChoice::grpo)) {
     setup.judge = std::make_shared<const Judge>(job, config.grpo.reward, "grpo.reward",
                                                 config.answers.timeout_seconds);

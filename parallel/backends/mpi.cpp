@@ -44,17 +44,21 @@ class MpiCommunicator final : public Communicator {
   int size() const override { return static_cast<int>(group_->world_ranks.size()); }
 
   // MPI frees the new communicator at the end; freeing it earlier could block during a failure.
-  std::shared_ptr<Communicator> split(int colour) override {
+  std::shared_ptr<Communicator> split(int colour, int key) override {
     // This exchange has a deadline, and shows that every rank has reached the blocking call.
     const std::vector<std::string> colours = gather_texts(*this, std::to_string(colour));
-    MpiGroup part{.limits = group_->limits};
+    const std::vector<std::string> keys = gather_texts(*this, std::to_string(key));
+    std::multimap<int, int> members;
     for (int other = 0; other < size(); ++other) {
-      if (colours[other] == colours[rank_]) part.world_ranks.push_back(group_->world_ranks[other]);
+      if (colours[other] == colours[rank_])
+        members.emplace(std::stoi(keys[other]), group_->world_ranks[other]);
     }
+    MpiGroup part{.limits = group_->limits};
+    for (const auto& [place, member] : members) part.world_ranks.push_back(member);
     {
       const Deadline deadline = deadline_for("MPI_Comm_split", part.limits);
       const auto held = engine_.lock();
-      check_mpi(MPI_Comm_split(group_->comm, colour, rank_, &part.comm), "MPI_Comm_split");
+      check_mpi(MPI_Comm_split(group_->comm, colour, key, &part.comm), "MPI_Comm_split");
     }
     if (part.world_ranks.size() == 1) return single_rank();
     return std::make_shared<MpiCommunicator>(engine_, std::move(part));

@@ -125,8 +125,8 @@ class NcclCommunicator final : public Communicator {
   int rank() const override { return bootstrap_->rank(); }
   int size() const override { return bootstrap_->size(); }
 
-  std::shared_ptr<Communicator> split(int colour) override {
-    std::shared_ptr<Communicator> part = bootstrap_->split(colour);
+  std::shared_ptr<Communicator> split(int colour, int key) override {
+    std::shared_ptr<Communicator> part = bootstrap_->split(colour, key);
     if (part->size() == 1) return part;
     return std::make_shared<NcclCommunicator>(std::move(part), timeout_seconds_, most_sms_,
                                               stream_);

@@ -58,7 +58,7 @@ class Checks {
 
   // Splits into even and odd ranks, and runs all-reduces on the subgroup and the group at once.
   [[nodiscard]] bool split() const {
-    const std::shared_ptr<Communicator> part = group_.split(static_cast<int>(rank_ % 2));
+    const std::shared_ptr<Communicator> part = group_.split(static_cast<int>(rank_ % 2), 0);
     const Tensor in_part = pattern(part->rank(), size_);
     const Tensor in_whole = pattern(rank_, size_);
     const Pending first = part->all_reduce(in_part);

@@ -15,7 +15,9 @@ class SingleRank final : public Communicator {
   std::string backend() const override { return "none"; }
   int rank() const override { return 0; }
   int size() const override { return 1; }
-  std::shared_ptr<Communicator> split(int /*colour*/) override { return single_rank(); }
+  std::shared_ptr<Communicator> split(int /*colour*/, int /*key*/) override {
+    return single_rank();
+  }
   Pending all_reduce(const Tensor& /*values*/) override { return std::make_unique<Finished>(); }
   Pending reduce_scatter(const Tensor& /*flat*/) override { return std::make_unique<Finished>(); }
   Pending all_gather(const Tensor& /*flat*/) override { return std::make_unique<Finished>(); }

@@ -40,8 +40,9 @@ class Communicator {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
 
-  // Collective. Ranks that pass the same `colour` form a new group, and keep their order.
-  [[nodiscard]] virtual std::shared_ptr<Communicator> split(int colour) = 0;
+  // Collective. Ranks that pass the same `colour` form a new group, in the order of their `key`s,
+  // and then in their own.
+  [[nodiscard]] virtual std::shared_ptr<Communicator> split(int colour, int key) = 0;
 
   // Sums `values` over the ranks, in place.
   [[nodiscard]] virtual Pending all_reduce(const Tensor& values) = 0;

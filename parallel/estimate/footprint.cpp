@@ -1,6 +1,7 @@
 #include "parallel/estimate/footprint.h"
 
 #include "core/kernels/ops/head_spec.h"
+#include "core/model/spec.h"
 #include "core/optim/optimizer.h"
 #include "parallel/estimate/replay.h"
 
@@ -114,21 +115,35 @@ double pass_bytes(const Config& config, const JobShape& job, const RankShare& sh
          side_by_side * (4 * bytes.received + 3 * bytes.stream + between_stages);
 }
 
-// A full batch of sequences that have filled the context, with their logits.
-double cache_bytes(const Config& config, const JobShape& job, const Workload& workload,
-                   const RankShare& share) {
-  if (!config.is_on_policy() && config.data.answers.empty()) return 0;
-  const ModelPart& part = share.schedule.part;
-  double each = part.has_head ? (job.on_gpu ? 48.0 : 4.0) * config.model.vocab_size : 0;
+// One sequence of `length` tokens, with its logits.
+double sequence_bytes(Config config, const JobShape& job, const ModelPart& part, int64_t length) {
+  config.model.context_length = length;
+  const ModelSpec spec(config);
+  double bytes = part.has_head ? (job.on_gpu ? 48.0 : 4.0) * config.model.vocab_size : 0;
   for (int64_t layer = part.first_layer; layer < part.end_layer; ++layer) {
-    const LayerCost& cost = workload.units[layer_unit(layer)].cost;
+    const LayerCost cost = spec.block_cost(layer, job.on_gpu);
     const int64_t replayed = config.parallel.reproducible ? cost.replayed : 0;
-    each += (cost.cached + replayed) * job.element_bytes() + 4 * cost.cached_fp32;
+    bytes += (cost.cached + replayed) * job.element_bytes() + 4 * cost.cached_fp32;
   }
-  const int64_t samples = config.step_sequences() / config.train.batch_size;
-  const int64_t of_step = samples * ceil_div(config.train.batch_size, job.dense_replicas());
-  const int64_t batch = config.train.generation_batch;
-  return each * (config.data.answers.empty() ? std::min(batch, of_step) : batch);
+  return bytes;
+}
+
+// A full batch of the longest sequences, for a step or for data.answers.
+double cache_bytes(const Config& config, const JobShape& job, const ModelPart& part) {
+  constexpr int64_t assumed_prompt = 1024;
+  const int64_t context = config.model.context_length;
+  const auto batch = static_cast<double>(config.train.generation_batch);
+  double bytes = 0;
+  if (config.is_on_policy()) {
+    const int64_t samples = config.step_sequences() / config.train.batch_size;
+    const double of_step = samples * ceil_div(config.train.batch_size, job.dense_replicas());
+    bytes = std::min(batch, of_step) * sequence_bytes(config, job, part, context);
+  }
+  if (config.data.answers.empty()) return bytes;
+  const AnswersConfig& answers = config.answers;
+  const int64_t prompt =
+      answers.longest_prompt > 0 ? answers.longest_prompt : std::min(context, assumed_prompt);
+  return std::max(bytes, batch * sequence_bytes(config, job, part, prompt + answers.max_tokens));
 }
 
 // The teacher's head stays whole through a step, with its input for every target.
@@ -182,7 +197,7 @@ Memory memory_of_stage(const Config& config, const JobShape& job, const Workload
           saves_copy ? optimizer + (own.matrices + own.experts) * element + own.small * 4 : 0),
       .runtime = int64_t{job.on_gpu ? 1536 : 170} << 20,
       .teacher = whole_bytes(second),
-      .cache = whole_bytes(cache_bytes(config, job, workload, share))};
+      .cache = whole_bytes(cache_bytes(config, job, share.schedule.part))};
 }
 
 }  // namespace

@@ -32,8 +32,8 @@ struct Mesh {
   std::shared_ptr<Communicator> local_group;
 
   int stage_index = 0;
-  std::shared_ptr<Communicator> pipeline;  // the ranks that work on this rank's micro-batches
-  std::vector<int> pipeline_ranks;         // by stage: the rank within `pipeline`
+  // The ranks that work on this rank's micro-batches, numbered by stage.
+  std::shared_ptr<Communicator> pipeline;
 };
 
 }  // namespace conclave

@@ -99,25 +99,24 @@ class Runner {
   // The head's four messages go between the last stage and the first.
   void send_head(HeadLayer::Targets& lent) {
     if (!lent.x.defined()) return;
-    messages_.send(mesh_.pipeline_ranks.front(),
-                   lent.weights.expand({lent.x.size(0)}).contiguous());
-    messages_.send(mesh_.pipeline_ranks.front(), std::exchange(lent.x, {}));
+    messages_.send(0, lent.weights.expand({lent.x.size(0)}).contiguous());
+    messages_.send(0, std::exchange(lent.x, {}));
   }
 
   void receive_head(int64_t count, MicroBatchState& state) {
-    receive_targets(mesh_.pipeline_ranks.back(), count, state.batch, state.head.lent.weights,
+    receive_targets(mesh_.pipeline->size() - 1, count, state.batch, state.head.lent.weights,
                     state.head.lent.x);
   }
 
   void send_head_result(const HeadResult& result) {
     if (!result.losses.defined()) return;
-    messages_.send(mesh_.pipeline_ranks.back(), result.losses);
-    messages_.send(mesh_.pipeline_ranks.back(), result.d_x);
+    messages_.send(mesh_.pipeline->size() - 1, result.losses);
+    messages_.send(mesh_.pipeline->size() - 1, result.d_x);
   }
 
   void receive_head_result(int64_t count, MicroBatchState& state) {
     HeadResult& result = state.head.lent.result;
-    receive_targets(mesh_.pipeline_ranks.front(), count, state.batch, result.losses, result.d_x);
+    receive_targets(0, count, state.batch, result.losses, result.d_x);
   }
 
   // A number and a row for each.
@@ -134,9 +133,7 @@ class Runner {
     for (const Pending& exchange : std::exchange(in_flight_, {})) exchange->wait();
   }
 
-  [[nodiscard]] int neighbour(int direction) const {
-    return mesh_.pipeline_ranks[mesh_.stage_index + direction];
-  }
+  [[nodiscard]] int neighbour(int direction) const { return mesh_.stage_index + direction; }
 
   const ShardedModel& model_;
   ScheduleContext context_;

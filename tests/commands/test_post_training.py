@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import signal
+import subprocess
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from conftest import (
     QWEN3,
     ROOT,
     Project,
+    command_line,
     conclave,
     metrics,
     newest_checkpoint,
@@ -253,6 +256,34 @@ def test_a_sweep_compares_scores_and_finishes_points_that_stop_early(posts):
         assert (point["status"], point["steps"]) == ("finished", 3)
         last = metrics(posts.folder / "out" / point["folder"])[-1]
         assert point["val_score"] == summary["val_score"] == last["val_score"]
+
+
+def test_a_signal_during_sampling_ends_a_step_that_would_take_hours(posts):
+    options = [*posts.options["grpo"], "train.steps=2"]
+    run = posts.train("run", *options, "--stop-at-step=1")
+    slow = ["grpo.samples=4096", "train.batch_size=2000", "train.generation_batch=1"]
+    command = command_line(*posts.project.arguments("run", *options, *slow))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            assert any("holds from step 2" in line for line in job.stderr)
+            job.send_signal(signal.SIGUSR1)
+            assert job.wait(60) == 0
+        finally:
+            job.kill()
+    assert newest_checkpoint(run).name == "step-00000001" and len(metrics(run)) == 1
+
+
+def test_a_reference_that_was_computed_serves_only_the_same_command(posts):
+    options = [*posts.options["dpo"], "train.steps=2"]
+    expected = metrics(posts.train("whole", *options), "loss")
+    options += ["checkpoint.keep=0"]
+    assert result_of(*posts.project.arguments("run", *options), "--time-limit=0.001s")["step"] == 0
+    table = posts.train("run", *options) / "reference.json"
+    written = table.stat().st_mtime_ns
+    assert metrics(posts.train("run", *options), "loss") == expected
+    assert table.stat().st_mtime_ns == written
+    posts.train("other", *options, f"train.init_from={posts.folder}/whole")
+    assert metrics(posts.train("other", *options), "loss") == expected
 
 
 def test_the_usual_shapes_of_a_pair_give_the_same_tokens(posts):

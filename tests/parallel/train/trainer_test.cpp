@@ -94,16 +94,19 @@ void for_each_split(Config config, const std::function<void(Training&, Training&
   }
 }
 
-// Likewise for each size of context group, with expert groups of one rank and of all.
+// Likewise for each size of context group, with expert groups of one rank and of all. The first and
+// the last rank stand for a host of their own.
 void for_each_context(Config config, const std::function<void(Training&, Training&)>& test) {
   const int count = ranks().link->size();
   const Config plain = config;
+  std::vector<int> hosts(count, 1);
+  hosts.front() = hosts.back() = 0;
   for (int size = 2; size <= count; ++size) {
     if (count % size != 0) continue;
     for (const int experts : {1, count}) {
       SCOPED_TRACE(concat(size, " ranks to a sequence, expert groups of ", experts));
       config.parallel.context = size;
-      Training job(config, ranks().link, experts);
+      Training job(config, ranks().link, experts, ranks().device, hosts);
       Training alone(plain, single_rank(), 1);
       test(job, alone);
     }
