@@ -52,7 +52,7 @@ class Comparison {
     log_summary(config_, job, hardware, trainer_.model(), setup.training,
                 setup.validation.tokens());
     if (config_.is_on_policy()) rollout_maker_.emplace(job, setup);
-    trainer_.follow(guides_.load(hardware.runtime(config_), hardware.shape, job.host().numbers));
+    trainer_.follow(guides_.load(trainer_.model().runtime(), hardware.shape, job.host().numbers));
     guides_.fill_table(trainer_, std::min(steps, config_.train.steps));
     trainer_.start_from(*setup.start.weights(config_));
     checkpoints_.prepare(trainer_, /*uses_copy=*/config_.checkpoint.every > 0);

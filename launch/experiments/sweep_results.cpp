@@ -24,17 +24,22 @@ constexpr std::array columns{"label",
                              "tokens_per_second",
                              "scaling_efficiency",
                              "overrides",
-                             "error",
-                             "val_score"};
+                             "error"};
 
-// The swept keys follow the fixed columns.
+// val_score has a column if any point has one. The swept keys come last.
 std::string to_csv(const Json& points) {
+  std::vector<std::string> names(columns.begin(), columns.end());
+  const auto has_score = [](const Json& point) {
+    return !point.value("val_score", Json()).is_null();
+  };
+  if (std::ranges::any_of(points, has_score))
+    names.insert(std::ranges::find(names, "val_loss") + 1, "val_score");
   std::string text;
-  for (const char* column : columns) text += concat(column, ",");
+  for (const std::string& column : names) text += concat(column, ",");
   for (const auto& [key, value] : points.at(0).at("swept").items()) text += key + ",";
   text.back() = '\n';
   for (const Json& point : points) {
-    for (const char* column : columns) text += csv_cell(point.value(column, Json())) + ",";
+    for (const std::string& column : names) text += csv_cell(point.value(column, Json())) + ",";
     for (const Json& value : point.at("swept")) text += csv_cell(value) + ",";
     text.back() = '\n';
   }

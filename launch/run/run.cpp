@@ -142,7 +142,7 @@ Run::Run(Job& job, RunSetup setup, const StopRequest& stop, const std::string& t
 
 void Run::load_start() {
   const Start& start = setup_.start;
-  trainer_.follow(guides_.load(hardware_.runtime(config_), hardware_.shape, job_.host().numbers));
+  trainer_.follow(guides_.load(trainer_.model().runtime(), hardware_.shape, job_.host().numbers));
   const bool is_at_start = guides_.fill_table(trainer_, config_.train.steps, [&] {
     is_stopping_ = stop_.is_urgent(start.progress().step, /*saves=*/false);
     return !is_stopping_;

@@ -8,7 +8,8 @@
 namespace conclave {
 
 uint64_t sample_key(uint64_t seed, int64_t row, int64_t sample) {
-  return random_bits(random_bits(random_key(seed, RandomUse::sampling), row), sample);
+  const uint64_t key = random_key(seed, RandomUse::sampling);
+  return row == 0 && sample == 0 ? key : random_bits(random_bits(~key, row), sample);
 }
 
 void DecodingBatch::add_draw(uint64_t key, int64_t position) {

@@ -12,7 +12,8 @@ struct DrawOptions {
   float model_temperature = 1;
 };
 
-// Seeds a sample of a row. Its random numbers depend on nothing but this and their position.
+// Seeds a sample of a row. Its random numbers depend on nothing but this and their position. The
+// first sample of all has the seed's own, as a single prompt does.
 uint64_t sample_key(uint64_t seed, int64_t row, int64_t sample);
 
 // One micro-batch of a pass, and the tokens to draw after it.

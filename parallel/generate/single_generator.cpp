@@ -16,8 +16,6 @@ SingleGenerator::PromptCounts SingleGenerator::submit(std::span<const int32_t> p
   // The last token is always computed, because its logits are not kept.
   rewind(std::min({state_.length, shared, std::ssize(prompt) - 1}));
   tokens_.assign(prompt.begin(), prompt.end());
-  ++row_;
-  draws_ = 0;
   return {.reused = state_.length, .computed = std::ssize(prompt) - state_.length};
 }
 
@@ -36,7 +34,7 @@ SingleGenerator::Draw SingleGenerator::step(const SamplingOptions& sampling) {
     batch[0] = {{{&state_, left.first(count)}}};
     // Every rank must go on with the same token, whatever its own rounding.
     if (count == std::ssize(left) && model_.runtime().mesh.dense_replicas->rank() == 0)
-      batch[0].add_draw(sample_key(sampling.seed, row_, 0), draws_++);
+      batch[0].add_draw(sample_key(sampling.seed, 0, 0), draws_++);
     run_decoding_pass(model_, batch, {sampling, choices_});
   }
   const auto token = gather_draws(model_, batch, 0, 1)[0][0].item<int32_t>();

@@ -41,8 +41,7 @@ class SingleGenerator {
   SequenceState blank_;
   std::vector<int32_t> tokens_;  // the first `state_.length` have been computed
   SequenceState state_;
-  int64_t row_ = -1;
-  int64_t draws_ = 0;  // since the last prompt
+  int64_t draws_ = 0;  // counted over all prompts, so that each has its own random numbers
 };
 
 }  // namespace conclave

@@ -256,6 +256,7 @@ def test_a_sweep_compares_scores_and_finishes_points_that_stop_early(posts):
         assert (point["status"], point["steps"]) == ("finished", 3)
         last = metrics(posts.folder / "out" / point["folder"])[-1]
         assert point["val_score"] == summary["val_score"] == last["val_score"]
+    assert ",val_loss,val_score," in (posts.folder / "out" / "results.csv").read_text()
 
 
 def test_a_signal_during_sampling_ends_a_step_that_would_take_hours(posts):

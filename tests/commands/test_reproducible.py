@@ -133,6 +133,6 @@ def test_verify_cuts_the_depth_and_leaves_a_run_alone(project):
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     done = conclave(*verify_arguments(project, "--layers=1"), ranks=2)
     assert "keeping 1 of the model's 2 layers" in done.stderr
-    assert done.stdout.count(" ok") == 12
+    assert done.stdout.count(" ok") == 13
     assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     assert "no parameter" in refusal(*verify_arguments(project, "--distort=experts"))
