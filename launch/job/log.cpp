@@ -10,12 +10,15 @@ namespace conclave::log {
 
 namespace {
 
-std::atomic<std::chrono::steady_clock::time_point> held_until;
+std::atomic<std::chrono::steady_clock::time_point>& held_until() {
+  static std::atomic<std::chrono::steady_clock::time_point> time;
+  return time;
+}
 
 // A private logger, because spdlog's default logger belongs to the program that links the library.
 spdlog::logger& logger() {
   static spdlog::logger own("conclave", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  std::this_thread::sleep_until(held_until.load());
+  std::this_thread::sleep_until(held_until().load());
   return own;
 }
 
@@ -27,7 +30,7 @@ void start(bool is_leader) {
 }
 
 void hold_back(std::chrono::milliseconds time) {
-  held_until = std::chrono::steady_clock::now() + time;
+  held_until() = std::chrono::steady_clock::now() + time;
 }
 
 void info(const std::string& message) { logger().info(message); }

@@ -75,7 +75,7 @@ std::optional<Rollouts> RolloutMaker::make(Trainer& trainer, const StopRequest* 
   if (!is_whole) return {};
 
   fields_ = Json::object();
-  const Rollouts rollouts =
+  Rollouts rollouts =
       deal(answers, setup_.judge ? judge(answers) : std::vector<double>(answers.size()));
   double surprise = 0;
   double cut_off = 0;

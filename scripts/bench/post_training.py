@@ -1,8 +1,8 @@
 """Times DPO and GRPO with LoRA on a published model beside TRL, and prints a Markdown table.
 
 Both sides get the same rows and train the same adapters in bf16. A step has the reference's pass,
-and under GRPO the sampling and scoring. The reward is a checksum of the completion, so that no group
-is left out as having nothing to teach. Each side's first step is left out.
+and under GRPO the sampling and scoring. The reward is a checksum of the completion, so that no
+group is left out as having nothing to teach. Each side's first step is left out.
 """
 
 import argparse

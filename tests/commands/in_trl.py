@@ -1,4 +1,4 @@
-"""Usage: in_trl.py JOBS, for test_post_training.py. Trains with TRL's own trainers, on given tokens.
+"""Usage: in_trl.py JOBS, for test_post_training.py. Trains with TRL's trainers, on given tokens.
 
 It prints each step's metrics, and saves each trained model.
 """

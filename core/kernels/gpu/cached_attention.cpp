@@ -12,7 +12,7 @@ Tensor table_of_pages(const KeyValueCache& cache, int64_t window) {
     const int64_t first = first_seen(run.position, window) / page_tokens;
     std::fill_n(table.begin() + token, run.count, std::ssize(table) - first);
     for (const Tensor& page : run.pages.subspan(first))
-      table.push_back(page.defined() ? same_bits<int64_t>(page.data_ptr()) : 0);
+      table.push_back(page.defined() ? reinterpret_cast<int64_t>(page.data_ptr()) : 0);
     token += run.count;
   }
   return cache.device.copy_of(table);

@@ -190,8 +190,8 @@ class Recurrent final : public RecurrentKernel {
     const int64_t count = projected.size(0);
     std::vector<int64_t> addresses;
     for (const auto& [history, memory] : states) {
-      addresses.push_back(same_bits<int64_t>(history.data_ptr()));
-      addresses.push_back(same_bits<int64_t>(memory.data_ptr()));
+      addresses.push_back(reinterpret_cast<int64_t>(history.data_ptr()));
+      addresses.push_back(reinterpret_cast<int64_t>(memory.data_ptr()));
     }
     const Tensor table = device.copy_of(addresses);
     const warp::SteppedStates stepped{shape, array(projected), pointer<int64_t>(table)};

@@ -23,7 +23,8 @@ struct Pages {
 
   // It does not exist if the page is undefined.
   [[nodiscard]] CONCLAVE_PORTABLE Array page(int64_t token, int64_t index) const {
-    return {same_bits<const void*>(table[table[token] + index]), is_bf16};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return {reinterpret_cast<const void*>(table[table[token] + index]), is_bf16};
   }
 };
 

@@ -12,7 +12,8 @@ struct SteppedStates {
   const int64_t* addresses;  // [sequences, 2]: of each one's history, and of its memory
 
   [[nodiscard]] CONCLAVE_PORTABLE Array history(int64_t sequence) const {
-    return {same_bits<const void*>(addresses[2 * sequence]), projected.is_bf16()};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return {reinterpret_cast<const void*>(addresses[2 * sequence]), projected.is_bf16()};
   }
   [[nodiscard]] CONCLAVE_PORTABLE Array row(int64_t sequence) const {
     return projected.from(sequence * shape.projected_width());
@@ -58,7 +59,8 @@ struct StepStates : SteppedStates {
     const float strength =
         is_delta ? sigmoid(row(sequence).at(shape.strength_column() + head)) : step;
     const int64_t width = shape.value_dim;
-    float* memory = same_bits<float*>(addresses[2 * sequence + 1]) + head * size * width;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    float* memory = reinterpret_cast<float*>(addresses[2 * sequence + 1]) + head * size * width;
     for (int64_t column = lanes.index(); column < width; column += Lanes::count) {
       const float value = channel(sequence, shape.value_channel() + head * width + column);
       float recalled = 0;
