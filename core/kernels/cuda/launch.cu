@@ -7,9 +7,11 @@ namespace conclave::cuda {
 namespace {
 
 // The minimum blocks per multiprocessor for __launch_bounds__; 0 lets the compiler choose. Left to
-// choose, it would spill the registers of the router, the loss and two sorts to raise occupancy.
+// choose, it would spill the registers of these kernels to raise occupancy.
 template <class Kernel>
 constexpr int least_blocks = std::is_base_of_v<warp::RouterArgs, Kernel> ? 4 : 0;
+template <>
+constexpr int least_blocks<warp::AttendToPages> = 4;
 template <>
 constexpr int least_blocks<warp::CrossEntropy> = 5;
 template <>
