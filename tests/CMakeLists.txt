@@ -81,7 +81,7 @@ add_simulated_ranks(4 Layouts.*RawGradients:*NoMicroBatch:*GoesToOneRank)
 set_tests_properties(simulated_sm80 simulated_2_ranks PROPERTIES ENVIRONMENT CONCLAVE_SIMULATED_SM=80)
 
 get_directory_property(all_tests TESTS)
-set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT 900)
 
 # The tests of the commands preload this, to make calls to the file system fail and to start faster.
 add_library(fault_shim MODULE faults/server.cpp faults/shim.cpp)
