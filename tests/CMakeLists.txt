@@ -80,6 +80,9 @@ add_simulated_ranks(2 Clipping.*:*Reproducible:Copies.*EveryToken:*Overlap:*Vali
 add_simulated_ranks(4 Layouts.*RawGradients:*NoMicroBatch:*GoesToOneRank)
 set_tests_properties(simulated_sm80 simulated_2_ranks PROPERTIES ENVIRONMENT CONCLAVE_SIMULATED_SM=80)
 
+# Only scripts/test --full runs these. Other tests have three ranks, and simulate SM80.
+set_tests_properties(3_ranks simulated_sm80 PROPERTIES LABELS full)
+
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 900)
 

@@ -163,6 +163,11 @@ class Project:
         return refusal(*self.arguments(name, *overrides), **options)
 
 
+def in_full(*values):
+    """A case that only the full run takes."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def pytest_collection_modifyitems(config, items):
     if not FULL:
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])

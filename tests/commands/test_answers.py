@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 import torch
-from conftest import QWEN3, Project, command_line, conclave, metrics, refusal, result_of
+from conftest import QWEN3, Project, command_line, conclave, in_full, metrics, refusal, result_of
 from conversations import END
 from posts import Posts, assistant, program, read_rows, user, write_rows
 from published import UNUSUAL, make_published
@@ -69,8 +69,15 @@ def hybrids(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("kind", ["recurrent", "latent"])
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        ("recurrent", "bf16"),
+        ("latent", "fp32"),
+        in_full("recurrent", "fp32"),
+        in_full("latent", "bf16"),
+    ],
+)
 def test_reproducible_completions_depend_on_no_batch_ranks_or_threads(
     hybrids, tmp_path, kind, precision
 ):

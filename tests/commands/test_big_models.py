@@ -11,6 +11,7 @@ from conftest import (
     ROOT,
     assert_same_state,
     conclave,
+    in_full,
     metrics,
     newest_checkpoint,
     read_checkpoint,
@@ -35,7 +36,7 @@ def layout(stages, expert, *more):
     "options",
     [
         ["model.tie_embeddings=true", "model.qkv_bias=true"],
-        [*QWEN3, *DEEPSEEK, "train.precision=bf16", "optimizer.state_precision=bf16"],
+        in_full([*QWEN3, *DEEPSEEK, "train.precision=bf16", "optimizer.state_precision=bf16"]),
     ],
     ids=["fp32", "bf16"],
 )

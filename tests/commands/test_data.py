@@ -344,6 +344,7 @@ def test_ten_billion_tokens_take_no_more_memory_than_a_few(project):
     assert len(metrics(project.folder / "huge")) == 10
 
 
+@pytest.mark.full
 def test_the_default_model_trains_on_gpt2_tokens_and_generates(project):
     run = project.folder / "run"
     result = result_of(

@@ -201,6 +201,7 @@ def loss_in_llama_cpp(file, rows):
 
 
 @torch.no_grad()
+@pytest.mark.full
 def test_bf16_keeps_the_gain_of_a_short_lora_run_on_smollm2(project):
     name = fetch_real("HuggingFaceTB/SmolLM2-135M-Instruct")
     system = {"role": "system", "content": "Be brief."}

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import yaml
-from conftest import ROOT, assert_same_state, conclave, metrics, result_of, shared_file
+from conftest import ROOT, assert_same_state, conclave, in_full, metrics, result_of, shared_file
 from conversations import Chats
 from simulator import BF16, assert_follows, simulated, warnings
 
@@ -41,8 +41,10 @@ def micro_batch_of(run):
     return yaml.safe_load((run / "config.yaml").read_text())["train"]["micro_batch_size"]
 
 
-@pytest.mark.parametrize("sm", [80, 90])
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize(
+    ("family", "sm"),
+    [("gpt_oss", 90), ("granitemoe", 80), in_full("gpt_oss", 80), in_full("granitemoe", 90)],
+)
 def test_it_takes_the_fast_paths_follows_the_cpu_and_chats(chats, family, sm):
     chats.make_model(family, usual=True, num_hidden_layers=2)
     cpu, _ = fine_tune(chats, "cpu", "parallel.device=cpu", "train.precision=fp32", ranks=1)
@@ -75,7 +77,7 @@ def test_it_takes_the_fast_paths_follows_the_cpu_and_chats(chats, family, sm):
     assert on_gpu["logits"][0] == pytest.approx(prompt_only["logits"][0], abs=0.15)
 
 
-@pytest.mark.parametrize(("family", "sm"), [("gpt_oss", 80), ("granitemoe", 90)])
+@pytest.mark.parametrize(("family", "sm"), [("gpt_oss", 80), in_full("granitemoe", 90)])
 def test_reproducible_mode_gives_one_digest(chats, family, sm):
     chats.make_model(family, usual=True, num_hidden_layers=2)
     options = ["parallel.reproducible=true", "train.steps=3"]
@@ -88,7 +90,7 @@ def test_reproducible_mode_gives_one_digest(chats, family, sm):
     assert result_of("inspect", many)["digest"] == result_of("inspect", alone)["digest"]
 
 
-@pytest.mark.parametrize("fault", ["flash_attention", "flash_attention_backward"])
+@pytest.mark.parametrize("fault", [in_full("flash_attention"), "flash_attention_backward"])
 def test_padded_attention_takes_over_if_flash_attention_fails(chats, fault):
     chats.make_model("gpt_oss", usual=True, num_hidden_layers=2)
     healthy, _ = fine_tune(chats, "healthy", "train.steps=2", ranks=1)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import assert_same_state, conclave, result_of
+from conftest import assert_same_state, conclave, in_full, result_of
 from simulator import BF16, CALM, assert_follows, run_ranks, simulated, warnings
 
 SHORT = [*BF16, *CALM, "model.num_layers=1", "train.steps=3", "train.eval_tokens=32"]
@@ -31,7 +31,7 @@ def choices(run):
         ("overrun", "wrote outside its outputs"),
         ("unrepeatable", "differs between two runs"),
         ("crash", "illegal access"),
-        ("hang", "did not end within 15 s"),
+        in_full("hang", "did not end within 15 s"),
     ],
 )
 def test_a_faulty_kernel_costs_the_job_only_that_kernel(project, fault, reason):

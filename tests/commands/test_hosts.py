@@ -18,6 +18,7 @@ from conftest import (
     assert_same_state,
     command_line,
     conclave,
+    in_full,
     metrics,
     newest_checkpoint,
     read_checkpoint,
@@ -102,7 +103,7 @@ def test_a_token_crosses_the_link_once(project, two_hosts):
             r"at step \d+ waited for rank 3 on host-b .*timeout_seconds \(3\)",
             ["parallel.pipeline=2", "parallel.shard_weights=true"],
         ),
-        (
+        in_full(
             "ip link set wire down",
             r"at step \d+ waited for rank 2 on host-b, rank 3 on host-b for",
             ["parallel.expert=4"],

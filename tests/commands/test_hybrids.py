@@ -10,6 +10,7 @@ from conftest import (
     QWEN3,
     assert_same_state,
     conclave,
+    in_full,
     metrics,
     newest_checkpoint,
     read_checkpoint,
@@ -99,11 +100,9 @@ def test_packed_and_unpacked_rows_give_the_same_loss_and_gradients(project, mode
         ("delta", ["train.precision=bf16", "optimizer.name=muon"]),
         ("mamba", []),
         ("norms", ["train.precision=bf16"]),
-        pytest.param("delta", [], marks=pytest.mark.full),
-        pytest.param(
-            "mamba", ["train.precision=bf16", "optimizer.name=muon"], marks=pytest.mark.full
-        ),
-        pytest.param("norms", ["optimizer.name=muon"], marks=pytest.mark.full),
+        in_full("delta", []),
+        in_full("mamba", ["train.precision=bf16", "optimizer.name=muon"]),
+        in_full("norms", ["optimizer.name=muon"]),
     ],
 )
 def test_resumes_across_layouts_give_the_bits_of_one_rank(project, model, options):

@@ -14,6 +14,7 @@ from conftest import (
     Project,
     command_line,
     conclave,
+    in_full,
     metrics,
     newest_checkpoint,
     refusal,
@@ -110,14 +111,14 @@ def test_losses_and_gradients_are_those_of_trl(beside_trl, name):
 @pytest.mark.parametrize(
     ("objective", "keys"),
     [
-        ("dpo", ["data.packing=true"]),
+        in_full("dpo", ["data.packing=true"]),
         ("dpo", ["lora.rank=2", "lora.tokens=[97]", "train.precision=bf16"]),
-        ("grpo", ["grpo.kl_weight=0.1", "train.recompute=true"]),
+        in_full("grpo", ["grpo.kl_weight=0.1", "train.recompute=true"]),
         (
             "grpo",
             ["lora.rank=2", "grpo.kl_weight=0.1", "data.packing=true", "train.precision=bf16"],
         ),
-        ("distill", ["lora.rank=2", "lora.tokens=[97]"]),
+        in_full("distill", ["lora.rank=2", "lora.tokens=[97]"]),
         ("on_policy", ["train.precision=bf16"]),
     ],
 )

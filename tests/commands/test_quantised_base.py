@@ -9,6 +9,7 @@ from conftest import (
     QWEN3,
     assert_same_state,
     conclave,
+    in_full,
     metrics,
     newest_checkpoint,
     refusal,
@@ -87,7 +88,7 @@ def test_training_equals_that_on_the_decoded_weights(project, base, form):
 
 @pytest.mark.parametrize(
     ("form", "precision"),
-    [("q4_k", "bf16"), ("mxfp4", "fp32"), pytest.param("q8_0", "bf16", marks=pytest.mark.full)],
+    [("q4_k", "bf16"), ("mxfp4", "fp32"), in_full("q8_0", "bf16")],
 )
 def test_any_layout_gives_one_digest_and_a_resume_keeps_the_format(project, form, precision):
     base = Base(project, f"model.tie_embeddings={form == 'q4_k'}")
@@ -133,6 +134,7 @@ def test_what_cannot_be_quantised_is_named(project, base):
         assert f"row 42 of layers.1.attention.qkv cannot be held in {form}" in message
 
 
+@pytest.mark.full
 def test_planned_memory_is_near_a_real_runs(project):
     if "GPU" in conclave("--version").stdout:
         pytest.skip("the CUDA libraries take memory that a plan for CPUs does not count")

@@ -11,6 +11,7 @@ from conftest import (
     QWEN3,
     assert_same_state,
     conclave,
+    in_full,
     metrics,
     newest_checkpoint,
     read_checkpoint,
@@ -41,7 +42,13 @@ def random_options(draw):
 
 @pytest.mark.parametrize(
     ("seed", "routing"),
-    list(enumerate([[], [], [], GSHARD, [*DEEPSEEK, *GSHARD, "moe.balance_loss=switch"]])),
+    [
+        (0, []),
+        in_full(1, []),
+        in_full(2, []),
+        in_full(3, GSHARD),
+        (4, [*DEEPSEEK, *GSHARD, "moe.balance_loss=switch"]),
+    ],
 )
 def test_any_layouts_and_resumes_give_the_bits_of_one_rank(project, seed, routing):
     draw = random.Random(seed)

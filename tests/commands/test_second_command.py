@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from conftest import command_line, conclave, metrics, newest_checkpoint, refusal, result_of
+from conftest import command_line, conclave, in_full, metrics, newest_checkpoint, refusal, result_of
 from conversations import Chats, loss_of_rows
 from faults import contents
 
@@ -196,7 +196,7 @@ def overrides_of(command):
     ]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [in_full(0), 1])
 def test_any_second_command_is_refused_or_reads_what_it_reports(pair, seed):
     draw, outcomes = random.Random(seed), set()
     for _ in range(8):

@@ -18,6 +18,7 @@ from conftest import (
     assert_same_state,
     command_line,
     conclave,
+    in_full,
     metrics,
     result_of,
 )
@@ -38,7 +39,7 @@ def project(project):
         ("fp32", 90, "auto", 1e-5),
         ("bf16", 90, "library", 2e-2),
         ("bf16", 90, "cutlass", 2e-2),
-        ("bf16", 80, "cutlass", 2e-2),
+        in_full("bf16", 80, "cutlass", 2e-2),
     ],
 )
 def test_four_ranks_follow_the_cpu_through_a_rebalance_and_a_resume(
@@ -66,7 +67,7 @@ def test_four_ranks_follow_the_cpu_through_a_rebalance_and_a_resume(
 
 
 @pytest.mark.parametrize(
-    "layout", ["parallel.expert=2", "parallel.pipeline=2", "parallel.context=2"]
+    "layout", ["parallel.expert=2", in_full("parallel.pipeline=2"), "parallel.context=2"]
 )
 def test_a_frozen_rank_ends_the_job_within_its_deadline(project, layout):
     options = [*LIBRARY, "train.steps=99999", layout, "parallel.timeout_seconds=5"]
@@ -291,6 +292,7 @@ def test_gpu_check_prints_each_stage_and_names_those_left_over(tmp_path):
     assert done.returncode == 1
 
 
+@pytest.mark.full
 def test_gpu_check_times_a_models_shapes_beside_transformers_and_plan(tmp_path):
     extras = [f"{os.environ['PYTHON_EXTRAS']}/{name}" for name in ("peft", "accelerate")]
     done = subprocess.run(

@@ -12,7 +12,7 @@ import subprocess
 import time
 
 import pytest
-from conftest import QWEN3, command_line, conclave, metrics, newest_checkpoint, write_tokens
+from conftest import FULL, QWEN3, command_line, conclave, metrics, newest_checkpoint, write_tokens
 from faults import contents, program_fixture, warnings, with_shim  # noqa: F401
 
 SMALL = [*QWEN3, "model.num_layers=1", "model.tie_embeddings=true", "train.steps=6"]
@@ -50,6 +50,8 @@ def with_each_call_failing(command, disk):
     for number, call in enumerate(calls, 1):
         # Amid a loop over a file's tensors, a lasting fault is the same as one at the loop's end.
         is_amid_loop = calls[:number].count(call) > 3 and call in calls[number:]
+        if is_amid_loop and not FULL:
+            continue
         for lasts in [{}] if is_amid_loop else [{}, {"lasts": 1}]:
             shutil.rmtree(disk)
             shutil.copytree(before, disk)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import QWEN3, Project, result_of
+from conftest import QWEN3, Project, in_full, result_of
 from readers import run_in
 from test_export import export, greedy
 
@@ -27,9 +27,7 @@ def folders(tmp_path_factory):
     return stock, own, learned
 
 
-@pytest.mark.parametrize(
-    "version", ["oldest", pytest.param("own", marks=pytest.mark.full), "newest"]
-)
+@pytest.mark.parametrize("version", ["oldest", in_full("own"), "newest"])
 def test_an_export_behaves_as_a_stock_model_does(folders, version):
     run_in(version, "in_transformers.py", version, *folders)
     learned = folders[2]
