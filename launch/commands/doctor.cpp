@@ -77,7 +77,8 @@ void check_cutlass(const Device& device, Json& rank) {
                         .activation = Activation::swiglu,
                         .vocabulary = 601,
                         .exact_gradients = false,
-                        .expert_bias = true};
+                        .expert_bias = true,
+                        .routed_width = 264};
   const auto try_out = [&](const char* name, Fusable operation) {
     const std::string fault =
         try_in_child({operation}, shape, device.location().index(), 120)[0].fault;

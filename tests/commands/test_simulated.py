@@ -257,6 +257,14 @@ def test_reproducible_mode_gives_one_digest_and_the_other_commands_run(project):
     )
 
 
+def test_doctor_finds_no_fault_in_a_sound_gpu():
+    checks = result_of("doctor", env=simulated())["ranks"][0]["checks"]
+    passed = {check["name"] for check in checks if check["passed"]}
+    assert {"CUTLASS experts", "CUTLASS head", "CUTLASS experts with LoRA"} < passed
+    assert len(passed) == len(checks)
+
+
+@pytest.mark.full
 def test_doctor_reports_each_failure_and_goes_on():
     faults = simulated("nvrtc,grouped_product,nccl_start,cutlass_crash")
     done = conclave("doctor", "--json", ranks=2, status=1, env=faults)
