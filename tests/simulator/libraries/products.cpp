@@ -14,8 +14,10 @@ namespace {
 
 using at::Tensor;
 
+// On copies, because MKL's order of sums depends on where in a cache line an operand starts.
 Tensor product(const Tensor& left, const Tensor& right) {
-  return left.to(at::kFloat).mm(right.to(at::kFloat));
+  const auto copied = [](const Tensor& x) { return x.to(at::kFloat, false, /*copy=*/true); };
+  return copied(left).mm(copied(right));
 }
 
 // Whether one of the last two dimensions has a stride of 1, and the address and all other strides
