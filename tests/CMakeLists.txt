@@ -89,9 +89,11 @@ set_tests_properties(${all_tests} PROPERTIES TIMEOUT 900)
 # The tests of the commands preload this, to make calls to the file system fail and to start faster.
 add_library(fault_shim MODULE faults/server.cpp faults/shim.cpp)
 add_executable(fork_client faults/client.cpp)
-add_dependencies(fault_shim fork_client)
+add_library(llama_flush MODULE faults/llama_flush.cpp)
+add_dependencies(fault_shim fork_client llama_flush)
 target_link_libraries(fault_shim PRIVATE ${CMAKE_DL_LIBS})
-set_target_properties(fault_shim PROPERTIES POSITION_INDEPENDENT_CODE ON
+target_link_libraries(llama_flush PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(fault_shim llama_flush PROPERTIES POSITION_INDEPENDENT_CODE ON
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 # Only so that they are linted; scripts/fuzz and the tests of the package make the programs.

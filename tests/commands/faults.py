@@ -1,10 +1,17 @@
-"""Runs the program under tests/faults/shim.cpp, which makes calls to the file system fail."""
+"""Runs programs under the libraries of tests/faults, whose shim makes calls on files fail."""
 
 import os
 import subprocess
 
 import pytest
 from forks import SHIM, forked_conclave
+
+
+def with_llama_flush():
+    """An environment in which llama.cpp's programs print all of their text before they exit."""
+    library = SHIM.with_name("libllama_flush.so")
+    assert library.exists()
+    return os.environ | {"LD_PRELOAD": str(library)}
 
 
 def with_shim(**faults):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from conftest import DEEPSEEK, GSHARD, QWEN3, conclave, metrics, refusal, result_of, write_tokens
+from faults import with_llama_flush
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
@@ -123,7 +124,7 @@ def run_llama(program, *arguments, stderr=subprocess.PIPE, aborts=False):
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=stderr,
-        env=os.environ | {"GGML_NO_BACKTRACE": "1"},
+        env=with_llama_flush() | {"GGML_NO_BACKTRACE": "1"},
         errors="replace",
         timeout=120,
     )
@@ -135,9 +136,7 @@ def llama_text(file, prompt, count, *options):
     """Its greedy continuation."""
     options = ["-m", file, "-p", prompt, "-n", count, "--temp", 0, "-no-cnv", *options]
     options += ["--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1]
-    # On a busy machine it may exit before its logging thread has printed the closing blank line.
-    tries = (run_llama("llama-completion", *options) for _ in range(10))
-    return next(text for text in tries if text.endswith("\n\n")).strip()
+    return run_llama("llama-completion", *options).strip()
 
 
 @pytest.mark.parametrize(
@@ -159,9 +158,7 @@ def test_llama_cpp_gives_our_greedy_continuation(project, options, dtype, learns
     ours = greedy(run, "Zoë sees", 40)["text"]
     assert ours.startswith(" the cat, and the cat sees a dog.\n")
     prompt = ["-m", file, "-p", "Zoë sees", "-n", 40, "--temp", 0, "-no-cnv", "--no-display-prompt"]
-    # On a busy machine its logging thread may drop or repeat a piece of the text.
-    tries = (run_llama("llama-completion", *prompt).rstrip("\n") for _ in range(10))
-    assert ours.rstrip("\n") in tries
+    assert run_llama("llama-completion", *prompt) == ours + "\n\n"
     described, source = result_of("inspect", file), result_of("inspect", run)
     noise_weights = 2 * 5 * 32
     for key in ("parameters", "active_parameters"):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -110,8 +109,7 @@ def test_llama_cpp_stops_at_the_trained_end_of_turn(project):
     (chats.model / "generation_config.json").write_text(json.dumps(stops))
     file = export(tune(chats), project.folder / "m.gguf", kind="gguf")
     options = ["-m", file, "-p", PROMPT, "-n", 12, "--temp", 0, "-no-cnv", "-t", 1]
-    tries = (run_llama("llama-completion", *options, stderr=subprocess.DEVNULL) for _ in range(10))
-    assert any("ok [end of text]" in text for text in tries)
+    assert "ok [end of text]" in run_llama("llama-completion", *options)
 
 
 # Neither server runs without a GPU. What follows restates the rules of their loaders: vLLM 0.36's

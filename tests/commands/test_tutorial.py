@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, metrics
+from faults import with_llama_flush
 from published import fetch_real
 
 LOSS = re.compile(r"(?<=loss )\d+\.\d{4}")
@@ -49,7 +50,7 @@ def run(commands, folder, seconds=240):
     done = subprocess.run(
         ["timeout", str(seconds), "bash", "-e", "-c", commands],
         cwd=folder,
-        env=os.environ | {"CONCLAVE_BUILD": "cpu"},
+        env=with_llama_flush() | {"CONCLAVE_BUILD": "cpu"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -75,12 +76,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
     for commands, shown in read_steps((ROOT / "docs" / "tutorial.md").read_text()):
         if "llama" in commands.split("\n")[0] and not os.path.isdir(os.environ["LLAMA_BIN"]):
             pytest.skip("installing llama.cpp takes a conda tool; the steps before it passed")
-        if "llama-completion" in commands:
-            # On a busy machine it may exit before its logging thread has printed the blank line.
-            tries = (run(commands, tmp_path) for _ in range(10))
-            printed = next(text for text in tries if text.endswith("\n\n"))
-        else:
-            printed = run(commands, tmp_path)
+        printed = run(commands, tmp_path)
         assert form_of(printed) == form_of(shown), commands
         # Other processors round differently, and the runs then drift apart.
         assert losses_in(printed) == pytest.approx(losses_in(shown), rel=0.1, abs=0.05), commands
