@@ -166,6 +166,7 @@ Manifest parse_manifest(const Path& path, const Json& fields) {
     manifest.placement.push_back(whole_numbers(owners));
   }
   if (fields.contains("copies")) manifest.copies = whole_numbers(fields["copies"]);
+  manifest.teacher_digest = fields.value("teacher_digest", "");
   for (const auto& [name, shape] : fields.at("parameters").items()) {
     manifest.shapes[name] = whole_numbers(shape);
     if (!StoredTensor{name, manifest.shapes[name]}.has_possible_shape()) {
@@ -263,6 +264,7 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
                  {"placement", manifest.placement},
                  {"files", files_to_json(manifest.files)}};
   if (!manifest.copies.empty()) fields["copies"] = manifest.copies;
+  if (!manifest.teacher_digest.empty()) fields["teacher_digest"] = manifest.teacher_digest;
   if (const BaseRecord& base = manifest.base; !base.digest.empty()) {
     fields["base"] = Json::parse(to_line({{"location", base.location}, {"digest", base.digest}}));
     if (base.is_unbiased) fields["base"]["unbiased"] = true;

@@ -58,8 +58,9 @@ struct Manifest {
   // Likewise for the copies of experts: four numbers for each, which are a rank of the job, a
   // layer, a spare slot of that rank, and the expert in it.
   std::vector<int64_t> copies;
-  DataRecord data;  // empty in version 1
-  BaseRecord base;  // empty for a run from scratch
+  DataRecord data;             // empty in version 1
+  BaseRecord base;             // empty for a run from scratch
+  std::string teacher_digest;  // under distillation
 
   // A hash of the weights' names, positions and bits, in 16 hex digits. It does not depend on how
   // they are cut into slices.

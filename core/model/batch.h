@@ -8,6 +8,7 @@
 namespace conclave {
 
 class Device;
+struct RepeatedTokens;
 struct TokenShare;
 
 // All that decides a model's logits for some targets.
@@ -36,6 +37,10 @@ struct Batch {
   Tensor target_slots;    // [N, 1] int32: each token's target, or -1
   std::shared_ptr<const std::vector<int32_t>> trained_on_host;  // `trained_tokens` again
   Tensor positions;  // [N] int32; undefined if each row of `inputs` counts from 0
+
+  // If set, the routed experts compute the common starts of its documents once. The pass must not
+  // be random.
+  std::shared_ptr<const RepeatedTokens> repeats;
 
   // If set, the batch is one row with some of a micro-batch's tokens, and `documents` is of them
   // all.

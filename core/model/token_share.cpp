@@ -55,6 +55,7 @@ Batch own_share(const Batch& whole, const ContextLink* link, int64_t token_block
   const int64_t count = share->size(link->index());
   Batch own = whole;
   own.share = share;
+  own.repeats = nullptr;
   own.first_token += first;
   own.inputs = whole.inputs.flatten().narrow(0, first, count).view({1, count});
   own.positions =

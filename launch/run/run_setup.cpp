@@ -7,6 +7,7 @@
 #include "launch/config/print.h"
 #include "launch/config/warnings.h"
 #include "launch/job/log.h"
+#include "launch/run/adapter_base.h"
 #include "launch/run/resolver.h"
 #include "launch/run/resume_checks.h"
 #include "launch/run/run_length.h"
@@ -215,7 +216,8 @@ RunSetup set_up_run(Job& job, const Path& config_file, const std::vector<std::st
                  .training = training,
                  .validation = validation,
                  .data = record,
-                 .teacher = teacher};
+                 .teacher = teacher,
+                 .teacher_digest = teacher ? record_of(job, *teacher).digest : ""};
   prepare_answers(job, setup);
   setup.folder = std::move(asked.folder);
   if (start.kind == Start::resumed && !asked.names_output)
@@ -229,8 +231,11 @@ std::vector<Change> RunSetup::changes() const {
   Config before = config_of(*start.checkpoint);
   if (config.train.precision == Precision::automatic) before.train.precision = Precision::automatic;
   std::vector<Change> found = find_changes(before, data_of(*start.checkpoint), config, data);
-  if (before.distill.teacher != config.distill.teacher)
-    found.push_back({"distill.teacher", before.distill.teacher, config.distill.teacher});
+  if (const std::string& digest = start.checkpoint->manifest().teacher_digest;
+      digest != teacher_digest) {
+    found.push_back({"distill.teacher", concat(before.distill.teacher, " (digest ", digest, ")"),
+                     concat(config.distill.teacher, " (digest ", teacher_digest, ")")});
+  }
   const std::string cause = why_reread(*start.checkpoint, config.data);
   for (Change& change : found) {
     if (change.key != "data.train" || cause.empty()) continue;
@@ -250,7 +255,8 @@ Manifest RunSetup::manifest() const {
           .tokenizer = validation.tokenizer,
           .shapes = stored_shapes(config),
           .data = data,
-          .base = named};
+          .base = named,
+          .teacher_digest = teacher_digest};
 }
 
 Config resolve_run_config(const Job& job, const Settings& settings) {

@@ -18,6 +18,7 @@ struct RunSetup {
   Validation validation;
   DataRecord data;
   std::optional<StoredModel> teacher;
+  std::string teacher_digest;
   std::shared_ptr<const Judge> judge;  // GRPO's
   std::unique_ptr<RunFolder> folder;   // null but on the leader, where Run makes it if it is new
 

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
+#include "core/model/layers/repeated_tokens.h"
+
 namespace conclave {
 
 BatchLoader::BatchLoader(const Config& config, const Runtime& runtime, const BatchSource& source,
@@ -13,6 +15,7 @@ BatchLoader::BatchLoader(const Config& config, const Runtime& runtime, const Bat
       seed_(config.seed),
       moe_layers_(moe_layers),
       has_noise_(has_noise),
+      finds_repeats_(!has_noise && !config.parallel.reproducible),
       temperature_(config.model_temperature()),
       micro_batch_tokens_(config.micro_batch_tokens()),
       step_micro_batches_(ceil_div(config.train.batch_size, config.train.micro_batch_size)),
@@ -97,8 +100,10 @@ void BatchLoader::upload_ragged() {
       at::tensor({1.0F / static_cast<float>(step_tokens_.trained)}, at::kFloat).squeeze(),
       loss_scale_);
   micro_batches_.clear();
-  for (const Documents& own : documents_)
+  for (const Documents& own : documents_) {
     micro_batches_.push_back(for_training(Batch::of(own, device_), std::ssize(micro_batches_)));
+    if (finds_repeats_) micro_batches_.back().repeats = RepeatedTokens::find(own, device_);
+  }
 }
 
 BatchLoader::Share BatchLoader::read(int64_t first_sequence) const {

@@ -71,6 +71,7 @@ class BatchLoader {
   int64_t seed_;
   int64_t moe_layers_;
   bool has_noise_;
+  bool finds_repeats_;  // a context group cannot, so reproducible mode does not either
   float temperature_;
   int64_t micro_batch_tokens_;
   int64_t step_micro_batches_;

@@ -169,6 +169,27 @@ def test_quantised_models_on_the_simulated_gpu_follow_the_cpu(project, objective
     assert max(line.get("log_prob_gap", 0) for line in metrics(on_gpu)) < 1e-4
 
 
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+@pytest.mark.parametrize(
+    ("ranks", "keys"),
+    [
+        (4, ["parallel.pipeline=2", "parallel.spare_experts=2", "train.recompute=true"]),
+        (2, ["parallel.context=2"]),
+        (2, [*GPU, "parallel.spare_experts=2"]),
+    ],
+)
+def test_a_prompt_that_is_computed_once_trains_as_if_repeated(posts, objective, ranks, keys):
+    """Reproducible mode computes every token."""
+    options = [*posts.options[objective], "data.packing=true", "train.micro_batch_size=2"]
+    options += ["train.steps=3", "optimizer.eps=1e-3", "moe.balance_loss=switch"]
+    expected = posts.train("every", *options, "parallel.reproducible=true")
+    environment = {"env": simulated()} if GPU[0] in keys else {}
+    run = posts.train("once", *options, *keys, ranks=ranks, **environment)
+    for key in ("loss", "grad_norm", "balance_loss"):
+        assert metrics(run, key) == pytest.approx(metrics(expected, key), rel=1e-4, abs=1e-5)
+    assert metrics(run, "expert_tokens") == metrics(expected, "expert_tokens")
+
+
 def test_grpo_gives_one_digest_on_simulated_gpus(posts):
     options = [*EXACT, *GPU, *posts.options["grpo"], "train.steps=2", "train.batch_size=2"]
     run = train_on_each(posts, "run", options, [(4, 2, 2, 2, True, 1)], env=simulated())
@@ -393,6 +414,21 @@ def test_an_upcycled_student_starts_as_its_dense_teacher(project):
     run = posts.train("run", *options, "train.steps=2", "optimizer.lr=1e-5", ranks=2)
     assert metrics(run, "loss") == pytest.approx([0, 0], abs=1e-3)
     assert len(metrics(run)[0]["expert_tokens"][0]) == 4
+
+
+def test_a_resume_knows_its_teacher_by_its_weights(posts):
+    teacher = posts.make_teacher()
+    options = [*posts.options["distill"], "train.steps=3"]
+    posts.train("run", *options, "--stop-at-step=1")
+    moved = shutil.move(teacher, posts.folder / "moved")
+    options.append(f"distill.teacher={moved}")
+    posts.train("run", *options, "--stop-at-step=2")
+    assert "changed" not in posts.project.log
+    other = load(moved)
+    other.lm_head.weight.data *= 2
+    other.save_pretrained(moved)
+    posts.train("run", *options)
+    assert f"distill.teacher changed from {moved} (digest " in posts.project.log
 
 
 def test_a_student_learns_its_teacher_on_plain_text(project):

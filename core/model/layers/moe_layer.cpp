@@ -2,6 +2,7 @@
 
 #include "core/kernels/ops/token_blocks.h"
 #include "core/kernels/support/trace.h"
+#include "core/model/layers/repeated_tokens.h"
 #include "core/model/token_share.h"
 
 namespace conclave {
@@ -66,7 +67,8 @@ void MoeLayer::start(const Tensor& x, const Batch& batch, Saved& saved) const {
   choices.gates = scaled(routing.gates, routing.experts);
   // The handle makes this micro-batch's all-to-alls. If every expert is here, it hands tensors
   // back.
-  saved.handle = dispatcher_->plan(choices);
+  saved.handle = batch.repeats ? batch.repeats->plan(*dispatcher_, choices, *kernels_.rows)
+                               : dispatcher_->plan(choices);
 }
 
 void MoeLayer::route(const Tensor& x, const Batch& batch, Saved& saved) const {

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "core/kernels/device.h"
+#include "core/model/layers/repeated_tokens.h"
 #include "tests/support/tiny_model.h"
 
 namespace conclave {
@@ -63,12 +64,14 @@ struct Local {
   [[nodiscard]] Tensor train(bool recomputes = false) const {
     const int64_t key = 7;
     const Batch plain = batch_of(tokens);
-    const Batch batch{.inputs = plain.inputs,
-                      .targets = plain.targets,
-                      .loss_scale = at::scalar_tensor(1.0F / 27),
-                      .step_key = &key,
-                      .first_token = 18,
-                      .router_loss_scale = 0.5F};
+    return train_on(
+        {.inputs = plain.inputs, .targets = plain.targets, .step_key = &key, .first_token = 18},
+        recomputes);
+  }
+
+  [[nodiscard]] Tensor train_on(Batch batch, bool recomputes) const {
+    batch.loss_scale = at::scalar_tensor(1.0F / 27);
+    batch.router_loss_scale = 0.5F;
     MicroBatchState state{batch};
     forward(state, recomputes);
     model.head_and_loss(state, *objective, totals);
@@ -110,6 +113,29 @@ TEST(Model, RecomputingChangesNoBit) {
     const Local recomputing(config);
     EXPECT_TRUE(recomputing.train(/*recomputes=*/true).equal(plain.train()));
     EXPECT_TRUE(recomputing.totals.all.equal(plain.totals.all));
+  }
+}
+
+TEST(Model, ExpertsThatSkipRepeatedTokensGiveTheSameGradientsAndTotals) {
+  const std::unique_ptr<Device> cpu = open_cpu();
+  // A document branches off, is a mere start, goes on past the one before, or differs at once.
+  const Documents documents{.inputs = {5, 6, 7, 8, 5, 6, 9, 8, 5, 6, 5, 6, 5, 4, 6},
+                            .targets = {-1, 7, 8, 1, -1, 9, 8, 2, 6, 3, -1, 5, 4, 6, 1},
+                            .lengths = {4, 4, 2, 3, 2}};
+  Batch batch = Batch::of(documents, *cpu);
+  batch.repeats = RepeatedTokens::find(documents, *cpu);
+  ASSERT_TRUE(batch.repeats);
+  EXPECT_TRUE(batch.repeats->places.flatten().equal(
+      at::tensor({0, 1, 2, 3, 0, 1, 4, 5, 0, 1, 0, 1, 6, 7, 8}, at::kInt)));
+  EXPECT_FALSE(RepeatedTokens::find({.inputs = {5, 6, 6, 5}, .lengths = {2, 2}}, *cpu));
+  for (const Config& config : tiny_configs()) {
+    const Local plain(config, reference_kernels());
+    const Tensor expected = plain.train_on(Batch::of(documents, *cpu), /*recomputes=*/false);
+    for (const bool recomputes : {false, true}) {
+      const Local skipping(config);
+      EXPECT_TRUE(skipping.train_on(batch, recomputes).allclose(expected, 1e-4, 1e-6));
+      EXPECT_TRUE(skipping.totals.all.allclose(plain.totals.all));
+    }
   }
 }
 
